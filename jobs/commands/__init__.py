@@ -1,0 +1,1 @@
+"""The `vitrail` command. Each command imports what it needs when called, so `--help` is quick."""

@@ -1,0 +1,1 @@
+"""Networks, weights and the training step."""

@@ -1,0 +1,95 @@
+"""Fixtures for real images and real servers. Nothing here imports Ray, MLflow or pydantic until it is used."""
+
+import importlib.util
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests import servers
+
+REAL_DATA = Path(os.environ.get("VITRAIL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI installs everything but a GPU, so any other skip there is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"only gpu tests may skip in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Keep the embedded MLflow store and the node's cache out of the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VITRAIL_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("VITRAIL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        patch.delenv("RAY_ADDRESS", raising=False)
+        yield
+
+
+def real_data(name):
+    if not (REAL_DATA / name).exists():
+        pytest.skip(f"needs {name}: set VITRAIL_TEST_DATA to the folder that holds it")
+    return REAL_DATA / name
+
+
+@pytest.fixture(scope="session")
+def photos():
+    """One WebDataset shard of 100 full-size ImageNet photographs. Its folder may be read-only."""
+    return real_data("imagenet-photos.tar")
+
+
+@pytest.fixture(scope="session")
+def cifar_folders(tmp_path_factory):
+    """A folder with train/<class>/*.jpg (5,000) and test/<class>/*.jpg (1,000)."""
+    folder = tmp_path_factory.mktemp("cifar")
+    with tarfile.open(real_data("cifar10-subset.tar.gz")) as archive:
+        archive.extractall(folder, filter="data")
+    return next(folder.glob("**/train")).parent
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """A real S3 server's endpoint. The AWS variables point at it from here on."""
+    with servers.minio(tmp_path_factory.mktemp("minio")) as variables, pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield variables["AWS_ENDPOINT_URL"]
+
+
+@pytest.fixture
+def bucket(minio):
+    """The s3:// URL of a new, empty bucket."""
+    return servers.new_bucket()
+
+
+@pytest.fixture(scope="module")
+def ray_cluster(tmp_path_factory):
+    """An embedded Ray with 8 logical CPUs, joined by this process. Ask for `minio` first if tasks need S3."""
+    from vitrail.cluster.connect import connect
+
+    with connect(None, log_file=tmp_path_factory.mktemp("ray") / "ray.log", min_cpus=8):
+        yield
