@@ -1,0 +1,35 @@
+"""Keep what Ray has to say in a file, and off the terminal."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+from unittest.mock import patch
+
+
+@contextmanager
+def diverted(log_file: Path) -> Iterator[TextIO]:
+    """Append the driver's Ray logs, and all that Ray relays from workers and nodes, to `log_file`."""
+    from ray._private import log as ray_log
+    from ray._private import worker
+
+    log_file.parent.mkdir(parents=True, exist_ok=True)
+    with log_file.open("a", buffering=1, encoding="utf-8", errors="replace") as file:
+        handler = logging.StreamHandler(file)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+
+        def relay(data: Mapping[str, Any], ignore_prefix: bool) -> None:
+            source = f"({data.get('ip') or 'ray'} {data.get('pid')})"
+            if not file.closed:
+                file.writelines(f"{source} {line}\n" for line in data["lines"])
+
+        # Train and Data rebuild their handlers on import and at each run, always of this class: so patch the class.
+        logger = logging.getLogger("ray")
+        with (
+            patch.object(ray_log.PlainRayHandler, "emit", lambda _, record: handler.handle(record)),
+            patch.object(worker, "print_to_stdstream", relay),
+            patch.object(worker, "setup_logger", lambda *_: None),
+            patch.object(logger, "handlers", [handler]),
+        ):
+            yield file

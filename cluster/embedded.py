@@ -1,0 +1,125 @@
+"""A Ray of one node, on loopback, that belongs to this process.
+
+`ray.init()` alone would also start an autoscaler, a log monitor and the dashboard's server, which asks the clouds'
+metadata addresses where it is, even with the dashboard and usage statistics off. None is of use here and each costs
+a second or more, so the node is built from Ray's parts. That is why pyproject.toml holds Ray to one minor release.
+"""
+
+import os
+import secrets
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+from unittest.mock import patch
+
+import psutil
+
+import vitrail
+
+_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's name for "loopback only", on any system
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # else agents outlive a killed driver by a minute
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+_SYSTEM_CONFIG = {
+    "enable_metrics_collection": False,
+    "enable_worker_prestart": False,  # one process for each logical CPU, most of them never used
+    "prestart_worker_first_driver": False,
+}
+
+
+def logical_cpus(cores: int, wanted: int) -> int:
+    """Enough to try a job for several workers on a laptop, but not so many that a cluster's job would start."""
+    return max(cores, min(wanted, max(8, 2 * cores)))
+
+
+@contextmanager
+def started(min_cpus: int, log: TextIO) -> Iterator[None]:
+    """Start the node and join it. At the end, stop all its processes and append the workers' output to `log`."""
+    import ray
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    with ExitStack() as stack:
+        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
+        stack.callback(Config.initialize, "")
+        stack.enter_context(_environment(_SETTINGS | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
+        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        Config.initialize("")  # Ray reads its variables once, on import
+        AuthenticationTokenLoader.instance().reset_cache()
+
+        node = _start_node(min_cpus)
+        logs = Path(node.get_logs_dir_path())
+        log.write(f"Embedded Ray at {node.gcs_address}. Its own logs are in {logs}\n")
+        stack.callback(_collect_output, logs, log)
+        stack.callback(_stop_node, node)
+        stack.callback(ray.shutdown)
+        ray.init(node.gcs_address, log_to_driver=False, _node_ip_address=node.node_ip_address)
+        yield
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set some variables for a while. Unlike `patch.dict`, keep what other threads set meanwhile."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _start_node(min_cpus: int) -> Any:
+    from ray._private import utils
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+    from ray._private.resource_isolation_config import ResourceIsolationConfig
+
+    parameters = RayParams(
+        num_cpus=logical_cpus(int(utils.get_num_cpus(override_docker_cpu_warning=True)), min_cpus),
+        node_ip_address="127.0.0.1",
+        no_monitor=True,
+        include_log_monitor=False,
+        include_dashboard=False,
+        resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
+        _system_config=dict(_SYSTEM_CONFIG),
+    )
+    folders = dict.fromkeys(os.path.abspath(folder) for folder in (*sys.path, Path(vitrail.__file__).parents[1]))
+    with (
+        _environment({"PYTHONPATH": os.pathsep.join(folders)}),
+        patch.object(Node, "start_api_server", lambda *_, **__: None),
+        # As on a minimal install: the node's agent then loads none of the dashboard's modules, and serves nothing.
+        patch.object(utils, "get_dashboard_dependency_error", ImportError),
+    ):
+        return Node(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True)
+
+
+def _stop_node(node: Any) -> None:
+    """The node holds nothing that lasts, so there is no reason to wait for it to wind down."""
+    doomed = []
+    for daemon in (info.process for infos in node.all_processes.values() for info in infos):
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(daemon.pid)
+            process.suspend()  # so that it starts no worker after this listing
+            doomed += process.children(recursive=True)
+    for process in doomed:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+    node.destroy_external_storage()
+
+
+def _collect_output(logs: Path, log: TextIO) -> None:
+    for path in sorted([*logs.glob("worker-*"), logs / "raylet.err"]):
+        with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as lines:
+            source = path.name.rpartition("-")[2]
+            # Lines such as ":task_name:read" are marks for the log monitor.
+            log.writelines(f"({source}) {line}" for line in lines if not line.startswith(":"))
