@@ -1,0 +1,81 @@
+"""A trial's metrics, as immutable segments in its folder. S3 cannot append, so each flush writes a new file."""
+
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Self
+
+from vitrail.cluster import storage
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    step: int
+    time: float  # when the step ended, in seconds since 1970
+    metrics: dict[str, float]
+
+
+def segments(folder: str) -> list[str]:
+    """The locations of a trial's segments, oldest first."""
+    journal = storage.join(folder, "journal")
+    return [storage.join(journal, name) for name in storage.names(journal)]
+
+
+def read_segment(location: str) -> list[Record]:
+    return [Record(**record) for record in storage.read_json(location, FORMAT)["records"]]
+
+
+def history(folder: str) -> dict[str, dict[int, float]]:
+    """Each metric's value by step. A step that was taken again after a crash counts once."""
+    found: dict[str, dict[int, float]] = {}
+    for segment in segments(folder):
+        for record in read_segment(segment):
+            for name, value in record.metrics.items():
+                found.setdefault(name, {})[record.step] = value
+    return {name: dict(sorted(values.items())) for name, values in found.items()}
+
+
+def write_segment(folder: str, records: list[Record]) -> None:
+    name = f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.json"
+    storage.write_json(storage.join(folder, "journal", name), FORMAT, {"records": [asdict(r) for r in records]})
+
+
+class Journal:
+    """Collects records and writes them in the background, so that slow storage costs no step time."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._pending: list[Record] = []
+        self._writing = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._flush_regularly, name="journal", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self.flush()
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._pending.append(Record(step, time.time(), dict(metrics)))
+
+    def flush(self) -> None:
+        with self._writing:
+            if records := self._pending[:]:
+                write_segment(self._folder, records)
+                del self._pending[: len(records)]
+
+    def _flush_regularly(self) -> None:
+        # Often at first, when someone is watching; then seldom, so that a run of days leaves few files.
+        started = time.monotonic()
+        while not self._closed.wait(min(25, 2 + (time.monotonic() - started) / 20)):
+            try:
+                self.flush()
+            except OSError:
+                continue  # the records are kept, and the flush before the next checkpoint raises if the fault lasts

@@ -1,0 +1,90 @@
+"""`summary.json`: where each stage of a job stands, and what it scored."""
+
+import copy
+import threading
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
+
+FORMAT = 1
+FILE = "summary.json"
+
+Entry = dict[str, Any]  # the job's, a stage's or a trial's part of the file
+
+
+def pending(**fields: Any) -> Entry:
+    """The entry of a stage or trial that has not started."""
+    return {"status": "pending", "reused": False, "mlflow_run_id": None, "metrics": {}, **fields}
+
+
+class Summary:
+    """The file's content, rewritten atomically at each change. Threads may share it."""
+
+    def __init__(self, output: str, content: Entry) -> None:
+        self.output = output
+        self._content = content
+        self._lock = threading.RLock()
+
+    @classmethod
+    def open(cls, output: str) -> Self:
+        location = storage.join(output, FILE)
+        if not storage.exists(location):
+            raise UserError(f"{output} is not a job's output: it has no {FILE}.")
+        return cls(output, storage.read_json(location, FORMAT))
+
+    @classmethod
+    def begin(cls, output: str, name: str, kinds: Mapping[str, str], uri: str, experiment: str) -> Self:
+        """The summary of a job that is starting. An output keeps its `id`, and so its MLflow run, for ever."""
+        location = storage.join(output, FILE)
+        before = storage.read_json(location, FORMAT) if storage.exists(location) else {}
+        summary = cls(output, {})
+        with summary.edit() as content:
+            content.update(
+                format=FORMAT,
+                name=name,
+                id=before.get("id", uuid.uuid4().hex),
+                status="running",
+                tracking={"uri": storage.redact(uri), "experiment": experiment},
+                mlflow_run_id=None,
+                stages={stage: pending(kind=kind) for stage, kind in kinds.items()},
+            )
+        return summary
+
+    def snapshot(self) -> Entry:
+        with self._lock:
+            return copy.deepcopy(self._content)
+
+    @contextmanager
+    def edit(self) -> Iterator[Entry]:
+        """The content, to change in place. It is saved when the block ends."""
+        with self._lock:
+            yield self._content
+            storage.write_json(storage.join(self.output, FILE), FORMAT, self._content)
+
+    def set_run_id(self, run_id: str, stage: str | None = None, folder: str | None = None) -> None:
+        """Note the MLflow run of the trial in `folder`; with no folder, of `stage`; with neither, of the job."""
+        with self.edit() as content:
+            if folder is not None:
+                found = [entry for entry in entries(content) if entry.get("folder") == folder]
+            else:
+                found = [content if stage is None else content["stages"][stage]]
+            for entry in found:
+                entry["mlflow_run_id"] = run_id
+
+    def mark_stopped(self) -> None:
+        """Record that nothing is running any more. What was running is pending again: the job resumes it."""
+        with self.edit() as content:
+            for entry in [content, *entries(content)]:
+                if entry["status"] == "running":
+                    entry.update(status="pending", stopped=True)
+
+
+def entries(content: Entry) -> Iterator[Entry]:
+    """Every stage's entry, each followed by its trials'."""
+    for stage in content["stages"].values():
+        yield stage
+        yield from stage.get("trials", ())

@@ -1,0 +1,51 @@
+"""A stage's `sweep`, as the settings of each of its trials."""
+
+import itertools
+import json
+import math
+from typing import Any
+
+from vitrail.cluster.errors import UserError
+
+MAX_TRIALS = 1000  # in one stage
+_FIXED = ("kind", "sweep", "select")
+
+
+def combinations(sweep: Any, where: str) -> list[dict[str, Any]]:
+    """Every combination of the sweep's axes. An axis is one key, or several joined by commas that vary together."""
+    if not isinstance(sweep, dict):
+        raise UserError(f"{where} must map keys to lists of values, such as {{optimizer.lr: [0.01, 0.03]}}.")
+    axes = [_axis(keys, values, where) for keys, values in sweep.items()]
+    swept = [key for axis in axes for key in axis[0]]
+    for key in swept:
+        if key in _FIXED:
+            raise UserError(f"{where}: `{key}` cannot be swept.")
+        if swept.count(key) > 1:
+            raise UserError(f"{where}: `{key}` is swept twice.")
+    check_count(math.prod(len(axis) for axis in axes), where)
+    return [{key: value for point in points for key, value in point.items()} for points in itertools.product(*axes)]
+
+
+def check_count(trials: int, where: str) -> None:
+    if trials > MAX_TRIALS:
+        raise UserError(f"{where} makes {trials:,} trials; the limit for a stage is {MAX_TRIALS:,}.")
+
+
+def _axis(joined: str, values: Any, where: str) -> list[dict[str, Any]]:
+    keys = [key.strip() for key in joined.split(",")]
+    if not isinstance(values, list) or not values:
+        raise UserError(f"{where}: `{joined}` needs a list of values.")
+    rows = values if len(keys) > 1 else [[value] for value in values]
+    for i, row in enumerate(rows):
+        if not isinstance(row, list) or len(row) != len(keys):
+            raise UserError(f"{where}: each entry of `{joined}` must be a list of {len(keys)} values, not {row}.")
+        if i < MAX_TRIALS and row in rows[:i]:
+            raise UserError(f"{where}: `{joined}` lists {values[i]} twice.")
+    return [dict(zip(keys, row, strict=True)) for row in rows]
+
+
+def label(settings: dict[str, Any]) -> str:
+    """A trial's name: `model=ViT-B/16, optimizer.lr=0.01`."""
+    return ", ".join(
+        f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()
+    )
