@@ -1,4 +1,4 @@
-"""What a network is, as plain settings: enough to build it again, with the numerics that its weights were trained with."""
+"""What a network is, as plain settings: enough to build it again, with the numerics of its training."""
 
 import dataclasses
 import difflib

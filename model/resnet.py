@@ -1,4 +1,4 @@
-"""The paper's two ResNets: BiT, its baseline, and the stem of its hybrids. Both use GroupNorm and standardised kernels."""
+"""The paper's two ResNets: BiT, and the stem of the hybrids. Both use GroupNorm and standardised kernels."""
 
 import math
 
