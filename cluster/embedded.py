@@ -22,7 +22,10 @@ _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's name for "loopback only", on any system
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
-    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # else agents outlive a killed driver by a minute
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    # Without these two, the node's agents outlive a killed driver by a minute.
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "4",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 _SYSTEM_CONFIG = {

@@ -1,0 +1,69 @@
+"""Ask Ray's autoscaler for nodes.
+
+`request_resources` is one slot for the whole cluster, which Ray Train and Ray Data overwrite and which outlives a
+killed driver. Work that is waiting for a place says the same, belongs to this job alone, and ends with it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+_wishes: list[Any] = []
+
+
+def _status() -> Any:
+    import ray
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+    return GetClusterStatusReply.FromString(ray._private.worker.global_worker.gcs_client.get_cluster_status())
+
+
+def is_running() -> bool:
+    """Whether something adds nodes on demand, as under KubeRay or `ray up`.
+
+    A plain `ray start --head` runs an autoscaler too, which only watches. Only one that launches nodes names them.
+    """
+    status = _status()
+    named = any(node.instance_id for node in status.cluster_resource_state.node_states)
+    return named and status.autoscaling_state.autoscaler_state_version > 0
+
+
+@contextmanager
+def demand(
+    bundle: dict[str, float], workers: int, decode_nodes: Mapping[str, str] | None
+) -> Iterator[Callable[[], bool]]:
+    """Ask for all these workers at once, and for a decoding node. Yields a test of whether that was found infeasible."""
+    from ray.util import placement_group, remove_placement_group
+
+    bundles, selectors = [bundle] * workers, [dict[str, str]()] * workers
+    if decode_nodes:
+        bundles, selectors = [*bundles, {"CPU": 1}], [*selectors, dict(decode_nodes)]
+    group = placement_group(bundles, bundle_label_selector=selectors)
+
+    def is_refused() -> bool:
+        return any(
+            group.id.hex() in gang.details for gang in _status().autoscaling_state.infeasible_gang_resource_requests
+        )
+
+    try:
+        yield is_refused
+    finally:
+        remove_placement_group(group)
+
+
+def wish_for(bundle: Mapping[str, float], workers: int) -> None:
+    """Ask for up to this many more workers, any number of which is welcome."""
+    import ray
+
+    if _wishes:
+        _wishes[:] = ray.wait(_wishes, num_returns=len(_wishes), timeout=0)[1]
+    other = {name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU")}
+    placeholder = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), resources=other)(lambda: None)
+    _wishes.extend(placeholder.remote() for _ in range(workers - len(_wishes)))
+
+
+def withdraw_wishes() -> None:
+    import ray
+
+    while _wishes:
+        ray.cancel(_wishes.pop())
