@@ -1,0 +1,39 @@
+"""`vitrail sync` and `vitrail ui`."""
+
+import logging
+import os
+import socket
+from typing import Annotated
+
+import typer
+
+from vitrail.cluster.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def sync(output: Annotated[str, typer.Argument(help="A job's output: a folder or a URL.")]) -> None:
+    """Catch MLflow up from a job's output, after an outage or a crash."""
+    from vitrail.cluster import storage
+    from vitrail.jobs.tracking.sync import sync as catch_up
+
+    content = catch_up(storage.resolve(output)).snapshot()
+    print(f"MLflow at {content['tracking']['uri']} is up to date: run {content['mlflow_run_id']}")
+
+
+def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on loopback.")] = 5000) -> None:
+    """Serve the MLflow UI for the embedded store, until Ctrl-C."""
+    from vitrail.jobs.tracking import store
+
+    file = store.embedded_file()
+    if not file.exists():
+        raise UserError(f"There is no embedded store at {file} yet. Run a job first, such as `vitrail demo`.")
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise UserError(f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Try --port.") from None
+    print(f"http://127.0.0.1:{port}", flush=True)
+    logger.info("Serving %s. It takes some seconds to start; Ctrl-C ends it.", file)
+    os.chdir(file.parent)
+    command = store.server_command(file, port)
+    os.execve(command[0], command, os.environ | store.SERVER_ENVIRONMENT)

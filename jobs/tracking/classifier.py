@@ -1,0 +1,64 @@
+"""What `mlflow.pyfunc.load_model` returns for a logged model. MLflow finds it by this module's name."""
+
+import base64
+import binascii
+import io
+from typing import Any
+
+import numpy as np
+import pandas
+from PIL import Image
+
+from vitrail.cluster.errors import UserError
+from vitrail.model import load
+from vitrail.model.prediction import predict
+from vitrail.model.weights import open_weights
+from vitrail.pipeline.decode import BadImage, decode
+
+_BATCH = 32
+_EXPECTED = "an image file's bytes (or their base64 text), or a uint8 array [height, width, 3]"
+
+
+class Classifier:
+    def __init__(self, weights: str) -> None:
+        self._card = open_weights(weights).card
+        self._network = load(weights)
+
+    def predict(self, model_input: Any) -> pandas.DataFrame:
+        """A row of probabilities for each image of a list, an array or a one-column frame. Columns are classes."""
+        if isinstance(model_input, pandas.DataFrame):
+            if model_input.shape[1] != 1:
+                raise UserError(f"Give one column of images, not {model_input.shape[1]}.")
+            model_input = model_input.iloc[:, 0]
+        images = [model_input] if isinstance(model_input, bytes | str) else list(model_input)
+        side, classes = self._card.architecture.resolution, self._card.architecture.classes
+        probabilities = np.empty((len(images), classes), np.float32)
+        for start in range(0, len(images), _BATCH):
+            pixels = np.empty((min(_BATCH, len(images) - start), side, side, 3), np.uint8)
+            for i, out in enumerate(pixels, start):
+                try:
+                    decode(_file_bytes(images[i]), out, self._card.resize)
+                except BadImage as error:
+                    raise UserError(f"Image {i}: {error}") from None
+            probabilities[start : start + _BATCH] = predict(self._network, self._card, pixels)
+        return pandas.DataFrame(probabilities, columns=self._card.class_names)
+
+
+def _file_bytes(image: object) -> bytes:
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, str):  # as a model server passes it on
+        try:
+            return base64.b64decode("".join(image.split()), validate=True)
+        except (binascii.Error, ValueError):
+            raise BadImage(f"expected {_EXPECTED}") from None
+    pixels = np.asarray(image)
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3:
+        raise BadImage(f"expected {_EXPECTED}")
+    file = io.BytesIO()  # through the decoder, so that it is resized exactly as in evaluation
+    Image.fromarray(pixels).save(file, "PNG", compress_level=0)
+    return file.getvalue()
+
+
+def _load_pyfunc(path: str) -> Classifier:
+    return Classifier(path)

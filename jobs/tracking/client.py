@@ -1,0 +1,85 @@
+"""Opening a tracking store, and the limits on what it takes."""
+
+import json
+import os
+import re
+import sqlite3
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from vitrail.cluster import storage
+from vitrail.jobs.tracking.store import sqlite_file, sqlite_uri
+
+LONGEST_VALUE = 500  # what the oldest servers take, and about what the UI can show
+
+
+def open_client(uri: str) -> MlflowClient:
+    if file := sqlite_file(uri):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        os.chdir(file.parent)  # MLflow keeps artifacts under ./mlruns
+        if not file.exists():
+            _create(file)
+    return MlflowClient(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+
+
+def _create(file: Path) -> None:
+    """Make a store under another name: MLflow cannot recover from a migration that was killed or raced."""
+    import sqlalchemy
+
+    def unsynced(connection: sqlite3.Connection, _: object) -> None:
+        connection.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
+
+    with tempfile.TemporaryDirectory() as folder:
+        draft = Path(folder, file.name)
+        sqlalchemy.event.listen(sqlalchemy.Engine, "connect", unsynced)
+        try:
+            MlflowClient(sqlite_uri(draft))
+        finally:
+            sqlalchemy.event.remove(sqlalchemy.Engine, "connect", unsynced)
+        with suppress(FileExistsError):
+            storage.create(str(file), draft.read_bytes())
+
+
+def experiment_id(client: MlflowClient, name: str) -> str:
+    if (experiment := client.get_experiment_by_name(name)) is None:
+        try:
+            return str(client.create_experiment(name))
+        except MlflowException:
+            if (experiment := client.get_experiment_by_name(name)) is None:  # else another job was first
+                raise
+    if experiment.lifecycle_stage == "deleted":
+        raise MlflowException(f"its experiment {name!r} was deleted. Restore it, or change tracking.experiment")
+    return str(experiment.experiment_id)
+
+
+def valid_name(name: str) -> str:
+    """A name that MLflow takes for a metric, parameter or tag: it must also be a harmless relative path."""
+    parts = re.sub(r"[^\w\-. /]", "_", name[:240]).split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts)
+
+
+def short_text(value: object) -> str:
+    text = storage.redact(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    if len(text) <= LONGEST_VALUE:
+        return text
+    ending = f"... ({len(text):,} characters)"
+    return text[: LONGEST_VALUE - len(ending)] + ending
+
+
+def texts(values: Mapping[str, Any]) -> dict[str, str]:
+    """Nested values as MLflow's flat names and short texts."""
+    return {valid_name(key): short_text(value) for key, value in _leaves(values, "")}
+
+
+def _leaves(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,85 @@
+"""The child process of `mirror`: the only one that imports MLflow.
+
+It reads its settings and then each new summary from standard input, and answers on standard output:
+`run` (a run's id), `busy` (seconds that are not to be held against the server), `problem` and `done`.
+"""
+
+import gc
+import json
+import os
+import re
+import sys
+import threading
+from typing import Any
+
+from vitrail.cluster import storage
+from vitrail.jobs.tracking.store import sqlite_file
+
+_PAUSE = 2.0
+_LONGEST_PAUSE = 15.0  # between tries of a sick server
+
+
+class _Inbox:
+    """The newest message from the parent."""
+
+    def __init__(self) -> None:
+        self.newest: dict[str, Any] = json.loads(sys.stdin.readline())
+        self.last = threading.Event()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self) -> None:
+        if self.newest["last"]:
+            self.last.set()
+        try:
+            for line in sys.stdin:
+                self.newest = json.loads(line)
+                if self.newest["last"]:
+                    self.last.set()
+        finally:
+            os._exit(1)  # the parent is dead, and the next driver may already be on its way
+
+
+def _cause(error: BaseException) -> str:
+    """One line. MLflow wraps a socket's error in four others, and quotes an error page in full."""
+    root = error
+    while (deeper := root.__cause__ or root.__context__) is not None:
+        root = deeper
+    text = str(root if isinstance(root, OSError) else error) or type(error).__name__
+    return re.sub(r"\s+", " ", storage.redact(text))[:300].rstrip(". ")
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what a library prints is no answer
+
+    def answer(**message: object) -> None:
+        print(json.dumps(message), file=answers, flush=True)
+
+    settings = json.loads(sys.stdin.readline())
+    inbox = _Inbox()
+    gc.disable()  # collections are over a third of the cost of importing MLflow
+    from vitrail.jobs.tracking.runs import Runs
+
+    runs = Runs(settings["output"], settings["uri"], settings["experiment"], answer)
+    answer(busy=0)
+    pause = _PAUSE
+    while True:
+        message = inbox.newest
+        try:
+            runs.update(message["summary"])
+        except Exception as error:
+            answer(problem=_cause(error))
+            pause = _PAUSE if sqlite_file(settings["uri"]) else min(2 * pause, _LONGEST_PAUSE)
+        else:
+            answer(done=message["last"])
+            pause = _PAUSE
+        if message["last"]:
+            os._exit(0)  # unloading MLflow would take a second of the job's exit
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
+        inbox.last.wait(pause)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""The MLflow runs that an output folder stands for: a pure function of its summary and its trials."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from vitrail.cluster import storage
+
+REPORT_FILES = ("report.html", "report.csv")
+
+TrialReader = Callable[[str], dict[str, Any]]  # a trial's folder -> its trial.json
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What one run should hold."""
+
+    key: str  # the same for ever, so that the run can be found again
+    parent: str | None  # a key
+    name: str
+    status: str  # in MLflow's words
+    noted_id: str | None  # the run's id as summary.json has it
+    stage: str | None = None  # set for a sweep's own run
+    folder: str | None = None  # set for a trial's run
+    noted_folder: str | None = None  # the same as summary.json has it
+    started: float | None = None  # seconds since 1970
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    tags: Mapping[str, Any] = field(default_factory=dict)
+    files: tuple[str, ...] = ()  # locations, attached once they exist
+    results: Mapping[str, float] = field(default_factory=dict)
+    log_model: bool = False
+    register: str | None = None
+    weights: str | None = None
+
+
+def trial_folder(output: str, entry: Mapping[str, Any]) -> str:
+    """Where a trial lies now: an output may have been moved or downloaded since its summary was written."""
+    return storage.join(output, *entry["folder"].split("/")[-3:])
+
+
+def wanted_runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> list[Wanted]:
+    """Parents come before their children. A stage has a run once it has started."""
+    runs: dict[str, Wanted] = {}
+    for run in _runs(output, summary, trial_in):
+        runs.setdefault(run.key, run)  # trials that differ only in, say, their workers share a folder
+    for run in reversed(list(runs.values())):  # a run that is created late still starts with its first trial
+        child, parent = runs[run.key], runs.get(run.parent or "")
+        if parent and child.started:
+            runs[parent.key] = replace(parent, started=min(parent.started or child.started, child.started))
+    return list(runs.values())
+
+
+def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Iterator[Wanted]:
+    job = summary["id"]
+    yield Wanted(
+        key=job,
+        parent=None,
+        name=summary["name"],
+        status=_status(summary),
+        noted_id=summary.get("mlflow_run_id"),
+        tags={"vitrail.output": output, "vitrail.error": summary.get("error")},
+        files=tuple(storage.join(output, name) for name in ("job.yaml", *REPORT_FILES)),
+    )
+    for name, stage in summary["stages"].items():
+        started = [trial for trial in stage.get("trials") or () if _has_started(trial)]
+        if started:
+            yield Wanted(
+                key=f"{job}/{name}",
+                parent=job,
+                name=name,
+                status=_status(stage),
+                noted_id=stage.get("mlflow_run_id"),
+                stage=name,
+                tags=_stage_tags(stage) | {"vitrail.selected": stage.get("selected")},
+                results=stage.get("metrics") or {},
+            )
+            for trial in started:
+                run = _trial_run(output, trial["label"], f"{job}/{name}", trial, trial_in)
+                # The registry's newest version must be the stage's result, never a trial that lost.
+                won = stage["status"] == "finished" and stage.get("selected") in (None, trial["label"])
+                yield run if won else replace(run, register=None)
+        elif _has_started(stage):
+            yield _trial_run(output, name, job, stage, trial_in)
+
+
+def _has_started(entry: Mapping[str, Any]) -> bool:
+    return bool(entry.get("folder") and (entry["status"] != "pending" or entry.get("stopped")))
+
+
+def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], trial_in: TrialReader) -> Wanted:
+    folder = trial_folder(output, entry)
+    trial = trial_in(folder)
+    facts = {key: trial.get(key) for key in ("kind", "steps", "images_seen", "flops", "source")}
+    return Wanted(
+        key=trial["id"],
+        parent=parent,
+        name=name,
+        status=_status(entry),
+        noted_id=entry.get("mlflow_run_id"),
+        folder=folder,
+        noted_folder=entry["folder"],
+        started=trial.get("created"),
+        parameters=trial["settings"],
+        tags=_stage_tags(entry)
+        | {"vitrail": facts | {"folder": folder, "model": trial.get("model")}}
+        | {"version": trial.get("versions"), "data": trial.get("data")},
+        files=(storage.join(folder, "trial.json"), storage.join(folder, "batch.png")),
+        log_model=entry["status"] == "finished" and bool(trial.get("log_model") or trial.get("register")),
+        register=trial.get("register"),
+        weights=(entry.get("weights") or "").replace(entry["folder"], folder) or None,
+    )
+
+
+def _stage_tags(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {"vitrail.error": entry.get("error"), "vitrail.weights": entry.get("weights")}
+
+
+def _status(entry: Mapping[str, Any]) -> str:
+    # What has a run and is pending was interrupted, and has not been taken up again.
+    return {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}.get(entry["status"], "KILLED")

@@ -1,0 +1,85 @@
+"""Logs a finished trial's weights as an MLflow model, and registers it, each once."""
+
+import importlib.metadata
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import mlflow.pyfunc
+from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model
+
+import vitrail
+from vitrail.cluster import storage
+from vitrail.jobs.tracking.layout import Wanted
+from vitrail.jobs.tracking.run_copy import RunCopy
+
+NAME = "model"
+_MODEL_TAG, _REGISTERED_TAG = "vitrail.model_uri", "vitrail.registered"
+_NEEDS = ("fsspec", "numpy", "pandas", "pillow", "safetensors", "simplejpeg", "tenacity", "torch")
+_SLOWEST_UPLOAD = 1e6  # bytes a second
+
+
+def log_model(copy: RunCopy, run: Wanted, answer: Callable[..., None]) -> None:
+    """`answer(busy=seconds)` asks the job's exit to wait that much longer: weights take time to upload."""
+    if run.weights is None:
+        return
+    if _MODEL_TAG not in copy.tags:
+        model = _find(copy) or copy.client.create_logged_model(copy.experiment, NAME, copy.id)
+        if model.status != LoggedModelStatus.READY:
+            _upload(copy, model, run.weights, answer)
+        outputs = copy.client.get_run(copy.id).outputs
+        if not (outputs and outputs.model_outputs):
+            copy.client.log_outputs(copy.id, [LoggedModelOutput(model.model_id, 0)])
+        copy.set_tags({_MODEL_TAG: model.model_uri})
+    if run.register and copy.tags.get(_REGISTERED_TAG, "").rpartition("/")[0] != run.register:
+        copy.set_tags({_REGISTERED_TAG: f"{run.register}/{_register(copy, run.register)}"})
+
+
+def _find(copy: RunCopy) -> LoggedModel | None:
+    found = copy.client.search_logged_models([copy.experiment], f"source_run_id = '{copy.id}' AND name = '{NAME}'")
+    return found[0] if found else None
+
+
+def _upload(copy: RunCopy, model: LoggedModel, weights: str, answer: Callable[..., None]) -> None:
+    fs, path = storage.filesystem(weights)
+    answer(busy=30 + fs.du(path) / _SLOWEST_UPLOAD)
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            source, code, folder = Path(weights), Path(scratch, "vitrail"), Path(scratch, NAME)
+            if storage.is_remote(weights):
+                source = Path(scratch, "weights")
+                storage.retry(weights, lambda: fs.get(f"{path}/", f"{source}/", recursive=True))
+            # The model carries the code that reads it, so it loads where Vitrail is absent or of another version.
+            shutil.copytree(Path(vitrail.__file__).parent, code, ignore=_all_but_python)
+            mlflow.pyfunc.save_model(
+                str(folder),
+                loader_module="vitrail.jobs.tracking.classifier",
+                data_path=str(source),
+                code_paths=[str(code)],
+                pip_requirements=[f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in _NEEDS],
+                mlflow_model=Model(run_id=copy.id, model_id=model.model_id),
+            )
+            copy.client.log_model_artifacts(model.model_id, str(folder))
+    finally:
+        answer(busy=0)
+    copy.client.finalize_logged_model(model.model_id, LoggedModelStatus.READY)
+
+
+def _all_but_python(folder: str, names: list[str]) -> list[str]:
+    return [name for name in names if not (name.endswith(".py") or Path(folder, name, "__init__.py").exists())]
+
+
+def _register(copy: RunCopy, name: str) -> str:
+    for version in copy.client.search_model_versions(f"run_id = '{copy.id}'"):
+        if version.name == name:
+            return str(version.version)
+    try:
+        copy.client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+    uri = copy.tags[_MODEL_TAG]
+    return str(copy.client.create_model_version(name, uri, copy.id, model_id=uri.rpartition("/")[2]).version)

@@ -1,0 +1,154 @@
+"""Fills one MLflow run with what it lacks."""
+
+import hashlib
+import tempfile
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+
+from vitrail.cluster import storage
+from vitrail.jobs import journal
+from vitrail.jobs.tracking.client import short_text, texts, valid_name
+from vitrail.jobs.tracking.layout import Wanted
+
+PARENT_TAG = "mlflow.parentRunId"
+_JOURNAL_TAG = "vitrail.copied.journal"
+_OPTIONAL_TAGS = ("vitrail.error", "vitrail.selected")
+_BATCH = 1000  # metrics a request: MLflow's limit
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _bookmark(segments: Sequence[str]) -> str:
+    names = "\n".join(segment.rpartition("/")[2] for segment in segments)
+    return f"{len(segments)} {_digest(names.encode())}"
+
+
+class RunCopy:
+    """A run, and what it is known to hold."""
+
+    def __init__(self, client: MlflowClient, run: Run, steps: dict[str, set[int]] | None = None) -> None:
+        self.client = client
+        self.id: str = run.info.run_id
+        self.experiment: str = run.info.experiment_id
+        self.status: str = run.info.status
+        self.tags: dict[str, str] = dict(run.data.tags)
+        self.active_until = 0  # in milliseconds since 1970: the end of its last step, if known
+        self.steps = steps or {}  # metric -> steps that MLflow has; filled in as needed
+        self._parameters: dict[str, str] = dict(run.data.params)
+        self._latest: dict[str, float] = dict(run.data.metrics)
+        self._applied: Wanted | None = None
+        self._sought: set[str] = set()  # files that need no further look
+
+    def update(self, wanted: Wanted, parent_id: str | None) -> None:
+        if wanted != self._applied:
+            self._sought.clear()
+            self._describe(wanted, parent_id)
+        elif wanted.status != "RUNNING":
+            return
+        if wanted.folder:
+            self._copy_journal(wanted.folder)
+        else:
+            self._copy_results(wanted.results)
+        self.set_status(wanted.status)
+        self._applied = wanted
+
+    def attach(self, files: Iterable[str]) -> None:
+        for location in set(files) - self._sought:
+            try:
+                self._attach(location.rpartition("/")[2], storage.read(location))
+            except FileNotFoundError:
+                if self.status == "RUNNING":
+                    continue
+            self._sought.add(location)
+
+    def set_status(self, status: str) -> None:
+        if status == self.status:
+            return
+        if status == "RUNNING":
+            self.client.update_run(self.id, status)
+        else:
+            self.client.set_terminated(self.id, status, self.active_until or None)
+        self.status = status
+
+    def set_tags(self, tags: Mapping[str, str]) -> None:
+        changed = {key: value for key, value in tags.items() if self.tags.get(key) != value}
+        if changed:
+            self.client.log_batch(self.id, tags=[RunTag(*item) for item in changed.items()], synchronous=True)
+            self.tags |= changed
+
+    def _describe(self, wanted: Wanted, parent_id: str | None) -> None:
+        parameters = texts(wanted.parameters)
+        if new := [Param(key, value) for key, value in parameters.items() if key not in self._parameters]:
+            self.client.log_batch(self.id, params=new, synchronous=True)
+            self._parameters = parameters | self._parameters
+        tags = {key: value for key, value in texts(wanted.tags).items() if value != "null"}
+        # A parameter cannot change, but workers and cadences may differ when a stage is taken up again.
+        tags |= {f"now.{key}": value for key, value in parameters.items() if value != self._parameters[key]}
+        if parent_id:  # a stage that gains a sweep becomes one of its trials
+            tags |= {PARENT_TAG: parent_id, "mlflow.runName": short_text(wanted.name)}
+        self.set_tags(tags)
+        for key in self.tags.keys() - tags.keys():
+            if key in _OPTIONAL_TAGS or key.startswith("now."):
+                self.client.delete_tag(self.id, key)
+                del self.tags[key]
+
+    def _copy_journal(self, folder: str) -> None:
+        segments = journal.segments(folder)
+        bookmark = self.tags.get(_JOURNAL_TAG, "0")
+        done = int(bookmark.split()[0])
+        if _bookmark(segments[:done]) != bookmark:  # a segment arrived late, or this is the first look
+            done = 0
+        if done and not self.active_until:
+            done -= 1  # for the time of the last step
+        fresh: dict[tuple[str, int], Metric] = {}
+        for count, segment in enumerate(segments[done:], done + 1):
+            for record in journal.read_segment(segment):
+                self.active_until = max(self.active_until, round(1000 * record.time))
+                for name, value in record.metrics.items():
+                    key = valid_name(name)
+                    if record.step not in self._steps_of(key):
+                        metric = Metric(key, float(value), round(1000 * record.time), record.step)
+                        fresh.setdefault((key, record.step), metric)
+            if len(fresh) >= 5 * _BATCH or count == len(segments):
+                self._log(fresh.values())
+                fresh.clear()
+                self.set_tags({_JOURNAL_TAG: _bookmark(segments[:count])})
+
+    def _copy_results(self, results: Mapping[str, float]) -> None:
+        """A sweep's own run shows its winner's results. When a wider sweep has another winner, they take a step."""
+        now = round(1000 * time.time())
+        named = {valid_name(name): float(value) for name, value in results.items()}
+        changed = {key: value for key, value in named.items() if repr(self._latest.get(key)) != repr(value)}
+        self._log(Metric(key, value, now, len(self._steps_of(key))) for key, value in changed.items())
+
+    def _steps_of(self, key: str) -> set[int]:
+        if key not in self.steps:
+            history = self.client.get_metric_history(self.id, key) if key in self._latest else ()
+            self.steps[key] = {metric.step for metric in history}
+        return self.steps[key]
+
+    def _log(self, metrics: Iterable[Metric]) -> None:
+        # MLflow drops a row that it already has, so a batch whose answer was lost can be sent again.
+        waiting = list(metrics)
+        for start in range(0, len(waiting), _BATCH):
+            batch = waiting[start : start + _BATCH]
+            self.client.log_batch(self.id, metrics=batch, synchronous=True)
+            for metric in batch:
+                self.steps[metric.key].add(metric.step)
+                self._latest[metric.key] = metric.value
+
+    def _attach(self, name: str, data: bytes) -> None:
+        if name in ("job.yaml", "trial.json"):
+            data = storage.redact(data.decode()).encode()
+        tag = f"vitrail.copied.{name}"
+        if self.tags.get(tag) != _digest(data):
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, name).write_bytes(data)
+                self.client.log_artifact(self.id, str(Path(folder, name)))
+            self.set_tags({tag: _digest(data)})

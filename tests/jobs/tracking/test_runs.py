@@ -1,0 +1,234 @@
+"""What a pass leaves in a real SQLite store. Each `copy` is a new process's first pass."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from tests.outputs import EPOCH, Output, log_losses
+from vitrail.jobs import journal
+from vitrail.jobs.summary import Summary
+from vitrail.jobs.tracking import store
+from vitrail.jobs.tracking.runs import Runs
+
+pytestmark = pytest.mark.usefixtures("keep_working_folder")
+
+
+@pytest.fixture
+def client(first_use):
+    return MlflowClient(first_use.uri)
+
+
+@pytest.fixture
+def begin(tmp_path, first_use, experiment):
+    return lambda **kinds: Output(tmp_path / "out", kinds, first_use.uri, experiment)
+
+
+def copier(output, note=True):
+    def answer(run=None, **_):
+        if run and note:
+            output.summary.set_run_id(*run)
+
+    runs = Runs(output.summary.output, output.uri, output.experiment, answer)
+    return lambda: runs.update(output.summary.snapshot())
+
+
+def copy(output, note=True):
+    copier(output, note)()
+
+
+def all_runs(client, output):
+    return client.search_runs([client.get_experiment_by_name(output.experiment).experiment_id])
+
+
+def run_of(client, output, where=None):
+    return client.get_run(output.entry(where)["mlflow_run_id"])
+
+
+def losses(client, output, where):
+    history = client.get_metric_history(output.entry(where)["mlflow_run_id"], "train/loss")
+    return sorted((metric.step, metric.value, metric.timestamp) for metric in history)
+
+
+def expected(steps):
+    return [(n, 1 / n, 1000 * (EPOCH + n)) for n in steps]
+
+
+def test_a_new_store_keeps_its_artifacts_beside_it(first_use, client):
+    home = store.sqlite_file(first_use.uri).parent
+    assert [path.read_text() for path in home.glob("mlruns/**/job.yaml")][:1] == ["name: job\n"]
+    assert sorted(path.name for path in home.iterdir()) == ["mlflow.db", "mlruns"]
+    assert not Path(first_use.location, "mlruns").exists()
+    assert run_of(client, first_use).info.status == "FINISHED"
+
+
+def test_a_job_is_a_tree_of_runs(begin, client):
+    output = begin(pretrain="pretrain", tune="finetune", later="fewshot")
+    pretrain = output.start("pretrain")
+    log_losses(pretrain, range(1, 4))
+    Path(pretrain, "batch.png").write_bytes(b"picture")
+    output.end(pretrain)
+    good, bad = (output.start("tune", i, {"optimizer.lr": lr}) for i, lr in enumerate((0.01, 9)))
+    output.end(good, metrics={"val/top1": 0.9})
+    output.end(bad, "failed", error="the loss is not finite")
+    output.end("tune", selected="optimizer.lr=0.01", metrics={"val/top1": 0.9})
+    copy(output)
+
+    runs = all_runs(client, output)
+    names = {run.info.run_id: run.info.run_name for run in runs}
+    assert {
+        run.info.run_name: (names.get(run.data.tags.get("mlflow.parentRunId")), run.info.status) for run in runs
+    } == {
+        "job": (None, "RUNNING"),
+        "pretrain": ("job", "FINISHED"),
+        "tune": ("job", "FINISHED"),
+        "optimizer.lr=0.01": ("tune", "FINISHED"),
+        "optimizer.lr=9": ("tune", "FAILED"),
+    }
+    assert output.entry("later")["mlflow_run_id"] is None
+    run = run_of(client, output, pretrain)
+    assert run.data.params == {"seed": "0", "optimizer.lr": "0.001", "log_every": "10"}
+    assert (run.data.tags["version.torch"], run.data.tags["data.digits"]) == ("2.14.0", "0123abcd")
+    assert run.info.end_time == 1000 * (EPOCH + 3)
+    assert {file.path for file in client.list_artifacts(run.info.run_id)} == {"batch.png", "trial.json"}
+    assert losses(client, output, pretrain) == expected(range(1, 4))
+    assert run_of(client, output, "tune").data.metrics == {"val/top1": 0.9}
+    assert run_of(client, output, bad).data.tags["vitrail.error"] == "the loss is not finite"
+
+
+def test_a_resumed_stage_keeps_its_run_and_has_each_step_once(begin, client):
+    output = begin(pretrain="pretrain")
+    log_losses(output.start("pretrain"), range(1, 1300))
+    copy(output, note=False)  # the driver dies before summary.json has the ids
+
+    output = begin(pretrain="pretrain")
+    folder = output.start("pretrain", settings={"seed": 0, "optimizer": {"lr": 0.001}, "log_every": 5, "workers": 2})
+    again = copier(output)
+    log_losses(folder, range(1000, 1300), shift=1e-7)
+    again()
+    log_losses(folder, range(1300, 1400))
+    log_losses(folder, range(1350, 1400), shift=1e-7)
+    again()
+    assert len(all_runs(client, output)) == 2
+    assert losses(client, output, folder) == expected(range(1, 1400))
+    run = run_of(client, output, folder)
+    assert (run.data.params["log_every"], run.data.tags["now.log_every"]) == ("10", "5")
+    assert run.data.params["workers"] == "2"
+
+
+def test_a_segment_that_arrives_late_is_copied(begin, client):
+    output = begin(pretrain="pretrain")
+    folder = output.start("pretrain")
+    log_losses(folder, [1])
+    log_losses(folder, [2])
+    late = Path(journal.segments(folder)[0])
+    hidden = late.rename(late.with_name(".hidden"))
+    update = copier(output)
+    update()
+    hidden.rename(late)
+    update()
+    assert losses(client, output, folder) == expected([1, 2])
+
+
+def test_statuses_follow_the_summary(begin, client):
+    output = begin(pretrain="pretrain")
+    folder, update = output.start("pretrain"), copier(output)
+
+    def state():
+        update()
+        run = run_of(client, output, folder)
+        return run.info.status, run.data.tags.get("vitrail.error")
+
+    assert state() == ("RUNNING", None)
+    output.summary.mark_stopped()
+    assert state() == ("KILLED", None)
+    output.end(folder, "failed", error="no space left")
+    assert state() == ("FAILED", "no space left")
+    output.end(folder, "running", error=None)
+    assert state() == ("RUNNING", None)
+
+
+def test_a_restarted_stage_gets_a_new_run_and_the_old_one_is_closed(begin, client):
+    output = begin(done="pretrain", cut="finetune")
+    output.end(output.start("done"))
+    output.start("cut")
+    copy(output)
+    done, old = (output.entry(stage)["mlflow_run_id"] for stage in ("done", "cut"))
+
+    output = begin(done="pretrain", cut="finetune")
+    output.start("cut", 1)
+    copy(output)
+    statuses = [client.get_run(run).info.status for run in (done, old, output.entry("cut")["mlflow_run_id"])]
+    assert statuses == ["FINISHED", "KILLED", "RUNNING"]
+
+
+def test_a_wider_sweep_keeps_its_runs_and_shows_the_new_winner(begin, client):
+    output = begin(tune="finetune")
+    output.end(output.start("tune"))
+    copy(output)
+    first = output.entry("tune")["mlflow_run_id"]
+    for rates, top1 in (([1, 2], 0.9), ([1, 2, 3], 0.95)):
+        output = begin(tune="finetune")
+        for number, rate in enumerate(rates):
+            output.end(output.start("tune", number, {"lr": rate}))
+        output.end("tune", metrics={"val/top1": top1})
+        copy(output)
+    stage, trial = run_of(client, output, "tune"), client.get_run(first)
+    assert len(all_runs(client, output)) == 5
+    assert (trial.info.run_name, trial.data.tags["mlflow.parentRunId"]) == ("lr=1", stage.info.run_id)
+    assert stage.data.metrics == {"val/top1": 0.95}
+
+
+def test_awkward_names_and_values_arrive_without_secrets(begin, client, tmp_path):
+    output = begin(pretrain="pretrain")
+    settings = {
+        "shards": [f"s3://bucket/train-{i:04}.tar" for i in range(4096)],
+        "from": "https://ann:hunter2@host/weights?token=hunter2",
+        "model": {"args": {"../acc@1": None, **{f"k{i}": i for i in range(150)}}},
+    }
+    folder = output.start("pretrain", settings=settings)
+    journal.write_segment(folder, [journal.Record(1, EPOCH, {"system/node[1]/cpu": 3, "train/loss": math.nan})])
+    copy(output)
+    run = run_of(client, output, folder)
+    assert len(run.data.params) == 153
+    assert len(run.data.params["shards"]) == 500 and run.data.params["shards"].endswith("characters)")
+    assert run.data.params["from"] == "https://host/weights"
+    assert run.data.metrics["system/node_1_/cpu"] == 3 and math.isnan(run.data.metrics["train/loss"])
+    attached = Path(client.download_artifacts(run.info.run_id, "trial.json", str(tmp_path))).read_text()
+    assert len(json.loads(attached)["settings"]["shards"]) == 4096 and "hunter2" not in attached
+
+
+def test_one_damaged_journal_does_not_hold_up_the_rest(begin, client):
+    output = begin(first="pretrain", second="finetune")
+    first, second = output.start("first"), output.start("second")
+    log_losses(first, [1])
+    log_losses(second, [1])
+    Path(journal.segments(second)[0]).write_text("{")
+    with pytest.raises(Exception, match="is damaged"):
+        copy(output)
+    assert losses(client, output, first) == expected([1])
+
+
+def test_a_moved_output_is_read_where_it_lies(begin, client, tmp_path):
+    output = begin(pretrain="pretrain")
+    log_losses(output.start("pretrain"), [1, 2])
+    output.location = str(shutil.move(output.location, tmp_path / "elsewhere"))
+    output.summary = Summary.open(output.location)
+    copy(output)
+    assert losses(client, output, "pretrain") == expected([1, 2])
+
+
+def test_a_deleted_run_is_made_again_and_a_deleted_experiment_is_named(begin, client):
+    output = begin(pretrain="pretrain")
+    log_losses(output.start("pretrain"), [1])
+    copy(output)
+    client.delete_run(deleted := output.entry("pretrain")["mlflow_run_id"])
+    copy(output)
+    assert output.entry("pretrain")["mlflow_run_id"] != deleted
+    assert losses(client, output, "pretrain") == expected([1])
+    client.delete_experiment(run_of(client, output).info.experiment_id)
+    with pytest.raises(Exception, match=r"was deleted\. Restore it"):
+        copy(output)

@@ -1,0 +1,37 @@
+"""A real `mlflow server` on loopback."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from tests import servers
+from vitrail.jobs.tracking import store
+
+
+@contextlib.contextmanager
+def mlflow_server(folder, port=None):
+    """Serve the store in `folder`, and yield its URL. Enter again with the same folder and port to restart it."""
+    folder, port = Path(folder), port or servers.free_port()
+    folder.mkdir(parents=True, exist_ok=True)
+    url, log = f"http://127.0.0.1:{port}", folder / "server.log"
+    with (
+        log.open("a") as output,
+        subprocess.Popen(
+            store.server_command(folder / "mlflow.db", port),
+            cwd=folder,
+            env=os.environ | store.SERVER_ENVIRONMENT,
+            stdout=output,
+            stderr=output,
+            process_group=0,
+        ) as server,
+    ):
+        try:
+            servers.wait_for(lambda: server.poll() is not None or servers.answers(f"{url}/health"), "MLflow", 300)
+            assert server.poll() is None, log.read_text()
+            yield url
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+    servers.wait_for(lambda: not servers.answers(f"{url}/health"), "MLflow to end")
