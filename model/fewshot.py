@@ -1,0 +1,41 @@
+"""The paper's few-shot score: a ridge regression from frozen features to targets of +1 and -1, in closed form."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+PENALTY = 1024.0
+BIAS_FEATURE = 100.0  # large, so that the penalty hardly holds the bias back
+
+
+@dataclass(frozen=True)
+class Ridge:
+    mean: Tensor  # [width]
+    deviation: Tensor  # [width]
+    kernel: Tensor  # [width + 1, classes]
+
+    def scores(self, features: Tensor) -> Tensor:
+        return _standardised(features, self.mean, self.deviation) @ self.kernel
+
+    def predict(self, features: Tensor) -> Tensor:
+        return torch.cat([self.scores(part).argmax(1) for part in features.split(4096)])
+
+
+def fit(features: Tensor, labels: Tensor, classes: int) -> Ridge:
+    """Solve for a support set: features [n, width] and labels [n]."""
+    features = features.double()
+    mean, deviation = features.mean(0), features.std(0, correction=0) + 1e-5
+    x = _standardised(features, mean, deviation)
+    n, width = x.shape
+    if n < width:  # W = X'(XX' + λI)⁻¹Y
+        y = 2 * torch.nn.functional.one_hot(labels, classes).double() - 1
+        kernel = x.T @ torch.linalg.solve(x @ x.T + PENALTY * torch.eye(n, device=x.device), y)
+    else:  # W = (X'X + λI)⁻¹X'Y, where X'Y needs only each class's sum
+        sums = x.new_zeros(classes, width).index_add_(0, labels, x)
+        kernel = torch.linalg.solve(x.T @ x + PENALTY * torch.eye(width, device=x.device), (2 * sums - x.sum(0)).T)
+    return Ridge(mean, deviation, kernel)
+
+
+def _standardised(features: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+    return torch.nn.functional.pad((features.double() - mean) / deviation, (0, 1), value=BIAS_FEATURE)

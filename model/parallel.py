@@ -1,0 +1,126 @@
+"""A network laid out on the workers: activation checkpointing, per-block compilation, then DDP or FSDP."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from vitrail.model.architecture import Architecture
+from vitrail.model.networks import build
+from vitrail.model.settings import Execution
+from vitrail.model.team import Team
+
+
+@dataclass(frozen=True)
+class Replica:
+    """This worker's part of a network. `network` has the parameters under their own names; `module` is called."""
+
+    network: nn.Module
+    module: nn.Module
+    execution: Execution
+    team: Team
+
+    def autocast(self) -> torch.autocast | nullcontext[None]:
+        device = self.team.device.type
+        return torch.autocast(device, torch.bfloat16) if self.execution.uses_bf16(device == "cuda") else nullcontext()
+
+    @contextmanager
+    def accumulating(self, more_to_come: bool) -> Iterator[None]:
+        """Put off averaging gradients between replicas until a step's last pass."""
+        if hasattr(self.module, "set_requires_all_reduce"):
+            # Shards are still reduced at each pass: holding that back would keep whole gradients on every worker.
+            self.module.set_requires_all_reduce(not more_to_come or self.execution.parallel == "fsdp")  # type: ignore[operator]
+        with (
+            self.module.no_sync()
+            if more_to_come and isinstance(self.module, DistributedDataParallel)
+            else nullcontext()
+        ):
+            yield
+
+    def whole_tensors(self) -> dict[str, Tensor]:
+        """On rank 0, the network's state on the CPU; elsewhere, nothing. Every worker must call this."""
+        gathered = ((name, whole(tensor)) for name, tensor in self.network.state_dict().items())
+        return {name: tensor.to("cpu", copy=True) for name, tensor in gathered if self.team.leads}
+
+
+def place(
+    architecture: Architecture,
+    tensors: Iterable[tuple[str, Tensor]],
+    execution: Execution,
+    team: Team,
+    trainable: str = "all",
+) -> Replica:
+    """Build a network from its tensors, which arrive one at a time, so that a sharded one is never whole.
+
+    `trainable` is `all`, `head` or `none`.
+    """
+    with torch.device("meta"):
+        network = build(architecture)
+    if trainable != "all":
+        network.requires_grad_(False)
+        network.get_submodule("head").requires_grad_(trainable == "head")
+    blocks = list(getattr(network, "blocks", ()))
+    for block in blocks:
+        if execution.activation_checkpointing:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if team.device.type == "cuda" if execution.compile is None else execution.compile:
+            block.compile()  # blocks share their code, so this compiles once however deep the network is
+    if execution.parallel != "ddp":
+        _shard(network, blocks, execution.parallel, team)
+    if next(network.parameters()).is_meta:
+        network.to_empty(device=team.device)
+    else:
+        network.to(team.device)
+    state = network.state_dict()
+    for name, tensor in tensors:
+        _fill(state[name], tensor)
+    module = network
+    if execution.parallel == "ddp" and team.size > 1 and trainable != "none":
+        module = DistributedDataParallel(network, gradient_as_bucket_view=True, init_sync=False)
+    return Replica(network, module, execution, team)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # a DTensor, whose module is slow to import
+
+
+def whole(tensor: Any) -> Tensor:
+    gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return gathered
+
+
+def shard_count(parallel: str, workers: int, node_size: int) -> int:
+    """Among how many workers one copy of the network is split. HSDP splits it within a node; on one node, in halves."""
+    if parallel == "hsdp" and node_size < workers:
+        return node_size
+    return workers // 2 if parallel == "hsdp" and workers % 2 == 0 else workers
+
+
+def _shard(network: nn.Module, blocks: list[nn.Module], parallel: str, team: Team) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    if parallel == "hsdp":
+        shards = shard_count(parallel, team.size, team.node_size)
+        mesh = init_device_mesh(team.device.type, (team.size // shards, shards), mesh_dim_names=("replica", "shard"))
+    else:
+        mesh = init_device_mesh(team.device.type, (team.size,))
+    for block in blocks:
+        fully_shard(block, mesh=mesh)
+    # Left whole after an evaluation, the root's parameters would be missing from checkpoints and averages.
+    fully_shard(network, mesh=mesh, reshard_after_forward=True)
+
+
+def _fill(target: Any, tensor: Tensor) -> None:
+    if is_sharded(target):
+        from torch.distributed.tensor import distribute_tensor
+
+        # Every worker has the same tensor, so each cuts its own shard and nothing is sent.
+        tensor = distribute_tensor(tensor.to(target.dtype), target.device_mesh, target.placements, src_data_rank=None)
+    target.copy_(tensor)
