@@ -1,0 +1,203 @@
+"""A dataset as a stage sees it: a slice of an index, with its classes numbered as the model numbers them."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vitrail.cluster.errors import UserError
+from vitrail.pipeline.draws import key, scramble
+from vitrail.pipeline.index import Index
+from vitrail.pipeline.order import permute
+
+_SLICE_KEY = key("slice")
+_CHUNK = 2**16  # samples looked at together: few enough to stay in the CPU's cache
+
+Names = tuple[str, ...] | None
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """A slice: the blocks that one fixed permutation sends into `kept`. There are at most 2^21 blocks."""
+
+    total: int
+    size: int
+    count: int
+    kept: range
+
+    def holds(self, blocks: NDArray[np.int64]) -> NDArray[np.bool_]:
+        rank = permute(blocks, self.count, _SLICE_KEY)
+        return (self.kept.start <= rank) & (rank < self.kept.stop)
+
+
+@functools.lru_cache(maxsize=16)
+def _stored_order(blocks: _Blocks) -> NDArray[np.int32]:
+    chunks = (np.arange(start, min(start + _CHUNK, blocks.count)) for start in range(0, blocks.count, _CHUNK))
+    return np.concatenate([chunk[blocks.holds(chunk)].astype(np.int32) for chunk in chunks])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A position counts the slice's samples in stored order; an id counts the whole index's."""
+
+    name: str
+    index: Index
+    slice: tuple[float, float] = (0, 1)
+    read_run: int | None = None
+    label_map: tuple[int, ...] | None = None  # the index's label -> ours
+    numbering: tuple[int, Names] | None = None  # the class count and names, where they are not the index's
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.slice[0] < self.slice[1] <= 1:
+            raise UserError(f"datasets.{self.name}.slice is {list(self.slice)}: it needs 0 <= start < end <= 1.")
+        if self.read_run is not None and self.read_run < 1:
+            raise UserError(f"datasets.{self.name}.read_run is {self.read_run}: it must be at least 1.")
+        if not self._blocks.kept:
+            raise UserError(
+                f"datasets.{self.name}.slice {list(self.slice)} keeps none of {self.index.samples} samples. Widen it."
+            )
+
+    @functools.cached_property
+    def _blocks(self) -> _Blocks:
+        size = max(1, self.index.samples // 2**20)
+        count = -(-self.index.samples // size)
+        return _Blocks(self.index.samples, size, count, range(*(round(bound * count) for bound in self.slice)))
+
+    @functools.cached_property
+    def samples(self) -> int:
+        blocks = self._blocks
+        last_is_kept = blocks.holds(np.array([blocks.count - 1]))[0]
+        return len(blocks.kept) * blocks.size - (blocks.count * blocks.size - blocks.total if last_is_kept else 0)
+
+    @property
+    def classes(self) -> int:
+        return self.numbering[0] if self.numbering else self.index.classes
+
+    @property
+    def class_names(self) -> Names:
+        return self.numbering[1] if self.numbering else self.index.class_names
+
+    def ids(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        if self.samples == self.index.samples:
+            return positions
+        block, within = np.divmod(positions, self._blocks.size)
+        return np.asarray(_stored_order(self._blocks)[block].astype(np.int64) * self._blocks.size + within)
+
+    def labels(self, ids: NDArray[np.int64]) -> NDArray[np.int32]:
+        """[len(ids), most labels on a sample] in this dataset's numbering, padded with -1."""
+        labels = self.index.labels(ids)
+        return labels if self.label_map is None else self._label_table[labels]
+
+    @functools.cached_property
+    def _label_table(self) -> NDArray[np.int32]:
+        return np.array([*(self.label_map or ()), -1], dtype=np.int32)  # the padding finds itself at the end
+
+    def identity(self) -> dict[str, Any]:
+        """What decides which samples and labels this is: no name and no location."""
+        label_map = self.label_map and hashlib.sha256(",".join(map(str, self.label_map)).encode()).hexdigest()
+        return {"digest": self.index.digest, "slice": [float(bound) for bound in self.slice], "label_map": label_map}
+
+    def numbered_as(self, classes: int, class_names: Sequence[str] | None) -> "Dataset":
+        """This dataset in a model's or a training set's numbering: by name where the names agree, else by number."""
+        names = None if class_names is None else tuple(class_names)
+        own = self.index.class_names
+        if own and names and own != names[: len(own)]:
+            numbers = {name: number for number, name in enumerate(names)}
+            unknown = [name for name in own if name not in numbers]
+            if not unknown:
+                return self._renumbered(classes, names, tuple(numbers[name] for name in own))
+            # Numbered labels may have names from another vocabulary (n01440764, tench). The same vocabulary in
+            # other places means that the numbers differ too.
+            moved = sum(numbers.get(name, number) != number for number, name in enumerate(own))
+            if self.index.string_labels or moved > 0.1 * len(own):
+                raise UserError(
+                    f"Dataset {self.name} has the class {unknown[0]!r}, which is not among the model's {classes} "
+                    f"classes ({', '.join(names[:3])}, ...). Use data with the same classes, or fine-tune on this data."
+                )
+        if self.index.string_labels and not names and self.index.classes != classes:
+            raise UserError(
+                f"Dataset {self.name} has {self.index.classes} named classes, and the model's {classes} have no names "
+                "to match them with. Give the dataset numbers as labels."
+            )
+        if self.index.classes > classes:
+            raise UserError(
+                f"Dataset {self.name} has labels up to {self.index.classes - 1}, but the model has {classes} classes "
+                f"(0 to {classes - 1}). Check datasets.{self.name}.label, or fine-tune on this data."
+            )
+        return self._renumbered(classes, names, None)
+
+    def _renumbered(self, classes: int, names: Names, label_map: tuple[int, ...] | None) -> "Dataset":
+        if label_map is not None and label_map == tuple(range(len(label_map))):
+            label_map = None
+        return replace(self, label_map=label_map, numbering=(classes, names))
+
+
+def shared_numbering(datasets: Sequence[Dataset]) -> tuple[tuple[Dataset, ...], int, Names]:
+    """One numbering for a mix: the union of the classes if every dataset names its own, else the plain numbers."""
+    named = [dataset.index.class_names for dataset in datasets if dataset.index.class_names]
+    names: Names
+    if len(named) == len(datasets) and len(set(named)) > 1:
+        union = dict.fromkeys(name for each in named for name in each)
+        names = tuple(sorted(union) if all(dataset.index.string_labels for dataset in datasets) else union)
+        classes = len(names)
+    else:
+        classes = max(dataset.index.classes for dataset in datasets)
+        names = next((each for each in named if len(each) == classes), None)
+        strings = [dataset.name for dataset in datasets if dataset.index.string_labels]
+        numbers = [dataset.name for dataset in datasets if not dataset.index.class_names]
+        if strings and numbers:
+            raise UserError(
+                f"Cannot mix {strings[0]}, whose labels are names, with {numbers[0]}, whose labels are bare numbers. "
+                f"Put a classnames.txt beside the shards of {numbers[0]}."
+            )
+    return tuple(dataset.numbered_as(classes, names) for dataset in datasets), classes, names
+
+
+def support_sets(dataset: Dataset, shots: int, repeats: int, seed: int) -> NDArray[np.int64]:
+    """[repeats, classes, shots] ids, -1 where a class runs out. The first k of a draw are that draw at k shots.
+
+    Each draw gives every sample a random priority, and a class keeps its lowest. One pass over the labels does it.
+    """
+    draws = [_Lowest(dataset.classes, shots) for _ in range(repeats)]
+    secrets = [key(seed, "support", repeat) for repeat in range(repeats)]
+    for start in range(0, dataset.samples, _CHUNK):
+        ids = dataset.ids(np.arange(start, min(start + _CHUNK, dataset.samples)))
+        table = dataset.labels(ids)
+        given = table >= 0
+        ids, labels = np.broadcast_to(ids[:, None], table.shape)[given], table[given].astype(np.int64)
+        for draw, secret in zip(draws, secrets, strict=True):
+            draw.offer(ids, labels, scramble(ids.view(np.uint64) + secret))
+    return np.stack([draw.settle() for draw in draws])
+
+
+class _Lowest:
+    """For each class, the ids with the lowest priorities so far."""
+
+    def __init__(self, classes: int, shots: int) -> None:
+        self.shape = classes, shots
+        self.bar = np.full(classes, np.iinfo(np.uint64).max, dtype=np.uint64)  # what a newcomer must beat
+        self.held: list[tuple[NDArray[Any], ...]] = []
+        self.newcomers = 0
+
+    def offer(self, ids: NDArray[np.int64], labels: NDArray[np.int64], priorities: NDArray[np.uint64]) -> None:
+        better = np.flatnonzero(priorities <= self.bar[labels])
+        self.held.append((ids[better], labels[better], priorities[better]))
+        self.newcomers += len(better)
+        if self.newcomers > self.shape[0] * self.shape[1]:
+            self.settle()
+
+    def settle(self) -> NDArray[np.int64]:
+        ids, labels, priorities = (np.concatenate(column) for column in zip(*self.held, strict=True))
+        order = np.lexsort((priorities, labels))
+        ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+        kept, ranks = order[ranks < self.shape[1]], ranks[ranks < self.shape[1]]
+        self.held, self.newcomers = [(ids[kept], labels[kept], priorities[kept])], 0
+        last = kept[ranks == self.shape[1] - 1]
+        self.bar[labels[last]] = priorities[last]
+        chosen = np.full(self.shape, -1, dtype=np.int64)
+        chosen[labels[kept], ranks] = ids[kept]
+        return chosen

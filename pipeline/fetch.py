@@ -1,0 +1,105 @@
+"""Samples' bytes from their shards: neighbours in one read, read ahead of their use, and checked."""
+
+import errno
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import RunError, UserError
+from vitrail.pipeline.index import Addresses, Index
+
+# Reading through a gap this wide costs about as much as another read.
+LOCAL_GAP = 16 * 2**10
+REMOTE_GAP = 256 * 2**10
+READ_BYTES = 4 * 2**20
+AHEAD_BYTES = 32 * 2**20
+AHEAD_READS = 32
+
+
+@dataclass(frozen=True)
+class _Read:
+    shard: str
+    start: int
+    end: int
+    samples: list[int]  # places in the ids asked for
+
+
+def is_remote(index: Index) -> bool:
+    return storage.is_remote(index.shard_url(0))
+
+
+def fetch(index: Index, ids: NDArray[np.int64]) -> Iterator[tuple[int, memoryview]]:
+    """(i, the image bytes of ids[i]) for every i, in stored order."""
+    addresses = index.locate(ids)
+    offsets, lengths, checksums = addresses.offset.tolist(), addresses.length.tolist(), addresses.checksum.tolist()
+    reads = _coalesce(index, addresses)
+    for read, data in _read_ahead(reads) if is_remote(index) else ((read, _read(read)) for read in reads):
+        view = memoryview(data)
+        for i in read.samples:
+            start = offsets[i] - read.start
+            image = view[start : start + lengths[i]]
+            if zlib.crc32(image) != checksums[i]:
+                raise _changed(read.shard, f"sample {index.keys(ids[i : i + 1])[0]} is not the one that was indexed")
+            yield i, image
+
+
+def _coalesce(index: Index, addresses: Addresses) -> list[_Read]:
+    order = np.lexsort((addresses.offset, addresses.shard))
+    shard, start = addresses.shard[order], addresses.offset[order].astype(np.int64)
+    end = start + addresses.length[order].astype(np.int64)
+    gap = REMOTE_GAP if is_remote(index) else LOCAL_GAP
+    opens = np.ones(len(order), dtype=bool)
+    opens[1:] = (shard[1:] != shard[:-1]) | (start[1:] - end[:-1] > gap)
+    piece = (start - start[opens][opens.cumsum() - 1]) // READ_BYTES
+    opens[1:] |= piece[1:] != piece[:-1]
+    firsts = np.flatnonzero(opens)
+    bounds, samples = [*firsts.tolist(), len(order)], order.tolist()
+    shards, starts, ends = shard[firsts].tolist(), start[firsts].tolist(), np.maximum.reduceat(end, firsts).tolist()
+    urls = {number: index.shard_url(number) for number in set(shards)}
+    return [_Read(urls[shards[i]], starts[i], ends[i], samples[bounds[i] : bounds[i + 1]]) for i in range(len(firsts))]
+
+
+def _read_ahead(reads: list[_Read]) -> Iterator[tuple[_Read, bytes]]:
+    waiting = deque(reads)
+    flying: deque[tuple[_Read, Future[bytes]]] = deque()
+    size = 0
+    pool = ThreadPoolExecutor(AHEAD_READS, "vitrail-read")
+    try:
+        while waiting or flying:
+            while waiting and size < AHEAD_BYTES and len(flying) < 2 * AHEAD_READS:
+                read = waiting.popleft()
+                flying.append((read, pool.submit(_read, read)))
+                size += read.end - read.start
+            read, future = flying.popleft()
+            size -= read.end - read.start
+            yield read, future.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _read(read: _Read) -> bytes:
+    if read.start == read.end:  # an empty image; S3 has no empty range
+        return b""
+    try:
+        return storage.read_ranges([(read.shard, read.start, read.end)])[0]
+    except FileNotFoundError:
+        raise _changed(read.shard, "it is gone") from None
+    except UserError:
+        raise
+    except Exception as error:  # each storage client has its own kinds
+        if getattr(error, "errno", None) == errno.EINVAL and "range" in str(error).lower():
+            raise _changed(read.shard, "it is shorter") from None
+        raise RunError(storage.redact(f"Cannot read {read.shard}: {type(error).__name__}: {error}")) from None
+
+
+def _changed(shard: str, how: str) -> UserError:
+    return UserError(
+        f"{storage.redact(shard)} has changed since it was indexed: {how}. "
+        "Put the old shard back, or run `vitrail index` on the dataset again."
+    )

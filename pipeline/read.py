@@ -1,0 +1,94 @@
+"""Batches read and decoded in this process. The stream runs the same functions in Ray tasks."""
+
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vitrail.cluster import storage
+from vitrail.pipeline.batch import Batch
+from vitrail.pipeline.decode import CROP_DRAWS, BadImage, decode
+from vitrail.pipeline.draws import uniform
+from vitrail.pipeline.feed import Feed, StreamOptions, TrainFeed
+from vitrail.pipeline.fetch import fetch
+from vitrail.pipeline.tiles import Tile, tiling
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A tile's samples. The arrays are a `Batch`'s, with the steps as a first axis."""
+
+    tile: Tile
+    images: NDArray[np.uint8]
+    labels: NDArray[np.int32]
+    weights: NDArray[np.float32]
+    ids: NDArray[np.int64]
+    bad: Sequence[tuple[int, str]]  # step and message, in the order of the slots
+
+
+def read(feed: Feed, steps: range, slots: range) -> Generator[Batch, None, None]:
+    """A batch for each of `steps`, which count from 1."""
+    plan = tiling(feed, slots, StreamOptions(buffer_mb=256, readers=1)).tiles(steps)
+    return batches((read_tile(feed, tile) for tile in plan), slots)
+
+
+def read_tile(feed: Feed, tile: Tile) -> Decoded:
+    owners, ids = (picked.ravel() for picked in feed.picks(tile.steps, tile.slots))
+    images = np.empty((len(ids), feed.resolution, feed.resolution, 3), dtype=np.uint8)
+    width = max(dataset.labels(np.zeros(1, np.int64)).shape[1] for dataset in feed.datasets)
+    labels = np.full((len(ids), width), -1, dtype=np.int32)
+    weights = (ids >= 0).astype(np.float32)
+    mode, draws = feed.mode, None
+    if isinstance(feed, TrainFeed) and mode == "inception":
+        slots = np.asarray(tile.slots)
+        draws = np.concatenate([uniform(feed.seed, "crop", step, slots, CROP_DRAWS) for step in tile.steps])
+    bad = {}
+    for number, dataset in enumerate(feed.datasets):
+        rows = np.flatnonzero(owners == number)
+        if not rows.size:
+            continue
+        own = dataset.labels(ids[rows])
+        labels[rows, : own.shape[1]] = own
+        places = rows.tolist()
+        for i, data in fetch(dataset.index, ids[rows]):
+            row = places[i]
+            try:
+                decode(data, images[row], mode, None if draws is None else draws[row])
+            except BadImage as fault:
+                index, one = dataset.index, ids[row : row + 1]
+                shard = storage.redact(index.shard_url(int(index.locate(one).shard[0])))
+                bad[row] = f"{shard}: sample {index.keys(one)[0]}: {fault}"
+                weights[row] = 0
+    images[weights == 0] = 0
+
+    def by_step(array: NDArray[Any]) -> NDArray[Any]:
+        return array.reshape(len(tile.steps), len(tile.slots), *array.shape[1:])
+
+    faults = [(tile.steps[row // len(tile.slots)], bad[row]) for row in sorted(bad)]
+    return Decoded(tile, by_step(images), by_step(labels), by_step(weights), by_step(ids), faults)
+
+
+def batches(decoded: Iterable[Decoded], slots: range) -> Generator[Batch, None, None]:
+    """Join each window's tiles into batches. The batches of a window with one tile are views of it."""
+    window: list[Decoded] = []
+    for part in decoded:
+        window.append(part)
+        if part.tile.slots.stop < slots.stop:
+            continue
+        for row, step in enumerate(part.tile.steps):
+            yield Batch(
+                step,
+                slots,
+                images=_join([each.images[row] for each in window]),
+                labels=_join([each.labels[row] for each in window]),
+                weights=_join([each.weights[row] for each in window]),
+                ids=_join([each.ids[row] for each in window]),
+                bad=tuple(message for each in window for at, message in each.bad if at == step),
+            )
+        window = []
+
+
+def _join(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
