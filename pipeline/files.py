@@ -1,0 +1,184 @@
+"""Finding files by brace pattern and glob, with the size and stamp that tell whether one has changed."""
+
+import fnmatch
+import itertools
+import math
+import os
+import re
+import stat
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
+
+MAX_EXPANSION = 2_000_000
+MAX_BRACES = 16
+_DIGITS = re.compile(r"[0-9]+")
+_RANGE = re.compile(r"(-?\d{1,30})\.\.(-?\d{1,30})(?:\.\.-?(\d{1,30}))?")
+
+
+class File(NamedTuple):
+    url: str
+    size: int
+    stamp: int  # a hash of the modification time or the ETag
+
+
+class Folder(NamedTuple):
+    files: dict[str, File]
+    folders: list[str]
+
+
+def resolve_patterns(patterns: Iterable[str], base: str | Path = ".") -> tuple[str, ...]:
+    """Absolute patterns, with those joined by `::` taken apart."""
+    return tuple(storage.resolve(part, base) for pattern in patterns for part in re.split(r"::(?![^/]*\])", pattern))
+
+
+def numeric_order(name: str) -> tuple[str, str]:
+    """A sort key that puts 2.tar before 10.tar."""
+    return _DIGITS.sub(lambda digits: digits[0].zfill(20), name), name
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder name is hidden, or is what an operating system leaves behind."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _stamp(value: object) -> int:
+    return zlib.crc32(str(value).encode())
+
+
+def _remote_file(url: str, info: dict[str, Any]) -> File:
+    return File(url, int(info["size"] or 0), _stamp(info.get("ETag") or info.get("etag") or info.get("mtime")))
+
+
+def file_at(url: str) -> File | None:
+    """The file at a location, or None if there is nothing or a folder."""
+    try:
+        if storage.is_remote(url):
+            fs, path = storage.filesystem(url)
+            info = storage.retry(url, lambda: fs.info(path))
+            return _remote_file(url, info) if info["type"] == "file" else None
+        status = os.stat(url)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return File(url, status.st_size, _stamp(status.st_mtime_ns)) if stat.S_ISREG(status.st_mode) else None
+
+
+def list_folder(url: str) -> Folder:
+    """What lies directly in a folder, litter aside. Empty if there is no such folder."""
+    found = Folder({}, [])
+    try:
+        if storage.is_remote(url):
+            fs, path = storage.filesystem(url)
+            for info in storage.retry(url, lambda: fs.ls(path, detail=True)):
+                name = info["name"].rstrip("/").rpartition("/")[2]
+                if info["name"].rstrip("/") == path or is_litter(name):
+                    continue
+                if info["type"] == "file":
+                    found.files[name] = _remote_file(f"{url}/{name}", info)
+                else:
+                    found.folders.append(name)
+        else:
+            with os.scandir(url or "/") as entries:
+                for entry in entries:
+                    if is_litter(entry.name):
+                        continue
+                    if entry.is_file():
+                        status = entry.stat()
+                        found.files[entry.name] = File(entry.path, status.st_size, _stamp(status.st_mtime_ns))
+                    elif entry.is_dir():
+                        found.folders.append(entry.name)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    found.folders.sort(key=numeric_order)
+    return found
+
+
+def files_at(urls: list[str]) -> Iterator[File | None]:
+    """`file_at` for each, with one listing in place of many requests to a folder."""
+    for folder, group in itertools.groupby(urls, key=lambda url: url.rpartition("/")[0]):
+        members = list(group)
+        if len(members) > 8 and storage.is_remote(folder) and not folder.startswith("http"):
+            listed = list_folder(folder).files
+            yield from (listed.get(url.rpartition("/")[2]) for url in members)
+        else:
+            yield from map(file_at, members)
+
+
+def expand_braces(pattern: str) -> list[str]:
+    if "{" not in pattern:
+        return [pattern]
+    refusal = UserError(
+        f"{storage.redact(pattern)[:200]}: a pattern may have {MAX_BRACES} pairs of braces "
+        f"and stand for {MAX_EXPANSION:,} shards at most."
+    )
+    # The expander builds each range whole, so the ranges are measured before it starts.
+    spans = (abs(int(last) - int(first)) // max(int(by or 1), 1) + 1 for first, last, by in _RANGE.findall(pattern))
+    if pattern.count("{") > MAX_BRACES or sum(spans) > MAX_EXPANSION or _expansions(pattern) > MAX_EXPANSION:
+        raise refusal
+    try:
+        return list(braceexpand(pattern, escape=False))
+    except UnbalancedBracesError:
+        raise UserError(f"{storage.redact(pattern)}: the braces do not match.") from None
+
+
+def _expansions(pattern: str) -> int:
+    """How many names a pattern stands for, by arithmetic: alternatives add, and groups side by side multiply."""
+    levels = [[1]]
+    for token in re.findall(r"\{[^{},]*\.\.[^{},]*\}|[{},]", pattern):
+        if token == "{":
+            levels.append([1])
+        elif token == "," and len(levels) > 1:
+            levels[-1].append(1)
+        elif token == "}" and len(levels) > 1:
+            alternatives = sum(levels.pop())
+            levels[-1][-1] *= alternatives
+        elif span := _RANGE.fullmatch(token[1:-1]):
+            levels[-1][-1] *= abs(int(span[2]) - int(span[1])) // max(int(span[3] or 1), 1) + 1
+        elif re.fullmatch(r"\{[A-Za-z]\.\.[A-Za-z].*", token):
+            levels[-1][-1] *= abs(ord(token[1]) - ord(token[4])) + 1
+        elif re.fullmatch(r"\{-?\d+\.\.-?\d+(\.\.-?\d+)?\}", token):
+            return MAX_EXPANSION + 1  # numbers too long for `_RANGE`
+    return math.prod(sum(level) for level in levels)
+
+
+def is_glob(pattern: str) -> bool:
+    return not pattern.startswith(("http://", "https://")) and any(mark in pattern for mark in "*?[")
+
+
+def glob(pattern: str) -> list[File]:
+    """The files that match, in numeric order. A folder that is really named `a[1]` is taken as it is written."""
+    parts = pattern.split("/")
+    first = next(i for i, part in enumerate(parts) if is_glob(part))
+    found = set(_matches("/".join(parts[:first]), parts[first:]))
+    return sorted(found, key=lambda file: numeric_order(file.url))
+
+
+def _matches(folder: str, parts: list[str]) -> Iterator[File]:
+    part, *rest = parts
+    if rest and not is_glob(part):
+        yield from _matches(f"{folder}/{part}", rest)
+        return
+    listed = list_folder(folder)
+    if part == "**":
+        yield from _matches(folder, rest or ["*"])
+        for name in listed.folders:
+            yield from _matches(f"{folder}/{name}", parts)
+    elif rest:
+        for name in [part] if part in listed.folders else fnmatch.filter(listed.folders, part):
+            yield from _matches(f"{folder}/{name}", rest)
+    else:
+        yield from (listed.files[name] for name in fnmatch.filter(listed.files, part))
+
+
+def read_text(url: str) -> str:
+    """A text file that a user wrote."""
+    try:
+        return storage.read(url).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{storage.redact(url)} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None

@@ -1,0 +1,77 @@
+"""Running a batch of independent pieces of work, here or as Ray tasks, and showing how far it is."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, TypeVar
+
+from vitrail.cluster.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+R = TypeVar("R")
+StartRay = Callable[[], None]
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def run_tasks(work: Callable[[T], R], items: Iterable[T], start_ray: StartRay | None) -> Iterator[R]:
+    """`work(item)` for each item, in any order. In this process if there is no `start_ray`."""
+    if start_ray is None:
+        yield from map(work, items)
+        return
+    start_ray()
+    import ray
+
+    def attempt(item: T) -> tuple[R | None, Exception | None]:
+        try:
+            return work(item), None
+        except (UserError, RunError, OSError) as error:  # as a value, or Ray would put a traceback in its message
+            return None, error
+
+    # No CPU is reserved, since a job's workers may already hold them all: the number in flight is the limit.
+    task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(attempt)
+    waiting = iter(items)
+    running: list[Any] = []
+    try:
+        while True:
+            room = max(1, int(ray.cluster_resources().get("CPU", 1))) - len(running)
+            running += [task.remote(item) for item in islice(waiting, max(room, 0))]
+            if not running:
+                return
+            [done], running = ray.wait(running)
+            result, error = ray.get(done)
+            if error:
+                raise error
+            yield result
+    finally:
+        for reference in running:
+            ray.cancel(reference)
+
+
+@contextmanager
+def progress(what: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each amount done. A bar on a terminal, else a line now and then."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), unit)
+        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(what, total=total)
+            yield lambda amount: bar.advance(task, amount)
+        return
+    done, shown = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, shown
+        done += amount
+        if time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
+            shown = time.monotonic()
+            log.info("%s: %s of %s %s", what, f"{done:,}", f"{total:,}", unit)
+
+    yield advance
