@@ -1,0 +1,96 @@
+"""A slow and unreliable network in front of a local HTTP server."""
+
+import collections
+import contextlib
+import random
+import re
+import select
+import socket
+import socketserver
+import threading
+import time
+from urllib.parse import urlsplit
+
+FAULTS = ("refused", "dropped", "cut")  # a 503; a connection closed before any answer; one closed in mid-answer
+_BUSY = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
+_REFUSAL = b"HTTP/1.1 503 Slow Down\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (len(_BUSY), _BUSY)
+
+
+@contextlib.contextmanager
+def proxy(upstream, *, delay=0.0, failures=0.0, seed=0, host="127.0.0.1"):
+    """Relay to the server at the URL `upstream`, adding `delay` seconds to each request and failing a share of them.
+
+    Yields a `Proxy`: clients use its `url`, `counts` has "requests" and each of FAULTS, and `delay` and `failures` may
+    be changed while it runs. A request that is cut has reached the server, so a write may succeed and seem to fail.
+    """
+    with Proxy(host, upstream, delay, failures, seed) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.closed = True
+            server.shutdown()
+
+
+class Proxy(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = 256
+
+    def __init__(self, host, upstream, delay, failures, seed):
+        super().__init__((host, 0), _Connection)
+        self.url = f"http://{host}:{self.server_address[1]}"
+        self.upstream = urlsplit(upstream).hostname, urlsplit(upstream).port
+        self.delay, self.failures, self.closed = delay, failures, False
+        self.counts = collections.Counter()
+        self._random, self._lock = random.Random(seed), threading.Lock()
+
+    def next_fault(self):
+        with self._lock:
+            fault = self._random.choice(FAULTS) if self._random.random() < self.failures else None
+            self.counts.update(["requests", fault] if fault else ["requests"])
+        return fault
+
+
+class _Connection(socketserver.BaseRequestHandler):
+    """Bytes pass unchanged, so signatures hold. Whatever the client sends after an answer is a new request."""
+
+    def handle(self):
+        with contextlib.suppress(OSError), socket.create_connection(self.server.upstream) as server:
+            for end in (self.request, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.relay(self.request, server)
+
+    def relay(self, client, server):
+        buffer = memoryview(bytearray(2**20))
+        answered, fault = True, None
+        while not self.server.closed:
+            for source in select.select([client, server], [], [], 0.5)[0]:
+                data = buffer[: source.recv_into(buffer)]
+                if not data:
+                    return
+                if source is client:
+                    if answered:
+                        answered, fault = False, self.server.next_fault()
+                        time.sleep(self.server.delay)
+                        if fault == "refused":
+                            client.sendall(_REFUSAL)
+                        if fault in ("refused", "dropped"):
+                            return
+                    server.sendall(data)
+                elif data[:12] == b"HTTP/1.1 100":  # "go on": the request is not over
+                    client.sendall(data)
+                elif fault == "cut":
+                    client.sendall(_first_half(bytes(data)))
+                    return
+                else:
+                    answered = True
+                    client.sendall(data)
+
+
+def _first_half(answer):
+    """An answer's headers and at most half of its body; with no body, half of its headers."""
+    head, gap, body = answer.partition(b"\r\n\r\n")
+    length = re.search(rb"(?i)content-length: *(\d+)", head)
+    if not (length and body):
+        return head[: len(head) // 2]
+    return head + gap + body[: int(length[1]) // 2]
