@@ -41,7 +41,7 @@ def _inception(width: int, height: int, draws: Sequence[float]) -> Box:
         wide, high = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < wide <= width and 0 < high <= height:
             break
-    else:
+    else:  # a long, thin image: the largest crop of an allowed shape
         wide, high = min(width, round(height * _WIDEST)), min(height, round(width * _WIDEST))
     left, top = int(draws[-2] * (width - wide + 1)), int(draws[-1] * (height - high + 1))
     return left, top, left + wide, top + high
