@@ -1,1 +1,51 @@
-"""Networks, weights and the training step."""
+"""Networks, weights and the training step. `create` and `load` are the public interface."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
+
+__all__ = ["create", "load"]
+
+
+def create(
+    name: str | None = None, *, classes: int = 1000, resolution: int = 224, seed: int = 0, **settings: Any
+) -> nn.Module:
+    """A newly initialised network, such as `create("ViT-B/16")`. `settings` are the keys of a job's `model`."""
+    from vitrail.model.architecture import describe
+    from vitrail.model.initial import initial_tensors
+    from vitrail.model.networks import assemble
+
+    architecture = describe(name, classes=classes, resolution=resolution, **settings)
+    return assemble(architecture, initial_tensors(architecture, seed))
+
+
+def load(weights: str | os.PathLike[str], *, resolution: int | None = None, classes: int | None = None) -> nn.Module:
+    """A trained network, on the CPU and in evaluation mode. Its `card` has the preprocessing and the class names.
+
+    `classes` puts a new, zero head on it. Without that, weights that have no head give features in place of logits.
+    """
+    from torch import nn
+
+    from vitrail.model.adapt import adapted_tensors
+    from vitrail.model.architecture import retarget
+    from vitrail.model.networks import assemble
+    from vitrail.model.weights import adaptation_notes, open_weights
+
+    source, new_head = open_weights(os.fspath(weights)), classes is not None
+    stored = source.card.architecture
+    target = retarget(stored, resolution=stored.resolution if resolution is None else resolution, classes=classes)
+    for level, note in adaptation_notes(source, target, new_head):
+        logging.getLogger(__name__).log(level, note)
+    network: Any = assemble(target, adapted_tensors(source, target, new_head))
+    if not (source.has_head or new_head):
+        network.head = nn.Identity()
+    names = None if new_head else source.card.class_names
+    network.card = dataclasses.replace(source.card, architecture=target, class_names=names)
+    loaded: nn.Module = network.eval()
+    return loaded

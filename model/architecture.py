@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -88,6 +89,11 @@ class Architecture:
         if self.family == "vit":
             return 3
         return self.stem_width * 2 ** (len(self.stages) + 1) if self.stages else self.stem_width
+
+    @property
+    def norm_groups(self) -> int:
+        """GroupNorm has 32 groups, as in the paper, except in a miniature that is too narrow for them."""
+        return 32 if self.stem_width % 32 == 0 else math.gcd(32, self.stem_width // 2)
 
     @property
     def features(self) -> int:

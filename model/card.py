@@ -6,6 +6,8 @@ from typing import Any
 
 from vitrail.model.architecture import Architecture
 
+CENTER_FRACTION = 0.875  # of the short side, which the `center` resize keeps
+
 
 @dataclass(frozen=True)
 class Card:
@@ -14,12 +16,14 @@ class Card:
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
     resize: str = "squash"  # squash | center: how an image is brought to the resolution for evaluation
     class_names: tuple[str, ...] | None = None
+    loss: str = "softmax"  # softmax | sigmoid: how logits become probabilities
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "architecture": self.architecture.to_dict(),
             "preprocessing": {"mean": list(self.mean), "std": list(self.std), "resize": self.resize},
             "class_names": None if self.class_names is None else list(self.class_names),
+            "loss": self.loss,
         }
 
     @classmethod
@@ -31,6 +35,7 @@ class Card:
             channels(preprocessing["std"]),
             preprocessing["resize"],
             None if names is None else tuple(names),
+            stored.get("loss", "softmax"),
         )
 
 

@@ -23,9 +23,12 @@ def call_factory(a: Architecture, seed: int = 0) -> nn.Module:
         ) from None
     arguments = {"classes": a.classes, "resolution": a.resolution, **a.args}
     try:
-        inspect.signature(factory).bind(**arguments)
+        signature = inspect.signature(factory)
+        signature.bind(**arguments)
     except (TypeError, ValueError) as error:
         raise UserError(f"The factory {a.factory} must take the keywords {', '.join(arguments)}: {error}.") from None
+    if "classes" not in signature.parameters:  # so that a card cannot call just any function that has **kwargs
+        raise UserError(f"The factory {a.factory} must have a parameter named `classes`.")
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = factory(**arguments)

@@ -1,7 +1,5 @@
 """The paper's two ResNets: BiT, and the stem of the hybrids. Both use GroupNorm and standardised kernels."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -113,6 +111,4 @@ class StandardisedConv(nn.Module):
 
 
 def group_norm(a: Architecture, channels: int) -> nn.GroupNorm:
-    """32 groups, as in the paper; a miniature that is too narrow for them gets fewer."""
-    groups = 32 if a.stem_width % 32 == 0 else math.gcd(32, a.stem_width // 2)
-    return nn.GroupNorm(groups, channels, a.group_norm_eps)
+    return nn.GroupNorm(a.norm_groups, channels, a.group_norm_eps)

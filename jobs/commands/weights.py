@@ -1,0 +1,77 @@
+"""`vitrail export` and `vitrail predict`."""
+
+import enum
+import itertools
+from typing import Annotated
+
+import typer
+
+from vitrail.cluster.errors import UserError
+
+IMAGES_A_PASS = 16
+Source = Annotated[
+    str,
+    typer.Argument(metavar="WEIGHTS", help="A folder of weights, an .npz file or hf://org/name.", show_default=False),
+]
+
+
+class Library(enum.StrEnum):
+    transformers = "transformers"
+    timm = "timm"
+
+
+def export(
+    weights: Source,
+    dest: Annotated[str, typer.Argument(help="The folder to write.", show_default=False)],
+    library: Annotated[Library, typer.Option("--format", help="The library to load it.")] = Library.transformers,
+) -> None:
+    """Write weights as a folder that transformers or timm loads."""
+    from vitrail.cluster import storage
+    from vitrail.model.weights import open_weights
+
+    source, folder = open_weights(weights), storage.resolve(dest)
+
+    from vitrail.model import export as exporting
+
+    try:
+        exporting.export(source, folder, library.value)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise UserError(f"Cannot write the folder {storage.redact(folder)}: {error}") from None
+    print(folder)
+
+
+def predict(
+    weights: Source,
+    images: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Paths or URLs.", show_default=False)],
+    top: Annotated[int, typer.Option(min=1, help="How many classes to show for each image.")] = 5,
+) -> None:
+    """Classify images. Prints `image<TAB>probability<TAB>class` lines, the likeliest class first."""
+    import numpy as np
+
+    from vitrail.cluster import storage
+    from vitrail.model.weights import open_weights
+
+    source = open_weights(weights)
+    if not source.has_head:
+        raise UserError(f"{weights} has no classification head. Fine-tune it first, or score it with a fewshot stage.")
+
+    from vitrail.model import prediction
+    from vitrail.model.adapt import adapted_tensors
+    from vitrail.model.networks import assemble
+    from vitrail.pipeline.decode import BadImage, decode
+
+    card, side = source.card, source.card.architecture.resolution
+    network = assemble(card.architecture, adapted_tensors(source, card.architecture, new_head=False))
+    waiting = iter(images)
+    while group := list(itertools.islice(waiting, IMAGES_A_PASS)):
+        pixels = np.empty((len(group), side, side, 3), np.uint8)
+        for image, out in zip(group, pixels, strict=True):
+            try:
+                decode(storage.read(storage.resolve(image)), out, card.resize)
+            except (BadImage, OSError) as error:
+                reason = getattr(error, "strerror", None) or error
+                raise UserError(storage.redact(f"Cannot read the image {image}: {reason}")) from None
+        for image, probabilities in zip(group, prediction.predict(network, card, pixels), strict=True):
+            for label in np.argsort(-probabilities, kind="stable")[:top]:
+                name = " ".join(card.class_names[label].split()) if card.class_names else label
+                print(f"{storage.redact(image)}\t{probabilities[label]:.4f}\t{name}")

@@ -1,0 +1,29 @@
+"""`hf://org/name[@revision]`, through the Hugging Face client and its cache."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from vitrail.cluster.errors import RunError, UserError
+
+
+def snapshot(location: str, revision: str | None, files: Sequence[str]) -> Path:
+    """A local folder, named after the commit, with those of `files` that the repository has."""
+    from huggingface_hub import errors, snapshot_download
+
+    match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@(.+))?", location)
+    if not match:
+        raise UserError(f"{location} is not of the form hf://org/name or hf://org/name@revision.")
+    try:
+        return Path(snapshot_download(match[1], revision=revision or match[2], allow_patterns=list(files)))
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{location}: the repository has no revision {revision or match[2]}.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UserError(f"{location}: no such model on the hub. For a private or gated one, set HF_TOKEN.") from None
+    except errors.LocalEntryNotFoundError as error:
+        refusal = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        reason = f"the hub answers {refusal}" if refusal else "the hub is out of reach, or HF_HUB_OFFLINE is set"
+        raise UserError(f"{location} is not in this machine's cache, and {reason}.") from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        raise (UserError if status in (401, 403, 404) else RunError)(f"{location}: the hub answers {status}.") from None
