@@ -1,1 +1,28 @@
 """Job files, and what runs them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vitrail.cluster.errors import RunError, UserError
+
+__all__ = ["RunError", "UserError", "run"]
+
+
+def run(
+    job: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    address: str | None = None,
+    restart: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Run or resume a job as `vitrail run` does, and return the content of its `summary.json`.
+
+    `job` is the path of a job file, or a mapping with a file's content. Raises `UserError` for a mistake in the
+    settings or the data, and `RunError` for another failure whose cause is known.
+    """
+    from vitrail.jobs.jobfile import load_job
+    from vitrail.jobs.runner import run_job
+
+    overrides, restart = ([each] if isinstance(each, str) else each for each in (overrides, restart))
+    return run_job(load_job(job, overrides), address=address, restart=restart)

@@ -169,9 +169,9 @@ def _stage(name: str, given: dict[str, Any]) -> Stage:
 
 
 def _check_kind(filled: dict[str, Any], where: str) -> None:
-    keys = [*schema.KINDS[filled["kind"]].keys(), "sweep", "select"]
+    keys = [*schema.KINDS[filled["kind"]].known_keys(), "sweep", "select"]
     for key in filled.keys() - keys:
-        others = [kind for kind, section in schema.KINDS.items() if key in section.keys()]  # noqa: SIM118
+        others = [kind for kind, section in schema.KINDS.items() if key in section.known_keys()]
         if others:
             raise UserError(f"{where}.{key} is for {' and '.join(others)} stages, and this one is {filled['kind']}.")
         raise UserError(f"{where}: unknown key `{key}`. {schema.nearest(key, keys)}")

@@ -34,10 +34,9 @@ class Meter:
         self._hours_before, self._waited = hours, 0.0
         self._latest: dict[str, float] = {}
         peak = peak_flops(post.team.device) if task.execution.uses_bf16(gpu=True) else None
-        exact = peak and not training.optimization.freeze_backbone
-        self._mfu_per_image = (
-            6 * cost(task.card.architecture).macs_done / (peak * post.team.size) if peak and exact else 0
-        )
+        if training.optimization.freeze_backbone:
+            peak = None  # the count below assumes a whole backward pass
+        self._mfu_per_image = 6 * cost(task.card.architecture).macs_done / (peak * post.team.size) if peak else 0
 
     @property
     def device_hours(self) -> float:

@@ -57,15 +57,15 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
 
     @classmethod
-    def keys(cls) -> list[str]:
+    def known_keys(cls) -> list[str]:
         return [field.alias or name for name, field in cls.model_fields.items()]
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
-            if key not in cls.keys():
-                raise ValueError(f"unknown key `{key}`. {nearest(key, cls.keys())}")
+            if key not in cls.known_keys():
+                raise ValueError(f"unknown key `{key}`. {nearest(key, cls.known_keys())}")
         return given
 
 

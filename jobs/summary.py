@@ -3,7 +3,7 @@
 import copy
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -28,6 +28,7 @@ class Summary:
         self.output = output
         self._content = content
         self._lock = threading.RLock()
+        self.is_ours: Callable[[], bool] = lambda: True  # a driver that has been superseded must leave the file alone
 
     @classmethod
     def open(cls, output: str) -> Self:
@@ -63,7 +64,8 @@ class Summary:
         """The content, to change in place. It is saved when the block ends."""
         with self._lock:
             yield self._content
-            storage.write_json(storage.join(self.output, FILE), FORMAT, self._content)
+            if self.is_ours():
+                storage.write_json(storage.join(self.output, FILE), FORMAT, self._content)
 
     def set_run_id(self, run_id: str, stage: str | None = None, folder: str | None = None) -> None:
         """Note the MLflow run of the trial in `folder`; with no folder, of `stage`; with neither, of the job."""

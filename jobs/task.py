@@ -10,7 +10,7 @@ from vitrail.model.weights import Weights
 from vitrail.pipeline.augmentation import Augmentation
 from vitrail.pipeline.batch import Batch
 from vitrail.pipeline.dataset import Dataset
-from vitrail.pipeline.feed import EvalFeed, StreamOptions, TrainFeed
+from vitrail.pipeline.feed import EvalFeed, TrainFeed
 
 Reader = Callable[[TrainFeed | EvalFeed, range, range], Generator[Batch, None, None]]  # feed, steps, slots
 
@@ -67,7 +67,6 @@ class Task:
     steps: int = 0  # the step that final scores are logged at
     max_bad_samples: int | None = None
     execution: Execution = field(default_factory=Execution)
-    stream: StreamOptions = field(default_factory=StreamOptions)
 
 
 @dataclass(frozen=True)
@@ -87,3 +86,19 @@ class Diverged(RunError):
 
 class Paused(Exception):
     """The driver asked for a pause, and the work so far is saved. Every worker raises this at the same step."""
+
+
+class WorkersLost(Exception):
+    """A worker or its node is gone. New workers can carry on from the last checkpoint."""
+
+
+@dataclass(frozen=True)
+class Staffing:
+    """How the workers of a group use their nodes. None leaves it to each worker's share of its node's cores."""
+
+    gpu: bool
+    groups: int  # side by side on the cluster
+    threads: int | None
+    readers: int | None
+    buffer_mb: int
+    decode_nodes: dict[str, str] | None

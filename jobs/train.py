@@ -18,6 +18,7 @@ from vitrail.model.step import Learner
 from vitrail.pipeline import draws
 from vitrail.pipeline.device import Inputs
 from vitrail.pipeline.picture import picture
+from vitrail.pipeline.transfer import send
 
 
 def train(task: Task, training: Training, learner: Learner, post: Post, journal: Journal) -> None:
@@ -80,5 +81,4 @@ def _randomise(seed: int, inputs: Inputs, learner: Learner, rank: int) -> Tensor
     generator.manual_seed(int(draws.key(seed, "dropout", step, rank)))
     if not (count := getattr(learner.replica.network, "noise_draws", 0)):
         return None
-    noise = torch.from_numpy(draws.uniform(seed, "depth", step, inputs.batch.slots, count)).float()
-    return (noise.pin_memory() if device.type == "cuda" else noise).to(device, non_blocking=True)
+    return send(draws.uniform(seed, "depth", step, inputs.batch.slots, count).astype("float32"), device)

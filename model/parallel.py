@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from vitrail.model.architecture import Architecture
 from vitrail.model.networks import build
-from vitrail.model.settings import Execution
+from vitrail.model.settings import Execution, shard_count
 from vitrail.model.team import Team
 
 
@@ -63,14 +63,13 @@ def place(
     with torch.device("meta"):
         network = build(architecture)
     if trainable != "all":
-        network.requires_grad_(False)
-        network.get_submodule("head").requires_grad_(trainable == "head")
+        network.requires_grad_(False).get_submodule("head").requires_grad_(trainable == "head")
     blocks = list(getattr(network, "blocks", ()))
     for block in blocks:
         if execution.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if team.device.type == "cuda" if execution.compile is None else execution.compile:
-            block.compile()  # blocks share their code, so this compiles once however deep the network is
+            _compile(block)
     if execution.parallel != "ddp":
         _shard(network, blocks, execution.parallel, team)
     if next(network.parameters()).is_meta:
@@ -95,11 +94,13 @@ def whole(tensor: Any) -> Tensor:
     return gathered
 
 
-def shard_count(parallel: str, workers: int, node_size: int) -> int:
-    """Among how many workers one copy of the network is split. HSDP splits it within a node; on one node, in halves."""
-    if parallel == "hsdp" and node_size < workers:
-        return node_size
-    return workers // 2 if parallel == "hsdp" and workers % 2 == 0 else workers
+def _compile(block: nn.Module) -> None:
+    """Blocks of one shape share their compiled code, so depth costs no time."""
+    import torch._dynamo
+
+    # A ResNet has eight shapes of block, each compiled for training and for evaluation, at more than one batch size.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    block.compile()
 
 
 def _shard(network: nn.Module, blocks: list[nn.Module], parallel: str, team: Team) -> None:

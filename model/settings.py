@@ -51,3 +51,12 @@ class Execution:
     def passes(self, largest_slice: int) -> int:
         """Forward passes in a step. Every worker runs as many as the one with the most images."""
         return math.ceil(largest_slice / (self.micro_batch_size or largest_slice))
+
+
+def shard_count(parallel: str, workers: int, node_size: int) -> int:
+    """Among how many workers one copy of the network is split. HSDP splits it in each node, or a lone node's halves."""
+    if parallel == "hsdp" and node_size < workers:
+        return node_size
+    if parallel == "hsdp" and workers % 2 == 0:
+        return workers // 2
+    return 1 if parallel == "ddp" else workers

@@ -1,0 +1,3 @@
+from vitrail.jobs.commands.main import main
+
+main()

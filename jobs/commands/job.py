@@ -1,0 +1,101 @@
+"""`run`, `demo`, `plan` and `peek`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vitrail.cluster.errors import UserError
+
+if TYPE_CHECKING:
+    from vitrail.jobs.jobfile import Job
+    from vitrail.jobs.trials import Trial
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides by full path: stages.pretrain.steps=5 workers=2"),
+]
+Address = Annotated[str | None, typer.Option(help="A Ray cluster: auto, or host:port. Default: an embedded Ray.")]
+
+
+def run(
+    job: JobFile,
+    overrides: Overrides = None,
+    address: Address = None,
+    restart: Annotated[list[str] | None, typer.Option(metavar="STAGE", help="Start this stage afresh.")] = None,
+) -> None:
+    """Run a job, or resume it."""
+    from vitrail import jobs
+    from vitrail.jobs.commands.tables import print_results
+
+    summary = jobs.run(job, overrides or (), address=address, restart=restart or ())
+    print_results(summary)
+
+
+def demo() -> None:
+    """Pretrain, fine-tune and few-shot score a tiny ViT on handwritten digits, offline, under ./vitrail-demo/."""
+    from vitrail.jobs.demo import prepare
+
+    job = prepare(Path("vitrail-demo"))
+    run(job)
+    typer.echo(f"\nSee the runs with `vitrail ui`. Edit {job}, and run it again with `vitrail run {job}`.", err=True)
+
+
+def plan(
+    job: JobFile,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Check a job without training, and show its steps, FLOPs, memory and reads."""
+    from vitrail.jobs import plan as planning
+    from vitrail.jobs.commands.tables import print_plan
+
+    figures = planning.plan(*_resolved(job, overrides))
+    if as_json:
+        typer.echo(json.dumps(figures, indent=1))
+    else:
+        print_plan(figures)
+
+
+def peek(
+    job: JobFile,
+    overrides: Overrides = None,
+    stage: Annotated[str | None, typer.Option(help="Default: the first stage that trains.")] = None,
+    step: Annotated[int, typer.Option(min=1, help="Steps count from 1.")] = 1,
+    trial: Annotated[str | None, typer.Option(help="In a sweep, the trial's label. Default: the first.")] = None,
+    png: Annotated[Path | None, typer.Option(help="Draw the augmented images in this file.")] = None,
+) -> None:
+    """List a step's batch, one `shard<TAB>key<TAB>label` line a sample."""
+    from vitrail.jobs.peek import choose, draw
+
+    _, trials = _resolved(job, overrides, upto=stage)
+    task = choose(trials, stage, trial, step)
+    assert task.training
+    for shard, key, labels in task.training.feed.describe(step):
+        typer.echo("\t".join([_one_cell(shard), _one_cell(key), ",".join(map(str, labels))]))
+    if png:
+        try:
+            png.write_bytes(draw(task, step))
+        except OSError as error:
+            raise UserError(f"--png: cannot write {png}: {error.strerror}.") from None
+
+
+def _one_cell(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _resolved(
+    path: Path, overrides: list[str] | None, upto: str | None = None
+) -> tuple["Job", dict[str, list["Trial"]]]:
+    """A job and its trials. Ray starts only if a large dataset has no index yet."""
+    from vitrail.jobs.assets import Assets
+    from vitrail.jobs.jobfile import load_job
+    from vitrail.jobs.stopping import Stop
+    from vitrail.jobs.trials import resolve
+    from vitrail.jobs.workforce import Workforce
+
+    job = load_job(path, overrides or ())
+    with Workforce(job, None, Stop()) as workforce:
+        return job, resolve(job, Assets(job, workforce.start), upto)

@@ -1,0 +1,67 @@
+"""The command line's entry point: its commands, its log and its exit statuses."""
+
+import errno
+import logging
+import sys
+import traceback
+from typing import Annotated, NoReturn
+
+import typer
+
+import vitrail
+from vitrail.cluster.errors import RunError, UserError
+from vitrail.jobs.commands import data, job, remote, tracking, weights
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for command in (
+    *(job.demo, job.plan, job.run, job.peek),
+    *(data.pack, data.index, data.inspect),
+    *(remote.submit, remote.status, remote.logs, remote.stop),
+    *(weights.predict, weights.export),
+    *(tracking.ui, tracking.sync),
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"vitrail {vitrail.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Train Vision Transformers on Ray, from WebDataset shards, tracked in MLflow."""
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time, because a progress bar stands in for it so that lines appear above the bar.
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    logger = logging.getLogger("vitrail")
+    logger.handlers, logger.propagate = [_Log()], False
+    logger.setLevel(logging.INFO)
+    try:
+        app(prog_name="vitrail")
+    except UserError as error:
+        _exit(2, f"error: {error}")
+    except RunError as error:
+        _exit(1, f"error: {error}")
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _exit(1, f"error: The disk is full: {error}. Free some space, and run the same command again.")
+        _exit(1, traceback.format_exc().rstrip())
+
+
+def _exit(status: int, message: str) -> NoReturn:
+    from vitrail.cluster.storage import redact
+
+    print(redact(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,38 @@
+"""Any step's batch, with no cluster: it is a pure function of the job and the step."""
+
+from contextlib import closing
+
+from vitrail.cluster.errors import UserError
+from vitrail.jobs.schema import nearest
+from vitrail.jobs.task import Task
+from vitrail.jobs.trials import Trial
+
+MOST_DRAWN = 1024
+
+
+def choose(trials: dict[str, list[Trial]], stage: str | None, label: str | None, step: int) -> Task:
+    training = [name for name, each in trials.items() if each[0].task.training]
+    stage = stage or next(iter(training), "")
+    if stage not in training:
+        raise UserError(f"--stage: the job has no pretrain or finetune stage `{stage}`. {nearest(stage, training)}")
+    matching = [trial for trial in trials[stage] if label in (None, trial.label)]
+    if not matching:
+        raise UserError(
+            f"--trial: {stage} has no trial `{label}`. {nearest(label or '', (t.label for t in trials[stage]))}"
+        )
+    if step > matching[0].task.steps:
+        raise UserError(f"--step {step}: {stage} has steps 1 to {matching[0].task.steps}.")
+    return matching[0].task
+
+
+def draw(task: Task, step: int) -> bytes:
+    """A PNG of the step's first images, as the network gets them."""
+    from vitrail.pipeline.device import to_device
+    from vitrail.pipeline.picture import picture
+    from vitrail.pipeline.read import read
+
+    assert task.training
+    feed, augmentation = task.training.feed, task.training.augmentation
+    batches = read(feed, range(step, step + 1), range(min(feed.batch_size, MOST_DRAWN)))
+    with closing(to_device(batches, augmentation, task.card.architecture.classes, "cpu")) as stream:
+        return picture(next(stream), augmentation, most=None)

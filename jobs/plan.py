@@ -1,0 +1,77 @@
+"""What a job will cost, by arithmetic: no network is allocated and no worker started."""
+
+import math
+from typing import Any
+
+from vitrail.jobs.jobfile import Job
+from vitrail.jobs.trials import Trial
+from vitrail.model.settings import shard_count
+from vitrail.pipeline.order import worker_slots
+
+FORMAT = 1
+# The pace that storage is sized for: each worker an H100 at 40% of its peak.
+ASSUMED_FLOPS = 0.4 * 989e12
+ASSUMED_NODE_SIZE = 8
+
+
+def plan(job: Job, trials: dict[str, list[Trial]]) -> dict[str, Any]:
+    """A stage's figures are its first trial's. After a `select`, the first candidate stands in for the winner."""
+    stages = {}
+    for name, candidates in trials.items():
+        distinct: dict[str, Trial] = {}
+        for trial in candidates:
+            distinct.setdefault(trial.label, trial)
+        figures = [{"settings": trial.swept, **_figures(trial)} for trial in distinct.values()]
+        stages[name] = {"kind": job.stages[name].kind, **_figures(candidates[0])}
+        if candidates[0].swept:
+            stages[name]["trials"] = figures
+    every = [trial for stage in stages.values() for trial in stage.get("trials", [stage])]
+    return {"format": FORMAT, "name": job.name, "flops": sum(trial["flops"] for trial in every), "stages": stages}
+
+
+def _figures(trial: Trial) -> dict[str, Any]:
+    task, request = trial.task, trial.request
+    workers = request.fewest
+    figures = {
+        "model": task.card.architecture.name,
+        "resolution": task.card.architecture.resolution,
+        "classes": task.card.architecture.classes,
+        "parameters": trial.cost.parameters,
+        "steps": task.steps,
+        "images_seen": trial.images_seen,
+        "flops": trial.flops,
+        "workers": workers,
+        "cpus": workers * request.cpus,
+        "memory_bytes_per_worker": _memory(trial, workers),
+    }
+    if task.training:
+        feed = task.training.feed
+        pace = workers * ASSUMED_FLOPS / (6 * trial.cost.macs_done)  # images a second
+        mean_bytes = sum(share * each.index.mean_bytes for share, each in zip(feed.shares, feed.datasets, strict=True))
+        figures |= {
+            "batch_size": feed.batch_size,
+            "epochs": trial.images_seen / feed.samples,
+            "requests_per_step": feed.requests_per_step,
+            "requests_per_second": feed.requests_per_step * pace / feed.batch_size,
+            "read_bytes_per_second": pace * mean_bytes,
+        }
+    return figures
+
+
+def _memory(trial: Trial, workers: int) -> int:
+    """An estimate for one GPU, without the CUDA context or the allocator's slack."""
+    task, cost = trial.task, trial.cost
+    execution, pixels = task.execution, 3 * task.card.architecture.resolution**2
+    shards = shard_count(execution.parallel, workers, min(workers, ASSUMED_NODE_SIZE))
+    value_bytes = 2 if execution.uses_bf16(gpu=trial.request.device != "cpu") else 4
+    if not task.training:
+        images = execution.micro_batch_size or 128
+        return 4 * cost.parameters // shards + images * cost.activation_bytes(value_bytes, checkpointing=True) // 2
+    optimization = task.training.optimization
+    copies = 1 if optimization.freeze_backbone else 3 + (optimization.name == "adamw") + bool(optimization.ema)
+    held = len(worker_slots(task.training.feed.batch_size, 0, workers))
+    images = math.ceil(held / execution.passes(held))
+    activations = cost.activation_bytes(value_bytes, execution.activation_checkpointing or optimization.freeze_backbone)
+    casts = 2 * cost.parameters * (value_bytes == 2)  # autocast keeps a bf16 copy of each kernel for the backward pass
+    inputs = held * (pixels * (2 + 4) + 4 * task.card.architecture.classes)  # two batches as uint8, one as fp32
+    return 4 * copies * cost.parameters // shards + casts + images * activations + inputs
