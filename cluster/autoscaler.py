@@ -32,7 +32,7 @@ def is_running() -> bool:
 def demand(
     bundle: dict[str, float], workers: int, decode_nodes: Mapping[str, str] | None
 ) -> Iterator[Callable[[], bool]]:
-    """Ask for all these workers at once, and for a decoding node. Yields a test of whether that was found infeasible."""
+    """Ask for all these workers at once, and for a decoding node. Yields a test of whether that was refused."""
     from ray.util import placement_group, remove_placement_group
 
     bundles, selectors = [bundle] * workers, [dict[str, str]()] * workers

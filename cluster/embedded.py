@@ -7,6 +7,7 @@ a second or more, so the node is built from Ray's parts. That is why pyproject.t
 
 import os
 import secrets
+import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,9 +24,6 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
-    # Without these two, the node's agents outlive a killed driver by a minute.
-    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
-    "RAY_gcs_rpc_server_reconnect_timeout_s": "4",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 _SYSTEM_CONFIG = {
@@ -60,6 +58,7 @@ def started(min_cpus: int, log: TextIO) -> Iterator[None]:
         log.write(f"Embedded Ray at {node.gcs_address}. Its own logs are in {logs}\n")
         stack.callback(_collect_output, logs, log)
         stack.callback(_stop_node, node)
+        stack.enter_context(_watched(node))
         stack.callback(ray.shutdown)
         ray.init(node.gcs_address, log_to_driver=False, _node_ip_address=node.node_ip_address)
         yield
@@ -105,14 +104,34 @@ def _start_node(min_cpus: int) -> Any:
         return Node(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True)
 
 
+def _daemons(node: Any) -> list[psutil.Process]:
+    processes = (info.process for infos in node.all_processes.values() for info in infos)
+    return [psutil.Process(process.pid) for process in processes if process.poll() is None]
+
+
+@contextmanager
+def _watched(node: Any) -> Iterator[None]:
+    """If this process is killed, its daemons and workers follow, but the raylet's agents take a minute to give up.
+
+    So a shell waits on a pipe that only our death closes.
+    """
+    agents = [str(child.pid) for daemon in _daemons(node) for child in daemon.children()]
+    command = ["/bin/sh", "-c", 'read _; kill -9 "$@"', "vitrail-watch", *agents]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as shell:
+        try:
+            yield
+        finally:
+            shell.kill()
+
+
 def _stop_node(node: Any) -> None:
     """The node holds nothing that lasts, so there is no reason to wait for it to wind down."""
     doomed = []
-    for daemon in (info.process for infos in node.all_processes.values() for info in infos):
+    for daemon in _daemons(node):
         with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(daemon.pid)
-            process.suspend()  # so that it starts no worker after this listing
-            doomed += process.children(recursive=True)
+            daemon.suspend()  # so that it starts no worker after this listing
+            doomed += daemon.children(recursive=True)
     for process in doomed:
         with suppress(psutil.NoSuchProcess):
             process.kill()

@@ -30,6 +30,13 @@ import pytest
 from tests.servers import free_port, wait_for
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+# In its loopback-only mode `ray start` refuses to add a node, and outside it takes 127.0.0.1 for the public address.
+RAY_ON_LOOPBACK = [
+    sys.executable,
+    "-c",
+    "from ray.scripts import scripts; scripts.ray_constants.ENABLE_RAY_CLUSTER = True; "
+    "scripts.services.node_ip_address_from_perspective = lambda *_, **__: '127.0.0.1'; scripts.main()",
+]
 MARK = "TEST_NODE_ID"  # in the environment of all that a node starts, orphans included
 
 SYSTEM_CONFIG = {
@@ -96,7 +103,7 @@ class Node:
             "RAY_TMPDIR": str(self.folder),
             "VITRAIL_CACHE": str(self.folder / "cache"),
             "GLOO_SOCKET_IFNAME": "eth0" if self.inside else "lo",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1" if self.inside else "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1" if self.inside else "0",  # 0 is "loopback only"
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "none://",  # no client can open this, so the one report goes nowhere
             "AWS_EC2_METADATA_DISABLED": "true",
@@ -123,7 +130,13 @@ class Node:
     def start(self, *, wait=True):
         """Start Ray here, also after `kill`. A head that starts again is a new, empty cluster at the same address."""
         role = self.cluster.head_options if self is self.cluster.head else [f"--address={self.cluster.address}"]
-        command = [*RAY, "start", f"--node-ip-address={self.ip}", "--min-worker-port=0", "--max-worker-port=0"]
+        command = [
+            *(RAY if self.inside else RAY_ON_LOOPBACK),
+            "start",
+            f"--node-ip-address={self.ip}",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+        ]
         command += ["--dashboard-agent-listen-port=0", f"--object-store-memory={2**30}", *role, *self.options]
         command += [f"--temp-dir={self.folder / 'ray'}"]
         with self.log.open("w") as log:

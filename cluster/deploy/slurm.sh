@@ -1,0 +1,35 @@
+#!/bin/bash
+# Run a job on a Ray cluster that lasts for one Slurm allocation. With Vitrail's environment active:
+#   sbatch --nodes=4 slurm.sh job.yaml [KEY=VALUE]...
+# Five minutes before the time limit the job saves a checkpoint and stops. The same command resumes it.
+#SBATCH --job-name=vitrail
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --time=24:00:00
+#SBATCH --signal=B:TERM@300
+set -euo pipefail
+
+RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+export RAY_TMPDIR=/tmp/ray-$SLURM_JOB_ID
+port=${RAY_PORT:-6379}
+address=$SLURMD_NODENAME:$port  # Slurm runs this script on the first node, and ends what it leaves running
+
+ray start --head --port="$port" --include-dashboard=false
+if ((SLURM_JOB_NUM_NODES > 1)); then
+    others=$((SLURM_JOB_NUM_NODES - 1))
+    srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --cpu-bind=none \
+        ray start --address="$address" --block &
+fi
+
+# Without an autoscaler, a job is fitted to the nodes that are there when it starts.
+timeout 600 python - "$address" "$SLURM_JOB_NUM_NODES" <<'PYTHON'
+import sys, time, ray
+ray.init(sys.argv[1])
+while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[2]):
+    time.sleep(1)
+PYTHON
+
+exec vitrail run "$@" --address "$address"  # in this shell's place, so that it gets Slurm's signal

@@ -1,0 +1,47 @@
+"""How a submitted job starts, and where it can leave word for whoever submitted it.
+
+Ray hands the entry point to a shell, so it is a constant: all that varies is in the uploaded files.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+STOP_SECONDS = 300  # between SIGTERM and SIGKILL. Ray's default of 3 is too short to save a checkpoint.
+
+_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+_HOOK = "worker_process_setup_hook"
+
+
+def command(module: str) -> str:
+    # With `exec` no shell is left to die of SIGTERM first.
+    return f'exec "${{JOB_PYTHON:-python}}" -m {module}'
+
+
+def runtime_env(working_dir: str) -> dict[str, Any]:
+    return {
+        "working_dir": working_dir,
+        "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)},
+        _HOOK: f"{__name__}.{name_interpreter.__name__}",
+    }
+
+
+def name_interpreter() -> None:
+    """Runs in the Ray worker that starts the shell. The `python` on its PATH need not be the one that has Ray."""
+    os.environ["JOB_PYTHON"] = sys.executable
+
+
+def enter() -> str:
+    """In the driver: free the job's one set-up hook for `connect`, and return the submission's ID."""
+    config = json.loads(os.environ[_CONFIG])
+    config["runtime_env"].pop(_HOOK, None)
+    config["runtime_env"]["env_vars"].pop("__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR", None)
+    os.environ[_CONFIG] = json.dumps(config)
+    return str(config["metadata"]["job_submission_id"])
+
+
+def log_folder(working_dir: Path) -> Path:
+    """The folder whose files the dashboard serves. Uploads lie in <session>/runtime_resources/working_dir_files/."""
+    return working_dir.parents[2] / "logs"

@@ -1,0 +1,73 @@
+"""What a cluster's head runs for `vitrail submit`, from within the uploaded files."""
+
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import vitrail
+from vitrail.cluster import entrypoint, resources, storage
+from vitrail.cluster.errors import RunError, UserError
+from vitrail.jobs import submission_status
+
+log = logging.getLogger("vitrail.jobs.submission_driver")
+
+
+class Reporter(logging.Handler):
+    """Keeps the report that `vitrail status` reads. As a log handler, it passes on the wait for nodes."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__()
+        self._file, self._guard = file, threading.Lock()
+        self._report: dict[str, Any] = {"format": submission_status.FORMAT}
+
+    def update(self, **fields: Any) -> None:
+        with self._guard:
+            self._report |= {"time": time.time(), **fields}
+            try:
+                storage.write(str(self._file), json.dumps(self._report).encode() + b"\n")
+            except OSError as error:  # no reason to stop training
+                log.debug("Cannot write the status: %s", error)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.update(accepted=True, note=record.getMessage(), noted=time.time())
+
+    def on_status(self, summary: dict[str, Any]) -> None:
+        if time.time() - self._report.get("noted", 0) > resources.REMINDER_SECONDS + 5:
+            self._report["note"] = None
+        self.update(accepted=True, summary=summary)
+
+
+def run(folder: Path, reporter: Reporter) -> None:
+    from vitrail.jobs.jobfile import load_job
+    from vitrail.jobs.runner import run_job
+
+    log.info("Vitrail %s, from %s", vitrail.__version__, Path(vitrail.__file__).parent)
+    order = storage.read_json(str(folder / "submission.json"), 1)
+    job = replace(load_job(folder / "job.yaml"), arguments=tuple(order["arguments"]))
+    summary = run_job(job, address=os.environ["RAY_ADDRESS"], restart=order["restart"], on_status=reporter.on_status)
+    reporter.on_status(summary)
+
+
+def main() -> int:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("vitrail").setLevel(logging.INFO)
+    folder = Path.cwd()
+    reporter = Reporter(entrypoint.log_folder(folder) / submission_status.report_name(entrypoint.enter()))
+    resources.log.addHandler(reporter)
+    try:
+        run(folder, reporter)
+    except (UserError, RunError) as error:
+        reporter.update(error=storage.redact(str(error)))
+        print(storage.redact(str(error)), file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,136 @@
+"""Where a submitted job stands, as seen from a machine that can reach only the dashboard.
+
+The driver keeps a report in the head's Ray log folder, whose files the dashboard serves.
+"""
+
+import json
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+from urllib.parse import quote
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import RunError, UserError
+from vitrail.cluster.jobs_api import ENDED, JobsApi, Submission
+from vitrail.jobs.tracking import store
+
+FORMAT = 1
+DATA_BOUND = 0.1  # the share of time spent waiting for batches past which the data is called the bottleneck
+STALE_SECONDS = 120
+
+Report = Mapping[str, Any]  # time, summary, error; and accepted, once the job has passed its checks
+
+
+def report_name(id: str) -> str:
+    return f"vitrail-{id}.json"
+
+
+def _record(id: str) -> str:
+    return str(store.embedded_file().with_name("submissions") / f"{quote(id, safe='')[:200]}.json")
+
+
+def remember(id: str, url: str) -> None:
+    storage.write_json(_record(id), FORMAT, {"address": url})
+
+
+def cluster_of(id: str, address: str | None) -> JobsApi:
+    """The cluster at `address`, or else the one that this machine submitted the job to."""
+    if address is None and not storage.exists(_record(id)):
+        raise UserError(f"No job {id} was submitted from this machine. Check the ID, or add --address.")
+    return JobsApi(address or storage.read_json(_record(id), FORMAT)["address"])
+
+
+def fetch(api: JobsApi, job: Submission) -> Report:
+    """The driver's latest report; empty before its first."""
+    line = job.node and api.last_line(job.node, report_name(job.id))
+    try:
+        report: Report = json.loads(line or "{}")
+    except ValueError:  # replaced while it was being read
+        return {}
+    if report.get("format", FORMAT) > FORMAT:
+        raise UserError(f"The job {job.id} was submitted by a later Vitrail. Upgrade.")
+    return report
+
+
+def await_checks(api: JobsApi, id: str, seconds: float) -> bool:
+    """Wait until the driver has checked the job against its data and the cluster, and raise what it found.
+
+    False if it had not finished checking in time.
+    """
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        job = api.look_up(id)
+        if job.status in ENDED:
+            raise_failure(api, job)
+            return True
+        if fetch(api, job).get("accepted"):
+            return True
+        time.sleep(0.5)
+    return False
+
+
+def raise_failure(api: JobsApi, job: Submission) -> None:
+    """Unless an ended job succeeded, fail as its driver did."""
+    if job.status == "stopped":
+        raise RunError(f"The job {job.id} was stopped. Submit it again to resume it.")
+    if job.status == "failed":
+        raise (UserError if job.exit_code == 2 else RunError)(cause(job, fetch(api, job)))
+
+
+def cause(job: Submission, report: Report) -> str:
+    last_line = job.message.strip().rpartition("\n")[2]
+    ending = "failed" if job.exit_code is None else f"ended with status {job.exit_code}"
+    return str(report.get("error") or f"The driver {ending}; see `vitrail logs {job.id}`. Ray's last line: {last_line}")
+
+
+def describe(job: Submission, report: Report, now: float) -> str:
+    """The job's state, and a row for each stage or trial."""
+    took = f" for {_clock((job.ended or now) - job.started)}" if job.started and job.status not in ENDED else ""
+    lines = [f"{job.id}: {job.status}{took}"]
+    if "output" in job.metadata:
+        lines.append(f"output: {job.metadata['output']}")
+    summary = report.get("summary") or {"stages": {}}
+    if summary.get("mlflow_run_id"):
+        lines.append(f"mlflow: run {summary['mlflow_run_id']} at {summary['tracking']['uri']}")
+    if job.status == "failed":
+        lines.append(f"cause: {cause(job, report)}")
+    elif job.status == "running" and report.get("note"):
+        lines.append(report["note"])
+    if job.status == "running" and report.get("accepted") and now - report["time"] > STALE_SECONDS:
+        lines.append(f"The driver last reported {_clock(now - report['time'])} ago.")
+
+    rows = [("stage", "status", "step", "images/s", "left", "bottleneck", "result")]
+    for name, stage in summary["stages"].items():
+        rows.append(_row(name, stage, job))
+        rows += [_row(f"  {trial['label']}", trial, job) for trial in stage.get("trials", ())]
+    if len(rows) > 1:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+    return "\n".join(lines)
+
+
+def _row(name: str, entry: Mapping[str, Any], job: Submission) -> tuple[str, str, str, str, str, str, str]:
+    status = "stopped" if entry.get("stopped") else "reused" if entry.get("reused") else entry["status"]
+    if status == "running" and job.status in ENDED:  # the driver was killed
+        status = job.status
+    progress = entry.get("progress") or {}
+    step = f"{progress['step']}/{progress['steps']}" if progress else str(entry.get("steps") or "")
+    live = progress if status == "running" else {}
+    speed, left, wait = (live.get(key) for key in ("images_per_second", "seconds_left", "data_wait"))
+    scores = {key: value for key, value in entry["metrics"].items() if key.endswith(("/top1", "shot"))}
+    if live.get("loss") is not None:
+        scores = {"loss": live["loss"]}
+    return (
+        name,
+        status,
+        step,
+        "" if speed is None else f"{speed:,.0f}",
+        "" if left is None else _clock(left),
+        "" if wait is None else f"{'data' if wait > DATA_BOUND else 'model'} (waits {wait:.0%})",
+        ", ".join(f"{key} {value:.4f}" for key, value in scores.items()),
+    )
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(max(0, seconds))))

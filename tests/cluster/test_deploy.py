@@ -1,0 +1,142 @@
+"""The deployment files, checked as far as they can be without Docker, Kubernetes, AWS or Slurm."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import typer
+import yaml
+
+from tests import nodes
+from tests.servers import TOOLS, free_port
+
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "cluster" / "deploy"
+
+
+def program(name):
+    return shutil.which(name, path=f"{TOOLS}{os.pathsep}{os.environ['PATH']}") or pytest.skip(f"needs {name}")
+
+
+def load(name):
+    return yaml.safe_load((DEPLOY / name).read_text())
+
+
+def parsed(words):
+    """The options of a `ray`, `mlflow` or `vitrail` command line, as that program's own parser reads them."""
+    if words[0] == "ray":
+        from ray.scripts.scripts import cli
+    elif words[0] == "mlflow":
+        from mlflow.cli import cli
+    else:
+        from vitrail.jobs.commands.main import app
+
+        cli = typer.main.get_command(app)
+    return cli.commands[words[1]].make_context(words[1], words[2:]).params
+
+
+@pytest.mark.parametrize(("name", "key"), [("ray-cluster.yaml", None), ("ray-job.yaml", "rayClusterSpec")])
+def test_kuberay_manifests_give_rays_autoscaler_a_valid_configuration(name, key):
+    from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+
+    manifest = load(name)
+    spec = manifest["spec"][key] if key else manifest["spec"]
+    kinds = _derive_autoscaling_config_from_ray_cr({**manifest, "spec": spec})["available_node_types"]
+    assert kinds["gpu"]["resources"]["GPU"] == 8 and kinds["gpu"]["min_workers"] < kinds["gpu"]["max_workers"]
+    assert kinds["headgroup"]["resources"]["CPU"] == 0
+    assert key or kinds["decode"]["labels"] == {"role": "decode"}
+    assert spec["authOptions"] == {"mode": "token"} and spec["headGroupSpec"]["serviceType"] == "ClusterIP"
+    assert spec["rayVersion"].split(".")[:2] == version("ray").split(".")[:2]
+    for group in [spec["headGroupSpec"], *spec["workerGroupSpecs"]]:
+        parsed(["ray", "start", *(f"--{option}={value}" for option, value in group["rayStartParams"].items())])
+
+
+def test_the_ray_jobs_entry_point_parses():
+    from ray.runtime_env import RuntimeEnv
+
+    spec = load("ray-job.yaml")["spec"]
+    assert parsed(shlex.split(spec["entrypoint"]))["address"] == "auto"
+    assert RuntimeEnv(**yaml.safe_load(spec["runtimeEnvYAML"])).env_vars()
+
+
+def test_the_aws_file_fits_rays_schema_and_opens_nothing(tmp_path, monkeypatch):
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    config = load("aws.yaml")
+    validate_config(prepare_config(config))
+    for name, kind in config["available_node_types"].items():
+        assert (kind["node_config"].get("InstanceMarketOptions") == {"MarketType": "spot"}) == (name != "head")
+    assert config["auth_mode"] == "token" and "security_group" not in config["provider"]
+
+    lines = [line for key, commands in config.items() if key.endswith("_commands") for line in commands]
+    script = "\n".join(["#!/bin/bash", *lines])
+    subprocess.run([program("shellcheck"), "--severity=warning", "-"], input=script, text=True, check=True)
+    head, worker = (parsed(shlex.split(command)) for command in re.findall(r"ray start .*", script))
+    assert head["dashboard_host"] == "127.0.0.1" and worker["address"].endswith(f":{head['port']}")
+    assert parsed(shlex.split(re.search(r"mlflow server [^>]*", script)[0]))["host"] == "127.0.0.1"
+
+
+def test_the_compose_file_needs_passwords_and_publishes_on_loopback():
+    command = [program("docker-compose"), "-f", DEPLOY / "compose.yaml", "config", "--format", "json"]
+    refused = subprocess.run(command, env={}, capture_output=True, text=True)
+    assert refused.returncode and "set it in .env" in refused.stderr
+
+    passwords = {"POSTGRES_PASSWORD": "first", "MINIO_PASSWORD": "second"}
+    services = json.loads(subprocess.check_output(command, env=passwords))["services"]
+    assert [port["host_ip"] for service in services.values() for port in service.get("ports", ())] == ["127.0.0.1"] * 2
+    server = parsed(services["mlflow"]["command"])
+    assert server["backend_store_uri"].startswith("postgresql") and server["artifacts_destination"] == "s3://mlflow"
+
+
+def test_the_dockerfile_copies_all_that_the_package_needs():
+    lines = (DEPLOY / "Dockerfile").read_text().splitlines()
+    copied = {source for line in lines if line.startswith("COPY") for source in line.split()[1:-1]}
+    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert copied >= {part for package in packages for part in package.split(".")[:2]} | {"pyproject.toml", "README.md"}
+    assert [source for source in copied if not (ROOT / source).exists()] == []
+    script = "\n".join(["#!/bin/sh", *(line.removeprefix("RUN ") for line in lines if line.startswith("RUN "))])
+    subprocess.run([program("shellcheck"), "-"], input=script, text=True, check=True)
+
+
+def test_the_slurm_script_passes_shellcheck_and_its_ray_commands_parse():
+    subprocess.run([program("shellcheck"), DEPLOY / "slurm.sh"], check=True)
+    script = (DEPLOY / "slurm.sh").read_text().replace('"$port"', "6379")
+    head, worker = (parsed(shlex.split(command)) for command in re.findall(r"ray start [^&\n]*", script))
+    assert head["head"] and not head["include_dashboard"] and worker["block"]
+
+
+@pytest.mark.ray
+@pytest.mark.chaos
+def test_the_slurm_script_runs_a_job_on_two_nodes(tmp_path):
+    """With a stand-in for `srun` that runs its command in a second network namespace."""
+    from tests.jobs.test_submission_cluster import write_digits
+
+    write_digits(tmp_path / "digits.tar")
+    stage = {"kind": "pretrain", "train": "d", "steps": 2, "batch_size": 8, "resolution": 8, "workers": 2}
+    stage["model"] = {"name": "ViT-Ti/4", "width": 16, "depth": 1, "heads": 1, "mlp": 16}
+    job = tmp_path / "my job.yaml"
+    job.write_text(json.dumps({"name": "j", "datasets": {"d": "digits.tar"}, "stages": {"s": stage}}))
+    with nodes.cluster(isolated=True, start=False) as cluster:
+        first, (_, inside) = nodes.Node(cluster, [], {}), cluster.network.join()
+        cluster.stack.callback(first.kill)
+        (tmp_path / "srun").write_text(
+            f'#!/bin/bash\nwhile [[ $1 = --* ]]; do shift; done\nexec {shlex.join(inside)} "$@"'
+        )
+        (tmp_path / "srun").chmod(0o755)
+        allocation = f"test{free_port()}"
+        cluster.stack.callback(shutil.rmtree, f"/tmp/ray-{allocation}", ignore_errors=True)
+        env = {"SLURM_JOB_ID": allocation, "SLURM_JOB_NUM_NODES": "2", "SLURMD_NODENAME": first.ip}
+        env |= {"PATH": os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])}
+        env |= {"RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": 1, "GPU": 0})}
+        with (tmp_path / "slurm.out").open("w") as output:
+            status = first.popen([DEPLOY / "slurm.sh", job, "seed=1"], env=env, stdout=output, stderr=output).wait(300)
+    assert status == 0, (tmp_path / "slurm.out").read_text()
+    assert json.loads((tmp_path / "runs/j/summary.json").read_text())["stages"]["s"]["status"] == "finished"
