@@ -16,16 +16,18 @@ from vitrail.pipeline import operations
 from vitrail.pipeline.augmentation import Augmentation
 from vitrail.pipeline.batch import Batch
 from vitrail.pipeline.draws import uniform
-from vitrail.pipeline.transfer import send
+from vitrail.pipeline.transfer import empty, send
 
 Choice = tuple[Callable[[Tensor, float], Tensor], float] | None  # an operation and its amount; None changes nothing
 
+_CACHED_VALUES = 2**19  # floats that stay in a CPU core's cache from one pass to the next
 _FLIPS: Sequence[Choice] = (None, (lambda images, _: images.flip(3), 0))
 
 
 def augment(batch: Batch, pixels: Tensor, settings: Augmentation, classes: int) -> tuple[Tensor, Tensor]:
     """Images [n, 3, H, W] and targets [n, classes] in float32, from `pixels`, which is batch.images on a device."""
-    images = pixels.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
+    device, planar = pixels.device, pixels.permute(0, 3, 1, 2)
+    images = empty(planar.shape, torch.uint8, device).copy_(planar)
     if settings.flip:
         _apply_one_of(_FLIPS, images, uniform(settings.seed, "flip", batch.step, batch.slots, 1)[:, 0])
     if settings.randaugment_ops:
@@ -33,18 +35,12 @@ def augment(batch: Batch, pixels: Tensor, settings: Augmentation, classes: int) 
         for draws in uniform(settings.seed, "randaugment", batch.step, batch.slots, settings.randaugment_ops).T:
             _apply_one_of(choices, images, draws)
 
-    device = images.device
     targets = _multi_hot(batch.labels, classes, device)
-    mean, std = np.array([settings.mean, settings.std])[:, :, None, None]
-    scale, shift = send(np.array([1 / (255 * std), -mean / std], np.float32), device)
     if not settings.mixup:
-        return images.float().mul_(scale).add_(shift), targets
-
+        return _normalise(images, settings), targets
     partners, shares = (send(array, device) for array in mixup_pairs(batch, settings))
     targets = (targets * (1 - shares[:, None])).add_(targets.index_select(0, partners).mul_(shares[:, None]))
-    shares = shares[:, None, None, None]
-    theirs = images.index_select(0, partners).float().mul_(shares * scale)
-    return images.float().mul_((1 - shares) * scale).add_(theirs).add_(shift), targets
+    return _normalise(images, settings, (partners, shares)), targets
 
 
 def randaugment_choices(magnitude: float) -> list[Choice]:
@@ -91,11 +87,32 @@ def _apply_one_of(choices: Sequence[Choice], images: Tensor, draws: NDArray[np.f
     first_equal = np.array([choices.index(choice) for choice in choices])
     picks = first_equal[(draws * len(choices)).astype(np.int64)]
     sizes = np.bincount(picks, minlength=len(choices)).tolist()
-    groups = send(np.argsort(picks, kind="stable"), images.device).split(sizes)
-    for choice, group in zip(choices, groups, strict=True):
+    order = np.argsort(picks, kind="stable")
+    forth, back = send(np.stack([order, np.argsort(order)]), images.device)
+    grouped = torch.index_select(images, 0, forth, out=empty(images.shape, images.dtype, images.device))
+    for choice, group in zip(choices, grouped.split(sizes), strict=True):
         if choice and len(group):
             operation, amount = choice
-            images.index_copy_(0, group, operation(images.index_select(0, group), amount))
+            group.copy_(operation(group, amount))
+    torch.index_select(grouped, 0, back, out=images)
+
+
+def _normalise(images: Tensor, settings: Augmentation, mixing: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """(pixels / 255 - mean) / std. `mixing` is each image's partner and that partner's share of the pixels."""
+    mean, std = np.array([settings.mean, settings.std])[:, :, None, None]
+    scale, shift = send(np.array([1 / (255 * std), -mean / std], np.float32), images.device)
+    result = empty(images.shape, torch.float32, images.device)
+    at_once = max(1, _CACHED_VALUES // images.shape[1:].numel() if images.is_cpu else len(images))
+    for start in range(0, len(images), at_once):
+        part = slice(start, start + at_once)
+        values = result[part].copy_(images[part])
+        if mixing is None:
+            values.mul_(scale)
+        else:
+            partners, shares = mixing[0][part], mixing[1][part, None, None, None]
+            values.mul_((1 - shares) * scale).add_(images.index_select(0, partners).float().mul_(shares * scale))
+        values.add_(shift)
+    return result
 
 
 def _multi_hot(labels: NDArray[np.int32], classes: int, device: torch.device) -> Tensor:

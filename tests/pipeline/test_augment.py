@@ -77,7 +77,7 @@ def test_magnitude_zero_leaves_only_the_operations_that_have_none():
         assert operation.__name__ in ("autocontrast", "equalize") or torch.equal(operation(images, amount), images)
 
 
-@pytest.mark.parametrize(("side", "magnitude"), [(1, 10), (7, 30), (30, 7), (97, 10)])
+@pytest.mark.parametrize(("side", "magnitude"), [(1, 10), (7, 30), (30, 7), (161, 10)])
 def test_a_slice_is_to_the_bit_that_part_of_the_whole_batch(side, magnitude):
     settings = dataclasses.replace(EVERYTHING, randaugment_magnitude=magnitude, std=(0.229, 0.224, 0.225))
     batch = batch_of(61, side)
