@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FOLDER = "_vitrail"
+UNFINISHED = "UNFINISHED"  # a file that `pack` keeps beside the shards until they are all there
 IN_PROCESS_BYTES = 4 << 30  # less is read sooner than Ray starts
 TASK_BYTES = 128 << 20
 TASK_SHARDS = 64
@@ -83,6 +84,8 @@ def open_index(source: Source, *, write_under: str | None, start_ray: StartRay |
     """
     try:
         wanted = Wanted(source, shards.list_shards(source))
+        if files.file_at(f"{wanted.listing.home}/{UNFINISHED}"):
+            raise UserError(f"{source} is only partly packed. Run the same `vitrail pack` again to finish it.")
         places = [f"{wanted.listing.home}/{FOLDER}"]
         if write_under is not None:
             # Shards are named from their folder, and `train/0.tar` is not `test/0.tar`.

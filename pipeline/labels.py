@@ -44,6 +44,13 @@ class LabelField(NamedTuple):
             return _from_array(data)
         return _in_range(int(data)) if data.isdigit() else from_text(data.decode("utf-8-sig"))
 
+    def can_parse(self, data: bytes) -> bool:
+        try:
+            self.parse(data)
+        except ValueError:
+            return False
+        return True
+
 
 DEFAULT_FIELDS = (LabelField("cls"), LabelField("npy"), LabelField("json", "label"))
 

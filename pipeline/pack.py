@@ -22,7 +22,7 @@ def shard_name(number: int) -> str:
     return f"shard-{number:06}.tar"
 
 
-def _member(name: str, data: bytes) -> bytes:
+def tar_member(name: str, data: bytes) -> bytes:
     info = tarfile.TarInfo(name)  # with no time and no owner, so the same samples always give the same bytes
     info.size = len(data)
     return info.tobuf(tarfile.PAX_FORMAT, "utf-8") + data + bytes(-len(data) % BLOCK)
@@ -34,10 +34,10 @@ def write_shard(url: str, samples: Iterable[Packed]) -> None:
         for key, image, extension, label in samples:
             key = key.replace(".", "_")  # a dot would end the key
             if isinstance(label, Sequence):
-                file.write(_member(f"{key}.json", json.dumps({"label": list(map(int, label))}).encode()))
+                file.write(tar_member(f"{key}.json", json.dumps({"label": list(map(int, label))}).encode()))
             else:
-                file.write(_member(f"{key}.cls", b"%d" % label))
-            file.write(_member(f"{key}.{extension.lstrip('.').lower()}", image))
+                file.write(tar_member(f"{key}.cls", b"%d" % label))
+            file.write(tar_member(f"{key}.{extension.lstrip('.').lower()}", image))
         file.write(bytes(2 * BLOCK))
 
 

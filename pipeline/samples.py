@@ -84,7 +84,8 @@ def samples_of(members: Iterable[tuple[str, int, bytes]], fields: Fields, seen: 
                 yield Sample(key, field, *address, _label(key, group, label_field) if label_field else 0)
                 break
         else:
-            if label_field and _has_label(group, label_field):
+            # A label with no image is a loss; `metadata.json` is a stray.
+            if label_field and isinstance(text := group.get(label_field.member), bytes) and label_field.can_parse(text):
                 raise BadShard(f"has a sample, {key!r}, with a label and no image (its fields: {', '.join(group)})")
 
 
@@ -96,18 +97,6 @@ def _label(key: str, group: _Group, field: LabelField) -> Label:
         return field.parse(data)
     except ValueError as error:
         raise BadShard(f"has a sample, {key!r}, whose .{field.member} is no label: {error}") from None
-
-
-def _has_label(group: _Group, field: LabelField) -> bool:
-    """Tells a sample that lost its image from a stray such as `metadata.json`."""
-    data = group.get(field.member)
-    if not isinstance(data, bytes):
-        return False
-    try:
-        field.parse(data)
-    except ValueError:
-        return False
-    return True
 
 
 def _lacks(what: str, wanted: Iterable[object], seen: Counter[str]) -> str:

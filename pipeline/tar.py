@@ -65,7 +65,7 @@ def members(chunks: Iterable[bytes]) -> Iterator[tuple[str, int, bytes]]:
         elif kind in _WITHOUT_DATA:
             size = 0
         if size > MAX_MEMBER_BYTES or (size > _MAX_HEADER_BYTES and kind in (_PAX, _LONG_NAME)):
-            raise BadShard(f"has a member, {_text(name)}, past the limit of {MAX_MEMBER_BYTES >> 20} MiB")
+            raise past_limit(name.decode("utf-8", "replace"))
         length = BLOCK + (size + BLOCK - 1) // BLOCK * BLOCK
         if at + length > len(buffer):
             buffer, base, at = _refill(buffer[at:], source, length), base + at, 0
@@ -84,6 +84,10 @@ def members(chunks: Iterable[bytes]) -> Iterator[tuple[str, int, bytes]]:
         elif kind in _WITHOUT_DATA:
             long_name = long_size = None
         at += length
+
+
+def past_limit(name: str) -> BadShard:
+    return BadShard(f"has a member, {name[:200]!r}, past the limit of {MAX_MEMBER_BYTES >> 20} MiB")
 
 
 def _text(name: bytes) -> str:

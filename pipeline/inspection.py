@@ -1,0 +1,127 @@
+"""`vitrail inspect`: what a dataset holds, what it looks like, and which of its images cannot be decoded."""
+
+import itertools
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vitrail.cluster import storage
+from vitrail.pipeline.decode import BadImage, decode, open_image
+from vitrail.pipeline.index import Index
+from vitrail.pipeline.sheet import contact_sheet
+from vitrail.pipeline.tasks import StartRay, progress, run_tasks
+
+SHOWN = 64
+IN_PROCESS_BYTES = 256 << 20  # less is decoded sooner than Ray starts
+_TASK_BYTES = 32 << 20
+_TASK_SAMPLES = 10_000
+_CELL = 128
+
+
+@dataclass(frozen=True)
+class BadSample:
+    shard: str
+    key: str
+    reason: str
+
+
+def _spread(values: Any) -> dict[str, int]:
+    return {"min": int(np.min(values)), "median": int(np.median(values)), "max": int(np.max(values))}
+
+
+def describe(index: Index) -> dict[str, Any]:
+    """Counts from the index, and the sides of a few images. This is what `inspect --json` prints."""
+    manifest, table = index.manifest, index.shard_table()
+    sizes = []
+    for data in _images(index, _shown(index)):
+        try:
+            sizes.append(open_image(data or b"").size)
+        except BadImage:
+            continue
+    return {
+        "format": 1,
+        "samples": index.samples,
+        "shards": sum(problem is None for problem in table["problem"]),
+        "classes": index.classes,
+        "left_out": manifest["left_out"],
+        "multi_label": index.multi_label,
+        "class_names": index.class_names,
+        "class_counts": index.class_counts.tolist(),
+        "fields": manifest["fields"],
+        "bytes": sum(table["size"]),
+        "shard_samples": _spread(table["samples"]),
+        "image_bytes": {
+            "min": manifest["smallest_image"],
+            "mean": round(index.mean_bytes),
+            "max": manifest["largest_image"],
+        },
+        "width": _spread([width for width, _ in sizes]) if sizes else None,
+        "height": _spread([height for _, height in sizes]) if sizes else None,
+        "mixing": round(manifest["mixing"], 3),
+        "class_sorted": index.class_sorted,
+        "digest": index.digest,
+        "index": storage.redact(index.folder),
+    }
+
+
+def _shown(index: Index) -> NDArray[np.int64]:
+    return np.sort(np.random.default_rng(0).choice(index.samples, min(SHOWN, index.samples), replace=False))
+
+
+def _images(index: Index, ids: NDArray[np.int64]) -> Iterator[bytes | None]:
+    """The bytes of each image, or None where they are not those that were indexed. Neighbours are read as one."""
+    at = index.locate(ids)
+    breaks = np.flatnonzero((np.diff(ids) != 1) | (np.diff(at.shard) != 0)) + 1
+    runs = list(itertools.pairwise([0, *breaks.tolist(), len(ids)]))
+    ends = at.offset + at.length
+    ranges = [(index.shard_url(at.shard[a]), int(at.offset[a:b].min()), int(ends[a:b].max()) + 1) for a, b in runs]
+    for (first, last), (_, start, _), piece in zip(runs, ranges, storage.read_ranges(ranges), strict=True):
+        for i in range(first, last):
+            data = piece[at.offset[i] - start : ends[i] - start]
+            yield data if zlib.crc32(data) == at.checksum[i] else None
+
+
+def draw(index: Index) -> bytes:
+    """A PNG of images from all over the dataset, each with its class. One that cannot be decoded is grey."""
+    ids = _shown(index)
+    cells = np.full((len(ids), _CELL, _CELL, 3), 128, np.uint8)
+    names = index.class_names
+    captions = [", ".join(names[n] if names else str(n) for n in row if n >= 0) for row in index.labels(ids).tolist()]
+    for place, data in enumerate(_images(index, ids)):
+        try:
+            decode(data or b"", cells[place], "squash")
+        except BadImage:
+            captions[place] = "(bad image)"
+    return contact_sheet(list(cells), captions)
+
+
+def verify(index: Index, start_ray: StartRay | None = None, always_ray: bool = False) -> list[BadSample]:
+    """Decode every image."""
+    step = int(min(_TASK_SAMPLES, max(1, _TASK_BYTES // max(index.mean_bytes, 1))))
+    pieces = (range(start, min(start + step, index.samples)) for start in range(0, index.samples, step))
+    large = always_ray or index.samples * index.mean_bytes > IN_PROCESS_BYTES
+    reasons: dict[int, str] = {}
+    with progress("Decoding", index.samples, "images") as advance:
+        for count, found in run_tasks(partial(_verify_piece, index), pieces, start_ray if large else None):
+            reasons |= found
+            advance(count)
+    ids = sorted(reasons)
+    places = zip(ids, index.locate(ids).shard, index.keys(ids), strict=True)
+    return [BadSample(storage.redact(index.shard_url(shard)), key, reasons[i]) for i, shard, key in places]
+
+
+def _verify_piece(index: Index, ids: range) -> tuple[int, dict[int, str]]:
+    reasons = {}
+    for i, data in zip(ids, _images(index, np.arange(ids.start, ids.stop)), strict=True):
+        try:
+            if data is None:
+                raise BadImage("its bytes changed after the shard was indexed")
+            open_image(data)
+        except BadImage as error:
+            reasons[i] = str(error)
+    return len(ids), reasons
