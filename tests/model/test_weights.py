@@ -1,0 +1,171 @@
+import hashlib
+import json
+import logging
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import vitrail.model
+from tests.model.miniatures import MINIATURES, images, miniature, saved
+from vitrail.cluster.errors import UserError
+from vitrail.model.adapt import adapted_tensors, resize_positions
+from vitrail.model.architecture import describe, retarget
+from vitrail.model.card import Card
+from vitrail.model.export import export
+from vitrail.model.weights import adaptation_notes, open_weights, save_weights
+
+COMMIT = "a" * 40
+
+
+@pytest.mark.parametrize("kind", MINIATURES)
+def test_saved_weights_come_back(tmp_path, kind):
+    card = {"mean": (0.1, 0.2, 0.3), "resize": "center", "class_names": ("a", "b", "ç", "d", "e"), "loss": "sigmoid"}
+    network = saved(tmp_path, miniature(kind), **card)
+    weights = pickle.loads(pickle.dumps(open_weights(str(tmp_path))))
+    assert weights.card == Card(miniature(kind), **card)
+    assert weights.digest == hashlib.sha256((tmp_path / "model.safetensors").read_bytes()).hexdigest()
+    assert torch.equal(vitrail.model.load(tmp_path / "model.safetensors")(images()), network(images()))
+
+
+def test_the_same_tensors_make_the_same_file(tmp_path):
+    tensors = saved(tmp_path / "a", miniature("vit")).state_dict()
+    save_weights(str(tmp_path / "b"), Card(miniature("vit")), dict(reversed(tensors.items())))
+    assert open_weights(str(tmp_path / "a")).digest == open_weights(str(tmp_path / "b")).digest
+    assert len({file.stat().st_mode for file in (tmp_path / "a").iterdir()}) == 1
+
+
+def test_weights_go_to_s3_and_back(bucket, tmp_path):
+    network = saved(f"{bucket}/ours", miniature("vit"))
+    assert torch.equal(vitrail.model.load(f"{bucket}/ours/")(images()), network(images()))
+    export(open_weights(f"{bucket}/ours"), f"{bucket}/theirs", "timm")
+    assert torch.equal(vitrail.model.load(f"{bucket}/theirs")(images()), network(images()))
+    assert vitrail.model.load(f"{bucket}/theirs/model.safetensors").card.architecture == miniature("vit")
+    with pytest.raises(UserError, match="no such weights"):
+        open_weights(f"{bucket}/absent")
+
+
+@pytest.mark.parametrize("kind", MINIATURES)
+def test_fine_tuning_starts_from_a_zero_head_at_the_new_resolution(tmp_path, kind):
+    old = saved(tmp_path, miniature(kind)).state_dict()
+    network = vitrail.model.load(tmp_path, resolution=48, classes=3)
+    assert torch.equal(network(images(48)), torch.zeros(3, 3))
+    assert network.pre_logits is None
+    kept = [name for name in network.state_dict() if not name.startswith(("head.", "positions"))]
+    assert all(torch.equal(network.state_dict()[name], old[name]) for name in kept)
+
+
+def test_a_new_head_takes_its_bias(tmp_path):
+    saved(tmp_path, miniature("vit"))
+    target = retarget(miniature("vit"), resolution=32, classes=5, head_bias=-10)
+    tensors = dict(adapted_tensors(open_weights(str(tmp_path)), target, new_head=True))
+    assert tensors["head.bias"].tolist() == [-10] * 5
+    assert not tensors["head.weight"].any()
+
+
+def test_our_positions_are_resized_as_the_authors_do():
+    from scipy.ndimage import zoom
+
+    positions = torch.randn(1, 65, 32)
+    resized = resize_positions(positions, miniature("vit"), 12)
+    expected = zoom(positions[0, 1:].reshape(8, 8, 32).numpy(), (1.5, 1.5, 1), order=1)
+    np.testing.assert_allclose(resized[0, 1:], expected.reshape(144, 32), atol=1e-5)
+    assert torch.equal(resized[0, 0], positions[0, 0])
+
+
+def test_the_log_says_what_changes(tmp_path):
+    source = miniature("vit-pre-logits")
+    saved(tmp_path, source)
+    weights = open_weights(str(tmp_path))
+    assert adaptation_notes(weights, source, new_head=False) == []
+    assert adaptation_notes(weights, retarget(source, resolution=64, classes=3), new_head=True) == [
+        (logging.INFO, "Position grid resized (bilinear) from 8x8 to 16x16 for 64 px."),
+        (logging.INFO, "Pre-logits layer dropped."),
+        (logging.INFO, "Head reset to zero, for 3 classes."),
+    ]
+    ((level, note),) = adaptation_notes(weights, retarget(source, resolution=12, classes=None), new_head=False)
+    assert level == logging.WARNING
+    assert "8x8 to 3x3" in note
+
+
+def rewrite(file, **changes):
+    tensors = {**load_file(file), **changes}
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, file)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda file: rewrite(file, positions=None), "lacks tensor positions"),
+        (lambda file: rewrite(file, registers=torch.zeros(4)), "unexpected tensor registers"),
+        (lambda file: rewrite(file, positions=torch.zeros(1, 17, 32)), r"\[1, 17, 32\], but .* needs \[1, 65, 32\]"),
+        (lambda file: os.truncate(file, file.stat().st_size - 1), "cut short"),
+        (lambda file: file.write_bytes(b""), "cut short"),
+        (lambda file: file.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
+        (lambda file: torch.save({}, file), "no safetensors header"),
+        (lambda file: file.rename(file.with_name("pytorch_model.bin")), "never loaded"),
+        (lambda file: file.rename(file.with_name("best.safetensors")), "Did you mean .*best.safetensors"),
+        (lambda file: file.with_name("model.json").unlink(), "no model.json or config.json"),
+        (lambda file: file.with_name("model.json").write_text('{"format": 2}'), "Upgrade"),
+        (lambda file: file.with_name("model.json").write_text('{"format": 1}'), "describe no network"),
+        (lambda file: shutil.rmtree(file.parent), "no such weights"),
+    ],
+)
+def test_damage_is_found_on_opening(tmp_path, damage, message):
+    saved(tmp_path / "weights", miniature("vit"))
+    damage(tmp_path / "weights" / "model.safetensors")
+    with pytest.raises(UserError, match=message) as refusal:
+        open_weights(str(tmp_path / "weights"))
+    assert str(tmp_path) in str(refusal.value)
+
+
+def test_changed_values_are_found_on_reading(tmp_path):
+    saved(tmp_path, miniature("vit"))
+    rewrite(tmp_path / "model.safetensors", class_token=torch.ones(1, 1, 32))
+    with pytest.raises(UserError, match="damaged or was changed"):
+        vitrail.model.load(tmp_path)
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """The folder of hf://org/name's main branch, in an offline hub cache."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    cache = tmp_path / "models--org--name"
+    (cache / "refs").mkdir(parents=True)
+    (cache / "refs" / "main").write_text(COMMIT)
+    (cache / "snapshots" / COMMIT).mkdir(parents=True)
+    return cache / "snapshots" / COMMIT
+
+
+def test_a_hub_model_stays_at_its_pinned_commit(repository):
+    saved(repository, miniature("vit"))
+    first = open_weights("hf://org/name")
+    assert first.revision == COMMIT
+    saved(repository.with_name("b" * 40), miniature("resnet"))
+    (repository.parents[1] / "refs" / "main").write_text("b" * 40)
+    assert open_weights("hf://org/name").digest != first.digest
+    assert open_weights("hf://org/name", COMMIT) == first
+    assert open_weights(f"hf://org/name@{COMMIT}").digest == first.digest
+    assert "positions" in dict(first.tensors())
+
+
+def test_hub_mistakes_are_named(repository):
+    (repository / "config.json").write_text(json.dumps({"model_type": "vit"}))
+    for location, message in [
+        ("hf://org/name", "has no model.safetensors"),
+        ("hf://org/other", "not in this machine's cache"),
+        ("hf://name", "hf://org/name"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            open_weights(location)
+
+
+def test_a_hub_model_cannot_name_a_factory(repository):
+    save_weights(str(repository), Card(describe(None, factory="nets:build")), {"a": torch.zeros(1)})
+    with pytest.raises(UserError, match="asks to run the function nets:build"):
+        open_weights("hf://org/name")
