@@ -1,0 +1,38 @@
+"""`vitrail recipes`."""
+
+import difflib
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vitrail.cluster.errors import UserError
+
+FOLDER = Path(__file__).parents[1] / "recipes"
+
+
+def recipes(
+    name: Annotated[str | None, typer.Argument(help="The recipe to copy out. Default: list them all.")] = None,
+    dest: Annotated[Path, typer.Argument(help="The file to write, or a folder to put it in.")] = Path(),
+) -> None:
+    """List the job files for the paper's experiments, or copy one out to edit and run."""
+    texts = {file.stem: file.read_text(encoding="utf-8") for file in sorted(FOLDER.glob("*.yaml"))}
+    if name is None:
+        width = max(map(len, texts))
+        for each, text in texts.items():
+            typer.echo(f"{each:{width}}  {text.splitlines()[0].removeprefix('# ')}")
+        typer.echo("\nCopy one out with `vitrail recipes NAME`.", err=True)
+        return
+
+    name = name.removesuffix(".yaml")
+    if name not in texts:
+        (nearest,) = difflib.get_close_matches(name, texts, n=1, cutoff=0)
+        raise UserError(f"There is no recipe `{name}`. Did you mean `{nearest}`? `vitrail recipes` lists them.")
+    file = dest / f"{name}.yaml" if dest.is_dir() or not dest.suffix else dest
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("x", encoding="utf-8") as copy:
+            copy.write(texts[name])
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror}.") from None
+    typer.echo(file)

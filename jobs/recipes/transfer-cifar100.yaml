@@ -1,0 +1,25 @@
+# Fine-tune the authors' ImageNet-21k ViT-B/16 on CIFAR-100 at 384 px.
+#
+# Run:        vitrail run transfer-cifar100.yaml
+# Data:       hf download clip-benchmark/wds_vtab-cifar100 --repo-type dataset --local-dir data/cifar100
+# Published:  92.06% top-1. ViT-L/16 has 93.25%. Not reproduced here.
+name: transfer-cifar100
+
+datasets:
+  train: {shards: data/cifar100/train, slice: [0, 0.98]}
+  holdout: {shards: data/cifar100/train, slice: [0.98, 1]}
+  test: data/cifar100/test
+
+stages:
+  finetune:
+    kind: finetune
+    from: hf://google/vit-base-patch16-224-in21k
+    train: train
+    eval: [holdout, test]
+    resolution: 384
+    steps: 10000
+    batch_size: 512
+    micro_batch_size: 64
+    optimizer: {name: sgd, schedule: cosine, warmup_steps: 500, clip: 1}
+    sweep: {optimizer.lr: [0.001, 0.003, 0.01, 0.03]}
+    select: holdout/top1

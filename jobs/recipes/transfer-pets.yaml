@@ -1,0 +1,25 @@
+# Fine-tune the authors' ImageNet-21k ViT-B/16 on Oxford-IIIT Pets at 384 px.
+#
+# Run:        vitrail run transfer-pets.yaml
+# Data:       hf download clip-benchmark/wds_vtab-pets --repo-type dataset --local-dir data/pets
+# Published:  94.67% top-1, with the larger ViT-L/16. Not reproduced here.
+name: transfer-pets
+
+datasets:
+  train: {shards: data/pets/train, slice: [0, 0.9]}
+  holdout: {shards: data/pets/train, slice: [0.9, 1]}
+  test: data/pets/test
+
+stages:
+  finetune:
+    kind: finetune
+    from: hf://google/vit-base-patch16-224-in21k
+    train: train
+    eval: [holdout, test]
+    resolution: 384
+    steps: 500
+    batch_size: 512
+    micro_batch_size: 64
+    optimizer: {name: sgd, schedule: cosine, warmup_steps: 100, clip: 1}
+    sweep: {optimizer.lr: [0.001, 0.003, 0.01, 0.03]}
+    select: holdout/top1

@@ -1,0 +1,73 @@
+import io
+import json
+
+import pytest
+from PIL import Image
+
+from tests.model.miniatures import miniature, saved
+from vitrail.cluster.errors import UserError
+from vitrail.jobs.assets import Assets
+from vitrail.jobs.commands.recipes import FOLDER, recipes
+from vitrail.jobs.jobfile import load_job
+from vitrail.jobs.trials import resolve
+from vitrail.pipeline.pack import write_shard
+
+NAMES = sorted(file.stem for file in FOLDER.glob("*.yaml"))
+TRANSFERS = ["transfer-imagenet", "transfer-cifar10", "transfer-cifar100", "transfer-pets", "transfer-flowers"]
+PRETRAINING = ["pretrain-imagenet", "pretrain-imagenet21k", "pretrain-jft", "baseline-vit-s16", "whole-chain"]
+
+
+@pytest.fixture(scope="module")
+def downloads(tmp_path_factory):
+    """A folder with stand-ins for the datasets, laid out as the recipes' download commands leave them."""
+    folder, png = tmp_path_factory.mktemp("downloads"), io.BytesIO()
+    Image.new("RGB", (4, 4)).save(png, "PNG")
+
+    def shard(path, key):
+        write_shard(
+            str(folder / "data" / path), [(key.format(i + 1), png.getvalue(), "png", i % 4) for i in range(100)]
+        )
+
+    for name, prefix in {"imagenet-1k": "imagenet1k", "imagenet-21k": "imagenet22k"}.items():
+        shard(f"{name}/{prefix}-train-0000.tar", "n01440764_{}")
+        shard(f"{name}/{prefix}-validation-00.tar", "ILSVRC2012_val_{:08d}")
+    for name in ("cifar10", "cifar100", "pets", "flowers"):
+        shard(f"{name}/train/0.tar", "s{:07d}")
+        shard(f"{name}/test/0.tar", "s{:07d}")
+    shard("large/0.tar", "{}")
+    (folder / "data" / "real.json").write_text(json.dumps([[0, 1], []] * 25_000))
+    saved(folder / "weights", miniature("vit"))
+    return folder
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_recipe_is_listed_copied_out_and_loads(tmp_path, capsys, name):
+    recipes()
+    assert f"\n{name} " in "\n" + capsys.readouterr().out
+    recipes(name, tmp_path)
+    assert load_job(tmp_path / f"{name}.yaml").stages
+
+
+@pytest.mark.parametrize("name", PRETRAINING + TRANSFERS)
+def test_a_recipe_resolves_on_data_in_its_published_layout(downloads, name):
+    recipes(name, downloads)
+    file = downloads / f"{name}.yaml"
+    assert all(words in file.read_text() for words in ("# Data:", "# Published:", "Not reproduced here"))
+    job = load_job(file, ["stages.finetune.from=./weights"] if name in TRANSFERS else [])
+    for stage, trials in resolve(job, Assets(job)).items():
+        sweeps = job.stages[stage].kind == "finetune"
+        rates = {trial.task.training.optimization.lr for trial in trials if sweeps}
+        assert (len(trials), len(rates)) == ((4, 4) if sweeps else (1, 0))
+        assert sweeps == str(job.stages[stage].select).endswith("holdout/top1")
+
+
+def test_a_copy_never_overwrites(tmp_path):
+    (tmp_path / "mine.yaml").write_text("edited")
+    with pytest.raises(UserError, match=r"mine.yaml: File exists"):
+        recipes("transfer-pets", tmp_path / "mine.yaml")
+    assert (tmp_path / "mine.yaml").read_text() == "edited"
+
+
+def test_an_unknown_recipe_suggests_the_nearest():
+    with pytest.raises(UserError, match="Did you mean `transfer-pets`"):
+        recipes("transfer-pet")
