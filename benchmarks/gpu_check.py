@@ -1,0 +1,201 @@
+"""The GPU path on one card, with no Ray, MLflow or pydantic: its tests, the step beside timm's, and the real loop.
+
+python -m benchmarks.gpu_check [--quick]
+
+The targets are for an H100. --quick runs miniatures on the CPU, and shows only that the script works.
+"""
+
+import argparse
+import collections
+import dataclasses
+import gc
+import importlib.util
+import itertools
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from benchmarks.compare import Row, publish, table
+from benchmarks.step import OPTIMIZATION, our_step, race, seconds_each, timm_step
+from tests.conftest import REAL_DATA
+from tests.jobs.local import Line, alone
+from tests.pipeline.pictures import batch_of, image_files, saved, scene
+from vitrail.jobs.journal import history
+from vitrail.jobs.meter import peak_flops
+from vitrail.jobs.perform import perform
+from vitrail.jobs.post import Post
+from vitrail.jobs.task import Cadence, Task, Training
+from vitrail.model.architecture import Architecture, describe
+from vitrail.model.card import Card
+from vitrail.model.cost import cost
+from vitrail.pipeline.augment import augment
+from vitrail.pipeline.augmentation import Augmentation
+from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.feed import TrainFeed
+from vitrail.pipeline.pack import write_shards
+from vitrail.pipeline.read import read
+from vitrail.pipeline.transfer import send
+
+AUGMENTATION = Augmentation(flip=True, randaugment_ops=2, randaugment_magnitude=10, mixup=0.2)
+DECODERS = max(1, min(24, (os.cpu_count() or 1) - 2))
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    architecture: Architecture
+    count: int  # images in a step
+    mfu: float | None  # the target
+    calls: int = 10  # steps in one timing
+
+
+def full_cases(device):
+    parts = math.ceil(75 * 2**30 / torch.cuda.get_device_properties(device).total_memory)  # 1 on an 80 GB card
+    base, large = (max(8, count // parts // 8 * 8) for count in (256, 128))
+    return [Case(describe("ViT-B/16"), base, 0.45), Case(describe("ViT-L/16"), large, 0.50)]
+
+
+def warmed_up(make, case, team, compiled):
+    """A step that is ready to be timed, and the GiB that it takes at its peak (None on a CPU)."""
+    on_gpu = team.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    step = make(case.architecture, case.count, team, compiled)
+    seconds_each(step, 3, team.device)
+    return step, (torch.cuda.max_memory_allocated() - before) / 2**30 if on_gpu else None
+
+
+def start_afresh():
+    torch.compiler.reset()  # or the next network's shapes would be compiled as dynamic ones
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def step_rows(case, team, compiled):
+    """Our images/s, and the rows. Without timm there is nothing to compare with but the card's peak."""
+    start_afresh()
+    makers = {"ours": our_step} | ({"timm": timm_step} if importlib.util.find_spec("timm") else {})
+    steps, memory = {}, {}
+    for name, make in makers.items():
+        steps[name], memory[name] = warmed_up(make, case, team, compiled)
+    rates = race(steps, case.count, case.calls, 3, team.device)
+    work = f"{case.architecture.name}, {case.count} images, {'compiled' if compiled else 'eager'}"
+    rows = []
+    if "timm" in rates:
+        rows.append(Row(work, "timm, likewise", rates["ours"], rates["timm"], "images/s", 1.15 if compiled else None))
+    if peak := peak_flops(team.device):
+        ceiling = peak / (6 * cost(case.architecture).macs_done)
+        peer, target = "the card's peak, on the work really done", case.mfu if compiled else None
+        rows.append(Row(f"{work}: MFU", peer, rates["ours"], ceiling, "images/s", target))
+    if memory["ours"]:
+        card = torch.cuda.get_device_properties(team.device).total_memory / 2**30
+        peer, theirs = ("timm, likewise", memory["timm"]) if "timm" in memory else ("the card's memory", card)
+        rows.append(Row(f"{work}: peak memory", peer, memory["ours"], theirs, "GiB", None, higher_is_better=False))
+    return rates["ours"], rows
+
+
+def augmentation_row(case, device, step_rate):
+    batch, steps = batch_of(case.count, case.architecture.resolution), itertools.count(1)
+    pixels = send(batch.images, device)
+
+    def run():
+        augment(dataclasses.replace(batch, step=next(steps)), pixels, AUGMENTATION, case.architecture.classes)
+
+    seconds_each(run, case.calls, device)
+    ours, step = 1000 * seconds_each(run, 3 * case.calls, device), 1000 * case.count / step_rate
+    return Row("RandAugment and mixup", f"a step of {case.architecture.name}", ours, step, "ms", 0.03, False)
+
+
+def jpegs():
+    """Real photographs if they are at hand; else made-up ones of ImageNet's usual size and weight."""
+    if (shard := REAL_DATA / "imagenet-photos.tar").exists():
+        return "photographs", image_files(shard)
+    grain = np.random.default_rng(0).normal(0, 10, (375, 500, 3))
+    images = ((np.asarray(scene(500, 375, seed)) + grain).clip(0, 255).astype(np.uint8) for seed in range(100))
+    return "made-up JPEGs", [saved(Image.fromarray(image), quality=92, subsampling=0) for image in images]
+
+
+def read_in_threads(feed, steps, slots):
+    """Stands in for the Ray stream: one thread decodes far fewer images than a GPU takes."""
+
+    def one(step):
+        (batch,) = read(feed, range(step, step + 1), slots)
+        return batch
+
+    with ThreadPoolExecutor(DECODERS) as pool:
+        coming = collections.deque()
+        for step in steps:
+            coming.append(pool.submit(one, step))
+            if len(coming) > DECODERS + 2:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()
+
+
+def loop_rows(case, team, step_rate):
+    start_afresh()
+    (kind, files), architecture, steps = jpegs(), case.architecture, 24 * case.calls
+    with tempfile.TemporaryDirectory() as folder:
+        samples = ((f"{i:06d}", files[i % len(files)], "jpg", i % architecture.classes) for i in range(4 * case.count))
+        dataset = Dataset("train", write_shards(samples, f"{folder}/shards"))
+        feed = TrainFeed((dataset,), (1,), case.count, 0, architecture.resolution, "inception")
+        optimization = dataclasses.replace(OPTIMIZATION, steps=steps)
+        training = Training(feed, AUGMENTATION, optimization, Cadence(log_every=2 * case.calls))
+        task = Task(f"{folder}/run", Card(architecture), training=training, steps=steps)
+        perform(task, Post(team, read_in_threads, Line()))
+        logged = history(task.folder)
+    # The first windows hold the compilation, and live on what was decoded meanwhile; the last decodes nothing.
+    speed, wait = (list(logged[f"speed/{name}"].values())[3:-1] for name in ("images_per_second", "data_wait"))
+    work = f"{architecture.name}, the real loop on {kind}, {DECODERS} decoding threads"
+    return [
+        Row(work, "our step on a fixed batch", statistics.harmonic_mean(speed), step_rate, "images/s", None),
+        Row(f"{work}: data wait", "all of the time", 100 * statistics.mean(wait), 100, "%", 0.02, False),
+    ]
+
+
+def measure(cases, team):
+    for case in cases:
+        for compiled in (False, True) if team.device.type == "cuda" else (False,):
+            rate, rows = step_rows(case, team, compiled)
+            yield from rows
+        if case is cases[0]:
+            yield augmentation_row(case, team.device, rate)
+            yield from loop_rows(case, team, rate)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true")
+    if parser.parse_args().quick:
+        device, failed = torch.device("cpu"), 0
+        cases = [Case(describe("ViT-Ti/16", resolution=32, depth=2), 8, None, calls=1)]
+    elif torch.cuda.is_available():
+        device = torch.device("cuda", 0)
+        command = [sys.executable, "-m", "pytest", "-m", "gpu", "tests/gpu"]
+        failed = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=sys.stderr).returncode
+        cases = full_cases(device)
+        print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}\n")
+    else:
+        sys.exit("This needs a CUDA device. --quick tries the script on the CPU.")
+    if not importlib.util.find_spec("timm"):
+        print("timm is not installed, so its rows are left out.", file=sys.stderr)
+    rows = []
+    with alone(device) as team:
+        for row in measure(cases, team):
+            rows.append(row)
+            print(table([row]).splitlines()[-1], file=sys.stderr, flush=True)  # kept even if a later part fails
+    publish("gpu_check" if device.type == "cuda" else "gpu_check_quick", rows)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

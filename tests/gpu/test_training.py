@@ -1,0 +1,149 @@
+"""The real loop on CUDA and NCCL. What a CPU can run also runs there, so that these tests cannot rot unseen."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.jobs.local import Line, alone, run
+from tests.pipeline.pictures import saved, scene
+from vitrail.jobs.journal import history
+from vitrail.jobs.perform import perform
+from vitrail.jobs.post import Post
+from vitrail.jobs.task import Cadence, Evaluation, Paused, Probe, Task, Training
+from vitrail.model.architecture import describe
+from vitrail.model.card import Card
+from vitrail.model.settings import Execution, Optimization
+from vitrail.model.team import Team
+from vitrail.pipeline.augmentation import Augmentation
+from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.feed import TrainFeed
+from vitrail.pipeline.pack import write_shards
+from vitrail.pipeline.read import read
+
+STEPS, SAMPLES = 12, 101
+PLAIN = Execution(precision="fp32", compile=False)
+CUDA = pytest.param("cuda:0", marks=pytest.mark.gpu)
+
+only_on_cuda = pytest.mark.parametrize("team", [CUDA], indirect=True)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def team(request):
+    torch.compiler.reset()
+    with alone(request.param) as team:
+        yield team
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    samples = ((f"{i:03d}", saved(scene(40 + i, 48, seed=i % 4)), "jpg", i % 4) for i in range(SAMPLES))
+    return Dataset("scenes", write_shards(samples, str(tmp_path_factory.mktemp("shards"))))
+
+
+def task_for(dataset, folder, execution, optimizer="adamw", log_every=1):
+    architecture = describe("ViT-Ti/8", classes=4, resolution=32, width=64, depth=2, heads=2, stochastic_depth=0.1)
+    training = Training(
+        TrainFeed((dataset,), (1,), 16, 0, 32, "none"),
+        Augmentation(flip=True, randaugment_ops=1, randaugment_magnitude=2, mixup=0.2),
+        Optimization(STEPS, optimizer, lr=2e-3 if optimizer == "adamw" else 0.05, ema=0.5),
+        Cadence(log_every=log_every),
+    )
+    scoring = {"evaluations": (Evaluation(dataset),), "probes": (Probe(dataset, (dataset,), (5,), 1),)}
+    return Task(str(folder), Card(architecture), training=training, steps=STEPS, execution=execution, **scoring)
+
+
+def outcome(task):
+    """The loss of each step, and then the loss in evaluation."""
+    logged = history(task.folder)
+    assert logged["scenes/count"] == {STEPS: SAMPLES}
+    assert logged["scenes/5shot"][STEPS] > 0.9
+    losses = [*logged["train/loss"].values(), logged["scenes/loss"][STEPS]]
+    assert losses[-1] < 0.9 * np.log(4), "it must learn, or any two curves would be close"
+    return losses
+
+
+def trained(task, team):
+    run(task, team)
+    return outcome(task)
+
+
+@pytest.fixture(scope="module")
+def on_the_cpu(dataset, tmp_path_factory):
+    """The reference for each optimiser: fp32, eager, one worker."""
+    with alone() as team:
+        return {
+            optimizer: trained(task_for(dataset, tmp_path_factory.mktemp(optimizer), PLAIN, optimizer), team)
+            for optimizer in ("adamw", "sgd")
+        }
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 3e-2)])
+def test_the_loss_is_close_to_the_cpus_in_fp32(precision, tolerance, on_the_cpu, team, dataset, tmp_path):
+    task = task_for(dataset, tmp_path, Execution(precision=precision, compile=False, micro_batch_size=6))
+    np.testing.assert_allclose(trained(task, team), on_the_cpu["adamw"], atol=tolerance)
+
+
+@only_on_cuda
+@pytest.mark.parametrize(("parallel", "checkpointing"), [("ddp", False), ("fsdp", True)])
+def test_the_compiled_loss_in_bf16_is_close_to_it(parallel, checkpointing, on_the_cpu, team, dataset, tmp_path):
+    task = task_for(dataset, tmp_path, Execution("bf16", parallel, True, checkpointing))
+    np.testing.assert_allclose(trained(task, team), on_the_cpu["adamw"], atol=3e-2)
+
+
+@pytest.mark.parametrize(("optimizer", "before", "after"), [("adamw", "fsdp", "ddp"), ("sgd", "ddp", "fsdp")])
+def test_a_checkpoint_resumes_under_the_other_strategy(optimizer, before, after, on_the_cpu, team, dataset, tmp_path):
+    first, second = (
+        task_for(dataset, tmp_path, dataclasses.replace(PLAIN, parallel=parallel), optimizer)
+        for parallel in (before, after)
+    )
+    with pytest.raises(Paused):
+        run(first, team, pause_after=5)
+    assert "Resuming after step 5." in run(second, team)
+    np.testing.assert_allclose(outcome(second), on_the_cpu[optimizer], atol=1e-3)
+
+
+def pause_and_resume(rank, kind, store, first, second):
+    team = Team.join(dist.FileStore(store, 2), rank, 2, torch.device(kind, rank if kind == "cuda" else None))
+    with pytest.raises(Paused):
+        run(first, team, pause_after=5)
+    run(second, team)
+    team.total([0])
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_two_cards_give_the_same_curve_under_fsdp_and_then_ddp(on_the_cpu, dataset, tmp_path, kind="cuda"):
+    if kind == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    tasks = [task_for(dataset, tmp_path / "run", dataclasses.replace(PLAIN, parallel=name)) for name in ("fsdp", "ddp")]
+    torch.multiprocessing.spawn(pause_and_resume, (kind, str(tmp_path / "store"), *tasks), nprocs=2)
+    np.testing.assert_allclose(outcome(tasks[1]), on_the_cpu["adamw"], atol=1e-3)
+
+
+class Strict(Line):
+    """Makes any wait for the device an error, from the end of step 3 to the end of the last step but one."""
+
+    def __init__(self):
+        super().__init__()
+        self.watched = 0
+
+    def report(self, progress):
+        strict = progress.activity == "training" and 3 <= progress.step < STEPS - 1
+        self.watched += strict
+        torch.cuda.set_sync_debug_mode("error" if strict else "default")
+
+
+@only_on_cuda
+@pytest.mark.parametrize(
+    ("optimizer", "execution"), [("adamw", Execution()), ("sgd", Execution("bf16", "fsdp", False))]
+)
+def test_between_two_logs_the_loop_never_waits_for_the_device(optimizer, execution, team, dataset, tmp_path):
+    line = Strict()
+    try:
+        perform(task_for(dataset, tmp_path, execution, optimizer, log_every=STEPS), Post(team, read, line))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert line.watched == STEPS - 4
