@@ -21,7 +21,7 @@ class StreamOptions:
     buffer_mb: int = 512  # decoded images waiting for one worker
     readers: int = 2  # decoding tasks in flight
     decode_nodes: Mapping[str, str] | None = None  # a Ray label selector; None is the worker's own node
-    in_process_seconds: float = 2  # a stream with less decoding than this is not worth starting Ray Data for
+    in_process_seconds: float = 5  # a stream with less decoding than this is not worth starting Ray Data for
 
 
 @dataclass(frozen=True)

@@ -11,18 +11,19 @@ from vitrail.pipeline.feed import Feed, StreamOptions
 from vitrail.pipeline.read import Decoded, batches, read, read_tile
 from vitrail.pipeline.tiles import Pace, Tile, Tiling, tiling
 
+WARM_SHARE = 0.2  # what a stream costs to start after the first, which pays for imports and processes
+
+_warm = threading.Event()
+
 
 def stream(feed: Feed, steps: range, slots: range, options: StreamOptions) -> Generator[Batch, None, None]:
     """A batch for each of `steps`, which count from 1. Closing the generator stops its tasks and frees its buffer."""
-    may_read_here = options.decode_nodes is None and options.in_process_seconds > 0
-    if not (steps and slots) or (
-        may_read_here and _seconds(feed, len(steps) * len(slots)) < options.in_process_seconds
-    ):
+    budget = 0 if options.decode_nodes else options.in_process_seconds * (WARM_SHARE if _warm.is_set() else 1)
+    if not (steps and slots) or _seconds(feed, len(steps) * len(slots)) < budget:
         yield from read(feed, steps, slots)
         return
     cut = tiling(feed, slots, options)
-    # The first step is read here, while Ray Data starts.
-    here = steps[:1] if may_read_here and _seconds(feed, len(slots)) < options.in_process_seconds else steps[:0]
+    here = steps[:1] if _seconds(feed, len(slots)) < budget else steps[:0]  # read while Ray Data starts
     with closing(_Pump(feed, steps[len(here) :], cut, options)) as pump:
         yield from batches(chain((read_tile(feed, tile) for tile in cut.tiles(here)), pump), slots)
 
@@ -45,8 +46,9 @@ class _Pump:
 
     def _run(self, feed: Feed, tiles: Iterator[Tile], options: StreamOptions) -> None:
         try:
-            from vitrail.pipeline.datasource import run_tiles  # importing Ray Data takes a second or two
+            from vitrail.pipeline.segments import run_tiles  # importing Ray Data takes a second or two
 
+            _warm.set()
             run_tiles(feed, tiles, options, self._pace, self._ready.put)
             self._ready.put(None)
         except BaseException as error:

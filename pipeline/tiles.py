@@ -81,11 +81,10 @@ class Pace:
     def allows(self, tile: Tile) -> bool:
         return tile.steps.stop <= self._step + self._ahead
 
-    def wait_for(self, tile: Tile) -> bool:
-        """Block until the tile is allowed. False if the stream stops first."""
+    def wait_for(self, tile: Tile, seconds: float | None = None) -> None:
+        """Block until the tile is allowed or the stream stops."""
         with self._changed:
-            self._changed.wait_for(lambda: self.stopped or self.allows(tile))
-        return not self.stopped
+            self._changed.wait_for(lambda: self.stopped or self.allows(tile), seconds)
 
     def stop(self) -> None:
         with self._changed:
