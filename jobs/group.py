@@ -32,7 +32,7 @@ class _Backend(Backend):
 
 
 class _Config(BackendConfig):
-    """Workers start torch's process groups themselves. So neither the driver nor Ray Train's controller imports torch."""
+    """Workers start torch's process groups themselves, so neither driver nor controller has to import torch."""
 
     @property
     def backend_cls(self) -> type[Backend]:
@@ -62,7 +62,7 @@ class WorkerGroup:
         return len(self.nodes) == self.grant.workers
 
     def perform(self, task: Task) -> Iterator[list[tuple[str, Any]]]:
-        """Hand the workers a task, and yield their news, twice a second at least, until it ends. Its error is raised."""
+        """Hand the workers a task, and yield their news, at least twice a second, until it ends or raises."""
         self._desk.assign.remote(pickle.dumps(task))
         while True:
             running = self._thread.is_alive()

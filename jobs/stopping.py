@@ -46,7 +46,7 @@ class Stop:
 
     @contextmanager
     def on_signals(self) -> Iterator[None]:
-        """Within the block, a first SIGINT or SIGTERM asks for a checkpoint, and a second Ctrl-C does not wait for it."""
+        """In the block, SIGINT or SIGTERM asks for a checkpoint, and a second Ctrl-C does not wait for it."""
 
         def handle(number: int, _: FrameType | None) -> None:
             if not self.is_set():

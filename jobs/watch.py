@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -64,7 +65,7 @@ class Watch:
     @contextmanager
     def following(self, title: str, folder: str) -> Iterator[Callable[[Progress], None]]:
         """Show one trial. Yields the function that takes its progress."""
-        bar, printed_at = self._bars.add_task(title, total=None, details=""), 0.0
+        bar, printed_at = self._bars.add_task(title, total=None, details=""), -math.inf
 
         def show(progress: Progress) -> None:
             nonlocal printed_at
@@ -74,6 +75,8 @@ class Watch:
             self._bars.update(
                 bar, description=name, completed=progress.step, total=progress.steps, details=details(progress)
             )
+            if printed_at < 0 and not training:  # most scoring is over before it is worth a line
+                printed_at = time.monotonic()
             is_due = self._bars.disable and time.monotonic() - printed_at > LINE_SECONDS
             if is_due or (training and progress.step == progress.steps):
                 printed_at = time.monotonic()

@@ -10,7 +10,7 @@ from vitrail.jobs.sweep import label
 
 
 def print_results(summary: dict[str, Any]) -> None:
-    table = Table("Stage", "Status", "Dataset", "Scores", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table("Stage", "Status", "Dataset", "Scores", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     weights = []
     for name, stage in summary["stages"].items():
         for entry in stage.get("trials", [stage]):
@@ -41,7 +41,7 @@ def _scores(metrics: dict[str, float]) -> dict[str, list[str]]:
 def print_plan(plan: dict[str, Any]) -> None:
     numbers = ("Parameters", "Steps", "Epochs", "FLOPs", "Workers", "CPUs", "Memory", "Requests/s", "MB/s")
     columns = (Column(name, justify="right", no_wrap=True) for name in numbers)
-    table = Table("Stage", "Model", *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table("Stage", "Model", *columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for name, stage in plan["stages"].items():
         for each in stage.get("trials", [stage]):
             trains = each["steps"] > 0

@@ -1,0 +1,199 @@
+"""The loop gives one result however its work is laid out. Real processes, joined by gloo."""
+
+import dataclasses
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from tests.jobs import local
+from tests.jobs.samples import TINY, assert_same_curve, augmented_job, curve, digits_job, task_of
+from vitrail.cluster.errors import UserError
+from vitrail.jobs import journal, scores
+from vitrail.jobs.task import Diverged, Paused
+from vitrail.model import commits
+from vitrail.model.settings import Execution
+from vitrail.pipeline.pack import write_shards
+
+PROBES = {"few": {"train": "train", "eval": ["test"], "shots": [1, 5], "repeats": 2}}
+
+
+def run_all(team, tasks):
+    for task in tasks:
+        local.run(task, team)
+
+
+def run_until(team, task, step):
+    with pytest.raises(Paused):
+        local.run(task, team, pause_after=step)
+
+
+def laid_out(task, folder, **execution):
+    return dataclasses.replace(task, folder=str(folder), execution=Execution(**execution))
+
+
+def weights(task):
+    return load_file(f"{task.folder}/weights/model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def unbroken(cifar, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    job = augmented_job(cifar, folder, ema=0.9, probes=PROBES, eval_every=15, checkpoint_every=40)
+    task = task_of(job, folder)
+    local.together(1, run_all, [task])
+    return task
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 4])
+def test_every_strategy_gives_one_curve(unbroken, tmp_path, workers):
+    layouts = [
+        laid_out(unbroken, tmp_path / f"{parallel}-{micro}", parallel=parallel, **micro_settings)
+        for parallel in ("ddp", "fsdp", "hsdp")
+        for micro, micro_settings in enumerate([{}, {"micro_batch_size": 5, "activation_checkpointing": True}])
+    ]
+    local.together(workers, run_all, layouts)
+    expected = curve(unbroken.folder)
+    assert len(expected) == 40 and expected[40] != expected[1]
+    for task in layouts:
+        assert_same_curve(task.folder, expected)
+        metrics, _ = scores.stored(task)
+        assert metrics["test/count"] == 101
+        assert metrics == pytest.approx(scores.stored(unbroken)[0], abs=1e-5)
+
+
+def checkpoint_of(task):
+    location = commits.latest(f"{task.folder}/checkpoints").location
+    dcp_to_torch_save(location, f"{task.folder}/whole.pt")
+    return torch.load(f"{task.folder}/whole.pt", weights_only=True)
+
+
+def test_a_resume_from_fsdp_on_two_to_ddp_on_three_restores_adam(unbroken, tmp_path):
+    local.together(2, run_until, laid_out(unbroken, tmp_path, parallel="fsdp"), 37)
+    resumed = laid_out(unbroken, tmp_path)
+    local.together(3, run_all, [resumed])
+    assert_same_curve(tmp_path, curve(unbroken.folder))
+    ours, theirs = checkpoint_of(resumed), checkpoint_of(unbroken)
+    moments = [name for name in theirs if name.endswith(("exp_avg", "exp_avg_sq"))]
+    assert moments and ours.keys() == theirs.keys()
+    for name in moments:  # three steps after the resume, so moments that had started from zero would be far off
+        assert (ours[name] - theirs[name]).norm() <= 1e-3 * theirs[name].norm(), name
+
+
+def three_resumes(team, task, steps):
+    for step in steps:
+        run_until(team, task, step)
+    local.run(task, team)
+
+
+def test_three_resumes_in_a_row_give_identical_weights(cifar, tmp_path):
+    job = augmented_job(cifar, tmp_path, batch_size=30, dropout=0.1, ema=0.9)  # an epoch is exactly 20 steps
+    whole, broken = task_of(job, tmp_path / "whole"), task_of(job, tmp_path / "broken")
+    local.together(2, run_all, [whole])
+    local.together(2, three_resumes, broken, [7, 20, 33])
+    assert curve(broken.folder) == curve(whole.folder)
+    torch.testing.assert_close(weights(broken), weights(whole), rtol=0, atol=0)
+
+
+def test_more_workers_than_pairs_or_evaluation_images(digits, tmp_path):
+    job = digits_job(digits, tmp_path, batch_size=3, steps=5, optimizer={"name": "sgd", "lr": 0.1})
+    job["datasets"]["test"] = {"shards": str(digits / "test"), "slice": [0, 5 / 397]}
+    one = task_of(job, tmp_path / "one")
+    four = [laid_out(one, tmp_path / parallel, parallel=parallel, micro_batch_size=1) for parallel in ("ddp", "fsdp")]
+    local.together(1, run_all, [one])
+    local.together(4, run_all, four)
+    for task in four:
+        assert_same_curve(task.folder, curve(one.folder))
+        assert scores.stored(task)[0]["test/count"] == 5
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"name": "R26x1", "stages": [1, 1], "stem_width": 16},
+        TINY | {"name": "R26+ViT-Ti/8", "stages": [1], "stem_width": 16},
+        TINY | {"name": "ViT-Ti/8", "pool": "mean", "positions": "sincos"},
+        {"factory": "tests.jobs.networks:build"},
+    ],
+    ids=["resnet", "hybrid", "mean-sincos", "factory"],
+)
+def test_every_family_trains_and_is_scored_under_ddp_and_fsdp(cifar, tmp_path, model):
+    settings = {"steps": 5, "stochastic_depth": 0, "probes": PROBES, "optimizer": {"name": "sgd", "lr": 0.05}}
+    one = task_of(augmented_job(cifar, tmp_path, model=model, **settings), tmp_path / "one")
+    two = [laid_out(one, tmp_path / parallel, parallel=parallel) for parallel in ("ddp", "fsdp")]
+    local.together(1, run_all, [one])
+    local.together(2, run_all, two)
+    for task in two:
+        assert_same_curve(task.folder, curve(one.folder))
+        assert scores.stored(task)[0]["test/loss"] == pytest.approx(scores.stored(one)[0]["test/loss"], abs=1e-5)
+        assert "test/5shot" in scores.stored(task)[0]
+
+
+def run_here(task, **settings):
+    with local.alone() as team:
+        return local.run(task, team, **settings)
+
+
+def test_evaluation_and_probes_keep_their_own_cadences(digits, tmp_path):
+    probes = {"few": PROBES["few"] | {"every": 4}}
+    run_here(task_of(digits_job(digits, tmp_path, eval_every=5, log_every=5, probes=probes), tmp_path))
+    logged = {name: list(values) for name, values in journal.history(str(tmp_path)).items()}
+    assert logged["test/top1"] == logged["train/loss"] == logged["speed/data_wait"] == [5, 10, 12]
+    assert logged["test/5shot"] == [4, 8, 12]
+
+
+def test_checkpoints_are_taken_by_the_clock_too_and_the_newest_are_kept(digits, tmp_path):
+    run_here(task_of(digits_job(digits, tmp_path, checkpoint_minutes=1e-9, keep_checkpoints=3), tmp_path))
+    assert sorted(int(path.name.split("-")[1]) for path in (tmp_path / "checkpoints").iterdir()) == [10, 11, 12]
+
+
+def test_a_checkpoint_with_no_marker_is_passed_over_then_removed(digits, tmp_path):
+    job = digits_job(digits, tmp_path, checkpoint_every=4)
+    whole, broken = task_of(job, tmp_path / "whole"), task_of(job, tmp_path / "broken")
+    run_here(whole)
+    with pytest.raises(Paused):
+        run_here(broken, pause_after=5)
+    torn = tmp_path / "broken/checkpoints/step-000000007-00000000"
+    shutil.copytree(commits.latest(str(torn.parent)).location, torn)
+    (torn / commits.MARKER).unlink()
+    assert "Resuming after step 5." in run_here(broken)
+    assert curve(broken.folder) == curve(whole.folder) and not torn.exists()
+
+
+def test_a_loss_that_is_not_finite_names_its_step_and_is_never_saved(digits, tmp_path):
+    optimizer = {"name": "sgd", "lr": 1e30, "clip": "off", "warmup_steps": 0}
+    found = []
+    for log_every in (1, 10):
+        job = digits_job(digits, tmp_path, optimizer=optimizer, log_every=log_every, checkpoint_every=4)
+        with pytest.raises(Diverged, match=r"at step (\d) .* vitrail peek JOB --stage pre --step \1 ") as error:
+            run_here(task_of(job, tmp_path / str(log_every)))
+        found.append(str(error.value))
+        assert commits.latest(str(tmp_path / str(log_every) / "checkpoints")) is None
+    assert found[0] == found[1]
+
+
+@pytest.fixture
+def flawed(cifar_folders, tmp_path):
+    """32 samples, of which two do not decode."""
+    image = next((cifar_folders / "train").glob("*/*.jpg")).read_bytes()
+    samples = [(f"s{i}", image[:200] if i in (3, 9) else image, "jpg", i % 2) for i in range(32)]
+    for split in ("train", "test"):
+        write_shards(samples, str(tmp_path / split))
+    return tmp_path
+
+
+def test_bad_samples_are_named_and_counted_across_a_resume(flawed, tmp_path):
+    task = task_of(digits_job(flawed, tmp_path, steps=4), tmp_path / "run")
+    with pytest.raises(Paused):
+        run_here(task, pause_after=2)
+    said = "\n".join(run_here(task))
+    assert "s3" in said and "s9" in said and "shard-000000.tar" in said
+    assert journal.history(task.folder)["data/bad_samples"] == {1: 2, 2: 4, 3: 6, 4: 8}
+    assert scores.stored(task)[0]["test/count"] == 30
+
+
+def test_too_many_bad_samples_fail_the_stage(flawed, tmp_path):
+    with pytest.raises(UserError, match=r"12 of the 192 samples .* max_bad_samples allows 10.* s3"):
+        run_here(task_of(digits_job(flawed, tmp_path), tmp_path / "run"))
