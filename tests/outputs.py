@@ -60,6 +60,7 @@ def _new_trial(stage, kind, swept):
         "versions": {"torch": "2.14.0"},
         "model": {"name": "ViT-Ti/4", "family": "vit", "parameters": 1000},
         "steps": 100,
+        "train_samples": 1000,
         "images_seen": 6400,
         "flops": 1e12,
         "source": None,

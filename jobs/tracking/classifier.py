@@ -3,7 +3,7 @@
 import base64
 import binascii
 import io
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas
@@ -11,8 +11,8 @@ from PIL import Image
 
 from vitrail.cluster.errors import UserError
 from vitrail.model import load
+from vitrail.model.card import Card
 from vitrail.model.prediction import predict
-from vitrail.model.weights import open_weights
 from vitrail.pipeline.decode import BadImage, decode
 
 _BATCH = 32
@@ -21,8 +21,8 @@ _EXPECTED = "an image file's bytes (or their base64 text), or a uint8 array [hei
 
 class Classifier:
     def __init__(self, weights: str) -> None:
-        self._card = open_weights(weights).card
         self._network = load(weights)
+        self._card = cast(Card, self._network.card)
 
     def predict(self, model_input: Any) -> pandas.DataFrame:
         """A row of probabilities for each image of a list, an array or a one-column frame. Columns are classes."""

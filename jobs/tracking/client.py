@@ -5,7 +5,7 @@ import os
 import re
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from vitrail.cluster import storage
+from vitrail.jobs.tracking.layout import flattened
 from vitrail.jobs.tracking.store import sqlite_file, sqlite_uri
 
 LONGEST_VALUE = 500  # what the oldest servers take, and about what the UI can show
@@ -74,12 +75,4 @@ def short_text(value: object) -> str:
 
 def texts(values: Mapping[str, Any]) -> dict[str, str]:
     """Nested values as MLflow's flat names and short texts."""
-    return {valid_name(key): short_text(value) for key, value in _leaves(values, "")}
-
-
-def _leaves(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    return {valid_name(key): short_text(value) for key, value in flattened(values).items()}

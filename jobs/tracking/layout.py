@@ -33,6 +33,14 @@ class Wanted:
     weights: str | None = None
 
 
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their full paths, such as `optimizer.lr`."""
+    flat = {}
+    for key, value in values.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
 def trial_folder(output: str, entry: Mapping[str, Any]) -> str:
     """Where a trial lies now: an output may have been moved or downloaded since its summary was written."""
     return storage.join(output, *entry["folder"].split("/")[-3:])
@@ -40,9 +48,7 @@ def trial_folder(output: str, entry: Mapping[str, Any]) -> str:
 
 def wanted_runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> list[Wanted]:
     """Parents come before their children. A stage has a run once it has started."""
-    runs: dict[str, Wanted] = {}
-    for run in _runs(output, summary, trial_in):
-        runs.setdefault(run.key, run)  # trials that differ only in, say, their workers share a folder
+    runs = {run.key: run for run in _runs(output, summary, trial_in)}
     for run in reversed(list(runs.values())):  # a run that is created late still starts with its first trial
         child, parent = runs[run.key], runs.get(run.parent or "")
         if parent and child.started:
@@ -72,7 +78,7 @@ def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Ite
                 noted_id=stage.get("mlflow_run_id"),
                 stage=name,
                 tags=_stage_tags(stage) | {"vitrail.selected": stage.get("selected")},
-                results=stage.get("metrics") or {},
+                results=_scores(stage),
             )
             for trial in started:
                 run = _trial_run(output, trial["label"], f"{job}/{name}", trial, trial_in)
@@ -90,7 +96,7 @@ def _has_started(entry: Mapping[str, Any]) -> bool:
 def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], trial_in: TrialReader) -> Wanted:
     folder = trial_folder(output, entry)
     trial = trial_in(folder)
-    facts = {key: trial.get(key) for key in ("kind", "steps", "images_seen", "flops", "source")}
+    facts = {key: trial.get(key) for key in ("kind", "steps", "train_samples", "images_seen", "flops", "source")}
     return Wanted(
         key=trial["id"],
         parent=parent,
@@ -105,10 +111,15 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
         | {"vitrail": facts | {"folder": folder, "model": trial.get("model")}}
         | {"version": trial.get("versions"), "data": trial.get("data")},
         files=(storage.join(folder, "trial.json"), storage.join(folder, "batch.png")),
+        results=_scores(entry),
         log_model=entry["status"] == "finished" and bool(trial.get("log_model") or trial.get("register")),
         register=trial.get("register"),
         weights=(entry.get("weights") or "").replace(entry["folder"], folder) or None,
     )
+
+
+def _scores(entry: Mapping[str, Any]) -> dict[str, float]:
+    return dict(entry.get("metrics") or {}) if entry["status"] == "finished" else {}
 
 
 def _stage_tags(entry: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from vitrail.jobs.tracking.run_copy import RunCopy
 
 NAME = "model"
 _MODEL_TAG, _REGISTERED_TAG = "vitrail.model_uri", "vitrail.registered"
-_NEEDS = ("fsspec", "numpy", "pandas", "pillow", "safetensors", "simplejpeg", "tenacity", "torch")
+_NEEDS = ("fsspec", "numpy", "pandas", "pillow", "safetensors", "tenacity", "torch")
 _SLOWEST_UPLOAD = 1e6  # bytes a second
 
 

@@ -1,6 +1,7 @@
 """Fills one MLflow run with what it lacks."""
 
 import hashlib
+import math
 import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -53,8 +54,7 @@ class RunCopy:
             return
         if wanted.folder:
             self._copy_journal(wanted.folder)
-        else:
-            self._copy_results(wanted.results)
+        self._copy_results(wanted.results, next_step=not wanted.folder)
         self.set_status(wanted.status)
         self._applied = wanted
 
@@ -120,12 +120,19 @@ class RunCopy:
                 fresh.clear()
                 self.set_tags({_JOURNAL_TAG: _bookmark(segments[:count])})
 
-    def _copy_results(self, results: Mapping[str, float]) -> None:
-        """A sweep's own run shows its winner's results. When a wider sweep has another winner, they take a step."""
-        now = round(1000 * time.time())
-        named = {valid_name(name): float(value) for name, value in results.items()}
-        changed = {key: value for key, value in named.items() if repr(self._latest.get(key)) != repr(value)}
-        self._log(Metric(key, value, now, len(self._steps_of(key))) for key, value in changed.items())
+    def _copy_results(self, results: Mapping[str, float], *, next_step: bool) -> None:
+        """Make MLflow's latest values the summary's, where the journal has not.
+
+        A sweep's own run has its winner's results, one step on for each new winner. A trial may have been scored
+        again at its last step, on other data of the same name.
+        """
+        now, changed = round(1000 * time.time()), []
+        for name, value in results.items():
+            key = valid_name(name)
+            if math.isfinite(value) and not math.isclose(self._latest.get(key, math.nan), value, rel_tol=1e-4):
+                steps = self._steps_of(key)
+                changed.append(Metric(key, float(value), now, len(steps) if next_step else max(steps, default=0)))
+        self._log(changed)
 
     def _steps_of(self, key: str) -> set[int]:
         if key not in self.steps:

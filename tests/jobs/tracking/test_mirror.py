@@ -140,7 +140,8 @@ def test_the_driver_imports_no_mlflow_and_its_copier_dies_with_it(tmp_path):
     output = Output(tmp_path, {}, f"http://127.0.0.1:{servers.free_port()}")
     script = (
         "import sys; from vitrail.jobs.summary import Summary; from vitrail.jobs.tracking.mirror import mirrored\n"
-        "with mirrored(Summary.open(sys.argv[1]), sys.argv[2], 'x'): print('mlflow' in sys.modules, flush=True); input()"
+        "with mirrored(Summary.open(sys.argv[1]), sys.argv[2], 'x'):\n"
+        "    print('mlflow' in sys.modules, flush=True); input()"
     )
     command = [sys.executable, "-c", script, output.location, output.uri]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:

@@ -1,0 +1,176 @@
+"""The report's plots, each as an image that can stand inside a page."""
+
+import base64
+import io
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from numpy.typing import NDArray
+
+from vitrail.jobs.report.naming import grouped
+from vitrail.jobs.report.results import KINDS, Model, Result
+from vitrail.jobs.report.tables import FAMILIES, metric_name, short_number
+
+# Okabe and Ito's colours, which readers with colour blindness can tell apart, and three of Paul Tol's.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222", "#882255", "#999933", "#888888")
+_MARKERS = "osD^vP*Xph"
+_MOST_POINTS = 300
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # names are text, dollar signs and all
+    "svg.hashsalt": "vitrail",  # the same results give the same bytes
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#888888",
+    "axes.axisbelow": True,
+    "grid.color": "#e8e8e8",
+    "lines.linewidth": 1.4,
+    "legend.frameon": False,
+    "legend.fontsize": 8.5,
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    caption: str
+    source: str  # a data: URL
+
+
+@contextmanager
+def _canvas(height: float = 3.2, width: float = 5.0) -> Iterator[tuple[Figure, Axes]]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure((width, height), layout="constrained")
+        yield figure, figure.add_subplot()
+
+
+def _picture(figure: Figure, caption: str) -> Picture:
+    file = io.BytesIO()
+    figure.savefig(file, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
+    return Picture(caption, "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode())
+
+
+def _legend(figure: Figure, entries: Mapping[str, Line2D]) -> None:
+    """Below the axes, in room that is added for it."""
+    labels = [textwrap.fill(label, 72, max_lines=2, placeholder=" \N{HORIZONTAL ELLIPSIS}") for label in entries]
+    columns = max(1, min(len(labels), 76 // (8 + max(map(len, labels)))))
+    figure.set_figheight(figure.get_figheight() + 0.19 * -(-sum(1 + text.count("\n") for text in labels) // columns))
+    figure.legend(list(entries.values()), labels, loc="outside lower center", ncols=columns)
+
+
+def loss_curves(caption: str, curves: Mapping[str, Mapping[int, float]]) -> Picture:
+    with _canvas() as (figure, axes):
+        lines = {}
+        for colour, (label, curve) in zip(COLOURS, curves.items(), strict=False):
+            parts = np.array_split(np.array(list(curve.items())), min(len(curve), _MOST_POINTS))
+            steps, losses = np.array([part.mean(0) for part in parts]).T
+            (lines[label],) = axes.plot(steps, losses, color=colour, marker="o" if len(steps) < 3 else "")
+        low, high = axes.dataLim.intervaly
+        if low > 0 and high > 30 * low:
+            _log_scale(axes, "y", "{:g}".format)
+        axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: short_number(step)))
+        axes.set(xlabel="Step", ylabel="Training loss", xlim=(0, None))
+        axes.grid()
+        if any(lines):
+            _legend(figure, lines)
+        return _picture(figure, caption)
+
+
+def _log_scale(axes: Axes, which: str, show: Callable[[float], str]) -> None:
+    axes.set(**{f"{which}scale": "log"})
+    axis, (low, high) = (axes.xaxis, axes.get_xlim()) if which == "x" else (axes.yaxis, axes.get_ylim())
+    multiples = (1,) if high > 2000 * low else (1, 3) if high > 50 * low else (1, 2, 5)
+    axis.set_major_locator(LogLocator(subs=multiples) if high > 6 * low else MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: show(value)))
+    axis.set_minor_formatter(NullFormatter())
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What accuracy is plotted against."""
+
+    label: str
+    of: Callable[[Model], float | None]
+    show: Callable[[float], str]
+
+
+IMAGES = Cost("Images in the pretraining set", lambda model: model.images, short_number)
+FLOPS = Cost("Pretraining FLOPs", lambda model: model.flops, lambda value: f"{value:.2g}".replace("e+", "e"))
+HOURS = Cost("Pretraining device-hours", lambda model: model.device_hours, "{:g}".format)
+
+
+def accuracy_against(cost: Cost, results: Sequence[Result], models: Sequence[Model]) -> Picture:
+    """One dataset's results. A colour is a family, a marker a network; a line joins a network's best at each cost."""
+    markers = {
+        network: _MARKERS[i % len(_MARKERS)]
+        for family in grouped(models, lambda model: model.family)
+        for i, network in enumerate(dict.fromkeys(model.network for model in family))
+    }
+    with _canvas() as (figure, axes):
+        lines = {}
+        for series in grouped((r for r in results if cost.of(r.model)), lambda result: result.model.network):
+            model = series[0].model
+            colour, marker = COLOURS[list(FAMILIES).index(model.family)], markers[model.network]
+            x, y, spread = np.array([(cost.of(r.model), 100 * r.mean, 100 * (r.deviation or 0)) for r in series]).T
+            axes.errorbar(x, y, spread if spread.any() else None, color=colour, marker=marker, linestyle="", capsize=2)
+            axes.plot(np.unique(x), [y[x == at].max() for at in np.unique(x)], color=colour)
+            lines[f"{FAMILIES[model.family]}: {model.network}"] = Line2D([], [], color=colour, marker=marker)
+        _log_scale(axes, "x", cost.show)
+        first = results[0]
+        axes.set(xlabel=cost.label, ylabel=f"{metric_name(first.metric).capitalize()} accuracy (%)")
+        axes.grid()
+        _legend(figure, lines)
+        return _picture(figure, f"{first.dataset}: {KINDS[first.kind].lower()}, {metric_name(first.metric)}")
+
+
+def _mosaic(tiles: NDArray[np.float32], fill: float) -> NDArray[np.float32]:
+    """Tiles [rows, columns, side, side, channels] as one image, with gaps between them."""
+    zoom = -(-12 // tiles.shape[2])  # so that a gap of one pixel is thin
+    tiles = tiles.repeat(zoom, 2).repeat(zoom, 3)
+    padded = np.pad(tiles, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=fill)
+    rows, columns, side, _, channels = padded.shape
+    return padded.transpose(0, 2, 1, 3, 4).reshape(rows * side, columns * side, channels)[:-1, :-1]
+
+
+def position_grid(similarity: NDArray[np.float32]) -> Picture:
+    grid = len(similarity)
+    with _canvas(3.1, 3.6) as (figure, axes):
+        mosaic, edges = _mosaic(similarity[..., None], np.nan)[..., 0], (0.5, grid + 0.5, grid + 0.5, 0.5)
+        image = axes.imshow(mosaic, vmin=-1, vmax=1, extent=edges, interpolation="none")
+        figure.colorbar(image, label="Cosine similarity", shrink=0.75, ticks=[-1, 0, 1])
+        axes.set(xlabel="Patch column", ylabel="Patch row", frame_on=False)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(8, integer=True))
+        return _picture(figure, "Position embeddings: each tile compares one patch's with every patch's")
+
+
+def filter_grid(components: NDArray[np.float32]) -> Picture:
+    count, columns = len(components), min(len(components), 6)
+    tiles = np.ones((-(-count // columns) * columns, *components.shape[1:]), np.float32)
+    tiles[:count] = 0.5 + components / (2 * np.abs(components).max((1, 2, 3), keepdims=True))
+    with _canvas(3.1, 3.6) as (figure, axes):
+        axes.imshow(_mosaic(tiles.reshape(-1, columns, *tiles.shape[1:]), 1), interpolation="none")
+        axes.set_axis_off()
+        return _picture(figure, f"Patch filters: their first {count} principal components")
+
+
+def attention_by_depth(distances: NDArray[np.float32], dataset: str, images: int) -> Picture:
+    depth, heads = distances.shape
+    with _canvas(3.1, 3.6) as (figure, axes):
+        axes.scatter(np.arange(1, depth + 1).repeat(heads), distances.ravel(), 16, COLOURS[0], alpha=0.6, linewidths=0)
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        axes.set(xlabel="Block", ylabel="Mean attention distance (pixels)", xlim=(0.5, depth + 0.5))
+        axes.set_ylim(0, 1.1 * distances.max() or 1)
+        axes.grid()
+        return _picture(figure, f"Attention distance: a dot for each head, on {images} images of {dataset}")

@@ -1,0 +1,91 @@
+"""The pictures of what a ViT has learnt."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NoReturn, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import RunError, UserError
+from vitrail.jobs.assets import Assets
+from vitrail.jobs.jobfile import load_job
+from vitrail.jobs.report import charts
+from vitrail.jobs.report.naming import grouped
+from vitrail.jobs.report.results import Model
+from vitrail.jobs.report.trials import Output, Trial
+from vitrail.model.card import Card
+from vitrail.model.cost import cost
+from vitrail.pipeline.feed import EvalFeed
+from vitrail.pipeline.read import read
+
+logger = logging.getLogger(__name__)
+
+MOST_NETWORKS = 4
+_MULTIPLY_ADDS = 3e11  # for the attention distances of one network: seconds on a CPU
+
+
+@dataclass(frozen=True)
+class Inside:
+    name: str
+    settings: str
+    pictures: Sequence[charts.Picture]
+    note: str = ""
+
+
+def inside_views(outputs: Sequence[Output], model_of: Mapping[Trial, Model]) -> list[Inside]:
+    """Of each ViT or hybrid network, the weights that had the most pretraining; the largest networks first."""
+    trained = [
+        trial
+        for trial, model in model_of.items()
+        if model.family in ("vit", "hybrid") and (trial in model.trials or not model.trials)
+    ]
+    trained.sort(key=lambda trial: (-(model_of[trial].flops or 0), -(model_of[trial].images or 0), not trial.selected))
+    chosen = [alike[0] for alike in grouped(trained, lambda trial: model_of[trial].network)][:MOST_NETWORKS]
+    return [_view(next(o for o in outputs if trial in o.trials), trial, model_of[trial]) for trial in chosen]
+
+
+def _view(output: Output, trial: Trial, model: Model) -> Inside:
+    import torch
+
+    from vitrail.model import load, probes
+    from vitrail.model.vit import VisionTransformer
+
+    link = next((link for link in reversed(trial.chain) if link.kind in ("pretrain", "finetune")), None)
+    location = storage.join(link.folder, "weights") if link else trial.facts["source"]
+    settings = model.settings + (f", after {link.stage}" if link and not model.trials else "")
+    pictures: list[charts.Picture] = []
+    try:
+        network = load(location)
+        card = cast(Card, network.card)
+        assert isinstance(network, VisionTransformer)
+        pictures.append(charts.position_grid(probes.position_similarity(network).numpy()))
+        if card.architecture.family == "vit":  # a hybrid's filters see features, not colours
+            pictures.append(charts.filter_grid(probes.filter_components(network, 30).numpy()))
+        dataset = [*trial.facts["settings"].get("eval", ()), *trial.training_sets][0]
+        pixels = torch.from_numpy(_some_images(output, dataset, card))
+        images = ((pixels / 255 - torch.tensor(card.mean)) / torch.tensor(card.std)).permute(0, 3, 1, 2)
+        distances = probes.attention_distance(network, images).numpy()
+        pictures.append(charts.attention_by_depth(distances, dataset, len(images)))
+    except (UserError, RunError, OSError) as error:  # the weights or the data may be out of this machine's reach
+        note = f"{'Attention distance is not' if pictures else 'Nothing is'} drawn: {storage.redact(str(error))}"
+        logger.warning("%s: %s", model.name, note)
+        return Inside(model.name, settings, pictures, note)
+    return Inside(model.name, settings, pictures)
+
+
+def _some_images(output: Output, name: str, card: Card) -> NDArray[np.uint8]:
+    """Images from all over a dataset, as evaluation sees them."""
+
+    def too_large() -> NoReturn:
+        raise UserError(f"{name} has changed since the job ran, and is too large to index for a picture.")
+
+    dataset = Assets(load_job({**output.job, "output": output.location}), too_large).dataset(name)
+    count = min(dataset.samples, int(np.clip(_MULTIPLY_ADDS / cost(card.architecture).macs, 4, 128)))
+    ids = dataset.ids(np.arange(count) * dataset.samples // count)
+    [batch] = read(EvalFeed(dataset, count, card.architecture.resolution, card.resize, ids), range(1, 2), range(count))
+    if not batch.weights.any():
+        raise UserError(batch.bad[0])
+    return batch.images[batch.weights > 0]

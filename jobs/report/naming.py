@@ -1,0 +1,50 @@
+"""Names things by the fewest settings that tell them apart."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def text(value: Any) -> str:
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def fingerprint(settings: Mapping[str, Any]) -> str:
+    return json.dumps(settings, sort_keys=True)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """Items with the same key, in the order of their first appearance."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def telling_keys(
+    groups: Iterable[Sequence[T]],
+    settings: Callable[[T], Mapping[str, Any]],
+    preferred: Iterable[str],
+    mixed: Callable[[Sequence[T]], bool],
+) -> list[str]:
+    """Keys of `settings` that split the groups until none is `mixed`. Those under a preferred key are tried first."""
+    left = [list(group) for group in groups if mixed(group)]
+    prefixes = tuple(f"{key}." for key in preferred)
+    keys = dict.fromkeys(key for group in left for item in group for key in settings(item))
+    chosen = []
+    for key in sorted(keys, key=lambda key: not f"{key}.".startswith(prefixes)):
+        parts = [part for group in left for part in grouped(group, lambda item: text(settings(item).get(key)))]  # noqa: B023
+        if len(parts) > len(left):
+            chosen.append(key)
+            left = [part for part in parts if mixed(part)]
+    return chosen
+
+
+def phrase(settings: Mapping[str, Any], keys: Iterable[str]) -> str:
+    """`train=small, steps=100`."""
+    return ", ".join(f"{key}={text(settings[key])}" for key in keys if key in settings)

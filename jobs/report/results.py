@@ -1,0 +1,145 @@
+"""Accuracies by model and dataset. Trials that differ in nothing but their seeds share a cell."""
+
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vitrail.cluster import storage
+from vitrail.jobs.report.naming import fingerprint, grouped, phrase, telling_keys
+from vitrail.jobs.report.trials import Trial
+
+KINDS = {"pretrain": "Pretrained", "finetune": "Fine-tuned", "fewshot": "Few-shot", "evaluate": "Evaluated"}
+_ACCURACY = re.compile(r"(.+)/(top1|\d+shot)")
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """One way to pretrain, over its seeds; or weights that came from outside, of which the cost is not known."""
+
+    name: str
+    settings: str  # what tells it from others of its name
+    family: str
+    parameters: int
+    network: str  # the name, with what tells its architecture from others of that name
+    trials: tuple[Trial, ...]  # none, for weights from outside
+    images: int | None = None  # the size of the pretraining set
+    images_seen: int | None = None
+    flops: float | None = None
+    device_hours: float | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    kind: str
+    model: Model
+    variant: str  # what tells it from other results of this model on this dataset
+    dataset: str
+    metric: str  # top1, or 5shot and the like
+    by_seeds: Mapping[tuple[Any, ...], float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.by_seeds.values())
+
+    @property
+    def deviation(self) -> float | None:
+        return statistics.stdev(self.by_seeds.values()) if len(self.by_seeds) > 1 else None
+
+    @property
+    def settings(self) -> str:
+        return ", ".join(filter(None, (self.model.settings, self.variant)))
+
+
+def models(trials: Iterable[Trial]) -> dict[Trial, Model]:
+    """The model of each finished trial."""
+    finished = [trial for trial in trials if trial.status == "finished"]
+    roots = list(dict.fromkeys(trial.chain[0] for trial in finished))
+    recipes = {root: _origin(root) for root in roots}
+    by_name = grouped(roots, lambda root: root.facts["model"]["name"])
+    swept = [key for root in roots if root.kind == "pretrain" for key in root.swept]
+
+    def differ(group: Sequence[Trial]) -> bool:
+        return len({fingerprint(recipes[root]) for root in group}) > 1
+
+    keys = telling_keys(by_name, recipes.__getitem__, swept, differ)
+    found = {}
+    for group in grouped(roots, lambda root: fingerprint(recipes[root])):
+        first, facts = group[0], group[0].facts
+        name, own = facts["model"]["name"], first.kind == "pretrain"
+        shape = phrase(recipes[first], [key for key in keys if key.startswith("model.")])
+        hours = [root.device_hours for root in group if root.device_hours is not None]
+        cost = (
+            facts["train_samples"],
+            facts["images_seen"],
+            facts["flops"],
+            statistics.fmean(hours) if hours else None,
+        )
+        model = Model(
+            name,
+            phrase(recipes[first], keys if own else ["from"]),
+            facts["model"]["family"],
+            facts["model"]["parameters"],
+            f"{name} ({shape})" if shape else name,
+            tuple(group) if own else (),
+            *(cost if own else ()),
+        )
+        found |= dict.fromkeys(group, model)
+    return {trial: found[trial.chain[0]] for trial in finished}
+
+
+def _origin(root: Trial) -> dict[str, Any]:
+    return root.recipe() if root.kind == "pretrain" else {"from": storage.redact(root.facts["source"])}
+
+
+@dataclass(frozen=True)
+class _Score:
+    trial: Trial
+    dataset: str
+    metric: str
+    value: float
+
+
+def results(model_of: Mapping[Trial, Model]) -> list[Result]:
+    """Of a stage that selects, only the winner counts; but every pretrained model is shown."""
+    shown = [trial for trial in model_of if trial.selected is not False or trial.kind == "pretrain"]
+    return [result for kind in KINDS for result in _of_kind([t for t in shown if t.kind == kind], model_of)]
+
+
+def _of_kind(trials: list[Trial], model_of: Mapping[Trial, Model]) -> list[Result]:
+    scores = [
+        _Score(trial, match[1], match[2], value)
+        for trial in trials
+        for name, value in trial.metrics.items()
+        if (match := _ACCURACY.fullmatch(name))
+    ]
+    recipes = {trial: _after_pretraining(trial) for trial in trials}
+    described = {t: recipes[t] | {"output": t.output, "stage": t.stage, "trial": t.label} for t in trials}
+
+    def cell(score: _Score) -> tuple[Model, str, str]:
+        return model_of[score.trial], score.dataset, score.metric
+
+    def mixed(group: Sequence[_Score]) -> bool:
+        repeated = len({score.trial.seeds for score in group}) < len(group)
+        return repeated or len({fingerprint(recipes[score.trial]) for score in group}) > 1
+
+    swept = [key for trial in trials for key in trial.swept]
+    keys = telling_keys(grouped(scores, cell), lambda score: described[score.trial], swept, mixed)
+    variants = {trial: phrase(described[trial], keys) for trial in trials}
+    found = []
+    for group in grouped(scores, lambda score: (cell(score), variants[score.trial])):
+        trial, (model, dataset, metric) = group[0].trial, cell(group[0])
+        by_seeds = {score.trial.seeds: score.value for score in group}
+        found.append(Result(trial.kind, model, variants[trial], dataset, metric, by_seeds))
+    return found
+
+
+def _after_pretraining(trial: Trial) -> dict[str, Any]:
+    """The settings of what was done to the pretrained model. Those of an earlier stage carry its name."""
+    settings: dict[str, Any] = {}
+    for link in reversed(trial.chain):
+        if link.kind != "pretrain":
+            prefix = "" if link is trial else f"{link.stage}: "
+            settings |= {prefix + key: value for key, value in link.recipe().items()}
+    return settings

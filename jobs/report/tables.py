@@ -1,0 +1,196 @@
+"""The report's tables, as text that is ready to show, and the results as CSV."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from vitrail.cluster import storage
+from vitrail.jobs.report import vtab
+from vitrail.jobs.report.naming import grouped, text
+from vitrail.jobs.report.results import KINDS, Model, Result
+from vitrail.jobs.report.trials import Output, Trial
+from vitrail.jobs.tracking.layout import flattened
+
+FAMILIES = {"vit": "ViT", "resnet": "ResNet", "hybrid": "Hybrid", "custom": "Custom"}
+_NONE = "\N{EN DASH}"
+_LONGEST = 300
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    aside: str = ""  # in smaller type
+    style: str = ""  # CSS classes
+
+
+@dataclass(frozen=True)
+class Table:
+    head: Sequence[Cell]
+    rows: Sequence[Sequence[Cell]] = field(default_factory=list)
+    title: str = ""
+
+
+def short_number(value: float) -> str:
+    """1.28M, 50k, 640."""
+    for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if value >= 0.9995 * size:
+            return f"{value / size:.3g}{letter}"
+    return f"{value:.3g}"
+
+
+def metric_name(metric: str) -> str:
+    return "top-1" if metric == "top1" else metric.replace("shot", "-shot")
+
+
+def _number(value: float | None, show: Callable[[float], str] = short_number) -> Cell:
+    return Cell(_NONE if value is None else show(value), style="number")
+
+
+def _hours(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _accuracies(rivals: Sequence[Result | None]) -> list[Cell]:
+    """The scores of several models on one dataset, with the best in bold."""
+    means = [result.mean for result in rivals if result]
+    return [
+        Cell(
+            f"{100 * result.mean:.2f}",
+            ""
+            if result.deviation is None
+            else f"\N{PLUS-MINUS SIGN} {100 * result.deviation:.2f} ({len(result.by_seeds)})",
+            "number best" if len(means) > 1 and result.mean == max(means) else "number",
+        )
+        if result
+        else _number(None)
+        for result in rivals
+    ]
+
+
+def _model_cell(result: Result) -> Cell:
+    return Cell(result.model.name, result.settings, "name")
+
+
+def result_tables(results: Sequence[Result]) -> list[Table]:
+    """A table for each kind of stage. Models are its rows, unless they are few and the datasets many."""
+    tables = []
+    for of_kind in grouped(results, lambda result: result.kind):
+        rows = grouped(of_kind, lambda result: (result.model, result.variant))
+        models, datasets, cells = [_model_cell(row[0]) for row in rows], [], []
+        for column in grouped(of_kind, lambda result: (result.dataset, result.metric)):
+            by_row = {(result.model, result.variant): result for result in column}
+            datasets.append(Cell(column[0].dataset, metric_name(column[0].metric), "name"))
+            cells.append(_accuracies([by_row.get((row[0].model, row[0].variant)) for row in rows]))
+        if len(datasets) > max(7, len(models)):
+            table = _table("Dataset", models, datasets, cells)
+        else:
+            table = _table("Model", datasets, models, zip(*cells, strict=True))
+        tables.append(Table(table.head, table.rows, KINDS[of_kind[0].kind]))
+    return tables
+
+
+def _table(corner: str, across: Sequence[Cell], down: Sequence[Cell], cells: Iterable[Sequence[Cell]]) -> Table:
+    head = [Cell(corner), *(Cell(cell.text, cell.aside, "name number") for cell in across)]
+    return Table(head, [[name, *row] for name, row in zip(down, cells, strict=True)])
+
+
+def vtab_tables(scores: Sequence[vtab.Vtab]) -> list[Table]:
+    tables = []
+    for alike in grouped(scores, lambda score: (_any(score).kind, _any(score).metric)):
+        names = [Cell("Mean of all 19 tasks", style="total")]
+        cells = [_accuracies([score.means.get(vtab.MEAN) for score in alike])]
+        for group, tasks in vtab.GROUPS.items():
+            names += [Cell(f"{group} ({len(tasks)})", style="total"), *(Cell(task, style="member") for task in tasks)]
+            cells.append(_accuracies([score.means.get(group) for score in alike]))
+            cells += [_accuracies([score.tasks.get(task) for score in alike]) for task in tasks]
+        table, first = _table("Task", [_model_cell(_any(score)) for score in alike], names, cells), _any(alike[0])
+        tables.append(
+            Table(table.head, table.rows, f"VTAB-1k: {KINDS[first.kind].lower()}, {metric_name(first.metric)}")
+        )
+    return tables
+
+
+def _any(score: vtab.Vtab) -> Result:
+    return next(iter(score.means.values()))
+
+
+def cost_table(models: Iterable[Model]) -> Table:
+    numbers = ("Parameters", "Pretraining images", "Images seen", "FLOPs", "Device-hours")
+    rows = [
+        [
+            Cell(model.name, model.settings, "name"),
+            Cell(FAMILIES[model.family]),
+            *map(_number, (model.parameters, model.images, model.images_seen)),
+            _number(model.flops, lambda flops: f"{flops:.2e}".replace("e+", "e")),
+            _number(model.device_hours, _hours),
+        ]
+        for model in models
+    ]
+    return Table([Cell("Model"), Cell("Family"), *(Cell(name, style="number") for name in numbers)], rows)
+
+
+def trial_table(trials: Iterable[Trial], *, with_output: bool) -> Table:
+    rows = []
+    for trial in trials:
+        scores = [
+            f"{name} {100 * value:.2f}" for name, value in trial.metrics.items() if name.endswith(("/top1", "shot"))
+        ]
+        rows.append(
+            [
+                Cell(f"{trial.output} / {trial.stage}" if with_output else trial.stage, trial.label, "name"),
+                Cell("selected" if trial.selected else trial.status, style="best" if trial.selected else trial.status),
+                _number(trial.facts["steps"] if trial.kind in ("pretrain", "finetune") else None, "{:,}".format),
+                _number(trial.device_hours, _hours),
+                Cell(_shortened(trial.error) if trial.error else ", ".join(scores), style="prose"),
+            ]
+        )
+    numbers = (Cell(name, style="number") for name in ("Steps", "Device-hours"))
+    return Table([Cell("Stage"), Cell("Status"), *numbers, Cell("Result")], rows)
+
+
+def difference_table(outputs: Sequence[Output]) -> Table:
+    """The keys of the job files that do not agree. A stage or dataset that some job lacks takes one line."""
+    jobs = [flattened(output.job) for output in outputs]
+    rows: dict[str, list[str]] = {}
+    for key in dict.fromkeys(key for job in jobs for key in job):
+        section, _, rest = key.partition(".")
+        name = rest.partition(".")[0]
+        present = [name in output.job.get(section, ()) for output in outputs] if rest else []
+        if section in ("stages", "datasets") and not all(present):
+            rows[f"{section}.{name}"] = ["present" if found else "absent" for found in present]
+        values = [_shortened(text(job[key])) if key in job else _NONE for job in jobs]
+        holders = [job for job, found in zip(jobs, present, strict=False) if found]
+        compared = holders if section in ("stages", "datasets") else jobs
+        if key not in ("name", "output") and len({text(job.get(key)) for job in compared}) > 1:
+            rows[key] = values
+    head = [Cell("Setting"), *(Cell(output.title, style="name") for output in outputs)]
+    return Table(head, [[Cell(key), *(Cell(value, style="prose") for value in row)] for key, row in rows.items()])
+
+
+def _shortened(value: str) -> str:
+    value = storage.redact(value)
+    return (
+        value
+        if len(value) <= _LONGEST
+        else f"{value[: _LONGEST // 2]} \N{HORIZONTAL ELLIPSIS} {value[-_LONGEST // 2 :]}"
+    )
+
+
+def as_csv(results: Iterable[Result]) -> bytes:
+    """A line for each result. Accuracies are fractions."""
+    file = io.StringIO()
+    writer = csv.writer(file)
+    names = "kind model settings family dataset metric mean std seeds parameters"
+    writer.writerow([*names.split(), "pretraining_images", "images_seen", "flops", "device_hours"])
+    for result in results:
+        model = result.model
+        words = (result.kind, model.name, result.settings, model.family, result.dataset, result.metric)
+        cost = (model.parameters, model.images, model.images_seen, model.flops, model.device_hours)
+        writer.writerow([*map(_inert, words), result.mean, result.deviation, len(result.by_seeds), *cost])
+    return file.getvalue().encode()
+
+
+def _inert(word: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{word}" if word.lstrip().startswith(("=", "+", "-", "@")) else word

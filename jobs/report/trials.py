@@ -1,0 +1,140 @@
+"""Reads outputs into plain values: each trial, with the trials that it descends from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from vitrail.cluster import storage
+from vitrail.jobs import journal, lease
+from vitrail.jobs.summary import Summary
+from vitrail.jobs.tracking.layout import flattened, trial_folder
+
+# Settings that say how a trial is run or what it is scored on, and not what it learns.
+_INCIDENTAL = frozenset(
+    {"seed", "kind", "from", "workers", "parallel", "compile", "micro_batch_size", "activation_checkpointing"}
+    | {"log_every", "eval_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "max_bad_samples"}
+    | {"eval", "probes", "shots", "predictions", "log_model", "register"}
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    output: str  # its title
+    stage: str
+    label: str  # empty outside a sweep
+    swept: Mapping[str, Any]
+    status: str  # running | finished | failed | stopped
+    error: str | None
+    selected: bool | None  # None where the stage selects nothing
+    metrics: Mapping[str, float]
+    folder: str
+    facts: Mapping[str, Any]  # trial.json
+    device_hours: float | None
+    upstream: Trial | None
+
+    @property
+    def kind(self) -> str:
+        return str(self.facts["kind"])
+
+    @property
+    def chain(self) -> tuple[Trial, ...]:
+        """From the first trial of this output that led here, to this one."""
+        return (*self.upstream.chain, self) if self.upstream else (self,)
+
+    @property
+    def seeds(self) -> tuple[Any, ...]:
+        return tuple(trial.facts["settings"].get("seed") for trial in self.chain)
+
+    @property
+    def training_sets(self) -> list[str]:
+        train = self.facts["settings"].get("train") or []
+        return [train] if isinstance(train, str) else list(train)
+
+    def recipe(self) -> dict[str, Any]:
+        """What decides this trial's own work, its seed aside, by full path."""
+        settings = {key: value for key, value in self.facts["settings"].items() if key not in _INCIDENTAL}
+        if train := settings.get("train"):
+            weighted = isinstance(train, Mapping) and len(train) > 1 and None not in train.values()
+            settings["train"] = " + ".join(
+                f"{train[name]:g} {name}" if weighted else name for name in self.training_sets
+            )
+        digests = "+".join(self.facts["data"].get(name, "")[:8] for name in self.training_sets)
+        return flattened(settings) | {"training images": self.facts["train_samples"], "data": digests}
+
+
+@dataclass(frozen=True)
+class Output:
+    location: str
+    title: str
+    status: str
+    job: Mapping[str, Any]  # job.yaml
+    trials: tuple[Trial, ...]
+    waiting: tuple[str, ...]  # stages that have not started
+
+
+def read_outputs(locations: list[str]) -> list[Output]:
+    """Each is titled by its job's name; or by its location, where two share a name."""
+    summaries = {location: Summary.open(location).snapshot() for location in locations}
+    names = [summary["name"] for summary in summaries.values()]
+    titles = _short_names(list(summaries)) if len(set(names)) < len(names) else names
+    return [_read(*pair, title) for pair, title in zip(summaries.items(), titles, strict=True)]
+
+
+def _short_names(locations: list[str]) -> list[str]:
+    parts = [storage.redact(location).split("/") for location in locations]
+    length = next((n for n in range(1, max(map(len, parts))) if len({(*p[-n:],) for p in parts}) == len(parts)), 0)
+    return ["/".join(part[-length:]) for part in parts]
+
+
+def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
+    live = lease.is_held(location)
+
+    def status(entry: Mapping[str, Any]) -> str:
+        cut_off = entry["status"] == "pending" or (entry["status"] == "running" and not live)
+        return "stopped" if cut_off else str(entry["status"])
+
+    started = list(_started(summary))
+    folders = [trial_folder(location, entry) for _, _, entry in started]
+    with ThreadPoolExecutor(16) as pool:
+        stored = list(pool.map(_stored, folders))
+    trials: dict[str, Trial] = {}
+    for (name, stage, entry), folder, (facts, hours) in zip(started, folders, stored, strict=True):
+        trials[folder] = Trial(
+            output=title,
+            stage=name,
+            label=entry.get("label", ""),
+            swept=entry.get("settings") or {},
+            status=status(entry),
+            error=entry.get("error"),
+            selected=entry.get("label") == stage["selected"] if stage.get("selected") else None,
+            metrics=entry.get("metrics") or {},
+            folder=folder,
+            facts=facts,
+            device_hours=hours,
+            upstream=trials.get(storage.join(location, facts.get("source") or "")),
+        )
+    job = yaml.safe_load(storage.read(storage.join(location, "job.yaml")))
+    waiting = tuple(name for name in summary["stages"] if name not in {stage for stage, _, _ in started})
+    return Output(location, title, status(summary), job, tuple(trials.values()), waiting)
+
+
+def _started(summary: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:
+    for name, stage in summary["stages"].items():
+        for entry in stage.get("trials") or [stage]:
+            if entry.get("folder") and (entry["status"] != "pending" or entry.get("stopped")):
+                yield name, stage, entry
+
+
+def _stored(folder: str) -> tuple[dict[str, Any], float | None]:
+    """A trial's facts, and the device-hours of its training. They are cumulative, so the last record has them."""
+    facts = storage.read_json(storage.join(folder, "trial.json"), 1)
+    for segment in reversed(journal.segments(folder)):
+        for record in reversed(journal.read_segment(segment)):
+            if "speed/device_hours" in record.metrics:
+                return facts, record.metrics["speed/device_hours"]
+    return facts, None
