@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from vitrail.pipeline import jpeg
 from vitrail.pipeline.crop import CROP_DRAWS, Box, crop_box
@@ -103,8 +103,8 @@ def _open(data: bytes) -> tuple[Image.Image, int]:
     with _as_bad_image():
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     _check_size(*image.size)
-    if image.format in _JPEGS and image.info.get("progressive") and _scans(data) > MAX_SCANS:
-        raise BadImage(f"over the limit of {MAX_SCANS} progressive scans")
+    if image.format in _JPEGS and _scans(data) > MAX_SCANS:
+        raise BadImage(f"over the limit of {MAX_SCANS} JPEG scans")
     return image, _orientation(image.info.get("exif", b""))
 
 
@@ -148,7 +148,7 @@ def _as_bad_image() -> Iterator[None]:
         yield
     except MemoryError:  # the machine's fault: another run must not get a different batch
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadImage("not an image in a known format, or its header is damaged") from None
     except Image.DecompressionBombError:
         raise BadImage(f"the image is {_TOO_LARGE}") from None

@@ -54,11 +54,11 @@ _TURBO = _load()
 
 
 def plain_header(data: bytes) -> Header | None:
-    """The header of an 8-bit baseline JPEG with a common subsampling. None for anything else."""
+    """The header of an 8-bit baseline JPEG with one scan and a common subsampling. None for anything else."""
     # Decoding stops at the window's last row, so it would not notice that a file is cut below it.
     if _TURBO is None or not data.startswith(_START) or not data.endswith(_END):
         return None
-    place, size, exif = len(_START), None, b""
+    place, size, sampling, exif = len(_START), None, b"", b""
     try:
         for _ in range(_MOST_SEGMENTS):
             lead, marker, length = _SEGMENT.unpack_from(data, place)
@@ -66,15 +66,17 @@ def plain_header(data: bytes) -> Header | None:
             if lead != 0xFF or marker == 0xFF:
                 break
             if marker == _SCAN:
-                return Header(*size, exif) if size else None
+                only_scan = data[body] == len(sampling)  # it holds every component
+                return Header(*size, exif) if size and only_scan else None
             if marker == _BASELINE_FRAME:
                 bits, height, width = _FRAME.unpack_from(data, body)
-                if bits != 8 or not width * height or data[body + 7 : place : 3] not in _PLAIN_SAMPLING:
+                sampling = data[body + 7 : place : 3]
+                if bits != 8 or not width * height or sampling not in _PLAIN_SAMPLING:
                     break
                 size = width, height
             elif marker == _APP1 and not exif and data.startswith(b"Exif\0\0", body):
                 exif = data[body:place]
-    except struct.error:
+    except (struct.error, IndexError):
         pass
     return None
 

@@ -70,7 +70,7 @@ def sharpness(images: Tensor, factor: float) -> Tensor:
 
 
 def posterize(images: Tensor, bits: float) -> Tensor:
-    return images & (256 - 2 ** (8 - int(bits)))
+    return images & (256 - (256 >> int(bits)))
 
 
 def solarize(images: Tensor, threshold: float) -> Tensor:
@@ -120,7 +120,7 @@ def _nearest_sources(affine: Affine, height: int, width: int, device: torch.devi
 
 
 def _grey(values: Tensor) -> Tensor:
-    red, green, blue = values.split(1, dim=1)
+    red, green, blue = values.chunk(3, dim=1)
     return (red * 0.2989).add_(green * 0.587).add_(blue * 0.114).floor_()
 
 

@@ -37,7 +37,8 @@ class _Resizer(threading.local):
             self.rust.resize(source, rows, options.set_crop_box(left, 0, right - left, height))
             source, left, right = rows, 0, side
         self.rust.resize(source, target, options.set_crop_box(left, top, right - left, bottom - top))
-        return target.buffer()
+        resized: bytes = target.buffer()
+        return resized
 
 
 _RESIZER = _Resizer() if _SIMD else None
@@ -47,6 +48,8 @@ def resize(pixels: bytes, width: int, height: int, box: Box, out: NDArray[np.uin
     """Fill `out`, which is [side, side, 3] and contiguous, with that box of an RGB image."""
     side = len(out)
     if _RESIZER is None:
-        out[...] = Image.frombytes("RGB", (width, height), pixels).resize((side, side), Image.Resampling.BILINEAR, box)
+        image = Image.frombytes("RGB", (width, height), pixels)
+        resized = image.resize((side, side), Image.Resampling.BILINEAR, box).tobytes()
     else:
-        out.data.cast("B")[:] = _RESIZER(pixels, width, height, box, side)
+        resized = _RESIZER(pixels, width, height, box, side)
+    out.data.cast("B")[:] = resized

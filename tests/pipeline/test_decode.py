@@ -216,7 +216,7 @@ def with_many_scans():
         pytest.param(claiming("PNG", 60_000, 60_000), "limit of 134,217,728 pixels", id="gigapixel PNG"),
         pytest.param(claiming("PNG", 12_000, 12_000), "12000 x 12000 is over", id="just over"),
         pytest.param(claiming("PNG", 1, 10**7), "65,500 a side", id="thread"),
-        pytest.param(with_many_scans(), "500 progressive scans", id="scans"),
+        pytest.param(with_many_scans(), "500 JPEG scans", id="scans"),
     ],
 )
 def test_a_bad_image_says_why(data, reason):
