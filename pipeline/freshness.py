@@ -5,6 +5,7 @@ rewriting a label does, so then the content decides.
 """
 
 import hashlib
+import logging
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,6 +13,8 @@ from typing import NamedTuple
 
 from vitrail.cluster import storage
 from vitrail.pipeline.files import File
+
+log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 1 << 20
 REMOTE_CHUNK_BYTES = 16 << 20
@@ -68,6 +71,7 @@ def unchanged(shards: Sequence[File], indexed: Sequence[Indexed]) -> list[bool]:
     if sum(shards[i].size for i in unsure) <= COMPARED_WHOLE_BYTES:
         equal = [_content(shards[i]) == indexed[i].content for i in unsure]
     else:
+        log.info("%d shards have new times, as copies do. Comparing three pieces of each with the index.", len(unsure))
         equal = [
             probe == indexed[i].probe for i, probe in zip(unsure, probes([shards[i] for i in unsure]), strict=True)
         ]

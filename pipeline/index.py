@@ -91,6 +91,10 @@ class Index:
             manifest = storage.read_json(f"{self.folder}/manifest.json", FORMAT)
         except FileNotFoundError:
             raise self._damaged("manifest.json is missing") from None
+        except UserError as error:
+            if isinstance(error.__context__, (ValueError, KeyError, TypeError)):  # else it is from a newer release
+                raise self._damaged("manifest.json cannot be read") from None
+            raise
         if manifest.get("check") != manifest_check(manifest):
             raise self._damaged("manifest.json does not match its checksum")
         if self._expected not in (None, manifest["digest"]):

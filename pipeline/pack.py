@@ -2,15 +2,14 @@
 
 import itertools
 import json
-import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
+from vitrail.pipeline import tar
 from vitrail.pipeline.index import Index
 from vitrail.pipeline.indexing import open_index
 from vitrail.pipeline.shards import Source
-from vitrail.pipeline.tar import BLOCK
 
 SHARD_BYTES = 256 << 20
 SHARD_SAMPLES = 10_000
@@ -22,23 +21,17 @@ def shard_name(number: int) -> str:
     return f"shard-{number:06}.tar"
 
 
-def tar_member(name: str, data: bytes) -> bytes:
-    info = tarfile.TarInfo(name)  # with no time and no owner, so the same samples always give the same bytes
-    info.size = len(data)
-    return info.tobuf(tarfile.PAX_FORMAT, "utf-8") + data + bytes(-len(data) % BLOCK)
-
-
 def write_shard(url: str, samples: Iterable[Packed]) -> None:
     """One shard, which appears under its name only when it is whole."""
     with storage.staged(url) as draft, draft.open("wb") as file:
         for key, image, extension, label in samples:
             key = key.replace(".", "_")  # a dot would end the key
             if isinstance(label, Sequence):
-                file.write(tar_member(f"{key}.json", json.dumps({"label": list(map(int, label))}).encode()))
+                file.write(tar.member(f"{key}.json", json.dumps({"label": list(map(int, label))}).encode()))
             else:
-                file.write(tar_member(f"{key}.cls", b"%d" % label))
-            file.write(tar_member(f"{key}.{extension.lstrip('.').lower()}", image))
-        file.write(bytes(2 * BLOCK))
+                file.write(tar.member(f"{key}.cls", b"%d" % label))
+            file.write(tar.member(f"{key}.{extension.lstrip('.').lower()}", image))
+        file.write(tar.END)
 
 
 def write_class_names(folder: str, names: Sequence[str]) -> None:

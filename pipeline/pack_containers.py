@@ -23,7 +23,6 @@ from vitrail.cluster import storage
 from vitrail.pipeline import files, freshness, tar
 from vitrail.pipeline.files import File
 from vitrail.pipeline.labels import Labels, from_value
-from vitrail.pipeline.pack import tar_member
 from vitrail.pipeline.pack_sources import Entry, image_entry
 from vitrail.pipeline.samples import Fields, key_and_field, samples_of
 
@@ -98,6 +97,7 @@ def _plain_tar(file: File, spool: str) -> File:
         start = source.read(8)
         source.seek(0)
         decompress = next((its for magic, its in _DECOMPRESSORS.items() if start.startswith(magic)), None)
+        members: Iterator[tuple[str, bytes]]
         if decompress:
             stream = decompress(source)
             members = ((name, data) for name, _, data in tar.members(iter(lambda: stream.read(1 << 20), b"")))
@@ -106,12 +106,12 @@ def _plain_tar(file: File, spool: str) -> File:
         else:
             return file
         with storage.staged(spool) as draft, draft.open("wb") as copy:
-            copy.writelines(tar_member(name, data) for name, data in members)
-            copy.write(bytes(2 * tar.BLOCK))
+            copy.writelines(tar.member(name, data) for name, data in members)
+            copy.write(tar.END)
             return File(spool, copy.tell(), 0)
 
 
-def _zip_members(source: IO[bytes]) -> Any:
+def _zip_members(source: IO[bytes]) -> Iterator[tuple[str, bytes]]:
     with zipfile.ZipFile(source) as archive:
         for info in archive.infolist():
             if info.is_dir() or stat.S_ISLNK(info.external_attr >> 16):

@@ -58,7 +58,7 @@ def pack(
             large = large or plan.samples > IN_PROCESS_SAMPLES
             written = _write(plan, dest, options, start_ray if large else None)
         for folder in {"", *written} if names else ():
-            write_class_names(storage.join(dest, folder), names or ())
+            write_class_names(_in(dest, folder), names or ())
         for folder in written:
             storage.remove(_in(dest, folder, UNFINISHED))
         storage.write_json(_in(dest, FOLDER, "pack.json"), FORMAT, {**state, "shards": written})

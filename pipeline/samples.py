@@ -41,7 +41,7 @@ def key_and_field(name: str) -> tuple[str, str] | None:
     """The path up to the file name's first dot, and the rest in lower case. None for what is no part of a sample."""
     start = name.rfind("/") + 1
     dot = name.find(".", start)
-    if dot <= start or (name[0] == "_" and name.partition("/")[0].endswith("__")):
+    if dot <= start or (name.startswith("__") and name.partition("/")[0].endswith("__")):
         return None
     if start and "__MACOSX/" in name:
         return None

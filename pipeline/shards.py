@@ -75,11 +75,11 @@ def is_split(name: str) -> bool:
     return _SPLIT.fullmatch(name.lower()) is not None
 
 
-def list_shards(source: Source, suffixes: tuple[str, ...] = (".tar",)) -> Listing:
+def list_shards(source: Source) -> Listing:
     """The shards in the order given; those of a glob or a folder in numeric order. At least one exists."""
     listing = Listing()
     for pattern in files.resolve_patterns(source.shards):
-        _add_pattern(listing, pattern, source.split, suffixes)
+        _add_pattern(listing, pattern, source.split)
     if not listing.shards:
         named = ", ".join(map(storage.redact, listing.missing[:3])) + (", ..." if len(listing.missing) > 3 else "")
         raise UserError(f"No shards at {source}: {named or 'nothing'} not found.")
@@ -91,7 +91,7 @@ def list_shards(source: Source, suffixes: tuple[str, ...] = (".tar",)) -> Listin
     return listing
 
 
-def _add_pattern(listing: Listing, pattern: str, split: str | None, suffixes: tuple[str, ...]) -> None:
+def _add_pattern(listing: Listing, pattern: str, split: str | None) -> None:
     folder = pattern.rpartition("/")[0]
     if "{" in pattern and storage.exists(pattern):
         urls = [pattern]
@@ -103,7 +103,7 @@ def _add_pattern(listing: Listing, pattern: str, split: str | None, suffixes: tu
         if file:
             listing.shards.append(file)
         elif not url.endswith(ARCHIVES) and storage.exists(url):
-            _add_folder(listing, url, split, suffixes)
+            _add_folder(listing, url, split)
         elif files.is_glob(url) and (matched := [f for f in files.glob(url) if f.url.lower().endswith(ARCHIVES)]):
             listing.shards += _one_split(url, matched, split)
         else:
@@ -131,9 +131,9 @@ def _choose(where: str, splits: list[str], split: str | None) -> UserError:
     )
 
 
-def _add_folder(listing: Listing, folder: str, split: str | None, suffixes: tuple[str, ...]) -> None:
+def _add_folder(listing: Listing, folder: str, split: str | None) -> None:
     listed = files.list_folder(folder)
-    splits = _splits(folder, listed, suffixes)
+    splits = _splits(folder, listed)
     if not splits:
         archives = [name for name in listed.files if name.lower().endswith((*ARCHIVES, ".parquet"))]
         held = f" It holds {archives[0]}, which cannot be read by offset." if archives else ""
@@ -141,17 +141,14 @@ def _add_folder(listing: Listing, folder: str, split: str | None, suffixes: tupl
             f"{storage.redact(folder)} has no .tar shards.{held} "
             "Make shards from images or archives with `vitrail pack SRC DEST`."
         )
-    if list(splits) == [""] or (len(splits) == 1 and not split):
-        if split and list(splits) == [""] and posixpath.basename(folder) != split:
+    if len(splits) == 1 and split in (None, posixpath.basename(folder)):
+        [split] = splits
+    if split not in splits:
+        if "" in splits:
             raise UserError(f"{storage.redact(folder)} is not divided into splits, so it has no split {split!r}.")
-        [names] = splits.values()
-        split = next(iter(splits))
-    elif split and split in splits:
-        names = splits[split]
-    else:
         raise _choose(folder, sorted(splits), split)
-    if names is None:
-        _add_folder(listing, f"{folder}/{split}", None, suffixes)
+    if (names := splits[split or ""]) is None:
+        _add_folder(listing, f"{folder}/{split}", None)
         return
     for name in names:
         if file := listed.files.get(name):
@@ -160,19 +157,19 @@ def _add_folder(listing: Listing, folder: str, split: str | None, suffixes: tupl
             listing.missing.append(f"{folder}/{name}")
 
 
-def splits_in(folder: str, suffixes: tuple[str, ...] = (".tar",)) -> list[str]:
+def splits_in(folder: str) -> list[str]:
     """The names of a folder's splits; none if it is not divided."""
-    return sorted(filter(None, _splits(folder, files.list_folder(folder), suffixes)))
+    return sorted(filter(None, _splits(folder, files.list_folder(folder))))
 
 
-def _splits(folder: str, listed: files.Folder, suffixes: tuple[str, ...]) -> dict[str, list[str] | None]:
+def _splits(folder: str, listed: files.Folder) -> dict[str, list[str] | None]:
     """Each split's file names, or None for a split that is a subfolder. An undivided folder has the one split ""."""
-    names = sorted((name for name in listed.files if name.lower().endswith(suffixes)), key=files.numeric_order)
+    names = sorted((name for name in listed.files if name.lower().endswith(".tar")), key=files.numeric_order)
     if not names:
         return {
             name: None
             for name in listed.folders[:100]
-            if any(file.lower().endswith(suffixes) for file in files.list_folder(f"{folder}/{name}").files)
+            if any(file.lower().endswith(".tar") for file in files.list_folder(f"{folder}/{name}").files)
         }
     if "_info.json" in listed.files:
         # People often download one split alone.

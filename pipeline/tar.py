@@ -1,15 +1,19 @@
-"""Walking a tar archive strictly and quickly.
+"""Reading and writing tar archives, strictly and quickly.
 
 `tarfile` takes an archive that is cut in a header or between members for a whole one, and spends most of its time on
 fields that do not matter here.
 """
 
+import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
 
 BLOCK = 512
 MAX_MEMBER_BYTES = 256 << 20
 _MAX_HEADER_BYTES = 1 << 20
+END = bytes(2 * BLOCK)
+_BLANK = tarfile.TarInfo("").tobuf(tarfile.PAX_FORMAT)
+_BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
 _ZEROS = bytes(BLOCK)
 _COMPRESSED = {
     b"\x1f\x8b": "gzip",
@@ -24,6 +28,19 @@ _PAX, _LONG_NAME, _SPARSE = b"xLS"
 
 class BadShard(Exception):
     """What is wrong with one shard. The message follows the shard's name."""
+
+
+def member(name: str, data: bytes) -> bytes:
+    """One file of a PAX archive. It has no time and no owner, so the same files always give the same bytes."""
+    if name.isascii() and len(name) <= 100:
+        text, size = name.encode().ljust(100, b"\0"), b"%011o" % len(data)
+        checksum = b"%06o" % (_BLANK_SUM + sum(text) + sum(size))
+        header = text + _BLANK[100:124] + size + _BLANK[135:148] + checksum + _BLANK[154:]
+    else:
+        info = tarfile.TarInfo(name)
+        info.size = len(data)
+        header = info.tobuf(tarfile.PAX_FORMAT, "utf-8")
+    return header + data + bytes(-len(data) % BLOCK)
 
 
 def members(chunks: Iterable[bytes]) -> Iterator[tuple[str, int, bytes]]:

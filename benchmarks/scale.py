@@ -1,0 +1,136 @@
+"""Indexes the size of ImageNet-21k, JFT-30M and JFT-300M: planning, addresses, slices and few-shot support sets.
+
+The indexes are written by the product's own writer, from made-up records. The shards are files with no content, which
+nothing here reads. The full run needs 8 GB of temporary disk, and finds the index in the page cache.
+"""
+
+import argparse
+import json
+import os
+import pickle
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.compare import Row, publish
+from benchmarks.heap import watched
+from vitrail.pipeline.dataset import Dataset, support_sets
+from vitrail.pipeline.feed import TrainFeed
+from vitrail.pipeline.index import RECORD, Index
+
+CLASSES = 21_843
+SHARD_SAMPLES = 1_000
+IMAGE_BYTES = 100_000
+BATCH = 4096
+JOB = """
+name: scale
+datasets:
+  all: "shards/{0000000..%07d}.tar"
+stages:
+  pretrain: {kind: pretrain, model: ViT-B/16, train: all, epochs: 7}
+"""
+
+
+def synthetic_index(folder: Path, samples: int) -> Index:
+    import pyarrow as pa
+
+    from vitrail.pipeline.index_writer import IndexWriter, Numbering
+    from vitrail.pipeline.indexing import FOLDER, Wanted
+    from vitrail.pipeline.shards import Source, list_shards
+
+    folder.mkdir()
+    count = samples // SHARD_SAMPLES
+    for number in range(count):
+        path = f"{folder}/{number:07}.tar"
+        if number % 10_000:
+            os.link(f"{folder}/{number - number % 10_000:07}.tar", path)
+        else:
+            Path(path).touch()
+    source = Source((str(folder),))
+    wanted = Wanted(source, list_shards(source))
+    rng = np.random.default_rng(0)
+    chunk = 100 * SHARD_SAMPLES
+    records = np.zeros(chunk, RECORD)
+    records["offset"] = np.arange(chunk) % SHARD_SAMPLES * (IMAGE_BYTES + 2048) + 1536
+    records["length"] = IMAGE_BYTES
+    records["checksum"] = rng.integers(1 << 32, size=chunk)
+    keys = pa.array([f"{i % SHARD_SAMPLES:04}" for i in range(chunk)])
+    location = f"{folder}/{FOLDER}/{wanted.index_name}"
+    with IndexWriter(location, 1, Numbering(CLASSES)) as writer:
+        for _ in range(samples // chunk):
+            writer.add(records, rng.integers(CLASSES, size=(chunk, 1), dtype=np.int32), keys)
+        _, sizes, stamps = zip(*wanted.listing.shards, strict=True)
+        table = {"name": wanted.names, "size": sizes, "stamp": stamps, "samples": [SHARD_SAMPLES] * count}
+        table |= {"content": [0] * count, "probe": [0] * count, "problem": [None] * count}
+        writer.finish(table, {"cls": samples, "jpg": samples}, left_out=0)
+    return Index(location, str(folder))
+
+
+def addresses(dataset: Dataset, steps: range) -> int:
+    """All that a reader looks up for these steps."""
+    feed = TrainFeed((dataset,), (1,), BATCH, 0, 224, "inception")
+    ids = feed.picks(steps, range(BATCH))[1].ravel()
+    dataset.index.shard_url(int(dataset.index.locate(ids).shard[0]))
+    return len(dataset.labels(ids))
+
+
+def as_worker(pickled: Path) -> dict[str, float]:
+    """What a new process does, from the pickle that it is sent."""
+    figures = {}
+    for name, kept in (("first", (0, 1)), ("slice", (0.1, 0.2))):
+        start = time.perf_counter()
+        addresses(Dataset("all", pickle.loads(pickled.read_bytes()), kept), range(512_345, 512_346))
+        figures[name] = time.perf_counter() - start
+    index = pickle.loads(pickled.read_bytes())
+    # One step from each of many runs is the worst case: no two addresses are neighbours.
+    start = time.process_time()
+    count = sum(addresses(Dataset("all", index), range(step, step + 1)) for step in range(1, 500_000, 2_000))
+    figures["rate"] = count / (time.process_time() - start)
+    start = time.perf_counter()
+    chosen = support_sets(Dataset("all", index), shots=10, repeats=3, seed=0)
+    figures["support"] = time.perf_counter() - start
+    assert (index.labels(chosen.ravel()).reshape(chosen.shape) == np.arange(CLASSES)[:, None]).all()
+    return figures
+
+
+def measure(samples: int) -> list[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        index = synthetic_index(folder / "shards", samples)
+        (folder / "job.yaml").write_text(JOB % (index.shard_count - 1))
+        (folder / "index.pickle").write_bytes(pickle.dumps(index))
+        plan = watched("-m", "vitrail.jobs", "plan", folder / "job.yaml", "--json")
+        assert json.loads(plan.output)["stages"]["pretrain"]["steps"] == -(-7 * samples // BATCH)
+        worker = watched("-m", "benchmarks.scale", "--as-worker", folder / "index.pickle")
+        hot = sum(size for file, size in index.manifest["files"].items() if not file.startswith("keys"))
+    figures = json.loads(worker.output)
+    size = f"{samples / 1e6:g}M samples"
+    return [
+        Row(f"{size}: plan", "the limit", plan.seconds, 15, "s", 1, False),
+        Row(f"{size}: driver's heap", "the limit", plan.heap_mb, 1000, "MB", 1, False),
+        Row(f"{size}: worker's heap", "the limit", worker.heap_mb, 1000, "MB", 1, False),
+        Row(f"{size}: first addresses, step 512,345", "the limit", figures["first"], 2, "s", 1, False),
+        Row(f"{size}: the same in a slice", "the limit", figures["slice"], 2, "s", 1, False),
+        Row(f"{size}: addresses on one core", "the floor", figures["rate"], 500_000, "a second", 1),
+        Row(f"{size}: hot index", "the limit", hot / samples, 32, "bytes a sample", 1, False),
+        Row(f"{size}: three 10-shot support sets", "a minute", figures["support"], 60, "s", None, False),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="one index of 2M samples")
+    parser.add_argument("--millions", type=int, nargs="+", default=[14, 30, 300])
+    parser.add_argument("--as-worker", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.as_worker:
+        print(json.dumps(as_worker(arguments.as_worker)))
+    else:
+        sizes = [2] if arguments.quick else arguments.millions
+        publish("scale", [row for millions in sizes for row in measure(millions * 1_000_000)])
+
+
+if __name__ == "__main__":
+    main()
