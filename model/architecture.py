@@ -19,12 +19,19 @@ VIT_SIZES = {
     "L": (24, 1024, 4096, 16),
     "H": (32, 1280, 5120, 16),
 }
-RESNET_STAGES = {26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
+RESNET_STAGES: dict[int, tuple[int, ...]] = {
+    26: (2, 2, 2, 2),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+    200: (3, 24, 36, 3),
+}
 PAPER_MODELS = (
     *("ViT-Ti/16", "ViT-S/16", "ViT-B/32", "ViT-B/16", "ViT-L/32", "ViT-L/16", "ViT-H/14"),
     *("R50x1", "R50x2", "R101x1", "R152x1", "R152x2", "R200x3", "R152x4"),
     *("R50+ViT-B/32", "R50+ViT-B/16", "R50+ViT-L/32", "R50+ViT-L/16"),
 )
+MAX_BLOCKS = 1000
 
 _TRAINING = ("head_bias", "dropout", "stochastic_depth")
 _TRANSFORMER = ("width", "depth", "heads", "mlp", "pool", "positions", "pre_logits")
@@ -231,4 +238,6 @@ def checked(a: Architecture) -> Architecture:
             a.resolution % a.patch_size == 0,
             f"the patch size {a.patch_size} does not divide the resolution {a.resolution}. Use resolution {near}",
         )
+    blocks = a.depth + sum(a.stages)
+    require(blocks <= MAX_BLOCKS, f"`depth` and `stages` make {blocks:,} blocks, and the limit is {MAX_BLOCKS:,}")
     return a

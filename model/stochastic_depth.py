@@ -18,7 +18,8 @@ def branch_scales(
     if noise is None:
         noise = torch.rand(images.shape[0], blocks * branches, device=images.device)
     rates = torch.linspace(0, rate, blocks, device=images.device)[:, None]
-    return ((noise.unflatten(1, (blocks, branches)) >= rates) / (1 - rates)).unbind(1)
+    scales: Tensor = (noise.unflatten(1, (blocks, branches)) >= rates) / (1 - rates)
+    return scales.unbind(1)
 
 
 def add_branch(trunk: Tensor, branch: Tensor, scales: Tensor | None, number: int) -> Tensor:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from vitrail.cluster.errors import RunError, UserError
 
@@ -10,14 +11,22 @@ from vitrail.cluster.errors import RunError, UserError
 def snapshot(location: str, revision: str | None, files: Sequence[str]) -> Path:
     """A local folder, named after the commit, with those of `files` that the repository has."""
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Shows only for a real download. The client's own shows for files in the cache too."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 2})  # type: ignore[no-untyped-call]
 
     match = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)(?:@(.+))?", location)
     if not match:
         raise UserError(f"{location} is not of the form hf://org/name or hf://org/name@revision.")
     try:
-        return Path(snapshot_download(match[1], revision=revision or match[2], allow_patterns=list(files)))
+        revision = revision or match[2]
+        return Path(snapshot_download(match[1], revision=revision, allow_patterns=list(files), tqdm_class=LateBar))
     except errors.RevisionNotFoundError:
-        raise UserError(f"{location}: the repository has no revision {revision or match[2]}.") from None
+        raise UserError(f"{location}: the repository has no revision {revision}.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(f"{location}: no such model on the hub. For a private or gated one, set HF_TOKEN.") from None
     except errors.LocalEntryNotFoundError as error:

@@ -120,6 +120,5 @@ def named(a: Architecture, kept: Mapping[str, Any]) -> Architecture:
     sizes = {settings: size for size, settings in VIT_SIZES.items()}
     vit = f"ViT-{sizes.get((a.depth, a.width, a.mlp, a.heads), f'{a.depth}x{a.width}')}/{a.patch_size}"
     names = {"vit": vit, "hybrid": f"R{depth if a.stages else ''}+{vit}", "resnet": f"R{depth}x{a.stem_width / 64:g}"}
-    return checked(
-        dataclasses.replace(a, **{"name": names[a.family]} | {key: kept[key] for key in _KEPT if key in kept})
-    )
+    a = dataclasses.replace(a, name=names[a.family])
+    return checked(dataclasses.replace(a, **{key: kept[key] for key in _KEPT if key in kept}))

@@ -53,6 +53,7 @@ def test_names_ignore_case():
         ("ViT-B/16", {"resolution": 100}, "patch size 16 does not divide the resolution 100. Use resolution 96 or 112"),
         ("ViT-B/16", {"width": 64}, "12 heads do not divide the width 64"),
         ("ViT-B/16", {"depth": 0}, "`depth` must be a positive"),
+        ("ViT-B/16", {"depth": 10**9}, "the limit is 1,000"),
         ("ViT-B/16", {"pool": "max"}, "token or mean"),
         ("ViT-B/16", {"dropout": 1}, "below 1"),
         ("ViT-B/16", {"args": {"a": 1}}, "no setting `args`"),
