@@ -69,7 +69,7 @@ class Crew:
             group.close(wait)
 
     def _staffed(self, request: Request, groups: int) -> WorkerGroup:
-        grant = resources.grant(request, recovering=self._recovering, cancelled=self._stop.is_set)
+        grant = resources.grant(request, recovering=self._recovering, cancelled=self._stop.check)
         if self._group and (self._group.grant.workers, self._group.grant.resources) != (grant.workers, grant.resources):
             self.close()
         if not self._group:

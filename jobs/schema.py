@@ -245,7 +245,7 @@ class Fewshot(Shots, Stage, Sourced):
 
 class Evaluate(Stage, Sourced):
     eval: Annotated[Names, Field(min_length=1)]
-    loss: Literal["softmax", "sigmoid"] = "softmax"
+    loss: Literal["softmax", "sigmoid"] | None = None
     predictions: bool = False
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import shlex
+import sys
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -57,6 +58,8 @@ class Trial:
 
 def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list[Trial]]:
     """Each stage's trials. After a sweep with `select` there is a set for each possible winner, with equal labels."""
+    if job.factories() and str(job.folder) not in sys.path:
+        sys.path.insert(0, str(job.folder))  # so that a network can lie beside its job file
     trials: dict[str, list[Trial]] = {}
     for name, stage in job.stages.items():
         trials[name] = []
@@ -130,7 +133,7 @@ def _task(job: Job, settings: schema.Stage, parent: Trial | None, assets: Assets
         seed=seed,
         source=source,
         training=training,
-        objective=Objective(getattr(settings, "loss", "softmax"), getattr(settings, "label_smoothing", 0)),
+        objective=Objective(getattr(settings, "loss", None) or card.loss, getattr(settings, "label_smoothing", 0)),
         evaluations=evaluations,
         probes=tuple(probes),
         steps=training.optimization.steps if training else 0,
@@ -158,11 +161,11 @@ def _training(s: schema.TrainStage, before: Card | None, seed: int, assets: Asse
         architecture = describe(s.model.name, classes=classes, resolution=s.resolution, **given, **overrides)
         if s.model.pre_logits is None and architecture.family in ("vit", "hybrid"):
             architecture = dataclasses.replace(architecture, pre_logits=True)
-        card = Card(architecture, class_names=class_names)
+        card = Card(architecture, class_names=class_names, loss=s.loss)
     else:
         assert before is not None
         architecture = retarget(before.architecture, resolution=s.resolution, classes=classes, **overrides)
-        card = dataclasses.replace(before, architecture=architecture, class_names=class_names)
+        card = dataclasses.replace(before, architecture=architecture, class_names=class_names, loss=s.loss)
 
     rand = s.augment.randaugment or schema.RandAugment(ops=0, magnitude=0)
     augmentation = Augmentation(

@@ -57,10 +57,11 @@ class Watch:
         self._bars.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if not self._bars.disable:
             self._bars.stop()
-        self._tell_status()
+        if self._status_at or not error:  # the first status means that the job has passed its checks
+            self._tell_status()
 
     @contextmanager
     def following(self, title: str, folder: str) -> Iterator[Callable[[Progress], None]]:

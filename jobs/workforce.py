@@ -64,7 +64,7 @@ class Workforce:
 
         requests = [request for request, _ in work]
         alike = all(request == requests[0] for request in requests)
-        lanes = min(len(work), resources.grant(requests[0], cancelled=self._stop.is_set).room) if alike else 1
+        lanes = min(len(work), resources.grant(requests[0], cancelled=self._stop.check).room) if alike else 1
         crews = [self._idle or Crew(self._job, self._stop)] + [Crew(self._job, self._stop) for _ in range(lanes - 1)]
         waiting, lock = deque(each for _, each in work), threading.Lock()
 

@@ -57,9 +57,9 @@ class Optimizer:
     def update(self, step: int) -> Tensor:
         """Clip the gradients, apply them and drop them. Returns their norm before clipping."""
         parameters = list(self.parameters.values())
-        norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
+        norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
         if self.settings.clip is not None:
-            nn.utils.clip_grads_with_norm_(parameters, self.settings.clip, norm, foreach=True)
+            nn.utils.clip_grads_with_norm_(parameters, self.settings.clip, norm)
         for group in self._inner.param_groups:
             group["lr"] = self.settings.learning_rate(step) * group["scale"]
         self._inner.step()

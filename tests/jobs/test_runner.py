@@ -137,7 +137,9 @@ def test_multi_label_data_is_learnt_with_the_sigmoid_loss(local_run, digits, tmp
     ]
     write_shards(samples[:1200], str(tmp_path / "train"))
     write_shards(samples[1200:], str(tmp_path / "test"))
-    stage = local_run(digits_job(tmp_path, tmp_path / "out", loss="sigmoid", steps=250))["stages"]["pre"]
+    stage = local_run(digits_job(tmp_path, tmp_path / "out", loss="sigmoid", steps=300, optimizer={"lr": 3e-2}))[
+        "stages"
+    ]["pre"]
     assert curve(stage["folder"])[1] == pytest.approx(20, abs=0.01)  # two labels, each at a logit of -10
     assert stage["metrics"]["test/top1"] > 0.75
 

@@ -38,7 +38,8 @@ def test_steps_equal_a_plain_torch_loop(name):
     settings = Optimization(steps=6, name=name, lr=0.01, weight_decay=0.3, warmup_steps=2, clip=0.5)
     ours = learner(settings)
     plain = copy.deepcopy(ours.replica.network)
-    kernels = [module.weight for module in plain.modules() if isinstance(module, torch.nn.Linear | torch.nn.Conv2d)]
+    kernels = [module.weight for module in plain.modules() if isinstance(module, torch.nn.Linear)]
+    kernels.append(plain.embedding.weight)
     others = [p for p in plain.parameters() if not any(p is kernel for kernel in kernels)]
     groups = [{"params": kernels, "weight_decay": 0.3}, {"params": others, "weight_decay": 0}]
     optimizer = torch.optim.AdamW(groups) if name == "adamw" else torch.optim.SGD(groups, momentum=0.9)

@@ -1,0 +1,111 @@
+"""The commands as users run them: real processes, a real Ray and MLflow's real embedded store."""
+
+import io
+import json
+import math
+import re
+
+import pytest
+from PIL import Image
+
+from tests.jobs.driver import vitrail
+from tests.jobs.samples import assert_same_curve, augmented_job, curve, digits_job, save, summary_of
+
+
+@pytest.mark.ray
+def test_the_demo_learns_is_tracked_and_is_reused(tmp_path):
+    from mlflow import MlflowClient
+
+    first = vitrail("demo", cwd=tmp_path)
+    assert first.returncode == 0, first.stderr
+    summary = summary_of(tmp_path / "vitrail-demo/run")
+    stages = summary["stages"]
+    assert min(stages[name]["metrics"]["digits-test/top1"] for name in ("pretrain", "finetune")) >= 0.9
+    assert stages["fewshot"]["metrics"]["digits-test/5shot"] >= 0.85
+    assert first.stderr.count("Starting 1 CPU worker") == 1 and "step 800/800, loss" in first.stderr
+    assert not re.search("(?i)warning|traceback|INFO|pid=", first.stderr) and "top-1" in first.stdout
+
+    again = vitrail("run", "vitrail-demo/job.yaml", cwd=tmp_path)
+    assert again.returncode == 0 and "Starting" not in again.stderr
+    assert len(list(tmp_path.glob("vitrail-demo/run/logs/ray-*"))) == 1  # Ray was started only the first time
+    for name, stage in summary_of(tmp_path / "vitrail-demo/run")["stages"].items():
+        assert stage["reused"] and stage["mlflow_run_id"] == stages[name]["mlflow_run_id"]
+
+    client = MlflowClient(summary["tracking"]["uri"])
+    for name, stage in stages.items():
+        run = client.get_run(stage["mlflow_run_id"])
+        assert (run.info.run_name, run.info.status) == (name, "FINISHED")
+        assert run.data.tags["mlflow.parentRunId"] == summary["mlflow_run_id"]
+        assert {key: run.data.metrics[key] for key in stage["metrics"]} == stage["metrics"]
+    pretrain = stages["pretrain"]["mlflow_run_id"]
+    logged = sorted((point.step, point.value) for point in client.get_metric_history(pretrain, "train/loss"))
+    assert logged == list(curve(stages["pretrain"]["folder"]).items()) and len(logged) == 80
+    assert client.get_run(pretrain).data.params["optimizer.lr"] == "0.01"
+    assert "batch.png" in [artifact.path for artifact in client.list_artifacts(pretrain)]
+
+
+@pytest.mark.ray
+def test_one_two_and_three_workers_give_one_curve_from_ray_data(cifar, photos, tmp_path):
+    job = augmented_job(cifar, tmp_path / "out") | {"resources": {"readers": 1}}
+    stage = job["stages"].pop("pre")
+    job["stages"] = {f"on-{workers}": stage | {"workers": workers} for workers in (3, 2, 1)}
+    job["datasets"]["photos"] = str(photos)
+    job["stages"]["photos"] = stage | {"model": "ViT-Ti/16", "train": "photos", "eval": [], "resolution": 224}
+    job["stages"]["photos"] |= {"steps": 2, "batch_size": 4, "workers": 1}
+    result = vitrail("run", save(job, tmp_path / "job.yaml"))
+    assert result.returncode == 0, result.stderr
+    stages = summary_of(tmp_path / "out")["stages"]
+    for workers in (1, 2, 3):
+        assert_same_curve(stages[f"on-{workers}"]["folder"], curve(stages["on-1"]["folder"]))
+        assert stages[f"on-{workers}"]["metrics"]["test/count"] == 101
+        assert stages[f"on-{workers}"]["metrics"] == pytest.approx(stages["on-1"]["metrics"], abs=1e-5)
+    assert curve(stages["photos"]["folder"])[1] == pytest.approx(math.log(991))  # the photographs' last label is 990
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("stages.pre.optimiser.lr=1", "unknown key `optimiser`. Did you mean `optimizer`?"),
+        ("datasets.train={digits}/train/shard-00000{{0..1}}.tar", "shard-000001.tar"),
+        ("stages.pre.model=ViT-X/16", "Unknown model 'ViT-X/16'"),
+        ("stages.pre.resolution=10", "the patch size 4 does not divide the resolution 10"),
+        ("stages.pre.select=test/top2", "no metric `test/top2`"),
+        ("datasets.test={photos}", "labels up to 990, but the model has 10 classes"),
+        ("output=/proc/nowhere", "output: cannot write"),
+    ],
+)
+def test_a_mistake_exits_with_2_before_any_worker_starts(digits, photos, tmp_path, override, cause):
+    job = save(digits_job(digits, tmp_path / "out"), tmp_path / "job.yaml")
+    result = vitrail("run", job, override.format(digits=digits, photos=photos))
+    assert (result.returncode, result.stdout) == (2, "")
+    assert cause in result.stderr and "Traceback" not in result.stderr
+    assert not (tmp_path / "out/logs").exists()
+
+
+def test_plan_counts_without_torch_or_ray(digits, tmp_path):
+    job = digits_job(digits, tmp_path / "out", model="ViT-B/16", resolution=224, batch_size=512)
+    job["stages"]["tune"] = {"kind": "finetune", "from": "pre", "train": "train", "epochs": 0.5, "workers": 8}
+    job["stages"]["tune"]["sweep"] = {"parallel": ["ddp", "fsdp"]}
+    file = save(job, tmp_path / "job.yaml")
+    result = vitrail("plan", file, "--json", "stages.pre.epochs=3", PYTHONPROFILEIMPORTTIME="1")
+    pre, tune = json.loads(result.stdout)["stages"].values()
+    assert pre["parameters"] == 86_567_656 - 990 * 769 + 768 * 769  # ten classes, and the pre-logits layer
+    assert (pre["steps"], tune["steps"], tune["resolution"]) == (9, 2, 384)
+    assert pre["flops"] == pytest.approx(6 * 17.56e9 * 9 * 512, rel=1e-3)
+    whole, sharded = (trial["memory_bytes_per_worker"] for trial in tune["trials"])
+    assert whole - sharded == pytest.approx(12 * tune["parameters"] * 7 / 8, abs=1)  # weights, gradients, momentum
+    assert not re.search(r"\| +(torch|ray|mlflow)$", result.stderr, re.MULTILINE)
+    assert "tune (parallel=fsdp)" in vitrail("plan", file).stdout
+
+
+def test_peek_shows_the_batch_that_training_gets(local_run, cifar, tmp_path):
+    job = augmented_job(cifar, tmp_path / "out", steps=1)
+    folder = local_run(job)["stages"]["pre"]["folder"]
+    result = vitrail(
+        "peek", save(job, tmp_path / "job.yaml"), "--stage", "pre", "--step", 1, "--png", tmp_path / "a.png"
+    )
+    rows = [line.split("\t") for line in result.stdout.splitlines()]
+    assert len(rows) == 22 and all(shard.endswith(".tar") and int(key) % 10 == int(label) for shard, key, label in rows)
+    with open(f"{folder}/batch.png", "rb") as trained_on:
+        assert Image.open(tmp_path / "a.png").tobytes() == Image.open(io.BytesIO(trained_on.read())).tobytes()
+    assert "steps 1 to 1" in vitrail("peek", tmp_path / "job.yaml", "--step", 2).stderr
