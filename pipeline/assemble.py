@@ -75,6 +75,9 @@ def _numbering(contents: Contents) -> Numbering:
         raise UserError(
             f"The {numbered}, but {contents.class_names_file} names {len(known)} classes, 0 to {len(known) - 1}."
         )
+    spellings = Counter(name.casefold() for name in names)
+    if alike := sorted(name for name in names if spellings[name.casefold()] > 1):
+        log.warning("Some labels differ only in letter case, and are separate classes: %s", ", ".join(alike[:10]))
     class_names = known or (tuple(sorted(names)) if names else None)
     sources = [contents.side] if contents.side else contents.scans
     return Numbering(

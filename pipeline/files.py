@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
@@ -123,7 +123,7 @@ def expand_braces(pattern: str) -> list[str]:
         raise refusal
     try:
         return list(braceexpand(pattern, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:
         raise UserError(f"{storage.redact(pattern)}: the braces do not match.") from None
 
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline import files
-from vitrail.pipeline.labels import Label, Labels, from_text, from_value
+from vitrail.pipeline.labels import Label, Labels, from_text, from_value, plain_name
 from vitrail.pipeline.samples import IMAGE_FIELDS
 from vitrail.pipeline.scans import LABEL_COLUMNS, label_columns
 
@@ -50,6 +50,8 @@ class SideLabels:
                 raise UserError(f"{self._name}, {where}: the label of {key!r} cannot be read: {error}.") from None
             if self._labels.setdefault(_plain_key(str(key)), label) != label:
                 raise UserError(f"{self._name}, {where}: the key {key!r} comes twice, with different labels.")
+        if not self._labels:
+            raise UserError(f"{self._name} holds no labels.")
         several = [label for label in self._labels.values() if isinstance(label, Labels)]
         self.multi_label = bool(several)
         self.classes = max((labels.classes for labels in several), default=0)
@@ -70,15 +72,16 @@ class SideLabels:
                 )
             spellings = [str(int(match[1]))]
         else:
-            name = key.rpartition("/")[2]
+            path = plain_name(key).removeprefix("./")
+            name = path.rpartition("/")[2]
             # A spreadsheet drops the zeros in front of a number.
-            spellings = [key.removeprefix("./"), name, name.lstrip("0") or "0" if name.isdecimal() else name]
+            spellings = [path, name, name.lstrip("0") or "0" if name.isdecimal() else name]
         for spelling in spellings:
             if (label := self._labels.get(spelling)) is not None:
                 return label
         raise UserError(
             f"{self._name} has no label for sample {key!r} of {shard}. Its keys look like "
-            f"{next(iter(self._labels), '')!r}. Give a sample the label -1 to leave it out."
+            f"{next(iter(self._labels))!r}. Give a sample the label -1 to leave it out."
         )
 
     def _columns(self, names: Iterable[object]) -> tuple[int, int] | None:
@@ -138,8 +141,9 @@ class SideLabels:
         def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
             content: dict[str, object] = {}
             for key, value in pairs:
-                if content.setdefault(key, value) != value:
+                if key in content:
                     raise ValueError(f"the key {key!r} comes twice")
+                content[key] = value
             return content
 
         try:
@@ -173,7 +177,7 @@ class SideLabels:
 
 def _plain_key(key: str) -> str:
     """A key as shards have it, from one that may be written as a file's name."""
-    stem, dot, suffix = key.strip().replace("\\", "/").removeprefix("./").rpartition(".")
+    stem, dot, suffix = plain_name(key).replace("\\", "/").removeprefix("./").rpartition(".")
     return stem if dot and suffix.lower() in IMAGE_FIELDS else stem + dot + suffix
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import unicodedata
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from vitrail.pipeline import files
 MAX_CLASSES = 1_000_000
 MAX_LABELS_A_SAMPLE = 500  # so that a position in an index part's flat label array fits 31 bits
 MAX_LABEL_BYTES = 16 << 20
-_WHOLE_NUMBER = re.compile(r"[+-]?[0-9]+(\.0*)?")
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?")
+_NOT_A_NAME = re.compile(r"[-+0-9.,\s\[\]]*|.*[\x00-\x1f].*")
 
 
 class Labels(NamedTuple):
@@ -85,12 +87,17 @@ def _in_range(number: int) -> int:
     return max(number, -1)
 
 
+def plain_name(text: str) -> str:
+    """One spelling for names that look the same: macOS composes accents differently, and editors add odd spaces."""
+    return unicodedata.normalize("NFC", " ".join(text.encode("utf-8", "backslashreplace").decode().split()))
+
+
 def from_text(text: str) -> int | str:
     """A class number if the text is one, else a class name."""
-    text = text.strip()
-    if _WHOLE_NUMBER.fullmatch(text):
-        return _in_range(int(text.partition(".")[0]))
-    if not text or not text.isprintable() or re.fullmatch(r"[-+0-9.,\s\[\]]+", text):
+    text = plain_name(text)
+    if _NUMBER.fullmatch(text):
+        return _single(float(text))
+    if _NOT_A_NAME.fullmatch(text):
         raise ValueError(f"{text[:40]!r} is neither a class number nor a class name")
     return text
 
@@ -106,8 +113,8 @@ def from_value(value: object) -> Label:
 
 
 def _single(value: object) -> int | str:
-    if isinstance(value, str) and value:
-        return value.encode("utf-8", "backslashreplace").decode()
+    if isinstance(value, str) and (name := plain_name(value)):
+        return name
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return _in_range(int(value))
     raise ValueError(f"{str(value)[:40]!r} is neither a class number nor a class name")
@@ -143,7 +150,7 @@ def _from_array(data: bytes) -> Label:
 
 def read_class_names(url: str) -> tuple[str, ...]:
     """One name a line: line 1 is class 0."""
-    names = tuple(line.strip() for line in re.split(r"\r\n|\r|\n", files.read_text(url).strip()))
+    names = tuple(map(plain_name, re.split(r"\r\n|\r|\n", files.read_text(url).rstrip())))
     for number, name in enumerate(names, 1):
         if not name or "\0" in name:
             raise UserError(

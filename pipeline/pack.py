@@ -9,6 +9,7 @@ from vitrail.cluster.errors import UserError
 from vitrail.pipeline import tar
 from vitrail.pipeline.index import Index
 from vitrail.pipeline.indexing import open_index
+from vitrail.pipeline.labels import plain_name
 from vitrail.pipeline.shards import Source
 
 SHARD_BYTES = 256 << 20
@@ -35,7 +36,7 @@ def write_shard(url: str, samples: Iterable[Packed]) -> None:
 
 
 def write_class_names(folder: str, names: Sequence[str]) -> None:
-    storage.write(f"{folder}/classnames.txt", "".join(" ".join(name.split()) + "\n" for name in names).encode())
+    storage.write(f"{folder}/classnames.txt", "".join(plain_name(name) + "\n" for name in names).encode())
 
 
 def write_shards(

@@ -119,7 +119,7 @@ def _zip_members(source: IO[bytes]) -> Iterator[tuple[str, bytes]]:
             if info.flag_bits & 1:
                 raise tar.BadShard("is encrypted. Unpack it first")
             if info.file_size > tar.MAX_MEMBER_BYTES:
-                raise tar.past_limit(info.filename)
+                raise tar.past_limit(info.filename, tar.MAX_MEMBER_BYTES)
             with archive.open(info) as member:
                 yield info.filename.replace("\\", "/"), member.read(info.file_size + 1)
 
@@ -145,7 +145,7 @@ def _write(file: IO[str], entries: Iterable[Entry]) -> None:
 
 
 def _class_folder_entries(archive: File, fields: Fields) -> Iterator[Entry]:
-    for name, offset, data in tar.members(freshness.chunks(archive)):
+    for name, offset, data in tar.members(freshness.chunks(archive), nested=True):
         if entry := image_entry(name, archive.url, offset, len(data)):
             yield entry
         elif (parts := key_and_field(name)) and parts[1] == "tar":  # ImageNet's archive holds a tar file a class
@@ -179,7 +179,7 @@ def _catalogue_parquet(parquet: pq.ParquetFile, stem: str, image: str | None, la
             if (data := cell["bytes"]) is None:
                 raise tar.BadShard(f"has no image bytes in row {number}")
             if len(data) > tar.MAX_MEMBER_BYTES:
-                raise tar.past_limit(f"row {number}")
+                raise tar.past_limit(f"row {number}", tar.MAX_MEMBER_BYTES)
             try:
                 value = from_value(row[label])
             except ValueError as error:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline import tar
-from vitrail.pipeline.labels import MAX_CLASSES, Label, Labels
+from vitrail.pipeline.labels import MAX_CLASSES, Label, Labels, plain_name
 from vitrail.pipeline.pack import SHARD_BYTES
 from vitrail.pipeline.pack_sources import Entry, class_layout
 
@@ -73,6 +73,7 @@ class Plan:
             layout = dict.fromkeys(layout, ("", lone_class))
         for folder, origin in folders.items():
             its_split, name = ("", None) if folder is None else layout[folder]
+            name = plain_name(name or "") or None
             if folder is None or name is not None:
                 self._meaning[origin] = (its_split or split, name)
                 self._note(name)
@@ -108,7 +109,7 @@ class Plan:
             )
         if not self._names:
             return given
-        names = given if given and self._names <= set(given) else sorted(self._names | others)
+        names = given if given and self._names <= set(given) else sorted(self._names | set(map(plain_name, others)))
         if len(names) > MAX_CLASSES:
             raise UserError(f"{where} is past the limit of {MAX_CLASSES:,} classes.")
         self._number_of = {name: number for number, name in enumerate(names)}

@@ -4,12 +4,16 @@
 fields that do not matter here.
 """
 
+import logging
 import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
 
+log = logging.getLogger(__name__)
+
 BLOCK = 512
 MAX_MEMBER_BYTES = 256 << 20
+MAX_NESTED_BYTES = 1 << 30
 _MAX_HEADER_BYTES = 1 << 20
 END = bytes(2 * BLOCK)
 _BLANK = tarfile.TarInfo("").tobuf(tarfile.PAX_FORMAT)
@@ -43,12 +47,16 @@ def member(name: str, data: bytes) -> bytes:
     return header + data + bytes(-len(data) % BLOCK)
 
 
-def members(chunks: Iterable[bytes]) -> Iterator[tuple[str, int, bytes]]:
-    """The name, offset and content of each regular file in the archive whose bytes `chunks` yields."""
+def members(chunks: Iterable[bytes], nested: bool = False) -> Iterator[tuple[str, int, bytes]]:
+    """The name, offset and content of each regular file in the archive whose bytes `chunks` yields.
+
+    With `nested`, a member that is a tar file itself has the larger limit.
+    """
     source = iter(chunks)
     buffer, base, at = b"", 0, 0  # `buffer[0]` is byte `base` of the archive, and `buffer[at]` starts a header
     long_name: bytes | None = None
     long_size: int | None = None
+    links = 0
     while True:
         if at + BLOCK > len(buffer):
             buffer, base, at = _refill(buffer[at:], source, BLOCK), base + at, 0
@@ -62,12 +70,16 @@ def members(chunks: Iterable[bytes]) -> Iterator[tuple[str, int, bytes]]:
             stated = header[148:156]
             if ((zlib.adler32(header) & 0xFFFF) + 255 - sum(stated) - int(stated.strip(b"\0 "), 8)) % 65521:
                 raise ValueError
-            size = int(header[124:136].strip(b"\0 ") or b"0", 8) if header[124] < 128 else MAX_MEMBER_BYTES + 1
+            size = int(header[124:136].strip(b"\0 ") or b"0", 8) if header[124] < 128 else 1 << 33
             if size < 0:
                 raise ValueError
         except ValueError:
             if header == _ZEROS and long_name is None:
                 _expect_zeros(buffer[at:], source, base + at)
+                if links:
+                    log.warning(
+                        "%d links in an archive are not followed. Make it with tar -h --hard-dereference.", links
+                    )
                 return
             _refuse_other_formats(header, base + at)
             raise BadShard(
@@ -81,8 +93,12 @@ def members(chunks: Iterable[bytes]) -> Iterator[tuple[str, int, bytes]]:
             name, size = long_name or name, size if long_size is None else long_size
         elif kind in _WITHOUT_DATA:
             size = 0
-        if size > MAX_MEMBER_BYTES or (size > _MAX_HEADER_BYTES and kind in (_PAX, _LONG_NAME)):
-            raise past_limit(name.decode("utf-8", "replace"))
+            links += kind in b"12"
+        if size > _MAX_HEADER_BYTES:
+            limit = MAX_NESTED_BYTES if nested and name.endswith(b".tar") else MAX_MEMBER_BYTES
+            limit = _MAX_HEADER_BYTES if kind in (_PAX, _LONG_NAME) else limit
+            if size > limit:
+                raise past_limit(name.decode("utf-8", "replace"), limit)
         length = BLOCK + (size + BLOCK - 1) // BLOCK * BLOCK
         if at + length > len(buffer):
             buffer, base, at = _refill(buffer[at:], source, length), base + at, 0
@@ -103,8 +119,8 @@ def members(chunks: Iterable[bytes]) -> Iterator[tuple[str, int, bytes]]:
         at += length
 
 
-def past_limit(name: str) -> BadShard:
-    return BadShard(f"has a member, {name[:200]!r}, past the limit of {MAX_MEMBER_BYTES >> 20} MiB")
+def past_limit(name: str, limit: int) -> BadShard:
+    return BadShard(f"has a member, {name[:200]!r}, past the limit of {limit >> 20} MiB")
 
 
 def _text(name: bytes) -> str:

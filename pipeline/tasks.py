@@ -60,8 +60,8 @@ def progress(what: str, total: int, unit: str) -> Iterator[Callable[[int], None]
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
 
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), unit)
-        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        columns = Progress.get_default_columns()
+        with Progress(*columns, MofNCompleteColumn(), unit, console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(what, total=total)
             yield lambda amount: bar.advance(task, amount)
         return

@@ -23,7 +23,8 @@ def documents(*values):
 @pytest.mark.parametrize(
     ("label", "values", "expected", "classes"),
     [
-        ("cls", ["3", "-1", "007", "2.0"], [3, 7, 2], 8),
+        ("cls", ["3", "-1", "007", "2.0", "1.2E+01"], [3, 7, 2, 12], 13),
+        ("cls", ["big\xa0e\u0301meu", "big émeu\n", "ant"], [1, 1, 0], 2),
         ("cls", ["dog", "cat"], [1, 0], 2),
         ("npy", [npy(np.int64(4)), npy(np.array([1], np.uint8))], [4, 1], 5),
         ("npy", [npy(np.array([[False, True, True, False]]))], [[1, 2]], 4),
@@ -74,6 +75,7 @@ def test_class_names_as_people_save_them(tmp_path, text):
     [
         ("a\nb\n", r"sample 's1' of .*0\.tar has the label 2, but .*classnames\.txt names 2 classes"),
         ("a\n\nb\nc", r"classnames\.txt, line 2"),
+        ("\na\nb\nc", r"classnames\.txt, line 1"),
         ("", r"classnames\.txt, line 1"),
         ("a\nb\nc".encode("utf-16"), "Save it as UTF-8"),
     ],

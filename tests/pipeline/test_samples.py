@@ -133,6 +133,13 @@ def test_a_cut_shard_is_named_with_a_way_on(tmp_path, length, message):
     assert labels_of(index_of(tmp_path, skip_bad_shards=True)) == [1]
 
 
+def test_links_are_passed_over_with_a_warning(caplog):
+    link = tarfile.TarInfo("other.jpg")
+    link.type, link.linkname = tarfile.LNKTYPE, "s0.jpg"
+    assert walk(link.tobuf() + tar_bytes(plain([1]))) == [("s0", b"s0", 1)]
+    assert "1 links in an archive are not followed" in caplog.text
+
+
 def test_a_hole_of_zeros_is_not_taken_for_the_end():
     data = tar_bytes(plain([1, 2, 3]))
     with pytest.raises(tar.BadShard, match="data after the end-of-archive mark"):
