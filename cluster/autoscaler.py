@@ -12,10 +12,10 @@ _wishes: list[Any] = []
 
 
 def _status() -> Any:
-    import ray
-    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
+    from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-    return GetClusterStatusReply.FromString(ray._private.worker.global_worker.gcs_client.get_cluster_status())
+    return GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status())
 
 
 def is_running() -> bool:
@@ -23,9 +23,7 @@ def is_running() -> bool:
 
     A plain `ray start --head` runs an autoscaler too, which only watches. Only one that launches nodes names them.
     """
-    status = _status()
-    named = any(node.instance_id for node in status.cluster_resource_state.node_states)
-    return named and status.autoscaling_state.autoscaler_state_version > 0
+    return any(node.instance_id for node in _status().cluster_resource_state.node_states)
 
 
 @contextmanager

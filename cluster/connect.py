@@ -14,6 +14,7 @@ from vitrail.cluster.errors import UserError
 PATIENCE_SECONDS = 10
 TOKEN_ADVICE = "Set RAY_AUTH_MODE=token, and put the cluster's token in RAY_AUTH_TOKEN or in ~/.ray/auth_token."
 
+_ELSEWHERE = "`run --address` works on the cluster's own nodes; from anywhere else use `vitrail submit`."
 _FORWARDED = ("AWS_", "HF_", "VITRAIL_")
 # These describe one machine, so a node's own value wins over the driver's.
 _PER_NODE = ("AWS_CONTAINER_", "AWS_WEB_IDENTITY_", "AWS_ROLE_", "HF_HOME", "HF_HUB_CACHE", "VITRAIL_CACHE")
@@ -77,10 +78,8 @@ def _joined(address: str) -> Iterator[None]:
         except AuthenticationError:
             raise UserError(f"The Ray cluster at {head} did not accept the token. {TOKEN_ADVICE}") from None
         except ConnectionError as error:
-            raise UserError(
-                f"Cannot join the Ray cluster at {head}: {str(error.__cause__ or error).splitlines()[0]} "
-                "`run --address` works on the cluster's own nodes; from anywhere else use `vitrail submit`."
-            ) from None
+            reason = str(error.__cause__ or error).partition("\n")[0]
+            raise UserError(f"Cannot join the Ray cluster at {head}: {reason} {_ELSEWHERE}") from None
         yield
     finally:
         ray.shutdown()
@@ -90,7 +89,7 @@ def _find_head(address: str) -> str:
     """The head's host:port, once it has answered. Left to itself, Ray tries a dead address for many minutes."""
     import grpc
     from ray._private.grpc_utils import init_grpc_channel
-    from ray._private.services import canonicalize_bootstrap_address
+    from ray._private.services import canonicalize_bootstrap_address, find_node_ids
 
     try:
         head = str(canonicalize_bootstrap_address(address))
@@ -101,19 +100,21 @@ def _find_head(address: str) -> str:
             f"--address {address}: no Ray cluster answers there. Start one with `ray start --head` (its port is 6379 "
             "by default), or leave --address out to run on this machine."
         ) from None
+    if not find_node_ids():
+        raise UserError(f"--address {address}: no Ray node runs on this machine. {_ELSEWHERE}")
     return head
 
 
 def _worker_setup() -> Callable[[], None]:
     """What each worker runs first. Ray shows and logs a runtime_env's variables, so credentials travel in here."""
-    import vitrail
+    from vitrail.cluster.embedded import import_path
 
     variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
     defaults = {name: variables.pop(name) for name in list(variables) if name.startswith(_PER_NODE)}
-    folders = [os.path.abspath(folder) for folder in (*sys.path, Path(vitrail.__file__).parents[1])]
+    folders = import_path()
 
     def set_up() -> None:  # nested, so that it is pickled whole and needs no import of Vitrail
         os.environ.update(defaults | dict(os.environ) | variables)
-        sys.path.extend(folder for folder in dict.fromkeys(folders) if folder not in sys.path)
+        sys.path.extend(folder for folder in folders if folder not in sys.path)
 
     return set_up

@@ -26,7 +26,7 @@ _SETTINGS = {
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
-_SYSTEM_CONFIG = {
+_SYSTEM_CONFIG: dict[str, Any] = {
     "enable_metrics_collection": False,
     "enable_worker_prestart": False,  # one process for each logical CPU, most of them never used
     "prestart_worker_first_driver": False,
@@ -38,12 +38,18 @@ def logical_cpus(cores: int, wanted: int) -> int:
     return max(cores, min(wanted, max(8, 2 * cores)))
 
 
+def import_path() -> list[str]:
+    """The folders from which workers can import what the driver can."""
+    folders = [*sys.path, str(Path(vitrail.__file__).parents[1])]
+    return list(dict.fromkeys(os.path.abspath(folder) for folder in folders))
+
+
 @contextmanager
 def started(min_cpus: int, log: TextIO) -> Iterator[None]:
     """Start the node and join it. At the end, stop all its processes and append the workers' output to `log`."""
     import ray
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     with ExitStack() as stack:
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
@@ -89,14 +95,13 @@ def _start_node(min_cpus: int) -> Any:
         num_cpus=logical_cpus(int(utils.get_num_cpus(override_docker_cpu_warning=True)), min_cpus),
         node_ip_address="127.0.0.1",
         no_monitor=True,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         include_dashboard=False,
         resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
         _system_config=dict(_SYSTEM_CONFIG),
     )
-    folders = dict.fromkeys(os.path.abspath(folder) for folder in (*sys.path, Path(vitrail.__file__).parents[1]))
     with (
-        _environment({"PYTHONPATH": os.pathsep.join(folders)}),
+        _environment({"PYTHONPATH": os.pathsep.join(import_path())}),
         patch.object(Node, "start_api_server", lambda *_, **__: None),
         # As on a minimal install: the node's agent then loads none of the dashboard's modules, and serves nothing.
         patch.object(utils, "get_dashboard_dependency_error", ImportError),

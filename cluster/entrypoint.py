@@ -9,10 +9,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-STOP_SECONDS = 300  # between SIGTERM and SIGKILL. Ray's default of 3 is too short to save a checkpoint.
+STOP_SECONDS = 360  # between SIGTERM and SIGKILL. Ray's default of 3 is too short to save a checkpoint.
 
 _CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-_HOOK = "worker_process_setup_hook"
+# What the key `worker_process_setup_hook` becomes. The key itself takes effect only once the driver has started.
+_HOOK = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 
 
 def command(module: str) -> str:
@@ -21,11 +22,8 @@ def command(module: str) -> str:
 
 
 def runtime_env(working_dir: str) -> dict[str, Any]:
-    return {
-        "working_dir": working_dir,
-        "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)},
-        _HOOK: f"{__name__}.{name_interpreter.__name__}",
-    }
+    variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), _HOOK: f"{__name__}.{name_interpreter.__name__}"}
+    return {"working_dir": working_dir, "env_vars": variables}
 
 
 def name_interpreter() -> None:
@@ -36,8 +34,7 @@ def name_interpreter() -> None:
 def enter() -> str:
     """In the driver: free the job's one set-up hook for `connect`, and return the submission's ID."""
     config = json.loads(os.environ[_CONFIG])
-    config["runtime_env"].pop(_HOOK, None)
-    config["runtime_env"]["env_vars"].pop("__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR", None)
+    config["runtime_env"]["env_vars"].pop(_HOOK, None)
     os.environ[_CONFIG] = json.dumps(config)
     return str(config["metadata"]["job_submission_id"])
 

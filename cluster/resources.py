@@ -57,7 +57,7 @@ class Node:
         for label, rule in selector.items():
             wanted = rule.removeprefix("!")
             values = wanted[3:-1].split(",") if wanted.startswith("in(") else [wanted]
-            if (self.labels.get(label) in map(str.strip, values)) == rule.startswith("!"):
+            if (self.labels.get(label) in [value.strip() for value in values]) == rule.startswith("!"):
                 return False
         return True
 

@@ -54,8 +54,6 @@ def submit(job: Job, address: str, restart: Sequence[str] = ()) -> tuple[jobs_ap
     order = {"format": 1, "restart": list(restart), "arguments": [storage.redact(word) for word in job.arguments]}
     texts = {"job.yaml": dump_job(dataclasses.replace(job, resolved=resolved)), "submission.json": json.dumps(order)}
     package = submission_code.archive({**code, **submission_code.own_code(), **texts})
-    yours = f", {len(code)} of your Python files" if code else ""
-    log.info("Uploading the job%s and Vitrail (%.0f kB) to %s", yours, len(package) / 1e3, url)
 
     id = f"{job.name}-{secrets.token_hex(3)}"
     submission_status.remember(id, url)

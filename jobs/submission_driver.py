@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,10 +41,11 @@ class Reporter(logging.Handler):
     def on_status(self, summary: dict[str, Any]) -> None:
         if time.time() - self._report.get("noted", 0) > resources.REMINDER_SECONDS + 5:
             self._report["note"] = None
-        self.update(accepted=True, summary=summary)
+        self.update(accepted=summary["status"] != "failed", summary=summary)
 
 
 def run(folder: Path, reporter: Reporter) -> None:
+    from vitrail.jobs.commands.tables import print_results
     from vitrail.jobs.jobfile import load_job
     from vitrail.jobs.runner import run_job
 
@@ -51,7 +53,7 @@ def run(folder: Path, reporter: Reporter) -> None:
     order = storage.read_json(str(folder / "submission.json"), 1)
     job = replace(load_job(folder / "job.yaml"), arguments=tuple(order["arguments"]))
     summary = run_job(job, address=os.environ["RAY_ADDRESS"], restart=order["restart"], on_status=reporter.on_status)
-    reporter.on_status(summary)
+    print_results(summary)
 
 
 def main() -> int:
@@ -64,8 +66,11 @@ def main() -> int:
         run(folder, reporter)
     except (UserError, RunError) as error:
         reporter.update(error=storage.redact(str(error)))
-        print(storage.redact(str(error)), file=sys.stderr)
+        log.error("%s", storage.redact(str(error)))
         return 2 if isinstance(error, UserError) else 1
+    except Exception:
+        log.error("%s", storage.redact(traceback.format_exc().rstrip()))
+        return 1
     return 0
 
 

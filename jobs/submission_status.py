@@ -79,9 +79,10 @@ def raise_failure(api: JobsApi, job: Submission) -> None:
 
 
 def cause(job: Submission, report: Report) -> str:
-    last_line = job.message.strip().rpartition("\n")[2]
+    lines = [line for line in job.message.splitlines() if line.strip() and not line.startswith("Running entrypoint")]
+    last_line = lines[-1] if lines else ""
     ending = "failed" if job.exit_code is None else f"ended with status {job.exit_code}"
-    return str(report.get("error") or f"The driver {ending}; see `vitrail logs {job.id}`. Ray's last line: {last_line}")
+    return str(report.get("error") or f"The driver {ending}; see `vitrail logs {job.id}`. {last_line}")
 
 
 def describe(job: Submission, report: Report, now: float) -> str:
@@ -115,7 +116,10 @@ def _row(name: str, entry: Mapping[str, Any], job: Submission) -> tuple[str, str
     if status == "running" and job.status in ENDED:  # the driver was killed
         status = job.status
     progress = entry.get("progress") or {}
-    step = f"{progress['step']}/{progress['steps']}" if progress else str(entry.get("steps") or "")
+    if progress.get("activity", "training") != "training" and status == "running":
+        return name, progress["activity"], f"batch {progress['step']}/{progress['steps']}", "", "", "", ""
+    step = f"{progress['step']}/{progress['steps']}" if progress else ""
+    step = str(entry.get("steps") or "") if entry["status"] == "finished" else step
     live = progress if status == "running" else {}
     speed, left, wait = (live.get(key) for key in ("images_per_second", "seconds_left", "data_wait"))
     scores = {key: value for key, value in entry["metrics"].items() if key.endswith(("/top1", "shot"))}

@@ -6,7 +6,7 @@ kind: RayJob
 metadata: {name: vitrail-job, namespace: default}
 spec:
   entrypoint: vitrail run /job/job.yaml --address auto resources.wait_minutes=30
-  runtimeEnvYAML: 'env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "300"}'
+  runtimeEnvYAML: 'env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "360"}'
   backoffLimit: 3
   shutdownAfterJobFinishes: true
   rayClusterSpec:

@@ -3,6 +3,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 
 import psutil
@@ -40,6 +41,18 @@ def test_an_address_where_no_ray_answers_is_refused(tmp_path, monkeypatch, liste
         port = silent.getsockname()[1] if listening else free_port()
         with pytest.raises(UserError, match=f"{port}: no Ray"), connect(f"127.0.0.1:{port}", log_file=tmp_path / "log"):
             pass
+
+
+def test_a_machine_outside_the_cluster_is_sent_to_submit(tmp_path, monkeypatch):
+    import grpc
+
+    monkeypatch.setattr("ray._private.services.find_node_ids", set)
+    head = grpc.server(ThreadPoolExecutor(1))
+    address = f"127.0.0.1:{head.add_insecure_port('127.0.0.1:0')}"
+    head.start()
+    with pytest.raises(UserError, match=r"no Ray node runs.*submit"), connect(address, log_file=tmp_path / "log"):
+        pass
+    head.stop(0)
 
 
 DRIVER = """

@@ -21,6 +21,8 @@ from tests.servers import TOOLS, free_port
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "cluster" / "deploy"
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from importing the programs' parsers
+
 
 def program(name):
     return shutil.which(name, path=f"{TOOLS}{os.pathsep}{os.environ['PATH']}") or pytest.skip(f"needs {name}")
@@ -104,6 +106,21 @@ def test_the_dockerfile_copies_all_that_the_package_needs():
     assert [source for source in copied if not (ROOT / source).exists()] == []
     script = "\n".join(["#!/bin/sh", *(line.removeprefix("RUN ") for line in lines if line.startswith("RUN "))])
     subprocess.run([program("shellcheck"), "-"], input=script, text=True, check=True)
+
+
+def test_the_cloud_guides_job_loads_and_its_commands_parse(tmp_path):
+    from vitrail.jobs.jobfile import load_job
+
+    guide = (ROOT / "docs" / "cloud.md").read_text()
+    (tmp_path / "job.yaml").write_text(re.search(r"```yaml\n(.*?)```", guide, re.DOTALL)[1])
+    assert load_job(tmp_path / "job.yaml").relative_keys == ()
+    script = "\n".join(["#!/bin/bash", *re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)])
+    subprocess.run([program("shellcheck"), "--severity=warning", "-"], input=script, text=True, check=True)
+    assert [bool(json.loads(policy)["Statement"]) for policy in re.findall(r"'({.*?}]})'", script, re.DOTALL)] == [
+        True
+    ] * 3
+    for command in re.findall(r"\b(?:vitrail|ray) [a-z][^>)\n]*", re.sub("#.*", "", script)):
+        parsed(shlex.split(command))
 
 
 def test_the_slurm_script_passes_shellcheck_and_its_ray_commands_parse():

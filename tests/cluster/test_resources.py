@@ -128,7 +128,8 @@ def test_rays_autoscaler_is_asked_for_gpus_and_the_wait_is_shown_and_bounded(tmp
 
     with nodes.cluster(start=False) as cluster:
         provider = {
-            "type": "fake_multinode",
+            "type": "external",
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
             "gcs_address": f"127.0.0.1:{cluster.port}",
             "head_node_id": FAKE_HEAD_NODE_ID,
         }
@@ -146,13 +147,16 @@ def test_rays_autoscaler_is_asked_for_gpus_and_the_wait_is_shown_and_bounded(tmp
                     "max_workers": 2,
                 },
             },
-            "auth": {},
+            "file_mounts": {},
+            "idle_timeout_minutes": 5,
+            **{f"{kind}_commands": [] for kind in ("initialization", "setup", "head_setup", "worker_setup")},
+            **{key: [] for key in ("head_start_ray_commands", "worker_start_ray_commands", "cluster_synced_files")},
         }
         (tmp_path / "config.json").write_text(json.dumps(config))
         env = dict.fromkeys(["RAY_FAKE_CLUSTER", "RAY_enable_autoscaler_v2", "AUTOSCALER_UPDATE_INTERVAL_S"], "1")
         env |= dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], FAKE_HEAD_NODE_ID)
         head = cluster.add_node(options=[f"--autoscaling-config={tmp_path / 'config.json'}"], env=env)
-        done = head.run([sys.executable, "-c", DRIVER, cluster.address, tmp_path / "ray.log"], timeout=120)
+        done = head.run([sys.executable, "-u", "-c", DRIVER, cluster.address, tmp_path / "ray.log"], timeout=120)
     assert done.returncode == 0, done.stderr
     too_many, impatient, *granted = done.stdout.splitlines()
     assert "needs 9 workers" in too_many and "autoscaler's node types and limits" in too_many

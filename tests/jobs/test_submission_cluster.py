@@ -149,16 +149,20 @@ def test_a_job_trains_on_both_nodes_is_stopped_and_resumes(cluster, laptop):
 
 
 def cause(done):
-    lines = [line for line in done.stderr.splitlines() if "Uploading" not in line]
+    lines = done.stderr.splitlines()
     assert len(lines) == 1, done.stderr
     return lines[0]
 
 
-def test_a_wrong_address_token_or_id(cluster, laptop):
+def test_a_wrong_address_token_or_id(cluster, laptop, tmp_path):
     for address in (f"http://127.0.0.1:{free_port()}", cluster.address, cluster.mlflow):
         assert "Check --address" in cause(laptop("submit", "job.yaml", "--address", address, expect=2))
     refusal = cause(laptop("submit", "job.yaml", "--address", cluster.url, expect=2, RAY_AUTH_TOKEN="hunter2"))
     assert "refused the token in RAY_AUTH_TOKEN" in refusal and "hunter2" not in refusal
+    refusal = laptop(
+        "run", "job.yaml", f"output={tmp_path}", "--address", cluster.address, expect=2, RAY_AUTH_TOKEN="x"
+    )
+    assert "did not accept the token" in refusal.stderr
     assert "has no job nothing" in cause(laptop("status", "nothing", "--address", cluster.url, expect=2))
 
 
