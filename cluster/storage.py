@@ -35,7 +35,9 @@ def is_remote(location: str) -> bool:
 def resolve(location: str, base: str | Path = ".") -> str:
     """An absolute location. `~` is the home folder, and a relative path starts at `base`."""
     if location.startswith("pipe:"):
-        raise UserError(f"{redact(location)}: pipe: URLs run a shell, so they are not read. Give a path or an s3:// URL.")
+        raise UserError(
+            f"{redact(location)}: pipe: URLs run a shell, so they are not read. Give a path or an s3:// URL."
+        )
     location = location.removeprefix("file://")
     if is_remote(location):
         return location.rstrip("/")
@@ -203,9 +205,11 @@ def create(location: str, data: bytes) -> None:
         fs, path = filesystem(location)
         try:
             retry(location, lambda: fs.pipe_file(path, data, mode="create"))
-        except FileExistsError:
-            if read(location) != data:  # else an earlier try of ours arrived, and its answer was lost
+        except OSError as error:  # stores word their refusal differently, so go by what is there
+            if not exists(location):
                 raise
+            if read(location) != data:  # else an earlier try of ours arrived, and its answer was lost
+                raise FileExistsError(errno.EEXIST, "File exists", location) from error
     else:
         with _draft(location) as draft:
             draft.write_bytes(data)

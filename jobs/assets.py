@@ -38,7 +38,10 @@ class Assets:
             index = self._index(source)
         except UserError as error:
             raise UserError(f"datasets.{name}: {error}") from None
-        return Dataset(name, index, given.slice, given.read_run)
+        start, end = given.slice
+        if given.limit:
+            end = min(end, (round(start * index.samples) + given.limit) / index.samples)
+        return Dataset(name, index, (start, end), given.read_run)
 
     def _open_index(self, source: Source) -> Index:
         return open_index(source, write_under=storage.join(self._job.output, "indexes"), start_ray=self._start_ray)

@@ -106,6 +106,7 @@ class Dataset(Section):
     labels: str | None = None
     skip_bad_shards: bool = False
     slice: tuple[Fraction, Fraction] = (0, 1)
+    limit: Count | None = None
     read_run: Count | None = None
 
     @model_validator(mode="after")

@@ -1,0 +1,23 @@
+# The compute study in miniature: three families of about one cost, each at three budgets.
+name: compute
+workers: 2
+
+datasets:
+  train: data/fashion/train
+  test: data/fashion/test
+
+stages:
+  pretrain:
+    kind: pretrain
+    train: train
+    eval: [test]
+    resolution: 28
+    batch_size: 128
+    optimizer: {lr: 2e-3}
+    augment: {crop: none}
+    sweep:
+      model:
+        - {name: ViT-Ti/7, width: 64, depth: 4, heads: 4, mlp: 256}
+        - {name: R26x1, stages: [1, 1], stem_width: 32}
+        - {name: R26+ViT-Ti/4, stages: [1], stem_width: 16, width: 48, depth: 2, heads: 4, mlp: 192}
+      steps: [100, 300, 900]
