@@ -19,6 +19,7 @@ from vitrail.cluster.errors import UserError
 MAX_EXPANSION = 2_000_000
 MAX_BRACES = 16
 _DIGITS = re.compile(r"[0-9]+")
+_ZEROED = bytes.maketrans(b"123456789", b"000000000")
 _RANGE = re.compile(r"(-?\d{1,30})\.\.(-?\d{1,30})(?:\.\.-?(\d{1,30}))?")
 
 
@@ -38,9 +39,17 @@ def resolve_patterns(patterns: Iterable[str], base: str | Path = ".") -> tuple[s
     return tuple(storage.resolve(part, base) for pattern in patterns for part in re.split(r"::(?![^/]*\])", pattern))
 
 
-def numeric_order(name: str) -> tuple[str, str]:
-    """A sort key that puts 2.tar before 10.tar."""
-    return _DIGITS.sub(lambda digits: digits[0].zfill(20), name), name
+def shape(name: str) -> bytes:
+    """A name with each digit as 0. A folder of many shards has few shapes."""
+    return name.encode("utf-8", "replace").translate(_ZEROED)
+
+
+def numeric_order(names: Iterable[str]) -> list[str]:
+    """Sorted so that 2.tar comes before 10.tar."""
+    ordered = sorted(names)
+    if len(set(map(shape, ordered))) > 1:  # else the numbers are padded alike
+        ordered.sort(key=lambda name: _DIGITS.sub(lambda digits: digits[0].zfill(20), name))
+    return ordered
 
 
 def is_litter(name: str) -> bool:
@@ -95,7 +104,7 @@ def list_folder(url: str) -> Folder:
                         found.folders.append(entry.name)
     except (FileNotFoundError, NotADirectoryError):
         pass
-    found.folders.sort(key=numeric_order)
+    found.folders[:] = numeric_order(found.folders)
     return found
 
 
@@ -155,8 +164,8 @@ def glob(pattern: str) -> list[File]:
     """The files that match, in numeric order. A folder that is really named `a[1]` is taken as it is written."""
     parts = pattern.split("/")
     first = next(i for i, part in enumerate(parts) if is_glob(part))
-    found = set(_matches("/".join(parts[:first]), parts[first:]))
-    return sorted(found, key=lambda file: numeric_order(file.url))
+    found = {file.url: file for file in _matches("/".join(parts[:first]), parts[first:])}
+    return [found[url] for url in numeric_order(found)]
 
 
 def _matches(folder: str, parts: list[str]) -> Iterator[File]:

@@ -113,9 +113,13 @@ def _fresh_index(folder: str, wanted: Wanted) -> Index | None:
     except DamagedIndex as error:
         log.warning("%s It is not used.", str(error).partition(" Delete")[0])
         return None
-    indexed = list(map(freshness.Indexed, table["size"], table["stamp"], table["content"], table["probe"]))
-    if not all(freshness.unchanged(wanted.listing.shards, indexed)):
+    now = wanted.listing.shards
+    if [shard.size for shard in now] != table["size"]:
         return None
+    if [shard.stamp for shard in now] != table["stamp"]:
+        indexed = list(map(freshness.Indexed, table["size"], table["stamp"], table["content"], table["probe"]))
+        if not all(freshness.unchanged(now, indexed)):
+            return None
     _report(wanted, table["problem"], changed=[])
     return index
 

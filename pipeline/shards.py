@@ -5,6 +5,7 @@ import logging
 import posixpath
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
@@ -67,7 +68,12 @@ def locate(home: str, name: str) -> str:
 
 def split_of(name: str) -> str | None:
     """The split that a file's or folder's name speaks of."""
-    words = _SPLIT.findall(name.lower())
+    return _split_of_shape(files.shape(name))
+
+
+@lru_cache(maxsize=256)
+def _split_of_shape(shape: bytes) -> str | None:
+    words = _SPLIT.findall(shape.decode().lower())
     return words[-1] if words else None
 
 
@@ -164,7 +170,7 @@ def splits_in(folder: str) -> list[str]:
 
 def _splits(folder: str, listed: files.Folder) -> dict[str, list[str] | None]:
     """Each split's file names, or None for a split that is a subfolder. An undivided folder has the one split ""."""
-    names = sorted((name for name in listed.files if name.lower().endswith(".tar")), key=files.numeric_order)
+    names = files.numeric_order(name for name in listed.files if name.lower().endswith(".tar"))
     if not names:
         return {
             name: None
@@ -182,7 +188,7 @@ def _splits(folder: str, listed: files.Folder) -> dict[str, list[str] | None]:
             raise UserError(f"{folder}/nshards.txt should hold the number of shards, and holds {text[:40]!r}.")
         numbers = {int(name.removesuffix(".tar")) for name in names}
         absent = [f"{number}.tar" for number in range(int(text)) if number not in numbers]
-        return {"": sorted(names + absent, key=files.numeric_order)}
+        return {"": files.numeric_order(names + absent)}
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(split_of(name) or "", []).append(name)
