@@ -39,6 +39,12 @@ class _Config(BackendConfig):
         return _Backend
 
 
+class _Trainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """Each worker builds its own Ray Dataset, so the two processes that share out `datasets=` need not start."""
+        return [each for each in super()._create_default_callbacks() if type(each).__name__ != "DatasetsCallback"]
+
+
 def _serve(config: dict[str, Any]) -> None:
     from vitrail.jobs.worker import serve
 
@@ -54,6 +60,7 @@ class WorkerGroup:
         self._error: BaseException | None = None
         os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(PLACEMENT_SECONDS))
         os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+        os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # the crew watches for drain notices
         self._thread = threading.Thread(target=self._fit, args=(staffing,), name="ray-train", daemon=True)
         self._thread.start()
 
@@ -97,7 +104,7 @@ class WorkerGroup:
     def _fit(self, staffing: Staffing) -> None:
         try:
             with tempfile.TemporaryDirectory(prefix="vitrail-train-") as scratch:
-                DataParallelTrainer(
+                _Trainer(
                     _serve,
                     train_loop_config={"desk": self._desk, "staffing": staffing},
                     backend_config=_Config(),

@@ -10,18 +10,18 @@ import typer
 
 import vitrail
 from vitrail.cluster.errors import RunError, UserError
-from vitrail.jobs.commands import data, job, remote, tracking, weights
+from vitrail.jobs.commands import data, job, recipes, remote, report, tracking, weights
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (
-    *(job.demo, job.plan, job.run, job.peek),
+    *(job.demo, recipes.recipes, job.plan, job.run, job.peek),
     *(data.pack, data.index, data.inspect),
     *(remote.submit, remote.status, remote.logs, remote.stop),
     *(weights.predict, weights.export),
-    *(tracking.ui, tracking.sync),
+    *(report.report, tracking.ui, tracking.sync),
 ):
-    app.command()(command)
+    app.command(short_help=(command.__doc__ or "").partition(". ")[0].rstrip(".") + ".")(command)
 
 
 def _print_version(wanted: bool) -> None:
