@@ -89,7 +89,7 @@ def _read(read: _Read) -> bytes:
     try:
         return storage.read_ranges([(read.shard, read.start, read.end)])[0]
     except FileNotFoundError:
-        raise _changed(read.shard, "it is gone") from None
+        raise _changed(read.shard, "it is gone, or this node cannot see it") from None
     except UserError:
         raise
     except Exception as error:  # each storage client has its own kinds
