@@ -44,7 +44,8 @@ def serve(desk: Any, staffing: Staffing) -> None:
         cores = min(int(node["Resources"].get("CPU", 1)), os.cpu_count() or 1)
         share = max(1, cores // (context.get_local_world_size() * staffing.groups))
         torch.set_num_threads(staffing.threads or (1 if staffing.gpu else share))
-        options = StreamOptions(staffing.buffer_mb, staffing.readers or max(2, share), staffing.decode_nodes)
+        readers = staffing.readers or share + 1  # a reader idles for a moment between its tasks
+        options = StreamOptions(staffing.buffer_mb, readers, staffing.decode_nodes)
         if staffing.readers:  # asked for by name, so they read even a stream too small to be worth them
             options = dataclasses.replace(options, in_process_seconds=0)
         post = Post(team, functools.partial(stream, options=options), _DeskLine(desk, team.leads))

@@ -65,11 +65,14 @@ def place(
     if trainable != "all":
         network.requires_grad_(False).get_submodule("head").requires_grad_(trainable == "head")
     blocks = list(getattr(network, "blocks", ()))
+    compiles = team.device.type == "cuda" if execution.compile is None else execution.compile
+    if compiles:
+        _reset_compiler()
     for block in blocks:
         if execution.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        if team.device.type == "cuda" if execution.compile is None else execution.compile:
-            _compile(block)
+        if compiles:
+            block.compile()  # blocks of one shape share their compiled code, so depth costs no time
     if execution.parallel != "ddp":
         _shard(network, blocks, execution.parallel, team)
     if next(network.parameters()).is_meta:
@@ -94,13 +97,13 @@ def whole(tensor: Any) -> Tensor:
     return gathered
 
 
-def _compile(block: nn.Module) -> None:
-    """Blocks of one shape share their compiled code, so depth costs no time."""
+def _reset_compiler() -> None:
+    """Forget the last stage's shapes, or the compiler would take this one's to vary and make slower, general code."""
     import torch._dynamo
 
+    torch.compiler.reset()
     # A ResNet has eight shapes of block, each compiled for training and for evaluation, at more than one batch size.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    block.compile()
 
 
 def _shard(network: nn.Module, blocks: list[nn.Module], parallel: str, team: Team) -> None:

@@ -32,7 +32,7 @@ def test_a_job_example_loads(block, tmp_path):
         named = (
             each for stage in given["stages"].values() for key in ("train", "eval") for each in listed(stage.get(key))
         )
-        given["datasets"] = {name: "data" for name in named} | given.get("datasets", {})
+        given["datasets"] = dict.fromkeys(named, "data") | given.get("datasets", {})
         block = yaml.safe_dump(given, sort_keys=False)
     (tmp_path / "job.yaml").write_text(block)
     assert load_job(tmp_path / "job.yaml").stages

@@ -1,6 +1,7 @@
 """The loop gives one result however its work is laid out. Real processes, joined by gloo."""
 
 import dataclasses
+import itertools
 import shutil
 
 import pytest
@@ -47,12 +48,24 @@ def unbroken(cifar, tmp_path_factory):
     return task
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3, 4])
-def test_every_strategy_gives_one_curve(unbroken, tmp_path, workers):
+EVERY_LAYOUT = list(itertools.product(["ddp", "fsdp", "hsdp"], [None, 5]))
+
+
+@pytest.mark.parametrize(
+    ("workers", "choices"),
+    [
+        (2, [("fsdp", 7)]),
+        (3, [("ddp", 5)]),
+        (4, [("hsdp", 5)]),
+        *(pytest.param(workers, EVERY_LAYOUT, marks=pytest.mark.chaos) for workers in (1, 2, 3, 4)),
+    ],
+)
+def test_every_strategy_gives_one_curve(unbroken, tmp_path, workers, choices):
     layouts = [
-        laid_out(unbroken, tmp_path / f"{parallel}-{micro}", parallel=parallel, **micro_settings)
-        for parallel in ("ddp", "fsdp", "hsdp")
-        for micro, micro_settings in enumerate([{}, {"micro_batch_size": 5, "activation_checkpointing": True}])
+        laid_out(
+            unbroken, tmp_path / str(i), parallel=parallel, micro_batch_size=micro, activation_checkpointing=bool(micro)
+        )
+        for i, (parallel, micro) in enumerate(choices)
     ]
     local.together(workers, run_all, layouts)
     expected = curve(unbroken.folder)
