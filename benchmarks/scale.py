@@ -68,9 +68,13 @@ def synthetic_index(folder: Path, samples: int) -> Index:
     return Index(location, str(folder))
 
 
-def addresses(dataset: Dataset, steps: range) -> int:
+def feed_of(pickled: Path, kept: tuple[float, float] = (0, 1)) -> TrainFeed:
+    return TrainFeed((Dataset("all", pickle.loads(pickled.read_bytes()), kept),), (1,), BATCH, 0, 224, "inception")
+
+
+def addresses(feed: TrainFeed, steps: range) -> int:
     """All that a reader looks up for these steps."""
-    feed = TrainFeed((dataset,), (1,), BATCH, 0, 224, "inception")
+    [dataset] = feed.datasets
     ids = feed.picks(steps, range(BATCH))[1].ravel()
     dataset.index.shard_url(int(dataset.index.locate(ids).shard[0]))
     return len(dataset.labels(ids))
@@ -81,13 +85,15 @@ def as_worker(pickled: Path) -> dict[str, float]:
     figures = {}
     for name, kept in (("first", (0, 1)), ("slice", (0.1, 0.2))):
         start = time.perf_counter()
-        addresses(Dataset("all", pickle.loads(pickled.read_bytes()), kept), range(512_345, 512_346))
+        addresses(feed_of(pickled, kept), range(512_345, 512_346))
         figures[name] = time.perf_counter() - start
-    index = pickle.loads(pickled.read_bytes())
-    # One step from each of many runs is the worst case: no two addresses are neighbours.
-    start = time.process_time()
-    count = sum(addresses(Dataset("all", index), range(step, step + 1)) for step in range(1, 500_000, 2_000))
-    figures["rate"] = count / (time.process_time() - start)
+    feed = feed_of(pickled)
+    index = feed.datasets[0].index
+    # Readers ask for whole runs. Single steps are the worst case: no two addresses are neighbours.
+    for name, length, apart in (("runs", feed.read_runs[0], 20_000), ("steps", 1, 2_000)):
+        start = time.process_time()
+        count = sum(addresses(feed, range(step, step + length)) for step in range(1, 500_000, apart))
+        figures[name] = count / (time.process_time() - start)
     start = time.perf_counter()
     chosen = support_sets(Dataset("all", index), shots=10, repeats=3, seed=0)
     figures["support"] = time.perf_counter() - start
@@ -113,7 +119,8 @@ def measure(samples: int) -> list[Row]:
         Row(f"{size}: worker's heap", "the limit", worker.heap_mb, 1000, "MB", 1, False),
         Row(f"{size}: first addresses, step 512,345", "the limit", figures["first"], 2, "s", 1, False),
         Row(f"{size}: the same in a slice", "the limit", figures["slice"], 2, "s", 1, False),
-        Row(f"{size}: addresses on one core", "the floor", figures["rate"], 500_000, "a second", 1),
+        Row(f"{size}: addresses on one core, whole runs", "the floor", figures["runs"], 500_000, "a second", 1),
+        Row(f"{size}: addresses on one core, single steps", "the floor", figures["steps"], 500_000, "a second", 1),
         Row(f"{size}: hot index", "the limit", hot / samples, 32, "bytes a sample", 1, False),
         Row(f"{size}: three 10-shot support sets", "a minute", figures["support"], 60, "s", None, False),
     ]

@@ -1,6 +1,7 @@
 """Reading an index: where each sample's image lies, and its labels. docs/index-format.md describes the files."""
 
 import hashlib
+import itertools
 import json
 import mmap
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
@@ -18,6 +19,7 @@ from vitrail.pipeline.draws import scramble
 FORMAT = 1
 RECORD = np.dtype([("offset", "<u8"), ("length", "<u4"), ("checksum", "<u4"), ("label", "<i4"), ("seal", "<u4")])
 KEYS_A_GROUP = 8192
+_OPAQUE = np.dtype((np.void, RECORD.itemsize))
 _SORTED_BELOW = 0.9  # of `mixing`
 _ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x27D4EB2F165667C5], np.uint64)
 
@@ -171,9 +173,7 @@ class Index:
         columns = np.arange(self.manifest["most_labels"] + 2)
         rows = np.empty((len(wanted), len(columns)), np.int32)
         for part, places in self._by_part(wanted):
-            rows[places] = (
-                self._map(f"labels-{part:05}.bin").view("<i4").take(first[places, None] + columns, mode="clip")
-            )
+            rows[places] = self._map(f"labels-{part:05}.bin", "<i4").take(first[places, None] + columns, mode="clip")
         labels = np.where(columns[:-2] < rows[:, 1:2], rows[:, 2:], np.int32(-1))
         self._expect(rows[:, 0] == label_seals(labels, wanted, self.manifest["salt"]), wanted)
         return labels
@@ -221,21 +221,17 @@ class Index:
 
     def _by_part(self, ids: NDArray[np.int64]) -> list[tuple[int, NDArray[np.intp]]]:
         parts = ids // self.manifest["part_samples"]
-        if not len(ids):
-            return []
-        if parts.min() == parts.max():
-            return [(int(parts[0]), np.arange(len(ids)))]
-        order = np.argsort(parts.astype(np.uint16) if parts.max() < 1 << 16 else parts, kind="stable")  # a radix sort
-        return [
-            (int(parts[places[0]]), places) for places in np.split(order, np.flatnonzero(np.diff(parts[order])) + 1)
-        ]
+        counts = np.bincount(parts).tolist()
+        order = np.argsort(parts.astype(np.uint16) if len(counts) <= 1 << 16 else parts, kind="stable")  # a radix sort
+        spans = zip(counts, itertools.accumulate(counts), strict=True)
+        return [(part, order[end - count : end]) for part, (count, end) in enumerate(spans) if count]
 
     def _records(self, ids: NDArray[np.int64]) -> NDArray[np.void]:
-        words = np.empty((len(ids), 3), np.uint64)  # plain words are gathered much faster than structured records
+        # Opaque items are copied much faster than structured records.
+        found, within = np.empty(len(ids), _OPAQUE), ids % self.manifest["part_samples"]
         for part, places in self._by_part(ids):
-            stored = self._map(f"records-{part:05}.bin").view(np.uint64).reshape(-1, 3)
-            words[places] = stored.take(ids[places] - part * self.manifest["part_samples"], axis=0)
-        records = words.reshape(-1).view(RECORD)
+            found[places] = self._map(f"records-{part:05}.bin", _OPAQUE).take(within[places])
+        records = found.view(RECORD)
         self._expect(records["seal"] == seals(records, ids, self.manifest["salt"]), ids)
         return records
 
@@ -243,14 +239,14 @@ class Index:
         if not sound.all():
             raise self._damaged(f"the entry of sample {ids[~sound][0]} does not match its checksum")
 
-    def _map(self, name: str) -> NDArray[np.uint8]:
+    def _map(self, name: str, dtype: DTypeLike) -> NDArray[Any]:
         if name not in self._maps:
             try:
                 path = storage.local_copy(self._url(name), self.manifest["check"])
                 if path.stat().st_size != self.manifest["files"][name]:
                     raise self._damaged(f"{name} is cut")
                 with path.open("rb") as file:
-                    self._maps[name] = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+                    self._maps[name] = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
             except FileNotFoundError:
                 raise self._damaged(f"{name} is missing") from None
         return self._maps[name]

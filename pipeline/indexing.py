@@ -17,7 +17,7 @@ from vitrail.pipeline.index import FORMAT, DamagedIndex, Index
 from vitrail.pipeline.labels import read_class_names
 from vitrail.pipeline.samples import Fields
 from vitrail.pipeline.shards import Listing, Source
-from vitrail.pipeline.tasks import StartRay, progress, run_tasks
+from vitrail.pipeline.tasks import StartRay, counted, progress, run_tasks
 
 if TYPE_CHECKING:
     from vitrail.pipeline.scans import Scan
@@ -158,8 +158,9 @@ def _build(wanted: Wanted, places: list[str], start_ray: StartRay | None) -> Ind
     found, changed = _reusable_scans(wanted, places)
     unread = [(name, shard) for name, shard in zip(wanted.names, listing.shards, strict=True) if name not in found]
     if unread:
-        known = f" ({len(found):,} more were read before)" if found else ""
-        log.info("Indexing %s shards of %s%s", f"{len(unread):,}", source, known)
+        if found or sum(shard.size for _, shard in unread) > TASK_BYTES:  # else it is over at once
+            known = f" ({len(found):,} read before)" if found else ""
+            log.info("Indexing %s of %s%s", counted(len(unread), "shard"), source, known)
         found |= _read(wanted, unread, f"{places[-1]}/{wanted.scans_name}", start_ray)
     scans = [found[name] for name in wanted.names]
     _report(wanted, [scan.problem for scan in scans], changed)

@@ -54,7 +54,9 @@ def _source(
 
 
 def _counts(index: "Index") -> str:
-    return f"{index.samples:,} samples, {index.classes:,} classes, {index.shard_count:,} shards"
+    from vitrail.pipeline.tasks import counted
+
+    return ", ".join(map(counted, (index.samples, index.classes, index.shard_count), ("sample", "class", "shard")))
 
 
 def pack(
