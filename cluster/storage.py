@@ -88,12 +88,24 @@ def retry(location: str, action: Callable[[], T]) -> T:
     """Call `action`; for a remote location, again with back-off while it fails in a way that may pass."""
     if not is_remote(location):
         return action()
-    return tenacity.Retrying(
+    retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_is_transient),
         wait=tenacity.wait_random_exponential(multiplier=0.1, max=5),
         stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_after_delay(120),
         reraise=True,
-    )(action)
+    )
+    try:
+        return retrying(action)
+    except PermissionError as error:
+        raise PermissionError(errno.EACCES, str(error), redact(location)) from error
+    except (OSError, UserError):
+        raise
+    except Exception as error:  # the client has kinds of its own, and callers should need to know only a disk's
+        if type(error).__name__ == "NoCredentialsError":
+            raise UserError(
+                f"{location}: there are no AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+            ) from None
+        raise OSError(errno.EIO, redact(f"{type(error).__name__}: {error}"), redact(location)) from error
 
 
 def exists(location: str) -> bool:

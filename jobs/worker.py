@@ -83,6 +83,8 @@ def explain(error: BaseException, rank: int, task: Task | None) -> Exception:
         )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return RunError(f"The disk is full: {message}. Free some space, and run the same command to resume.")
+    if isinstance(error, OSError) and error.filename:
+        return RunError(f"Worker {rank}: {message}. Mend the cause, and run the same command to resume.")
     from_ray = isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError)
     from_peer = isinstance(error, RuntimeError) and re.search(r"gloo|NCCL|ECC error|Connection (closed|reset)", message)
     if from_ray or from_peer or isinstance(error, dist.DistError):

@@ -57,6 +57,8 @@ def main() -> None:
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             _exit(1, f"error: The disk is full: {error}. Free some space, and run the same command again.")
+        if isinstance(error, OSError) and error.filename:
+            _exit(2 if isinstance(error, PermissionError) else 1, f"error: {error.filename}: {error.strerror}")
         _exit(1, traceback.format_exc().rstrip())
 
 

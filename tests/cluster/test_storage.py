@@ -56,3 +56,15 @@ def test_a_newer_or_damaged_format_is_named(tmp_path):
 def test_secrets_are_taken_out_of_urls():
     text = "see https://me:p@ss@host:5000/x?token=abc and postgresql://me:pw@db/name or s3://bucket/shard-?.tar"
     assert storage.redact(text) == "see https://host:5000/x and postgresql://db/name or s3://bucket/shard-?.tar"
+
+
+@pytest.mark.parametrize(
+    ("variables", "status", "cause"),
+    [({"AWS_SECRET_ACCESS_KEY": "wrong"}, 2, "signature"), ({"AWS_ACCESS_KEY_ID": ""}, 2, "no AWS credentials")],
+)
+def test_wrong_or_missing_credentials_give_one_line(bucket, tmp_path, variables, status, cause):
+    from tests.jobs.driver import vitrail
+
+    result = vitrail("inspect", f"{bucket}/train", HOME=str(tmp_path), **variables)
+    assert result.returncode == status and len(result.stderr.splitlines()) == 1, result.stderr
+    assert cause in result.stderr and bucket in result.stderr
