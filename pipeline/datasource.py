@@ -26,7 +26,7 @@ class TileSource(Datasource):
     """One read task and one block for each tile. Reads are deterministic, so Ray may run them again."""
 
     def __init__(self, feed: Feed, tiles: list[Tile]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._feed, self._tiles = ray.put(pickle.dumps(feed)), tiles
 
     def estimate_inmemory_data_size(self) -> None:
