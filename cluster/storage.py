@@ -97,13 +97,15 @@ def retry(location: str, action: Callable[[], T]) -> T:
     try:
         return retrying(action)
     except PermissionError as error:
-        raise PermissionError(errno.EACCES, str(error), redact(location)) from error
+        raise PermissionError(
+            errno.EACCES, f"{error} (check the AWS credentials and their rights)", redact(location)
+        ) from error
     except (OSError, UserError):
         raise
     except Exception as error:  # the client has kinds of its own, and callers should need to know only a disk's
         if type(error).__name__ == "NoCredentialsError":
             raise UserError(
-                f"{location}: there are no AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+                f"{location}: no AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
             ) from None
         raise OSError(errno.EIO, redact(f"{type(error).__name__}: {error}"), redact(location)) from error
 

@@ -60,7 +60,10 @@ def test_secrets_are_taken_out_of_urls():
 
 @pytest.mark.parametrize(
     ("variables", "status", "cause"),
-    [({"AWS_SECRET_ACCESS_KEY": "wrong"}, 2, "signature"), ({"AWS_ACCESS_KEY_ID": ""}, 2, "no AWS credentials")],
+    [
+        ({"AWS_SECRET_ACCESS_KEY": "wrong"}, 2, "check the AWS credentials"),
+        ({"AWS_ACCESS_KEY_ID": ""}, 2, "no AWS credentials"),
+    ],
 )
 def test_wrong_or_missing_credentials_give_one_line(bucket, tmp_path, variables, status, cause):
     from tests.jobs.driver import vitrail
