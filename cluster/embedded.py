@@ -30,6 +30,7 @@ _SYSTEM_CONFIG: dict[str, Any] = {
     "enable_metrics_collection": False,
     "enable_worker_prestart": False,  # one process for each logical CPU, most of them never used
     "prestart_worker_first_driver": False,
+    "worker_niceness": 0,  # at Ray's 15, anything else on the machine starves the training
 }
 
 

@@ -48,6 +48,7 @@ SYSTEM_CONFIG = {
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
     "enable_metrics_collection": False,
+    "worker_niceness": 0,
 }
 
 
@@ -98,7 +99,7 @@ class Node:
         # With this file in its home, Ray does not ask the clouds' metadata addresses where it is.
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
         self.variables = {
-            MARK: secrets.token_hex(8),
+            MARK: cluster.mark + secrets.token_hex(8),
             "HOME": str(self.folder),
             "RAY_TMPDIR": str(self.folder),
             "VITRAIL_CACHE": str(self.folder / "cache"),
@@ -148,29 +149,37 @@ class Node:
         assert self.starting.wait(300) == 0, self.log.read_text()
 
     def processes(self):
-        """The live processes that this node started."""
-        found = {}
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get(MARK) == self.variables[MARK]:
-                    # Ray's workers write their titles over their environment, so they are found through the raylet.
-                    found |= {member.pid: member for member in (process, *process.children(recursive=True))}
-        return list(found.values())
+        return marked(self.variables[MARK])
 
     def kill(self):
         """SIGKILL all of this node's processes, as a power cut would."""
-        frozen = set()
-        while fresh := set(self.processes()) - frozen:  # frozen first, so that none starts another or says goodbye
-            for process in fresh:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.suspend()
-            frozen |= fresh
-        for process in frozen:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        kill_marked(self.variables[MARK])
         for child in self.children:
             child.wait()
-        wait_for(lambda: not any(map(is_alive, frozen)), "the node's processes to end")
+
+
+def marked(mark):
+    """The live processes of a node, or of a whole cluster, whose mark begins those of its nodes."""
+    found = set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(MARK, "").startswith(mark):
+                # Ray's workers write their titles over their environment, so they are found through the raylet.
+                found |= {process, *process.children(recursive=True)}
+    return found
+
+
+def kill_marked(mark):
+    frozen = set()
+    while fresh := marked(mark) - frozen:  # frozen first, so that none starts another or says goodbye
+        for process in fresh:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+        frozen |= fresh
+    for process in frozen:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    wait_for(lambda: not any(map(is_alive, frozen)), "the node's processes to end")
 
 
 def is_alive(process):
@@ -181,7 +190,11 @@ def is_alive(process):
 
 class Cluster:
     def __init__(self, stack, isolated, dashboard, system_config):
-        self.stack, self.head = stack, None
+        self.stack, self.head, self.mark = stack, None, secrets.token_hex(8)
+        # Ray's daemons would outlive a test run that is killed.
+        script = f"import sys; sys.stdin.read(); from tests.nodes import kill_marked; kill_marked('{self.mark}')"
+        options = {"stdin": subprocess.PIPE, "cwd": Path(__file__).parents[1], "start_new_session": True}
+        stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", script], **options)).kill)
         # Short, since a socket's path has 107 bytes.
         self.folder = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="", dir="/tmp", ignore_cleanup_errors=True)

@@ -15,9 +15,11 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 export RAY_TMPDIR=/tmp/ray-$SLURM_JOB_ID
 port=${RAY_PORT:-6379}
-address=$SLURMD_NODENAME:$port  # Slurm runs this script on the first node, and ends what it leaves running
+head=$(python -c 'import socket, sys; print(socket.gethostbyname(sys.argv[1]))' "$SLURMD_NODENAME")
+address=$head:$port
 
-ray start --head --port="$port" --include-dashboard=false
+# Slurm runs this script on the first node, and ends what it leaves running.
+ray start --head --node-ip-address="$head" --port="$port" --include-dashboard=false
 if ((SLURM_JOB_NUM_NODES > 1)); then
     others=$((SLURM_JOB_NUM_NODES - 1))
     srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --cpu-bind=none \

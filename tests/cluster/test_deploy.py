@@ -152,7 +152,7 @@ def test_the_slurm_script_runs_a_job_on_two_nodes(tmp_path):
         cluster.stack.callback(shutil.rmtree, f"/tmp/ray-{allocation}", ignore_errors=True)
         env = {"SLURM_JOB_ID": allocation, "SLURM_JOB_NUM_NODES": "2", "SLURMD_NODENAME": first.ip}
         env |= {"PATH": os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])}
-        env |= {"RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": 1, "GPU": 0})}
+        env |= {"RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": 1, "GPU": 0}), "RAY_worker_niceness": "0"}
         with (tmp_path / "slurm.out").open("w") as output:
             status = first.popen([DEPLOY / "slurm.sh", job, "seed=1"], env=env, stdout=output, stderr=output).wait(300)
     assert status == 0, (tmp_path / "slurm.out").read_text()
