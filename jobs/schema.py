@@ -197,6 +197,7 @@ class TrainStage(Stage):
     batch_size: Count
     optimizer: Optimizer
     loss: Literal["softmax", "sigmoid"] = "softmax"
+    head_bias: Annotated[float, Number] | None = None
     label_smoothing: Rate = 0
     dropout: Rate = 0
     stochastic_depth: Rate = 0

@@ -1,6 +1,8 @@
 """From a job's settings to its trials. All that can be checked before a worker starts is checked here."""
 
 import dataclasses
+import functools
+import logging
 import math
 import shlex
 import sys
@@ -23,7 +25,9 @@ from vitrail.pipeline.augmentation import Augmentation
 from vitrail.pipeline.dataset import shared_numbering
 from vitrail.pipeline.feed import TrainFeed
 
-SIGMOID_HEAD_BIAS = -10.0  # every class starts as unlikely, as nearly all are
+SIGMOID_HEAD_BIAS = -10.0  # every class starts as unlikely, as nearly all of 20,000 are
+
+_warn_once = functools.cache(logging.getLogger(__name__).warning)  # a sweep resolves a stage many times
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +159,7 @@ def _training(s: schema.TrainStage, before: Card | None, seed: int, assets: Asse
     feed = TrainFeed(datasets, weights, s.batch_size, seed, s.resolution, s.augment.crop)
 
     overrides = {"dropout": s.dropout, "stochastic_depth": s.stochastic_depth}
-    overrides["head_bias"] = SIGMOID_HEAD_BIAS if s.loss == "sigmoid" else 0.0
+    overrides["head_bias"] = _head_bias(s, classes)
     if isinstance(s, schema.Pretrain):
         given = s.model.model_dump(exclude={"name"})
         architecture = describe(s.model.name, classes=classes, resolution=s.resolution, **given, **overrides)
@@ -173,6 +177,17 @@ def _training(s: schema.TrainStage, before: Card | None, seed: int, assets: Asse
     )
     cadence = Cadence(s.log_every, s.eval_every, s.checkpoint_every, s.checkpoint_minutes, s.keep_checkpoints)
     return card, Training(feed, augmentation, _optimization(s, feed), cadence, peek)
+
+
+def _head_bias(s: schema.TrainStage, classes: int) -> float:
+    if s.head_bias is not None or s.loss != "sigmoid" or not isinstance(s, schema.Pretrain):
+        return s.head_bias or 0.0
+    if classes < 1000:  # the tanh layer saturates to make up the difference, and then passes little gradient
+        _warn_once(
+            f"The sigmoid head's bias starts at {SIGMOID_HEAD_BIAS:g}, which suits thousands of classes. With "
+            f"{classes}, learning may stall: try `head_bias: {-math.log(classes):.1f}`."
+        )
+    return SIGMOID_HEAD_BIAS
 
 
 def _optimization(s: schema.TrainStage, feed: TrainFeed) -> Optimization:

@@ -122,7 +122,7 @@ def test_a_frozen_backbone_trains_only_the_head(local_run, job):
     assert all(torch.equal(after[name], before[name]) for name in after if not name.startswith("head."))
 
 
-def test_multi_label_data_is_learnt_with_the_sigmoid_loss(local_run, digits, tmp_path):
+def test_multi_label_data_is_learnt_with_the_sigmoid_loss(local_run, digits, tmp_path, caplog):
     import webdataset
 
     shard = str(next((digits / "train").glob("*.tar")))
@@ -137,10 +137,11 @@ def test_multi_label_data_is_learnt_with_the_sigmoid_loss(local_run, digits, tmp
     ]
     write_shards(samples[:1200], str(tmp_path / "train"))
     write_shards(samples[1200:], str(tmp_path / "test"))
-    stage = local_run(digits_job(tmp_path, tmp_path / "out", loss="sigmoid", steps=300, optimizer={"lr": 3e-2}))[
-        "stages"
-    ]["pre"]
-    assert curve(stage["folder"])[1] == pytest.approx(20, abs=0.01)  # two labels, each at a logit of -10
+    job = digits_job(tmp_path, tmp_path / "out", loss="sigmoid")
+    first = curve(local_run(job, "stages.pre.steps=1")["stages"]["pre"]["folder"])[1]
+    assert first == pytest.approx(20, abs=0.01)  # two labels, each at a logit of -10
+    assert "try `head_bias: -2.5`" in caplog.text
+    stage = local_run(job, "stages.pre.steps=200", "stages.pre.head_bias=-2.5")["stages"]["pre"]
     assert stage["metrics"]["test/top1"] > 0.75
 
 
