@@ -5,7 +5,10 @@ libraries. A peer that cannot run is left out, with a note.
 """
 
 import argparse
+import collections
 import contextlib
+import functools
+import itertools
 import os
 import site
 import subprocess
@@ -91,9 +94,20 @@ class Contenders:
             self.indexes[name] = shards.repeated(shards.images_in(archive), samples, dest)
         return self.indexes[name]
 
-    def measured(self, counts):
-        with contextlib.closing(counts):
-            return images_per_second(counts, *self.timing)
+    def on_ray(self, loader, warm_batches):
+        """The first call runs the loader for a while, so that Ray's processes have started and made their imports."""
+
+        @functools.cache
+        def warm_up():
+            with contextlib.closing(loader()) as counts:
+                collections.deque(itertools.islice(counts, warm_batches), 0)
+
+        def measure():
+            warm_up()
+            with contextlib.closing(loader()) as counts:
+                return images_per_second(counts, *self.timing)
+
+        return measure
 
     def ours(self, data, resolution=224):
         feed = shards.training_feed(self.index(data), BATCH_SIZE, resolution)
@@ -102,12 +116,12 @@ class Contenders:
             with contextlib.closing(stream(feed, range(1, 10**9), range(BATCH_SIZE), OPTIONS)) as batches:
                 yield from (int(batch.weights.sum()) for batch in batches)
 
-        return lambda: self.measured(counts())
+        return self.on_ray(counts, 30)
 
     def peer(self, name, data="photos", resolution=224):
         folder = self.index(data).home
         if name == "ray":
-            return lambda: self.measured(peer_loaders.ray_loader(folder, resolution, BATCH_SIZE))
+            return self.on_ray(lambda: peer_loaders.ray_loader(folder, resolution, BATCH_SIZE), 12)
         python = PEERS / "bin" / "python" if name in PEER_IMPORTS else sys.executable
         command = [python, "-m", "benchmarks.peer_loaders", name, folder, str(resolution), str(BATCH_SIZE)]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
