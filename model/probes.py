@@ -21,9 +21,10 @@ def filter_components(network: VisionTransformer, count: int = 28) -> Tensor:
     """[up to count, side, side, channels]: the principal components of the patch filters, the strongest first."""
     filters = network.embedding.weight.float()
     centred = filters.flatten(1) - filters.flatten(1).mean(0)
-    components: Tensor = torch.linalg.svd(centred, full_matrices=False).Vh[: min(count, len(filters) - 1)]
+    components = torch.linalg.svd(centred, full_matrices=False).Vh[: min(count, len(filters) - 1)]
     signs = components.gather(1, components.abs().argmax(1, keepdim=True)).sign()  # the SVD leaves them to chance
-    return (components * signs).unflatten(1, filters.shape[1:]).permute(0, 2, 3, 1)
+    pictures: Tensor = (components * signs).unflatten(1, filters.shape[1:])
+    return pictures.permute(0, 2, 3, 1)
 
 
 @torch.no_grad()

@@ -19,12 +19,13 @@ from numpy.typing import NDArray
 
 from vitrail.jobs.report.naming import grouped
 from vitrail.jobs.report.results import KINDS, Model, Result
-from vitrail.jobs.report.tables import FAMILIES, metric_name, short_number
+from vitrail.jobs.report.tables import FAMILIES, metric_name, scientific, short_number
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart, and three of Paul Tol's.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222", "#882255", "#999933", "#888888")
 _MARKERS = "osD^vP*Xph"
 _MOST_POINTS = 300
+_MOST_TILES = 7  # along a side: more are too small to read
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # names are text, dollar signs and all
     "svg.hashsalt": "vitrail",  # the same results give the same bytes
@@ -68,13 +69,15 @@ def _legend(figure: Figure, entries: Mapping[str, Line2D]) -> None:
     figure.legend(list(entries.values()), labels, loc="outside lower center", ncols=columns)
 
 
-def loss_curves(caption: str, curves: Mapping[str, Mapping[int, float]]) -> Picture:
+def loss_curves(caption: str, curves: Mapping[str, Sequence[Mapping[int, float]]]) -> Picture:
+    """A label has one colour, and a curve for each seed."""
     with _canvas() as (figure, axes):
         lines = {}
-        for colour, (label, curve) in zip(COLOURS, curves.items(), strict=False):
-            parts = np.array_split(np.array(list(curve.items())), min(len(curve), _MOST_POINTS))
-            steps, losses = np.array([part.mean(0) for part in parts]).T
-            (lines[label],) = axes.plot(steps, losses, color=colour, marker="o" if len(steps) < 3 else "")
+        for colour, (label, seeds) in zip(COLOURS, curves.items(), strict=False):
+            for curve in seeds:
+                parts = np.array_split(np.array(list(curve.items())), min(len(curve), _MOST_POINTS))
+                steps, losses = np.array([part.mean(0) for part in parts]).T
+                (lines[label],) = axes.plot(steps, losses, color=colour, marker="o" if len(steps) < 3 else "")
         low, high = axes.dataLim.intervaly
         if low > 0 and high > 30 * low:
             _log_scale(axes, "y", "{:g}".format)
@@ -106,7 +109,7 @@ class Cost:
 
 
 IMAGES = Cost("Images in the pretraining set", lambda model: model.images, short_number)
-FLOPS = Cost("Pretraining FLOPs", lambda model: model.flops, lambda value: f"{value:.2g}".replace("e+", "e"))
+FLOPS = Cost("Pretraining FLOPs", lambda model: model.flops, scientific)
 HOURS = Cost("Pretraining device-hours", lambda model: model.device_hours, "{:g}".format)
 
 
@@ -125,7 +128,8 @@ def accuracy_against(cost: Cost, results: Sequence[Result], models: Sequence[Mod
             x, y, spread = np.array([(cost.of(r.model), 100 * r.mean, 100 * (r.deviation or 0)) for r in series]).T
             axes.errorbar(x, y, spread if spread.any() else None, color=colour, marker=marker, linestyle="", capsize=2)
             axes.plot(np.unique(x), [y[x == at].max() for at in np.unique(x)], color=colour)
-            lines[f"{FAMILIES[model.family]}: {model.network}"] = Line2D([], [], color=colour, marker=marker)
+            label = model.network if model.family == "vit" else f"{model.network} ({FAMILIES[model.family]})"
+            lines[label] = Line2D([], [], color=colour, marker=marker)
         _log_scale(axes, "x", cost.show)
         first = results[0]
         axes.set(xlabel=cost.label, ylabel=f"{metric_name(first.metric).capitalize()} accuracy (%)")
@@ -144,14 +148,15 @@ def _mosaic(tiles: NDArray[np.float32], fill: float) -> NDArray[np.float32]:
 
 
 def position_grid(similarity: NDArray[np.float32]) -> Picture:
-    grid = len(similarity)
+    shown = np.linspace(0, len(similarity) - 1, min(len(similarity), _MOST_TILES)).round().astype(int)
+    similarity, grid = similarity[shown][:, shown], len(shown)
     with _canvas(3.1, 3.6) as (figure, axes):
         mosaic, edges = _mosaic(similarity[..., None], np.nan)[..., 0], (0.5, grid + 0.5, grid + 0.5, 0.5)
         image = axes.imshow(mosaic, vmin=-1, vmax=1, extent=edges, interpolation="none")
         figure.colorbar(image, label="Cosine similarity", shrink=0.75, ticks=[-1, 0, 1])
         axes.set(xlabel="Patch column", ylabel="Patch row", frame_on=False)
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_locator(MaxNLocator(8, integer=True))
+            axis.set_ticks(range(1, grid + 1), [str(place + 1) for place in shown])
         return _picture(figure, "Position embeddings: each tile compares one patch's with every patch's")
 
 

@@ -13,7 +13,7 @@ from vitrail.cluster.errors import RunError, UserError
 from vitrail.jobs import journal, lease
 from vitrail.jobs.report import charts, tables, vtab
 from vitrail.jobs.report.inside import inside_views
-from vitrail.jobs.report.naming import grouped
+from vitrail.jobs.report.naming import grouped, phrase
 from vitrail.jobs.report.results import Model, Result, models, results
 from vitrail.jobs.report.trials import Output, Trial, read_outputs
 from vitrail.jobs.summary import Summary
@@ -91,21 +91,27 @@ def _against(
 
 
 def _losses(trials: Sequence[Trial], *, with_output: bool) -> tuple[list[charts.Picture], int]:
-    """A plot for each stage, or several where its trials outnumber the colours; and the number left out."""
+    """A plot for each stage, split by model and then by count where it would be crowded; and the number left out."""
+
+    def label(trial: Trial) -> str:
+        keys = [key for key in trial.swept if key.rpartition(".")[2] != "seed"]
+        return ": ".join(filter(None, (trial.output if with_output else "", phrase(trial.swept, keys))))
+
     panels = []
     for stage in grouped((trial for trial in trials if trial.kind in ("pretrain", "finetune")), lambda t: t.stage):
-        size = math.ceil(len(stage) / math.ceil(len(stage) / len(charts.COLOURS)))
-        panels += [(start, len(stage), stage[start : start + size]) for start in range(0, len(stage), size)]
+        settings = grouped(stage, label)
+        by_model = grouped(settings, lambda seeds: seeds[0].facts["model"]["name"])
+        for part in by_model if len(settings) >= 3 * len(by_model) else [settings]:
+            title = stage[0].stage + (f": {part[0][0].facts['model']['name']}" if len(part) < len(settings) else "")
+            count = math.ceil(len(part) / len(charts.COLOURS))
+            for i in range(count):
+                caption = f"{title} ({i + 1} of {count})" if count > 1 else title
+                panels.append((caption, part[i * len(part) // count : (i + 1) * len(part) // count]))
     pictures = []
-    for start, total, panel in panels[: 2 * MOST_PLOTS]:
-        with ThreadPoolExecutor() as pool:
-            histories = pool.map(journal.history, [trial.folder for trial in panel])
-        curves = {
-            ": ".join(filter(None, (trial.output if with_output else "", trial.label))): history["train/loss"]
-            for trial, history in zip(panel, histories, strict=True)
-            if "train/loss" in history
-        }
-        part = f", trials {start + 1} to {start + len(panel)} of {total}" if len(panel) < total else ""
-        if curves:
-            pictures.append(charts.loss_curves(panel[0].stage + part, curves))
+    with ThreadPoolExecutor(16) as pool:
+        for caption, settings in panels[: 2 * MOST_PLOTS]:
+            histories = {label(seeds[0]): pool.map(journal.history, [t.folder for t in seeds]) for seeds in settings}
+            curves = {name: [h["train/loss"] for h in found if "train/loss" in h] for name, found in histories.items()}
+            if any(curves.values()):
+                pictures.append(charts.loss_curves(caption, curves))
     return pictures, len(panels[2 * MOST_PLOTS :])

@@ -64,7 +64,7 @@ def models(trials: Iterable[Trial]) -> dict[Trial, Model]:
         return len({fingerprint(recipes[root]) for root in group}) > 1
 
     keys = telling_keys(by_name, recipes.__getitem__, swept, differ)
-    found = {}
+    found: dict[Trial, Model] = {}
     for group in grouped(roots, lambda root: fingerprint(recipes[root])):
         first, facts = group[0], group[0].facts
         name, own = facts["model"]["name"], first.kind == "pretrain"

@@ -39,6 +39,12 @@ def short_number(value: float) -> str:
     return f"{value:.3g}"
 
 
+def scientific(value: float) -> str:
+    """3.56e8, 2e21."""
+    mantissa, _, exponent = f"{value:.2e}".partition("e")
+    return f"{float(mantissa):g}e{int(exponent)}"
+
+
 def metric_name(metric: str) -> str:
     return "top-1" if metric == "top1" else metric.replace("shot", "-shot")
 
@@ -122,7 +128,7 @@ def cost_table(models: Iterable[Model]) -> Table:
             Cell(model.name, model.settings, "name"),
             Cell(FAMILIES[model.family]),
             *map(_number, (model.parameters, model.images, model.images_seen)),
-            _number(model.flops, lambda flops: f"{flops:.2e}".replace("e+", "e")),
+            _number(model.flops, scientific),
             _number(model.device_hours, _hours),
         ]
         for model in models

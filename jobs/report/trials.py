@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ import yaml
 
 from vitrail.cluster import storage
 from vitrail.jobs import journal, lease
+from vitrail.jobs.report.naming import phrase
 from vitrail.jobs.summary import Summary
 from vitrail.jobs.tracking.layout import flattened, trial_folder
 
@@ -26,8 +27,7 @@ _INCIDENTAL = frozenset(
 class Trial:
     output: str  # its title
     stage: str
-    label: str  # empty outside a sweep
-    swept: Mapping[str, Any]
+    swept: Mapping[str, Any]  # empty outside a sweep
     status: str  # running | finished | failed | stopped
     error: str | None
     selected: bool | None  # None where the stage selects nothing
@@ -40,6 +40,10 @@ class Trial:
     @property
     def kind(self) -> str:
         return str(self.facts["kind"])
+
+    @property
+    def label(self) -> str:
+        return phrase(self.swept, self.swept)
 
     @property
     def chain(self) -> tuple[Trial, ...]:
@@ -107,8 +111,7 @@ def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
         trials[folder] = Trial(
             output=title,
             stage=name,
-            label=entry.get("label", ""),
-            swept=entry.get("settings") or {},
+            swept=_brief(entry.get("settings") or {}, stage.get("trials") or ()),
             status=status(entry),
             error=entry.get("error"),
             selected=entry.get("label") == stage["selected"] if stage.get("selected") else None,
@@ -121,6 +124,17 @@ def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
     job = yaml.safe_load(storage.read(storage.join(location, "job.yaml")))
     waiting = tuple(name for name in summary["stages"] if name not in {stage for stage, _, _ in started})
     return Output(location, title, status(summary), job, tuple(trials.values()), waiting)
+
+
+def _brief(swept: Mapping[str, Any], rivals: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A swept model that is given with its sizes goes by its name alone, if no other in the sweep has that name."""
+    brief = dict(swept)
+    for key, value in swept.items():
+        if isinstance(value, Mapping) and "name" in value:
+            others = (rival["settings"][key] for rival in rivals if rival["settings"][key] != value)
+            if value["name"] not in (other.get("name") if isinstance(other, Mapping) else other for other in others):
+                brief[key] = value["name"]
+    return brief
 
 
 def _started(summary: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:

@@ -18,6 +18,7 @@ from vitrail.jobs.tracking.layout import flattened
 from vitrail.jobs.tracking.store import sqlite_file, sqlite_uri
 
 LONGEST_VALUE = 500  # what the oldest servers take, and about what the UI can show
+_FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its pages for LLM traces
 
 
 def open_client(uri: str) -> MlflowClient:
@@ -50,7 +51,7 @@ def _create(file: Path) -> None:
 def experiment_id(client: MlflowClient, name: str) -> str:
     if (experiment := client.get_experiment_by_name(name)) is None:
         try:
-            return str(client.create_experiment(name))
+            return str(client.create_experiment(name, tags=_FOR_TRAINING))
         except MlflowException:
             if (experiment := client.get_experiment_by_name(name)) is None:  # else another job was first
                 raise

@@ -8,6 +8,7 @@ import gc
 import json
 import os
 import re
+import signal
 import sys
 import threading
 from typing import Any
@@ -49,6 +50,8 @@ def _cause(error: BaseException) -> str:
 
 
 def main() -> None:
+    # Ray and Slurm stop a job by signalling all its processes. This one must stay to record that, and ends with it.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a library prints is no answer
 

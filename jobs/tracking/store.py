@@ -18,7 +18,7 @@ QUIET = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
 # The server's job runners take several processes and serve nothing that Vitrail logs.
-SERVER_ENVIRONMENT = QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+SERVER_ENVIRONMENT = QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONWARNINGS": "ignore"}
 
 
 def tracking_uri(configured: str | None) -> str:
@@ -46,4 +46,5 @@ def sqlite_file(uri: str) -> Path | None:
 def server_command(file: Path, port: int) -> list[str]:
     """`mlflow server` on loopback, in one worker. Start it in the database's folder, where it keeps artifacts."""
     options = ["--backend-store-uri", sqlite_uri(file), "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    return [sys.executable, "-m", "mlflow", "server", *options, "--uvicorn-opts", "--no-access-log"]
+    # MLflow passes Ctrl-C on to a worker that already has it, and with a lifespan the second one prints a traceback.
+    return [sys.executable, "-m", "mlflow", "server", *options, "--uvicorn-opts", "--log-level warning --lifespan off"]

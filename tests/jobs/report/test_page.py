@@ -14,7 +14,6 @@ from tests.outputs import EPOCH, Output, log_losses
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.jobs import journal
-from vitrail.jobs.demo import write_digits
 from vitrail.jobs.report.page import attach_report, write_report
 from vitrail.model import create
 from vitrail.model.card import Card
@@ -23,17 +22,11 @@ from vitrail.model.weights import save_weights
 MARKUP = "<script>document.title = 'ran'</script><img src=x> $\\frac{$ & \"模型\""
 
 
-@pytest.fixture(scope="module")
-def digits(tmp_path_factory):
-    write_digits(folder := tmp_path_factory.mktemp("digits"))
-    return folder / "test"
-
-
 def study(location, digits, name="study", lr=0.001):
     """A ViT and a user's network, each on two sizes of data; and a trial that diverged."""
     output = Output(location, {"pretrain": "pretrain", "later": "fewshot"}, name=name)
     stage = {"kind": "pretrain", "model": "ViT-Ti/4", "train": "digits", "steps": 1, "optimizer": {"lr": lr}}
-    job = {"name": name, "datasets": {"digits": {"shards": [str(digits)]}}, "stages": {"pretrain": stage}}
+    job = {"name": name, "datasets": {"digits": {"shards": [f"{digits}/test"]}}, "stages": {"pretrain": stage}}
     storage.write(f"{location}/job.yaml", yaml.safe_dump(job).encode())
     network = create("ViT-Ti/4", classes=10, resolution=8, width=16, depth=2, heads=2, mlp=16)
     for model, family in (("ViT-Ti/4", "vit"), (MARKUP, "custom")):
@@ -70,11 +63,11 @@ def test_the_page_shows_everything_and_users_text_stays_text(tmp_path, digits):
         assert browser.execute_script("return [...document.images].every(image => image.naturalWidth > 0)")
         assert [caption.partition(":")[0] for caption in texts("figcaption")] == [
             *["digits"] * 3,  # against images, FLOPs and device-hours
-            "pretrain",
+            *["pretrain"] * 2,  # the loss curves of each model
             *("Position embeddings", "Patch filters", "Attention distance"),
         ]
         assert texts("#differences + div tbody tr") == ["stages.pretrain.optimizer.lr 0.001 0.5"]
-        assert texts("#models + div tbody tr")[0].endswith("ViT 5k 1k 6.4k 1.00e12 1.25")
+        assert texts("#models + div tbody tr")[0].endswith("ViT 5k 1k 6.4k 1e12 1.25")
         assert texts("td").count(MARKUP) == 2
         assert texts("p")[0].endswith("stopped; not started: later")
     assert {row["mean"] for row in csv.DictReader(Path(sheet).read_text().splitlines())} == {"0.05", "0.5"}
@@ -105,3 +98,27 @@ def test_a_job_with_no_results_and_no_mlflow_still_gets_its_page(tmp_path, caplo
 def test_a_folder_that_is_no_output_is_named(tmp_path):
     with pytest.raises(UserError, match=f"{tmp_path} is not a job's output"):
         write_report([str(tmp_path)])
+
+
+def test_the_report_of_a_real_job_agrees_with_its_summary(local_run, digits, tmp_path):
+    model = {"name": "ViT-Ti/4", "width": 16, "depth": 1, "heads": 2, "mlp": 16}
+    pretrain = {"kind": "pretrain", "model": model, "resolution": 8, "batch_size": 8, "steps": 2}
+    job = {
+        "name": "sizes",
+        "output": str(tmp_path),
+        "datasets": {"half": {"shards": f"{digits}/train", "slice": [0, 0.5]}, "all": f"{digits}/train"},
+        "stages": {
+            "pretrain": pretrain | {"sweep": {"train": ["half", "all"], "seed": [0, 1]}},
+            "probe": {"kind": "fewshot", "from": "pretrain", "train": "all", "eval": "half", "shots": 5},
+        },
+    }
+    scores = [trial["metrics"]["half/5shot"] for trial in local_run(job)["stages"]["probe"]["trials"]]
+    page, sheet = write_report([str(tmp_path)])
+    rows = list(csv.DictReader(Path(sheet).read_text().splitlines()))
+    assert [(row["settings"], row["seeds"], row["pretraining_images"], row["images_seen"]) for row in rows] == [
+        ("train=half", "2", "700", "16"),
+        ("train=all", "2", "1400", "16"),
+    ]
+    assert [float(row["mean"]) for row in rows] == pytest.approx([sum(scores[:2]) / 2, sum(scores[2:]) / 2])
+    assert all(float(row["device_hours"]) > 0 for row in rows)
+    assert "on 128 images of all" in Path(page).read_text()

@@ -84,6 +84,8 @@ def test_steps_arrive_while_the_job_runs_through_an_outage(
         log_losses(folder, [1, 2])
         servers.wait_for(lambda: warnings(caplog), "the warning")
         assert output.entry()["mlflow_run_id"] is None
+        [copier] = (child for child in psutil.Process().children() if "vitrail.jobs.tracking.copier" in child.cmdline())
+        copier.terminate()  # as a cluster does to every process of a job that it stops
         front.fault = "forgetful"
         servers.wait_for(lambda: len(front.lost) == 2 and output.entry(folder)["mlflow_run_id"], "the run")
         assert run_of(client, output, folder).info.status == "RUNNING"

@@ -1,0 +1,56 @@
+"""`vitrail report`, `sync` and `ui` as a user runs them, and the UI in a real browser."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+from mlflow import MlflowClient
+
+from tests.browser import chromium
+from tests.outputs import Output, log_losses
+from tests.screenshot import show_job, vitrail_ui
+from vitrail.cluster.errors import UserError
+from vitrail.jobs.commands.tracking import sync, ui
+from vitrail.jobs.tracking import store
+
+
+def test_the_ui_shows_the_job_its_stages_and_a_loss_chart(first_use, experiment, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("VITRAIL_HOME", str(store.sqlite_file(first_use.uri).parent))
+    kinds = {"pretrain": "pretrain", "pets": "finetune"}
+    output = Output(tmp_path, kinds, store.tracking_uri(None), experiment, name="b16")
+    for shift, stage in enumerate(kinds):
+        log_losses(output.start(stage), range(1, 50), shift)
+    sync(output.location)
+    run_id = output.entry()["mlflow_run_id"]
+    assert capfd.readouterr() == (f"MLflow at {output.uri} is up to date: run {run_id}\n", "")
+
+    with vitrail_ui() as url, chromium() as browser:
+        assert url.startswith("http://127.0.0.1:")
+        show_job(browser, url, run_id, "train/loss")
+        names = [link.text for link in browser.find_elements("css selector", ".ag-row a[href*='/runs/']")]
+        assert sorted(names) == ["b16", "pets", "pretrain"]
+        assert browser.find_elements("css selector", "h4[title='train/loss']")
+        curves = browser.execute_script("return document.querySelector('.js-plotly-plot').data.map(line => line.y)")
+        assert {(curve[0], len(curve)) for curve in curves if curve} == {(1, 49), (2, 49)}
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_the_ui_names_a_missing_store_and_a_taken_port(tmp_path, monkeypatch):
+    monkeypatch.setenv("VITRAIL_HOME", str(tmp_path))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        with pytest.raises(UserError, match="no embedded store"):
+            ui(taken.getsockname()[1])
+        (tmp_path / "mlflow.db").touch()
+        with pytest.raises(UserError, match=r"already in use\. Try --port"):
+            ui(taken.getsockname()[1])
+
+
+def test_a_report_is_attached_to_the_jobs_run(server, experiment, tmp_path):
+    output = Output(tmp_path, {}, server, experiment)
+    done = subprocess.run([sys.executable, "-m", "vitrail.jobs", "report", tmp_path], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (0, [f"{tmp_path}/report.html", f"{tmp_path}/report.csv"])
+    attached = MlflowClient(server).list_artifacts(output.entry()["mlflow_run_id"])
+    assert {file.path: file.file_size for file in attached} == {
+        name: (tmp_path / name).stat().st_size for name in ("job.yaml", "report.csv", "report.html")
+    }
