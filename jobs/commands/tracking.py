@@ -33,7 +33,7 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on lo
     except OSError as error:
         raise UserError(f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Try --port.") from None
     print(f"http://127.0.0.1:{port}", flush=True)
-    logger.info("Serving %s. It takes some seconds to start; Ctrl-C ends it.", file)
+    logger.info("Serving %s. It starts in some seconds, with the runs under Model training. Ctrl-C ends it.", file)
     os.chdir(file.parent)
     command = store.server_command(file, port)
     os.execve(command[0], command, os.environ | store.SERVER_ENVIRONMENT)
