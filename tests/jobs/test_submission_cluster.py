@@ -119,6 +119,10 @@ def test_a_job_trains_on_both_nodes_is_stopped_and_resumes(cluster, laptop):
     assert beside == {"job.yaml", "submission.json", "model.py", "sizes.py", "vitrail"}
     assert laptop("stop", first).stdout == f"{first}: stopped\n"
     assert re.search(r"learn +stopped", laptop("status", first).stdout)
+    client = MlflowClient(cluster.mlflow)
+    once_stopped = [
+        run.info.status for run in client.search_runs([client.get_experiment_by_name("vitrail").experiment_id])
+    ]
 
     (shared / "slow").unlink()
     resumed = laptop(*submit, "--wait")
@@ -135,7 +139,6 @@ def test_a_job_trains_on_both_nodes_is_stopped_and_resumes(cluster, laptop):
 
     stage = json.loads((shared / "run" / "summary.json").read_text())["stages"]["learn"]
     assert stage["metrics"]["digits/top1"] > 0.9
-    client = MlflowClient(cluster.mlflow)
     run = client.get_run(stage["mlflow_run_id"])
     assert run.info.status == "FINISHED"
     losses = client.get_metric_history(run.info.run_id, "train/loss")
@@ -146,6 +149,7 @@ def test_a_job_trains_on_both_nodes_is_stopped_and_resumes(cluster, laptop):
     texts = {path: path.read_bytes() for path in kept if path.is_file()}
     texts["the list of jobs"] = json.dumps(cluster.get("/api/jobs/")).encode()
     assert [where for where, text in texts.items() if SECRET.encode() in text or cluster.token.encode() in text] == []
+    assert once_stopped == ["KILLED", "KILLED"]
 
 
 def cause(done):
