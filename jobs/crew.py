@@ -11,7 +11,7 @@ from vitrail.cluster.resources import Request
 from vitrail.jobs.group import NotPlaced, WorkerGroup
 from vitrail.jobs.jobfile import Job
 from vitrail.jobs.stopping import Stop
-from vitrail.jobs.task import Paused, Progress, Staffing, Task, WorkersLost
+from vitrail.jobs.task import Diverged, Paused, Progress, Staffing, Task, WorkersLost
 
 SURVEY_SECONDS = 2  # between looks at the cluster's nodes
 SETTLE_SECONDS = 10  # that new room must last before a job grows into it, since nodes tend to come in bunches
@@ -62,6 +62,11 @@ class Crew:
                         f"{title}: {lost}, and max_restarts ({limit}) is used up. Run the same command to resume."
                     ) from None
                 logger.warning("%s: %s. Restart %d of %d.", title, lost, self._restarts, limit)
+            except Diverged:
+                raise
+            except BaseException:
+                self.close(wait=False)
+                raise
 
     def close(self, wait: bool = True) -> None:
         group, self._group = self._group, None

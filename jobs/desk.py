@@ -15,6 +15,14 @@ class Desk:
         self._closed = self._pause = False
         self._news: list[tuple[str, Any]] = []
         self._changed = asyncio.Condition()
+        self._controller: Any = None
+
+    async def register(self, controller: Any) -> None:
+        self._controller = controller
+
+    async def controller(self) -> Any:
+        """Ray Train's controller, once it has started."""
+        return self._controller
 
     async def assign(self, task: bytes) -> None:
         async with self._changed:

@@ -150,5 +150,5 @@ class _Scorer:
 
 def _kept(inputs: Inputs, *outputs: Tensor) -> list[NDArray[Any]]:
     """The ids, labels and outputs of the samples that are neither padding nor bad."""
-    columns = [inputs.batch.ids, inputs.batch.labels, *(output.cpu().numpy() for output in outputs)]
+    columns: list[NDArray[Any]] = [inputs.batch.ids, inputs.batch.labels, *(output.cpu().numpy() for output in outputs)]
     return [column[inputs.batch.weights > 0] for column in columns]

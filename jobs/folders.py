@@ -76,7 +76,7 @@ class StageFolders:
 
     def describe(self, trial: Trial, task: Task, identity: Identity) -> None:
         """Record what a trial is, for reuse, MLflow and reports."""
-        settings = trial.settings.model_dump(mode="json", by_alias=True) | {"seed": task.seed}
+        settings: dict[str, Any] = trial.settings.model_dump(mode="json", by_alias=True) | {"seed": task.seed}
         settings["resolution"] = task.card.architecture.resolution
         datasets = [each.dataset for each in task.evaluations]
         datasets += [dataset for probe in task.probes for dataset in (probe.support, *probe.queries)]

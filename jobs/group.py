@@ -1,25 +1,19 @@
 """One Ray Train run, whose workers stay up from task to task because starting them takes so long."""
 
-import os
 import pickle
-import tempfile
 import threading
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.backend import Backend, BackendConfig
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.train.v2.api.exceptions import ControllerError
 
 from vitrail.cluster.resources import Grant
 from vitrail.jobs.desk import Desk
 from vitrail.jobs.task import Staffing, Task, WorkersLost
+from vitrail.jobs.trainer import fit
 
-PLACEMENT_SECONDS = 15
 CLOSING_SECONDS = 20
 
 
@@ -27,40 +21,14 @@ class NotPlaced(Exception):
     """The cluster had no free room for the workers in time."""
 
 
-class _Backend(Backend):
-    share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs
-
-
-class _Config(BackendConfig):
-    """Workers start torch's process groups themselves, so neither driver nor controller has to import torch."""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _Backend
-
-
-class _Trainer(DataParallelTrainer):
-    def _create_default_callbacks(self) -> list[Any]:
-        """Each worker builds its own Ray Dataset, so the two processes that share out `datasets=` need not start."""
-        return [each for each in super()._create_default_callbacks() if type(each).__name__ != "DatasetsCallback"]
-
-
-def _serve(config: dict[str, Any]) -> None:
-    from vitrail.jobs.worker import serve
-
-    serve(**config)
-
-
 class WorkerGroup:
     def __init__(self, grant: Grant, staffing: Staffing) -> None:
         self.grant = grant
         self.nodes: dict[int, str] = {}  # of the workers that have arrived, by rank
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self._desk: Any = ray.remote(num_cpus=0, label_selector=here, max_concurrency=10_000)(Desk).remote()
+        desk: Any = ray.remote(Desk)
+        self._desk = desk.options(num_cpus=0, label_selector=here, max_concurrency=10_000).remote()
         self._error: BaseException | None = None
-        os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(PLACEMENT_SECONDS))
-        os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
-        os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # the crew watches for drain notices
         self._thread = threading.Thread(target=self._fit, args=(staffing,), name="ray-train", daemon=True)
         self._thread.start()
 
@@ -73,7 +41,10 @@ class WorkerGroup:
         self._desk.assign.remote(pickle.dumps(task))
         while True:
             running = self._thread.is_alive()
-            news = ray.get(self._desk.news.remote(0.5 if running else 0))
+            try:
+                news = ray.get(self._desk.news.remote(0.5 if running else 0))
+            except ray.exceptions.RayActorError:
+                raise WorkersLost("the process between the driver and its workers died") from None
             self.nodes |= {content["rank"]: content["node"] for kind, content in news if kind == "arrived"}
             yield news
             for kind, content in news:
@@ -89,10 +60,15 @@ class WorkerGroup:
         self._desk.pause.remote()
 
     def close(self, wait: bool = True) -> None:
+        """End the run. With `wait`, its resources are free on return; without, soon afterwards."""
         with suppress(ray.exceptions.RayError):
             ray.get(self._desk.close.remote())
-        if wait:
-            self._thread.join(CLOSING_SECONDS)
+            self._thread.join(CLOSING_SECONDS if wait else 0)
+            while self._thread.is_alive():  # a thread that is still waiting on Ray when Ray shuts down crashes
+                if controller := ray.get(self._desk.controller.remote()):
+                    ray.kill(controller)
+                self._thread.join(0.2)
+        self._thread.join(CLOSING_SECONDS)
 
     def _lost(self) -> Exception:
         cause = getattr(self._error, "controller_failure", None)
@@ -103,24 +79,6 @@ class WorkerGroup:
 
     def _fit(self, staffing: Staffing) -> None:
         try:
-            with tempfile.TemporaryDirectory(prefix="vitrail-train-") as scratch:
-                _Trainer(
-                    _serve,
-                    train_loop_config={"desk": self._desk, "staffing": staffing},
-                    backend_config=_Config(),
-                    scaling_config=ScalingConfig(
-                        num_workers=self.grant.workers,
-                        use_gpu=self.grant.gpu,
-                        resources_per_worker=self.grant.resources,
-                        # GPUs talk fastest within a node. CPU workers want each node's cores.
-                        placement_strategy="PACK" if self.grant.gpu else "SPREAD",
-                    ),
-                    # Ray Train would retry bugs too, and resize with no checkpoint, so restarts are left to the crew.
-                    run_config=RunConfig(
-                        name=uuid.uuid4().hex,
-                        storage_path=scratch,
-                        failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),
-                    ),
-                ).fit()
+            fit(self.grant, staffing, self._desk)
         except BaseException as error:
             self._error = error

@@ -202,7 +202,7 @@ def _validate(section: type[SectionT], given: Any, where: str) -> SectionT:
     try:
         return section.model_validate(given)
     except pydantic.ValidationError as error:
-        problems = {}
+        problems: dict[str, None] = {}
         for found in error.errors():
             key = ".".join(str(part) for part in (where, *found["loc"]) if part not in ("", "[key]"))
             key = re.sub(r"(?<=workers)\.(min|max)$", "", key) if found["type"] != "missing" else key

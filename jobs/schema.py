@@ -71,7 +71,7 @@ class Section(BaseModel):
 
 class Tracking(Section):
     uri: str | None = None
-    experiment: str = Field("vitrail", min_length=1)
+    experiment: str = Field(default="vitrail", min_length=1)
 
 
 class Workers(Section):

@@ -193,7 +193,7 @@ def _head_bias(s: schema.TrainStage, classes: int) -> float:
 def _optimization(s: schema.TrainStage, feed: TrainFeed) -> Optimization:
     steps = s.steps or math.ceil(Fraction(str(s.epochs)) * feed.samples / s.batch_size)  # exact: 0.1 x 30 is 3
     given = s.optimizer.model_dump(exclude_none=True)
-    defaults = {
+    defaults: dict[str, Any] = {
         "warmup_steps": min(10_000 if isinstance(s, schema.Pretrain) else 500, steps // 5),
         "end_lr": min(1e-5, s.optimizer.lr) if s.optimizer.schedule == "linear" else 0.0,
         "clip": None,

@@ -111,7 +111,8 @@ def _join(gpu: bool) -> Team:
         _, port = broadcast_from_rank_zero((address, listener.getsockname()[1]))
         store = dist.TCPStore(address, port, size, is_master=True, master_listen_fd=listener.detach())
     else:
-        store = dist.TCPStore(*broadcast_from_rank_zero(None), size)
+        address, port = broadcast_from_rank_zero(None)
+        store = dist.TCPStore(address, port, size)
     device = torch.device("cpu")
     if gpu:
         from ray.train.torch import get_device

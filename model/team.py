@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ class Team:
             dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
         else:
             dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-        host, background = dist.new_group(backend="gloo"), dist.new_group(backend="gloo")
+        host, background = (cast(dist.ProcessGroup, dist.new_group(backend="gloo")) for _ in range(2))
         sizes: list[Any] = [None] * size
         dist.all_gather_object(sizes, node_size or size, group=host)
         return cls(rank, size, sizes[0] if len(set(sizes)) == 1 else size, device, host, background)

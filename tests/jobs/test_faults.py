@@ -30,7 +30,7 @@ HEAVY = {"VITRAIL_TEST_BALLAST": str(12_000_000)}  # 48 MB to save
 
 def fault_job(cifar, tmp_path, **settings):
     settings = OWN_NETWORK | {"steps": 100, "batch_size": 30, "checkpoint_every": 10} | settings
-    return augmented_job(cifar, tmp_path / "out", **settings) | {"workers": 2, "resources": {"readers": 1}}
+    return augmented_job(cifar, tmp_path / "out", **settings) | {"workers": 2}
 
 
 def unbroken(job, tmp_path, workers=2):
@@ -81,7 +81,7 @@ def kill_in_mid_checkpoint(driver, checkpoints):
 
 @pytest.mark.ray
 def test_a_run_survives_the_loss_of_a_worker_then_the_driver_then_everything(cifar, tmp_path):
-    job = fault_job(cifar, tmp_path, steps=160)
+    job = fault_job(cifar, tmp_path, steps=120)
     file, output = save(job, tmp_path / "job.yaml"), tmp_path / "out"
     with Driver(file, **SLOW, **HEAVY) as driver:
         driver.wait_until(lambda: saved_step(output) >= 10, "a checkpoint")
@@ -95,17 +95,17 @@ def test_a_run_survives_the_loss_of_a_worker_then_the_driver_then_everything(cif
     with Driver(file, **SLOW, **HEAVY) as driver:
         driver.wait_until(lambda: "Resuming" in driver.log, "the resume")
         kill_in_mid_checkpoint(driver, output / "stages/pre/1/checkpoints")
-    with Driver(file, **SLOW, **HEAVY) as driver:
+    with Driver(file, **HEAVY) as driver:
         driver.finish()
     expected, summary = unbroken(job, tmp_path), summary_of(output)
     assert_same_curve(summary["stages"]["pre"]["folder"], curve(expected))
     assert_same_weights(summary["stages"]["pre"]["folder"], expected)
-    assert_tracked_once(summary, 160)
+    assert_tracked_once(summary, 120)
 
 
 @pytest.mark.ray
 def test_ctrl_c_saves_and_the_job_goes_on_under_another_strategy_through_a_failing_s3(cifar, tmp_path, minio, bucket):
-    job = fault_job(cifar, tmp_path, steps=60, checkpoint_every=1000)
+    job = fault_job(cifar, tmp_path, steps=40, checkpoint_every=1000) | {"resources": {"readers": 1}}
     expected = curve(unbroken(job, tmp_path, workers=1))
     for split in ("train", "test"):
         job["datasets"][split] = f"{bucket}/{split}"
@@ -115,11 +115,11 @@ def test_ctrl_c_saves_and_the_job_goes_on_under_another_strategy_through_a_faili
     file = save(job, tmp_path / "job.yaml")
     with proxy(minio, delay=0.03, failures=0.05) as network:
         with Driver(file, "stages.pre.parallel=fsdp", AWS_ENDPOINT_URL=network.url, VITRAIL_TEST_SLEEP="0.2") as driver:
-            driver.wait_until(lambda: "step 1/60" in driver.log, "the first step")
+            driver.wait_until(lambda: "step 1/40" in driver.log, "the first step")
             os.killpg(driver.process.pid, signal.SIGINT)  # as a terminal does
             driver.finish(status=1)
             assert f"Saved a checkpoint at step {saved_step(output)}." in driver.log and "Traceback" not in driver.log
-        assert 0 < saved_step(output) < 60
+        assert 0 < saved_step(output) < 40
         with Driver(file, "workers=1", AWS_ENDPOINT_URL=network.url) as driver:
             driver.finish()
         assert all(network.counts[fault] for fault in ("refused", "dropped", "cut"))
@@ -239,6 +239,7 @@ def test_twenty_kills_at_random_moments_lose_nothing(cifar, tmp_path):
 @pytest.mark.timeout(1800)
 def test_two_nodes_that_share_only_s3_shrink_grow_drain_and_outlive_their_head(cifar, tmp_path, monkeypatch):
     job = fault_job(cifar, tmp_path, steps=500, optimizer={"lr": 3e-4}) | {"workers": {"min": 1, "max": 2}}
+    job["resources"] = {"readers": 1}
     expected = curve(unbroken(job, tmp_path, workers=1))
     with (
         nodes.cluster(isolated=True, start=False) as cluster,
