@@ -71,6 +71,8 @@ def _joined(address: str) -> Iterator[None]:
     import ray
     from ray.exceptions import AuthenticationError
 
+    from vitrail.cluster import usage
+
     head = _find_head(address)
     try:
         try:
@@ -80,6 +82,7 @@ def _joined(address: str) -> Iterator[None]:
         except ConnectionError as error:
             reason = str(error.__cause__ or error).partition("\n")[0]
             raise UserError(f"Cannot join the Ray cluster at {head}: {reason} {_ELSEWHERE}") from None
+        usage.latest_reports(ray.get_runtime_context().gcs_address)  # so that all nodes are in the first sample
         yield
     finally:
         ray.shutdown()

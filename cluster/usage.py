@@ -21,13 +21,12 @@ _MEGABYTE = 1e6  # as MLflow counts; the GPUs' memory is reported in MiB
 
 
 def node_usage() -> dict[str, float]:
-    """`system/<node>/<metric>` for every live node that has reported. Other nodes appear a few seconds after the
-    first call."""
+    """`system/<node>/<metric>` for this node, and for every other live one that has reported."""
     import ray
 
     context = ray.get_runtime_context()
     nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
-    reports = dict(_reports(context.gcs_address)) if len(nodes) > 1 else {}
+    reports = dict(latest_reports(context.gcs_address)) if len(nodes) > 1 else {}
     if context.get_node_id() not in reports:
         reports[context.get_node_id()] = _measure_here()
     names = node_names(nodes)
@@ -83,7 +82,7 @@ def _gpu_reader() -> Any:
 
 
 @functools.cache
-def _reports(address: str) -> dict[str, dict[str, float]]:
+def latest_reports(address: str) -> dict[str, dict[str, float]]:
     """The latest report of each node of a cluster, kept up to date in the background."""
     reports: dict[str, dict[str, float]] = {}
     threading.Thread(target=lambda: asyncio.run(_listen(address, reports)), name="node-usage", daemon=True).start()
@@ -109,4 +108,4 @@ async def _listen(address: str, reports: dict[str, dict[str, float]]) -> None:
     except Exception:
         log.debug("Stopped listening to the nodes' reports.", exc_info=True)
     finally:
-        _reports.cache_clear()  # so that the next call listens afresh
+        latest_reports.cache_clear()  # so that the next call listens afresh
