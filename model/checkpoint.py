@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
@@ -66,8 +67,7 @@ class Saver:
     def _write(self, location: str, step: int, staged: Any, counters: dict[str, float]) -> None:
         remote = storage.is_remote(location)
         try:
-            # The folder is new, and with `overwrite` off a worker could trip over the files of a faster one.
-            writer = FsspecWriter(location, **storage.options(location)) if remote else dcp.FileSystemWriter(location)
+            writer = FsspecWriter(location, **storage.options(location)) if remote else _DiskWriter(location)
             dcp.save(staged, storage_writer=writer, process_group=self._team.background_group)
             if self._team.leads:
                 self._before_commit()
@@ -80,6 +80,15 @@ class Saver:
             ) from None
         if self._team.leads:
             commits.prune(self._folder, self._keep, upto=step)
+
+
+class _DiskWriter(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError:  # `torch.save` hides why a write failed, so let a plain one fail in the open
+            Path(self.path, "probe").write_bytes(bytes(2**20))
+            raise
 
 
 def _cause(error: BaseException) -> str:
