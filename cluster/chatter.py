@@ -21,8 +21,11 @@ def diverted(log_file: Path) -> Iterator[TextIO]:
 
         def relay(data: Mapping[str, Any], ignore_prefix: bool) -> None:
             source = f"({data.get('ip') or 'ray'} {data.get('pid')})"
+            lines = data["lines"]
+            if data.get("pid") == "autoscaler":  # its events, without the table that it prints every five seconds
+                lines = [line for line in lines if ":event_summary:" in line]
             if not file.closed:
-                file.writelines(f"{source} {line}\n" for line in data["lines"])
+                file.writelines(f"{source} {line}\n" for line in lines)
 
         # Train and Data rebuild their handlers on import and at each run, always of this class: so patch the class.
         logger = logging.getLogger("ray")
