@@ -1,6 +1,7 @@
 """Streams that resume late, pause, run long and run side by side: python -m benchmarks.streams [--quick]"""
 
 import argparse
+import sys
 import tempfile
 import threading
 import time
@@ -111,6 +112,10 @@ def side_by_side(feed, folder, streams, seconds, readers=3):
         consumers = pool.map(consume, logs)
         for _ in logs:
             warm.acquire()
+        # Each reader is a process that takes seconds of CPU to start, and a stream can be going before the last has.
+        deadline = time.monotonic() + 240
+        while psutil.cpu_percent(3) > 80 and time.monotonic() < deadline:
+            pass
         start = time.time()
         time.sleep(seconds + 2)
         done.set()
@@ -120,6 +125,7 @@ def side_by_side(feed, folder, streams, seconds, readers=3):
         spans = (map(float, line.split()) for line in log.read_text().splitlines())
         return sum(max(0, min(end, start + seconds) - max(began, start)) for began, end in spans) / seconds
 
+    print("Reads in flight, by stream:", *(f"{in_flight(log):.1f}" for log in logs), file=sys.stderr)
     work = f"Mean reads in flight for the worst of {streams} streams, on {holder.bundle_specs[0]['CPU']:g} busy CPUs"
     return [Row(work, "readers", min(map(in_flight, logs)), readers, "reads", 0.67)]
 
@@ -127,15 +133,18 @@ def side_by_side(feed, folder, streams, seconds, readers=3):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="short runs, and 2 streams side by side")
-    quick = parser.parse_args().quick
+    parser.add_argument("--only-side-by-side", action="store_true", help="the last row alone")
+    arguments = parser.parse_args()
+    quick, rows = arguments.quick, []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         photos = shards.training_feed(shards.repeated(shards.images_in(shards.PHOTOS), 1000, folder / "a"), 64, 224)
         small = shards.training_feed(shards.repeated(shards.images_in(shards.CIFAR), 20_000, folder / "b"), 64, 32)
         with connect(None, log_file=folder / "ray.log", min_cpus=8):
-            rows = resuming(photos, 3 if quick else 9)
-            rows += pausing(photos, 3 if quick else 8)
-            rows += running_long(small, 500 if quick else 5000)
+            if not arguments.only_side_by_side:
+                rows += resuming(photos, 3 if quick else 9)
+                rows += pausing(photos, 3 if quick else 8)
+                rows += running_long(small, 500 if quick else 5000)
             rows += side_by_side(small, folder, 2 if quick else 16, 5 if quick else 12)
     publish("streams", rows)
 

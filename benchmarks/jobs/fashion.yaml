@@ -25,7 +25,7 @@ stages:
     resolution: 35
     epochs: 2
     batch_size: 128
-    optimizer: {lr: 0.03}
+    optimizer: {name: adamw, lr: 1e-3}   # the default SGD needs more than two epochs to win back so small a network
     augment: {crop: none}
   fewshot:
     kind: fewshot
