@@ -57,7 +57,7 @@ class _Config(BackendConfig):
 class _AsGranted(FixedScalingPolicy):
     """The crew has already asked the autoscaler for the nodes, so Ray Train's process for doing so need not start."""
 
-    def __init__(self, scaling_config: ScalingConfig, desk: Any) -> None:
+    def __init__(self, scaling_config: Any, desk: Any) -> None:
         super().__init__(scaling_config)
         self._desk = desk
 

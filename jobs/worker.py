@@ -32,6 +32,7 @@ from vitrail.pipeline.feed import StreamOptions
 from vitrail.pipeline.stream import stream
 
 REPORT_SECONDS = 0.5
+SHARING_SECONDS = 65  # NFS remembers for up to a minute that a folder was not there
 
 
 def serve(desk: Any, staffing: Staffing) -> None:
@@ -54,6 +55,7 @@ def serve(desk: Any, staffing: Staffing) -> None:
             if (payload := ray.get(desk.task.remote(number))) is None:
                 break
             task, outcome = pickle.loads(payload), None
+            check_shared(task.folder, node["NodeManagerHostname"])
             try:
                 perform(task, post)
             except (Diverged, Paused) as agreed:
@@ -67,6 +69,15 @@ def serve(desk: Any, staffing: Staffing) -> None:
         # Told before this worker's end breaks the others' collectives, so the first error to arrive is the cause.
         ray.get(desk.post.remote("failed", pickle.dumps(explain(error, rank, task))))
         raise
+
+
+def check_shared(folder: str, host: str) -> None:
+    """Workers that each wrote to a disk of their own would leave checkpoints that cannot be loaded."""
+    deadline = time.monotonic() + SHARING_SECONDS
+    while not storage.names(folder):  # the driver has written there, but a network file system may lag
+        if time.monotonic() > deadline:
+            raise UserError(f"output: the node {host} does not see {folder}. Use S3, or a folder that all nodes mount.")
+        time.sleep(1)
 
 
 def explain(error: BaseException, rank: int, task: Task | None) -> Exception:

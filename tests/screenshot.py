@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import requests
 
@@ -57,6 +58,7 @@ def main(output, file):
     run_id = Summary.open(storage.resolve(output)).snapshot()["mlflow_run_id"]
     with vitrail_ui() as url, chromium(1600, 900) as browser:
         show_job(browser, url, run_id, "train/")
+        time.sleep(10)  # the search is applied after a pause, and the charts are then drawn again
         # With no pointer, Plotly shows its toolbars all the time.
         browser.execute_script("document.head.insertAdjacentHTML('beforeend', '<style>.modebar {display: none}')")
         browser.save_screenshot(file)

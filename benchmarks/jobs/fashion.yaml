@@ -23,9 +23,9 @@ stages:
     train: train
     eval: [test]
     resolution: 35
-    epochs: 2
+    epochs: 3
     batch_size: 128
-    optimizer: {name: adamw, lr: 1e-3}   # the default SGD needs more than two epochs to win back so small a network
+    optimizer: {name: adamw, lr: 2e-3}   # a network this small has much to learn again when its patches move
     augment: {crop: none}
   fewshot:
     kind: fewshot

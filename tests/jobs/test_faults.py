@@ -147,6 +147,14 @@ def test_a_workers_error_is_retried_only_if_it_lost_its_peers(digits, tmp_path):
     assert not isinstance(explain(RuntimeError("shapes cannot be multiplied"), 0, task), WorkersLost)
 
 
+def test_a_worker_that_does_not_see_the_output_says_so(tmp_path, monkeypatch):
+    from vitrail.jobs import worker
+
+    monkeypatch.setattr(worker, "SHARING_SECONDS", -1)
+    with pytest.raises(UserError, match=r"the node gpu-7 does not see .*/1\. Use S3"):
+        worker.check_shared(str(tmp_path / "1"), "gpu-7")
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     (disk := tmp_path / "out").mkdir()
