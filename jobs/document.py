@@ -82,6 +82,8 @@ def parse(text: str | bytes, origin: str) -> Any:
         hint = " Indent with spaces, not tabs." if "'\\t'" in (error.problem or "") else ""
         if "flow" in (error.context or ""):
             hint = " Inside {...} or [...], put quotes around a value that has braces, brackets or commas."
+        if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
+            hint = " The file has no-break spaces, as text from a web page may: replace them with plain ones."
         raise UserError(f"{origin}{line}: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise UserError(f"{origin} is not UTF-8 text ({error.reason}, at byte {error.position}).") from None

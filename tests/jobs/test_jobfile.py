@@ -151,6 +151,7 @@ def test_the_dumped_job_reads_back_and_holds_no_secret(load):
             "    steps: 1\n    steps: 2",
             r"line 12: the key `steps` is repeated; it is also on line 11",
         ),
+        ("name: job", "name:\xa0job", r"line 2: .*no-break spaces"),
         ("    steps", "\tsteps", r"line 11: .*Indent with spaces"),
         ('"s3://bucket/test-{0..3}.tar"', "s3://bucket/test-{0..3}.tar", r"line 4: .* put quotes"),
         ("data/train", "'pipe:curl -s http://x'", r"pipe: URLs run a shell"),
