@@ -81,7 +81,7 @@ def kill_in_mid_checkpoint(driver, checkpoints):
 
 @pytest.mark.ray
 def test_a_run_survives_the_loss_of_a_worker_then_the_driver_then_everything(cifar, tmp_path):
-    job = fault_job(cifar, tmp_path, steps=120)
+    job = fault_job(cifar, tmp_path, steps=240)
     file, output = save(job, tmp_path / "job.yaml"), tmp_path / "out"
     with Driver(file, **SLOW, **HEAVY) as driver:
         driver.wait_until(lambda: saved_step(output) >= 10, "a checkpoint")
@@ -100,7 +100,7 @@ def test_a_run_survives_the_loss_of_a_worker_then_the_driver_then_everything(cif
     expected, summary = unbroken(job, tmp_path), summary_of(output)
     assert_same_curve(summary["stages"]["pre"]["folder"], curve(expected))
     assert_same_weights(summary["stages"]["pre"]["folder"], expected)
-    assert_tracked_once(summary, 120)
+    assert_tracked_once(summary, 240)
 
 
 @pytest.mark.ray

@@ -15,7 +15,10 @@ from vitrail.cluster.errors import UserError
 from vitrail.jobs import journal, scores
 from vitrail.jobs.task import Diverged, Paused
 from vitrail.model import commits
+from vitrail.model.initial import initial_tensors
+from vitrail.model.parallel import place
 from vitrail.model.settings import Execution
+from vitrail.model.step import Learner
 from vitrail.pipeline.pack import write_shards
 
 PROBES = {"few": {"train": "train", "eval": ["test"], "shots": [1, 5], "repeats": 2}}
@@ -75,6 +78,20 @@ def test_every_strategy_gives_one_curve(unbroken, tmp_path, workers, choices):
         metrics, _ = scores.stored(task)
         assert metrics["test/count"] == 101
         assert metrics == pytest.approx(scores.stored(unbroken)[0], abs=1e-5)
+
+
+def held_and_whole(team, task):
+    architecture = task.card.architecture
+    replica = place(architecture, initial_tensors(architecture, 0), Execution(parallel="fsdp"), team)
+    state = Learner(replica, task.training.optimization, task.objective, 2).state().values()
+    share = sum(tensor.to_local().numel() for tensor in state) / sum(tensor.numel() for tensor in state)
+    return share, replica.whole_tensors()
+
+
+def test_under_fsdp_a_worker_holds_its_share_of_the_same_initial_weights(unbroken):
+    share, whole = local.together(2, held_and_whole, unbroken)
+    assert share == pytest.approx(0.5, abs=0.02)  # of the weights, the moments and the average
+    torch.testing.assert_close(whole, dict(initial_tensors(unbroken.card.architecture, 0)), rtol=0, atol=0)
 
 
 def checkpoint_of(task):
