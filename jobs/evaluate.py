@@ -27,8 +27,6 @@ from vitrail.pipeline.dataset import Dataset, support_sets
 from vitrail.pipeline.device import Inputs
 from vitrail.pipeline.feed import EvalFeed
 
-IMAGES_PER_PASS = 128  # on each worker, unless the stage sets micro_batch_size
-
 
 def due(task: Task, step: int, eval_every: int | None) -> Task | None:
     """The task with only the scores that are wanted at this step of training, if any are."""
@@ -132,7 +130,7 @@ class _Scorer:
         """This worker's share of a dataset, with its features and logits."""
         task, post, card = self.task, self.post, self.task.card
         samples = dataset.samples if ids is None else len(ids)
-        each = min(task.execution.micro_batch_size or IMAGES_PER_PASS, math.ceil(samples / post.team.size))
+        each = min(task.execution.scoring_batch_size, math.ceil(samples / post.team.size))
         feed = EvalFeed(dataset, (each + each % 2) * post.team.size, card.architecture.resolution, card.resize, ids)
         bad, passes = BadSamples(post, task.max_bad_samples), post.passes(task, feed.batch_size)
         normalise = Augmentation(mean=card.mean, std=card.std)

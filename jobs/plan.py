@@ -65,7 +65,7 @@ def _memory(trial: Trial, workers: int) -> int:
     shards = shard_count(execution.parallel, workers, min(workers, ASSUMED_NODE_SIZE))
     value_bytes = 2 if execution.uses_bf16(gpu=trial.request.device != "cpu") else 4
     if not task.training:
-        images = execution.micro_batch_size or 128
+        images = execution.scoring_batch_size
         return 4 * cost.parameters // shards + images * cost.activation_bytes(value_bytes, checkpointing=True) // 2
     optimization = task.training.optimization
     copies = 1 if optimization.freeze_backbone else 3 + (optimization.name == "adamw") + bool(optimization.ema)

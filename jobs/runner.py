@@ -88,11 +88,12 @@ class _Placed:
 
     def remaining(self) -> Task | None:
         """What is left to do, going by what the folder holds."""
-        _, task = scores.stored(self.task)
-        if task.training and (weights := weights_of(task.folder)):
+        task = self.task
+        if task.training:
+            if not (weights := weights_of(task.folder)):
+                return task
             task = dataclasses.replace(task, training=None, source=open_weights(weights))
-        elif task.training:
-            return self.task
+        _, task = scores.stored(task)
         return task if task.evaluations or task.probes else None
 
 

@@ -50,7 +50,7 @@ def serve(desk: Any, staffing: Staffing) -> None:
         if staffing.readers:  # asked for by name, so they read even a stream too small to be worth them
             options = dataclasses.replace(options, in_process_seconds=0)
         post = Post(team, functools.partial(stream, options=options), _DeskLine(desk, team.leads))
-        desk.post.remote("arrived", {"rank": rank, "node": node["NodeID"], "host": node["NodeManagerAddress"]})
+        desk.post.remote("arrived", {"rank": rank, "node": node["NodeID"]})
         for number in itertools.count():
             if (payload := ray.get(desk.task.remote(number))) is None:
                 break

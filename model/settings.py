@@ -45,6 +45,11 @@ class Execution:
     activation_checkpointing: bool = False
     micro_batch_size: int | None = None
 
+    @property
+    def scoring_batch_size(self) -> int:
+        """Most images in one pass of evaluation on one worker."""
+        return self.micro_batch_size or 128
+
     def uses_bf16(self, gpu: bool) -> bool:
         return self.precision == "bf16" or (self.precision == "auto" and gpu)
 
