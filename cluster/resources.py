@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from vitrail.cluster import autoscaler
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.cluster.errors import RunError, UserError, counted
 
 log = logging.getLogger(__name__)
 
@@ -88,9 +88,9 @@ def shortfall(request: Request, bundle: Mapping[str, float], nodes: Sequence[Nod
     """One line on why the nodes cannot meet a request and what to change, or None if they can."""
     places = sum(node.holds(bundle) for node in nodes)
     if places < request.fewest:
-        needs = f"{_count(request.fewest, 'worker')} x ({_describe(bundle)})"
+        needs = f"{counted(request.fewest, 'worker')} x ({_describe(bundle)})"
         kinds = Counter(f"({_describe(node.resources)})" for node in nodes)
-        has = " + ".join(f"{_count(n, 'node')} x {kind}" for kind, n in kinds.most_common()) or "no live node"
+        has = " + ".join(f"{counted(n, 'node')} x {kind}" for kind, n in kinds.most_common()) or "no live node"
         advice = _advice(request, bundle, nodes, places)
         return f"{request.key}: needs {needs}, but the cluster has {has}, which is room for {places}. {advice}"
     if request.decode_nodes and not any(node.matches(request.decode_nodes) for node in nodes):
@@ -118,12 +118,8 @@ def _advice(request: Request, bundle: Mapping[str, float], nodes: Sequence[Node]
 
 def _describe(resources: Mapping[str, float]) -> str:
     kinds = "".join(f"{name.removeprefix(_ACCELERATOR)} " for name in resources if name.startswith(_ACCELERATOR))
-    gpus = [_count(resources["GPU"], f"{kinds}GPU")] if resources.get("GPU") else []
-    return ", ".join([*gpus, _count(resources.get("CPU", 0), "CPU")])
-
-
-def _count(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+    gpus = [counted(resources["GPU"], f"{kinds}GPU")] if resources.get("GPU") else []
+    return ", ".join([*gpus, counted(resources.get("CPU", 0), "CPU")])
 
 
 def draining_nodes() -> set[str]:

@@ -3,10 +3,10 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from vitrail.cluster import resources
-from vitrail.cluster.errors import RunError
+from vitrail.cluster.errors import RunError, counted
 from vitrail.cluster.resources import Request
 from vitrail.jobs.group import NotPlaced, WorkerGroup
 from vitrail.jobs.jobfile import Job
@@ -20,10 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 class Crew:
-    def __init__(self, job: Job, stop: Stop) -> None:
-        self._job, self._stop = job, stop
+    def __init__(self, job: Job, stop: Stop, restarts: Iterator[int]) -> None:
+        """`restarts` counts from 1, and all of a command's crews share it."""
+        self._job, self._stop, self._restarts = job, stop, restarts
         self._group: WorkerGroup | None = None
-        self._restarts = 0
         self._recovering = False
 
     def perform(
@@ -56,12 +56,12 @@ class Crew:
             except WorkersLost as lost:
                 self.close()
                 self._stop.check()
-                self._restarts, self._recovering, unplaced_since = self._restarts + 1, True, None
-                if self._restarts > (limit := self._job.max_restarts):
+                restart, self._recovering, unplaced_since = next(self._restarts), True, None
+                if restart > (limit := self._job.max_restarts):
                     raise RunError(
                         f"{title}: {lost}, and max_restarts ({limit}) is used up. Run the same command to resume."
                     ) from None
-                logger.warning("%s: %s. Restart %d of %d.", title, lost, self._restarts, limit)
+                logger.warning("%s: %s. Restart %d of %d.", title, lost, restart, limit)
             except Diverged:
                 raise
             except BaseException:
@@ -78,8 +78,8 @@ class Crew:
         if self._group and (self._group.grant.workers, self._group.grant.resources) != (grant.workers, grant.resources):
             self.close()
         if not self._group:
-            wanted, plural = self._job.resources, "s" * (grant.workers > 1)
-            logger.info("Starting %d %s worker%s.", grant.workers, "GPU" if grant.gpu else "CPU", plural)
+            wanted = self._job.resources
+            logger.info("Starting %s.", counted(grant.workers, "GPU worker" if grant.gpu else "CPU worker"))
             threads = int(os.environ.get("VITRAIL_THREADS", 0)) or None
             staffing = Staffing(grant.gpu, groups, threads, wanted.readers, wanted.buffer_mb, wanted.decode_nodes)
             self._group = WorkerGroup(grant, staffing)

@@ -1,7 +1,7 @@
 """A job file's text as plain data: YAML as people write it, within limits, and the command line's overrides."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -110,6 +110,14 @@ def read(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise UserError(f"{path} is not a job file: it must be YAML with the keys `name`, `datasets` and `stages`.")
     return document
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their full paths, such as `optimizer.lr`."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
 
 
 def assign(document: dict[str, Any], path: str, value: Any) -> None:

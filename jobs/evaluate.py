@@ -15,8 +15,9 @@ from torch import Tensor
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.jobs import scores
+from vitrail.jobs.bad_samples import BadSamples
 from vitrail.jobs.journal import Journal
-from vitrail.jobs.post import BadSamples, Post
+from vitrail.jobs.post import Post
 from vitrail.jobs.task import Evaluation, Paused, Probe, Progress, Task
 from vitrail.model import fewshot
 from vitrail.model.metrics import tally
@@ -89,9 +90,8 @@ class _Scorer:
 
     def _probe(self, probe: Probe) -> Iterator[tuple[Dataset, dict[str, float]]]:
         device = self.post.team.device
-        drawn = support_sets(
-            probe.support, max(probe.shots), probe.repeats, self.task.seed
-        )  # [repeats, classes, shots]
+        # [repeats, classes, shots]
+        drawn = support_sets(probe.support, max(probe.shots), probe.repeats, self.task.seed)
         support = self._features(probe.support, np.unique(drawn[drawn >= 0]))
         queries = [(query, self._features(query)) for query in probe.queries]
         if not self.post.team.leads:

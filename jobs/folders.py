@@ -9,15 +9,12 @@ from typing import Any
 import vitrail
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.jobs import journal
+from vitrail.jobs import journal, trial_file
 from vitrail.jobs.identity import Identity, differences
 from vitrail.jobs.task import Task
 from vitrail.jobs.trials import Trial
 from vitrail.model import commits
 from vitrail.model.weights import CARD_FILE
-
-FORMAT = 1
-RECORD = "trial.json"
 
 
 def weights_of(folder: str) -> str | None:
@@ -34,12 +31,8 @@ class StageFolders:
         self._root = storage.join(output, "stages", stage)
         numbers = sorted((int(name) for name in storage.names(self._root) if name.isdecimal()), reverse=True)
         self._next = max(numbers, default=0) + 1
-        folders = (storage.join(self._root, str(number)) for number in numbers)
-        self._records = {  # newest first
-            folder: storage.read_json(location, FORMAT)
-            for folder in folders
-            if storage.exists(location := storage.join(folder, RECORD))
-        }
+        newest_first = (storage.join(self._root, str(number)) for number in numbers)
+        self._records = {folder: trial_file.read(folder) for folder in newest_first if trial_file.exists(folder)}
 
     def assign(self, wanted: list[tuple[Trial, Identity]], restart: bool) -> list[str]:
         """Each trial's folder: the one that it had before, or else a new name."""
@@ -72,7 +65,7 @@ class StageFolders:
         record = self._records.setdefault(folder, {"id": uuid.uuid4().hex, "created": time.time()})
         if any(record.get(key, ...) != value for key, value in fields.items()):
             record.update(fields)
-            storage.write_json(storage.join(folder, RECORD), FORMAT, record)
+            trial_file.write(folder, record)
 
     def describe(self, trial: Trial, task: Task, identity: Identity) -> None:
         """Record what a trial is, for reuse, MLflow and reports."""

@@ -8,6 +8,7 @@ import dataclasses
 import json
 from typing import Any
 
+from vitrail.jobs.document import flattened
 from vitrail.jobs.task import Task
 
 Identity = dict[str, Any]
@@ -26,10 +27,11 @@ def identify(kind: str, task: Task) -> Identity:
     }
     if training := task.training:
         optimizer, augment = dataclasses.asdict(training.optimization), training.augmentation
+        feed = training.feed.identity()
         settings |= {key: optimizer.pop(key) for key in ("steps", "ema", "freeze_backbone")}
         settings |= {
             "seed": task.seed,
-            "train": training.feed.identity(),
+            "train": feed | {"datasets": dict(enumerate(feed["datasets"]))},
             "batch_size": training.feed.batch_size,
             "label_smoothing": task.objective.label_smoothing,
             "optimizer": optimizer,
@@ -44,17 +46,8 @@ def identify(kind: str, task: Task) -> Identity:
         settings["eval_resize"] = task.card.resize
         for probe in task.probes:
             settings |= {"seed": task.seed, "train": probe.support.identity(), "repeats": probe.repeats}
-    return _flat(json.loads(json.dumps(settings)))
+    return flattened(json.loads(json.dumps(settings)))
 
 
 def differences(old: Identity, new: Identity) -> dict[str, tuple[Any, Any]]:
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
-
-
-def _flat(value: Any, path: str = "") -> Identity:
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        value = dict(enumerate(value))
-    if not isinstance(value, dict):
-        return {path: value}
-    parts = (_flat(item, f"{path}.{key}" if path else key) for key, item in value.items())
-    return {key: item for part in parts for key, item in part.items()}

@@ -11,7 +11,7 @@ import pydantic
 import yaml
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.cluster.errors import UserError, nearest
 from vitrail.jobs import document, schema, sweep
 
 SectionT = TypeVar("SectionT", bound=schema.Section)
@@ -22,6 +22,7 @@ class Variant:
     """A stage with one combination of its sweep filled in."""
 
     swept: dict[str, Any]
+    brief: dict[str, Any]  # the same, as its label has it
     settings: schema.Stage
 
 
@@ -155,16 +156,16 @@ def _stage(name: str, given: dict[str, Any]) -> Stage:
     kind, select = base.get("kind"), given.get("select")
     if not isinstance(kind, str) or kind not in schema.KINDS:
         problem = "is missing" if kind is None else f"cannot be `{kind}`"
-        raise UserError(f"{where}.kind {problem}. {schema.nearest(str(kind or ''), schema.KINDS)}")
+        raise UserError(f"{where}.kind {problem}. {nearest(str(kind or ''), schema.KINDS)}")
     if select is not None and not isinstance(select, str):
         raise UserError(f"{where}.select must name a metric, such as holdout/top1.")
-    variants = []
-    for swept in sweep.combinations(given.get("sweep") or {}, f"{where}.sweep"):
+    variants, combinations = [], sweep.combinations(given.get("sweep") or {}, f"{where}.sweep")
+    for swept in combinations:
         filled = document.unshared(base)
         for key, value in sorted(swept.items(), key=lambda item: item[0].count(".")):  # `model`, then `model.depth`
             document.assign(filled, key, value)
         _check_kind(filled, where)
-        variants.append(Variant(swept, _validate(schema.KINDS[kind], filled, where)))
+        variants.append(Variant(swept, sweep.brief(swept, combinations), _validate(schema.KINDS[kind], filled, where)))
     return Stage(name, kind, tuple(variants), select)
 
 
@@ -174,7 +175,7 @@ def _check_kind(filled: dict[str, Any], where: str) -> None:
         others = [kind for kind, section in schema.KINDS.items() if key in section.known_keys()]
         if others:
             raise UserError(f"{where}.{key} is for {' and '.join(others)} stages, and this one is {filled['kind']}.")
-        raise UserError(f"{where}: unknown key `{key}`. {schema.nearest(key, keys)}")
+        raise UserError(f"{where}: unknown key `{key}`. {nearest(key, keys)}")
 
 
 def _check_names(name: str, stage: schema.Stage, top: schema.JobFile, stages: dict[str, Stage]) -> None:
@@ -187,14 +188,14 @@ def _check_names(name: str, stage: schema.Stage, top: schema.JobFile, stages: di
     for key, datasets in uses.items():
         for dataset in datasets:
             if dataset not in top.datasets:
-                hint = schema.nearest(dataset, top.datasets)
+                hint = nearest(dataset, top.datasets)
                 raise UserError(f"stages.{name}.{key}: there is no dataset `{dataset}`. {hint}")
     if isinstance(stage, schema.Sourced) and is_stage_name(stage.source):
         trained = [key for key, other in stages.items() if key != name and other.kind in ("pretrain", "finetune")]
         if stage.source not in trained:
             raise UserError(
                 f"stages.{name}.from: no pretrain or finetune stage `{stage.source}` comes before this one. "
-                f"{schema.nearest(stage.source, trained)} For a folder, write ./{stage.source}"
+                f"{nearest(stage.source, trained)} For a folder, write ./{stage.source}"
             )
 
 

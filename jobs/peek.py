@@ -2,8 +2,7 @@
 
 from contextlib import closing
 
-from vitrail.cluster.errors import UserError
-from vitrail.jobs.schema import nearest
+from vitrail.cluster.errors import UserError, nearest
 from vitrail.jobs.task import Task
 from vitrail.jobs.trials import Trial
 

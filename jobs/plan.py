@@ -21,7 +21,7 @@ def plan(job: Job, trials: dict[str, list[Trial]]) -> dict[str, Any]:
         distinct: dict[str, Trial] = {}
         for trial in candidates:
             distinct.setdefault(trial.label, trial)
-        figures = [{"settings": trial.swept, **_figures(trial)} for trial in distinct.values()]
+        figures = [{"label": trial.label, "settings": trial.swept, **_figures(trial)} for trial in distinct.values()]
         stages[name] = {"kind": job.stages[name].kind, **_figures(candidates[0])}
         if candidates[0].swept:
             stages[name]["trials"] = figures

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError
-from vitrail.jobs import lease, schema, scores
+from vitrail.cluster.errors import RunError, UserError, nearest
+from vitrail.jobs import lease, scores
 from vitrail.jobs.assets import Assets
 from vitrail.jobs.folders import StageFolders, weights_of
 from vitrail.jobs.identity import identify
@@ -41,7 +41,7 @@ def run_job(
     """Run or resume a job, and return its summary."""
     for name in restart:
         if name not in job.stages:
-            raise UserError(f"--restart: the job has no stage `{name}`. {schema.nearest(name, job.stages)}")
+            raise UserError(f"--restart: the job has no stage `{name}`. {nearest(name, job.stages)}")
     stop, uri = Stop(), tracking_uri(job.tracking.uri)
     with ExitStack() as stack:
         try:

@@ -1,20 +1,14 @@
 """Every key of the job file, with its type and default."""
 
-import difflib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from vitrail.cluster.errors import nearest
+
 FORMAT = 1
-
-
-def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the known name nearest to `word`, or lists them all."""
-    known = list(known)
-    close = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"Did you mean `{close[0]}`?" if close else f"Choose from: {', '.join(known) or '(there are none)'}."
 
 
 def _name(text: str) -> str:

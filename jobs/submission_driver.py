@@ -6,14 +6,13 @@ import os
 import sys
 import threading
 import time
-import traceback
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import vitrail
 from vitrail.cluster import entrypoint, resources, storage
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.cluster.errors import exit_status, explained
 from vitrail.jobs import submission_status
 
 log = logging.getLogger("vitrail.jobs.submission_driver")
@@ -64,13 +63,12 @@ def main() -> int:
     resources.log.addHandler(reporter)
     try:
         run(folder, reporter)
-    except (UserError, RunError) as error:
-        reporter.update(error=storage.redact(str(error)))
-        log.error("%s", storage.redact(str(error)))
-        return 2 if isinstance(error, UserError) else 1
-    except Exception:
-        log.error("%s", storage.redact(traceback.format_exc().rstrip()))
-        return 1
+    except Exception as error:
+        failure = explained(error)
+        message = storage.redact(str(failure))
+        reporter.update(error=message.rpartition("\n")[2] if message.startswith("Traceback") else message)
+        log.error("%s", message)
+        return exit_status(failure)
     return 0
 
 

@@ -85,8 +85,17 @@ class Summary:
                     entry.update(status="pending", stopped=True)
 
 
-def entries(content: Entry) -> Iterator[Entry]:
+def entries(content: Mapping[str, Any]) -> Iterator[Entry]:
     """Every stage's entry, each followed by its trials'."""
     for stage in content["stages"].values():
         yield stage
         yield from stage.get("trials", ())
+
+
+def has_started(entry: Mapping[str, Any]) -> bool:
+    return bool(entry.get("folder") and (entry["status"] != "pending" or entry.get("stopped")))
+
+
+def trial_folder(output: str, entry: Mapping[str, Any]) -> str:
+    """Where a trial lies now: an output may have been moved or downloaded since its summary was written."""
+    return storage.join(output, *entry["folder"].split("/")[-3:])

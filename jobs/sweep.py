@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vitrail.cluster.errors import UserError
@@ -44,7 +45,19 @@ def _axis(joined: str, values: Any, where: str) -> list[dict[str, Any]]:
     return [dict(zip(keys, row, strict=True)) for row in rows]
 
 
-def label(settings: dict[str, Any]) -> str:
+def brief(swept: Mapping[str, Any], rivals: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A model that is given with its sizes goes by its name alone, if no other in the sweep has that name."""
+
+    def name(value: Any) -> Any:
+        return value.get("name", value) if isinstance(value, Mapping) else value
+
+    def is_unique(key: str) -> bool:
+        return all(rival.get(key) == swept[key] or name(rival.get(key)) != name(swept[key]) for rival in rivals)
+
+    return {key: name(value) if name(value) != value and is_unique(key) else value for key, value in swept.items()}
+
+
+def label(settings: Mapping[str, Any]) -> str:
     """A trial's name: `model=ViT-B/16, optimizer.lr=0.01`."""
     return ", ".join(
         f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()

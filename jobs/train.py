@@ -9,9 +9,10 @@ from torch import Tensor
 
 from vitrail.cluster import storage
 from vitrail.jobs import evaluate
+from vitrail.jobs.bad_samples import BadSamples
 from vitrail.jobs.journal import Journal
 from vitrail.jobs.meter import Meter
-from vitrail.jobs.post import BadSamples, Post
+from vitrail.jobs.post import Post
 from vitrail.jobs.task import Paused, Task, Training
 from vitrail.model import checkpoint, commits
 from vitrail.model.step import Learner

@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.cluster.errors import UserError, nearest
 from vitrail.cluster.resources import Request
 from vitrail.jobs import schema, sweep
 from vitrail.jobs.assets import Assets
@@ -36,6 +36,7 @@ class Trial:
 
     stage: str
     swept: dict[str, Any]  # its own swept keys, and those of the trial it follows as `<stage>.<key>`
+    brief: dict[str, Any]  # the same, as its label has it
     settings: schema.Stage
     task: Task
     cost: Cost
@@ -44,7 +45,7 @@ class Trial:
 
     @property
     def label(self) -> str:
-        return sweep.label(self.swept)
+        return sweep.label(self.brief)
 
     @property
     def title(self) -> str:
@@ -81,11 +82,12 @@ def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list
 
 
 def _trial(job: Job, stage: Stage, variant: Variant, parent: Trial | None, assets: Assets) -> Trial:
-    settings, swept = variant.settings, variant.swept
+    settings, swept, brief = variant.settings, variant.swept, variant.brief
     if parent and not job.stages[parent.stage].select:
         swept = {f"{parent.stage}.{key}": value for key, value in parent.swept.items()} | swept
+        brief = {f"{parent.stage}.{key}": value for key, value in parent.brief.items()} | brief
     peek = ["vitrail", "peek", *job.arguments, "--stage", stage.name]
-    peek += ["--trial", sweep.label(swept)] if swept else []
+    peek += ["--trial", sweep.label(brief)] if swept else []
     try:
         task = _task(job, settings, parent, assets, storage.redact(shlex.join(peek)))
         _check_select(stage.select, task)
@@ -93,7 +95,7 @@ def _trial(job: Job, stage: Stage, variant: Variant, parent: Trial | None, asset
     except UserError as error:
         if str(error).startswith("datasets."):
             raise
-        raise UserError(f"stages.{stage.name}{f' ({sweep.label(swept)})' if swept else ''}: {error}") from None
+        raise UserError(f"stages.{stage.name}{f' ({sweep.label(brief)})' if swept else ''}: {error}") from None
     workers, wanted = settings.workers or job.workers, job.resources
     request = Request(
         workers.min if workers else None,
@@ -105,7 +107,7 @@ def _trial(job: Job, stage: Stage, variant: Variant, parent: Trial | None, asset
         wait_minutes=wanted.wait_minutes,
         key=f"stages.{stage.name}.workers" if settings.workers else "workers",
     )
-    return Trial(stage.name, swept, settings, task, price, request, parent)
+    return Trial(stage.name, swept, brief, settings, task, price, request, parent)
 
 
 def _task(job: Job, settings: schema.Stage, parent: Trial | None, assets: Assets, peek: str) -> Task:
@@ -213,4 +215,4 @@ def _check_select(select: str | None, task: Task) -> None:
     if len(set(metrics)) < len(metrics):
         raise UserError("two of its probes score the same dataset at the same shots, so their metrics would clash.")
     if select and select not in metrics:
-        raise UserError(f"select: the stage has no metric `{select}`. {schema.nearest(select, metrics)}")
+        raise UserError(f"select: the stage has no metric `{select}`. {nearest(select, metrics)}")

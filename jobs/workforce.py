@@ -1,5 +1,6 @@
 """A job's use of the cluster: Ray, started only when there is work, and a crew for each trial that runs at a time."""
 
+import itertools
 import tempfile
 import threading
 import time
@@ -27,6 +28,7 @@ class Workforce:
         self._job, self._address, self._stop = job, address, stop
         self._stack = ExitStack()
         self._started = False
+        self._restarts = itertools.count(1)
         self._idle: Crew | None = None
 
     def __enter__(self) -> Self:
@@ -65,7 +67,8 @@ class Workforce:
         requests = [request for request, _ in work]
         alike = all(request == requests[0] for request in requests)
         lanes = min(len(work), resources.grant(requests[0], cancelled=self._stop.check).room) if alike else 1
-        crews = [self._idle or Crew(self._job, self._stop)] + [Crew(self._job, self._stop) for _ in range(lanes - 1)]
+        crews = [self._idle] if self._idle else []
+        crews += [Crew(self._job, self._stop, self._restarts) for _ in range(lanes - len(crews))]
         waiting, lock = deque(each for _, each in work), threading.Lock()
 
         def lane(crew: Crew) -> None:

@@ -1,7 +1,6 @@
 """What a network is, as plain settings: enough to build it again, with the numerics of its training."""
 
 import dataclasses
-import difflib
 import json
 import math
 import re
@@ -9,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vitrail.cluster.errors import UserError
+from vitrail.cluster.errors import UserError, nearest
 
 # size: depth, width, MLP, heads
 VIT_SIZES = {
@@ -182,11 +181,10 @@ def _named(name: str) -> Architecture:
         units, count = RESNET_STAGES[int(match[1])], 1 + sum(patch % stride == 0 for stride in (8, 16, 32))
         stages = (*units[: count - 1], sum(units[count - 1 :]))
         return dataclasses.replace(vit, name=f"R{match[1]}+{vit.name}", family="hybrid", stages=stages, stem_width=64)
-    known = {model.lower(): model for model in PAPER_MODELS}
-    nearest = known[difflib.get_close_matches(text, known, n=1, cutoff=0)[0]]
     raise UserError(
-        f"Unknown model {name!r}. Did you mean {nearest}? Names are ViT-<size>/<patch>, R<depth>x<width factor> or "
-        f"R<depth>+ViT-<size>/<patch>, with size {', '.join(VIT_SIZES)} and depth {', '.join(map(str, RESNET_STAGES))}."
+        f"Unknown model {name!r}. {nearest(text, PAPER_MODELS)} Names are ViT-<size>/<patch>, "
+        "R<depth>x<width factor> or R<depth>+ViT-<size>/<patch>, "
+        f"with size {', '.join(VIT_SIZES)} and depth {', '.join(map(str, RESNET_STAGES))}."
     )
 
 

@@ -36,6 +36,15 @@ def is_remote(index: Index) -> bool:
 
 def fetch(index: Index, ids: NDArray[np.int64]) -> Iterator[tuple[int, memoryview]]:
     """(i, the image bytes of ids[i]) for every i, in stored order."""
+    for i, image in fetch_or_none(index, ids):
+        if image is None:
+            shard, key = index.origin(int(ids[i]))
+            raise _changed(shard, f"sample {key} is not the one that was indexed")
+        yield i, image
+
+
+def fetch_or_none(index: Index, ids: NDArray[np.int64]) -> Iterator[tuple[int, memoryview | None]]:
+    """The same, with None for bytes that are not those that were indexed."""
     addresses = index.locate(ids)
     offsets, lengths, checksums = addresses.offset.tolist(), addresses.length.tolist(), addresses.checksum.tolist()
     reads = _coalesce(index, addresses)
@@ -44,9 +53,7 @@ def fetch(index: Index, ids: NDArray[np.int64]) -> Iterator[tuple[int, memoryvie
         for i in read.samples:
             start = offsets[i] - read.start
             image = view[start : start + lengths[i]]
-            if zlib.crc32(image) != checksums[i]:
-                raise _changed(read.shard, f"sample {index.keys(ids[i : i + 1])[0]} is not the one that was indexed")
-            yield i, image
+            yield i, image if zlib.crc32(image) == checksums[i] else None
 
 
 def _coalesce(index: Index, addresses: Addresses) -> list[_Read]:

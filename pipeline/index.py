@@ -200,6 +200,10 @@ class Index:
                 raise self._damaged(f"{name} cannot be read ({error})") from None
         return list(keys)
 
+    def origin(self, id: int) -> tuple[str, str]:
+        """A sample's shard and key, for a message."""
+        return storage.redact(self.shard_url(int(self.locate([id]).shard[0]))), self.keys([id])[0]
+
     def expect_whole(self, sizes: dict[str, int]) -> None:
         """Raise unless `sizes`, a listing of `files_folder`, shows every file at its full size."""
         for name, size in self.manifest["files"].items():

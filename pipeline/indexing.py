@@ -10,14 +10,14 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.cluster.errors import UserError, counted
 from vitrail.pipeline import files, freshness, shards
 from vitrail.pipeline.files import File
 from vitrail.pipeline.index import FORMAT, DamagedIndex, Index
 from vitrail.pipeline.labels import read_class_names
 from vitrail.pipeline.samples import Fields
 from vitrail.pipeline.shards import Listing, Source
-from vitrail.pipeline.tasks import StartRay, counted, progress, run_tasks
+from vitrail.pipeline.tasks import StartRay, progress, run_tasks
 
 if TYPE_CHECKING:
     from vitrail.pipeline.scans import Scan

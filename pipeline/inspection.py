@@ -1,8 +1,5 @@
 """`vitrail inspect`: what a dataset holds, what it looks like, and which of its images cannot be decoded."""
 
-import itertools
-import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +9,7 @@ from numpy.typing import NDArray
 
 from vitrail.cluster import storage
 from vitrail.pipeline.decode import BadImage, decode, open_image
+from vitrail.pipeline.fetch import fetch_or_none
 from vitrail.pipeline.index import Index
 from vitrail.pipeline.sheet import contact_sheet
 from vitrail.pipeline.tasks import StartRay, progress, run_tasks
@@ -38,7 +36,7 @@ def describe(index: Index) -> dict[str, Any]:
     """Counts from the index, and the sides of a few images. This is what `inspect --json` prints."""
     manifest, table = index.manifest, index.shard_table()
     sizes = []
-    for data in _images(index, _shown(index)):
+    for _, data in fetch_or_none(index, _shown(index)):
         try:
             sizes.append(open_image(data or b"").size)
         except BadImage:
@@ -73,26 +71,13 @@ def _shown(index: Index) -> NDArray[np.int64]:
     return np.sort(np.random.default_rng(0).choice(index.samples, min(SHOWN, index.samples), replace=False))
 
 
-def _images(index: Index, ids: NDArray[np.int64]) -> Iterator[bytes | None]:
-    """The bytes of each image, or None where they are not those that were indexed. Neighbours are read as one."""
-    at = index.locate(ids)
-    breaks = np.flatnonzero((np.diff(ids) != 1) | (np.diff(at.shard) != 0)) + 1
-    runs = list(itertools.pairwise([0, *breaks.tolist(), len(ids)]))
-    ends = at.offset + at.length
-    ranges = [(index.shard_url(at.shard[a]), int(at.offset[a:b].min()), int(ends[a:b].max()) + 1) for a, b in runs]
-    for (first, last), (_, start, _), piece in zip(runs, ranges, storage.read_ranges(ranges), strict=True):
-        for i in range(first, last):
-            data = piece[at.offset[i] - start : ends[i] - start]
-            yield data if zlib.crc32(data) == at.checksum[i] else None
-
-
 def draw(index: Index) -> bytes:
     """A PNG of images from all over the dataset, each with its class. One that cannot be decoded is grey."""
     ids = _shown(index)
     cells = np.full((len(ids), _CELL, _CELL, 3), 128, np.uint8)
     names = index.class_names
     captions = [", ".join(names[n] if names else str(n) for n in row if n >= 0) for row in index.labels(ids).tolist()]
-    for place, data in enumerate(_images(index, ids)):
+    for place, data in fetch_or_none(index, ids):
         try:
             decode(data or b"", cells[place], "squash")
         except BadImage:
@@ -117,11 +102,11 @@ def verify(index: Index, start_ray: StartRay | None = None, always_ray: bool = F
 
 def _verify_piece(index: Index, ids: range) -> tuple[int, dict[int, str]]:
     reasons = {}
-    for i, data in zip(ids, _images(index, np.arange(ids.start, ids.stop)), strict=True):
+    for i, data in fetch_or_none(index, np.arange(ids.start, ids.stop)):
         try:
             if data is None:
                 raise BadImage("its bytes changed after the shard was indexed")
             open_image(data)
         except BadImage as error:
-            reasons[i] = str(error)
+            reasons[ids[i]] = str(error)
     return len(ids), reasons

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.cluster import storage
 from vitrail.pipeline.batch import Batch
 from vitrail.pipeline.decode import CROP_DRAWS, BadImage, decode
 from vitrail.pipeline.draws import uniform
@@ -57,9 +56,8 @@ def read_tile(feed: Feed, tile: Tile) -> Decoded:
             try:
                 decode(data, images[row], mode, None if draws is None else draws[row])
             except BadImage as fault:
-                index, one = dataset.index, ids[row : row + 1]
-                shard = storage.redact(index.shard_url(int(index.locate(one).shard[0])))
-                bad[row] = f"{shard}: sample {index.keys(one)[0]}: {fault}"
+                shard, key = dataset.index.origin(int(ids[row]))
+                bad[row] = f"{shard}: sample {key}: {fault}"
                 weights[row] = 0
     images[weights == 0] = 0
 

@@ -19,10 +19,6 @@ StartRay = Callable[[], None]
 _SECONDS_BETWEEN_LINES = 10
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
-
-
 def run_tasks(work: Callable[[T], R], items: Iterable[T], start_ray: StartRay | None) -> Iterator[R]:
     """`work(item)` for each item, in any order. In this process if there is no `start_ray`."""
     if start_ray is None:

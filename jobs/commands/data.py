@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from vitrail.cluster.errors import UserError, counted
 
 if TYPE_CHECKING:
     from vitrail.pipeline.index import Index
@@ -54,8 +56,6 @@ def _source(
 
 
 def _counts(index: "Index") -> str:
-    from vitrail.pipeline.tasks import counted
-
     return ", ".join(map(counted, (index.samples, index.classes, index.shard_count), ("sample", "class", "shard")))
 
 
@@ -116,7 +116,7 @@ def inspect(
 ) -> None:
     """Show what shards hold: counts, class balance, fields, sizes and mixing. Writes nothing beside them."""
     from vitrail.cluster import storage
-    from vitrail.cluster.errors import UserError
+    from vitrail.jobs.commands.tables import print_facts
     from vitrail.pipeline import inspection
     from vitrail.pipeline.indexing import open_index
 
@@ -126,7 +126,10 @@ def inspect(
         facts = inspection.describe(found)
         if verify:
             facts["bad_samples"] = [asdict(bad) for bad in inspection.verify(found, start_ray, address is not None)]
-    print(json.dumps(facts) if as_json else "\n".join(_lines(facts)))
+    if as_json:
+        print(json.dumps(facts))
+    else:
+        print_facts(facts)
     if png:
         storage.write(storage.resolve(png), inspection.draw(found))
         print(f"Drew {png}", file=sys.stderr)
@@ -135,39 +138,3 @@ def inspect(
             f"{len(bad):,} of {found.samples:,} images cannot be decoded; the first is {bad[0]['key']!r} in "
             f"{bad[0]['shard']}. Training gives them no weight, up to `max_bad_samples`."
         )
-
-
-def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    from rich.filesize import decimal
-
-    def spread(name: str) -> str:
-        return "{min:,} to {max:,}, median {median:,}".format(**facts[name])
-
-    counts = facts["class_counts"]
-    ranked = sorted((count, number) for number, count in enumerate(counts) if count)
-    names = facts["class_names"] or range(len(counts))
-    sizes = {name: decimal(size) for name, size in facts["image_bytes"].items()}
-    rows = {
-        "samples": f"{facts['samples']:,}",
-        "left out": facts["left_out"] and f"{facts['left_out']:,} with a negative label",
-        "shards": f"{facts['shards']:,}, {decimal(facts['bytes'])} in all; samples in each: {spread('shard_samples')}",
-        "classes": f"{facts['classes']:,}"
-        + (", multi-label" if facts["multi_label"] else "")
-        + (f", of which {counts.count(0):,} have no sample" if 0 in counts else ""),
-        "largest": ", ".join(f"{names[number]} ({count:,})" for count, number in ranked[:-6:-1]),
-        "smallest": ", ".join(f"{names[number]} ({count:,})" for count, number in ranked[:-5][:5]),
-        "fields": ", ".join(f"{field} ({count:,})" for field, count in facts["fields"].items()),
-        "image size": "{min} to {max}, mean {mean}".format(**sizes),
-        "pixels": facts["width"] and f"width {spread('width')}; height {spread('height')} (from a sample)",
-        "mixing": f"{facts['mixing']:.2f} (1 is shuffled, 0 is sorted by class)"
-        + ("; training will read these samples one by one" if facts["class_sorted"] else ""),
-        "digest": facts["digest"],
-        "bad images": "bad_samples" in facts and f"{len(facts['bad_samples']):,}",
-    }
-    yield from (f"{name:<11} {_printable(text)}" for name, text in rows.items() if text)
-    yield from ("\t".join(map(_printable, bad.values())) for bad in facts.get("bad_samples", ()))
-
-
-def _printable(text: str) -> str:
-    """Keys and class names come from the data, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else "?" for character in text)

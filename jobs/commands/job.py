@@ -68,22 +68,19 @@ def peek(
     png: Annotated[Path | None, typer.Option(help="Draw the augmented images in this file.")] = None,
 ) -> None:
     """List a step's batch, one `shard<TAB>key<TAB>label` line a sample."""
+    from vitrail.jobs.commands.tables import print_row
     from vitrail.jobs.peek import choose, draw
 
     _, trials = _resolved(job, overrides, upto=stage)
     task = choose(trials, stage, trial, step)
     assert task.training
     for shard, key, labels in task.training.feed.describe(step):
-        typer.echo("\t".join([_one_cell(shard), _one_cell(key), ",".join(map(str, labels))]))
+        print_row(shard, key, ",".join(map(str, labels)))
     if png:
         try:
             png.write_bytes(draw(task, step))
         except OSError as error:
             raise UserError(f"--png: cannot write {png}: {error.strerror}.") from None
-
-
-def _one_cell(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _resolved(

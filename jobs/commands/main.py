@@ -1,15 +1,13 @@
 """The command line's entry point: its commands, its log and its exit statuses."""
 
-import errno
 import logging
 import sys
-import traceback
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 import vitrail
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.cluster.errors import exit_status, explained
 from vitrail.jobs.commands import data, job, recipes, remote, report, tracking, weights
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -50,20 +48,9 @@ def main() -> None:
     logger.setLevel(logging.INFO)
     try:
         app(prog_name="vitrail")
-    except UserError as error:
-        _exit(2, f"error: {error}")
-    except RunError as error:
-        _exit(1, f"error: {error}")
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            _exit(1, f"error: The disk is full: {error}. Free some space, and run the same command again.")
-        if isinstance(error, OSError) and error.filename:
-            _exit(2 if isinstance(error, PermissionError) else 1, f"error: {error.filename}: {error.strerror}")
-        _exit(1, traceback.format_exc().rstrip())
+        from vitrail.cluster.storage import redact
 
-
-def _exit(status: int, message: str) -> NoReturn:
-    from vitrail.cluster.storage import redact
-
-    print(redact(message), file=sys.stderr)
-    sys.exit(status)
+        failure = explained(error)
+        print(redact(f"error: {failure}"), file=sys.stderr)
+        sys.exit(exit_status(failure))

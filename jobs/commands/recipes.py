@@ -1,12 +1,11 @@
 """`vitrail recipes`."""
 
-import difflib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from vitrail.cluster.errors import UserError
+from vitrail.cluster.errors import UserError, nearest
 
 FOLDER = Path(__file__).parents[1] / "recipes"
 
@@ -26,8 +25,7 @@ def recipes(
 
     name = name.removesuffix(".yaml")
     if name not in texts:
-        (nearest,) = difflib.get_close_matches(name, texts, n=1, cutoff=0)
-        raise UserError(f"There is no recipe `{name}`. Did you mean `{nearest}`? `vitrail recipes` lists them.")
+        raise UserError(f"There is no recipe `{name}`. {nearest(name, texts)} `vitrail recipes` describes them.")
     file = dest / f"{name}.yaml" if dest.is_dir() or not dest.suffix else dest
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

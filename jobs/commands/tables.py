@@ -1,12 +1,11 @@
-"""A job's results and its plan, as tables on standard output."""
+"""What the commands print for people to read: results, plans, a dataset's facts and rows of samples."""
 
 from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Column, Table
-
-from vitrail.jobs.sweep import label
 
 
 def print_results(summary: dict[str, Any]) -> None:
@@ -50,7 +49,7 @@ def print_plan(plan: dict[str, Any]) -> None:
                 [f"{each['requests_per_second']:,.0f}", f"{each['read_bytes_per_second'] / 1e6:,.0f}"] if trains else []
             )
             table.add_row(
-                f"{name} ({label(each['settings'])})" if "settings" in each else name,
+                f"{name} ({each['label']})" if "label" in each else name,
                 f"{each['model']}, {each['resolution']} px",
                 f"{each['parameters']:,}",
                 *training,
@@ -65,6 +64,47 @@ def print_plan(plan: dict[str, Any]) -> None:
         "Memory is an estimate for each worker; micro_batch_size lowers it. With `workers` unset it is for one.",
         "Requests/s and MB/s are what storage must serve if each worker is an H100 at 40% of its peak.",
     )
+
+
+def print_facts(facts: dict[str, Any]) -> None:
+    def spread(name: str) -> str:
+        return "{min:,} to {max:,}, median {median:,}".format(**facts[name])
+
+    counts = facts["class_counts"]
+    ranked = sorted((count, number) for number, count in enumerate(counts) if count)
+    names = facts["class_names"] or range(len(counts))
+    sizes = {name: decimal(size) for name, size in facts["image_bytes"].items()}
+    rows = {
+        "samples": f"{facts['samples']:,}",
+        "left out": facts["left_out"] and f"{facts['left_out']:,} with a negative label",
+        "shards": f"{facts['shards']:,}, {decimal(facts['bytes'])} in all; samples in each: {spread('shard_samples')}",
+        "classes": f"{facts['classes']:,}"
+        + (", multi-label" if facts["multi_label"] else "")
+        + (f", of which {counts.count(0):,} have no sample" if 0 in counts else ""),
+        "largest": ", ".join(f"{names[number]} ({count:,})" for count, number in ranked[:-6:-1]),
+        "smallest": ", ".join(f"{names[number]} ({count:,})" for count, number in ranked[:-5][:5]),
+        "fields": ", ".join(f"{field} ({count:,})" for field, count in facts["fields"].items()),
+        "image size": "{min} to {max}, mean {mean}".format(**sizes),
+        "pixels": facts["width"] and f"width {spread('width')}; height {spread('height')} (from a sample)",
+        "mixing": f"{facts['mixing']:.2f} (1 is shuffled, 0 is sorted by class)"
+        + ("; training will read these samples one by one" if facts["class_sorted"] else ""),
+        "digest": facts["digest"],
+        "bad images": "bad_samples" in facts and f"{len(facts['bad_samples']):,}",
+    }
+    for name, text in rows.items():
+        if text:
+            print(f"{name:<11} {printable(text)}")
+    for bad in facts.get("bad_samples", ()):
+        print_row(*bad.values())
+
+
+def print_row(*cells: str) -> None:
+    print("\t".join(map(printable, cells)))
+
+
+def printable(text: str) -> str:
+    """Keys and class names come from the data, and must neither steer the terminal nor break a row."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def _print(table: Table, *lines: str) -> None:

@@ -55,6 +55,7 @@ def predict(
     if not source.has_head:
         raise UserError(f"{weights} has no classification head. Fine-tune it first, or score it with a fewshot stage.")
 
+    from vitrail.jobs.commands.tables import print_row
     from vitrail.model import prediction
     from vitrail.model.adapt import adapted_tensors
     from vitrail.model.networks import assemble
@@ -73,5 +74,5 @@ def predict(
                 raise UserError(storage.redact(f"Cannot read the image {image}: {reason}")) from None
         for image, probabilities in zip(group, prediction.predict(network, card, pixels), strict=True):
             for label in np.argsort(-probabilities, kind="stable")[:top]:
-                name = " ".join(card.class_names[label].split()) if card.class_names else label
-                print(f"{storage.redact(image)}\t{probabilities[label]:.4f}\t{name}")
+                name = " ".join(card.class_names[label].split()) if card.class_names else str(label)
+                print_row(storage.redact(image), f"{probabilities[label]:.4f}", name)

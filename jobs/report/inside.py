@@ -48,9 +48,8 @@ def inside_views(outputs: Sequence[Output], model_of: Mapping[Trial, Model]) -> 
 
 
 def _view(output: Output, trial: Trial, model: Model) -> Inside:
-    import torch
-
     from vitrail.model import load, probes
+    from vitrail.model.prediction import normalised
     from vitrail.model.vit import VisionTransformer
 
     link = next((link for link in reversed(trial.chain) if link.kind in ("pretrain", "finetune")), None)
@@ -65,8 +64,7 @@ def _view(output: Output, trial: Trial, model: Model) -> Inside:
         if card.architecture.family == "vit":  # a hybrid's filters see features, not colours
             pictures.append(charts.filter_grid(probes.filter_components(network, 30).numpy()))
         dataset = [*trial.facts["settings"].get("eval", ()), *trial.training_sets][0]
-        pixels = torch.from_numpy(_some_images(output, dataset, card))
-        images = ((pixels / 255 - torch.tensor(card.mean)) / torch.tensor(card.std)).permute(0, 3, 1, 2)
+        images = normalised(card, _some_images(output, dataset, card))
         distances = probes.attention_distance(network, images).numpy()
         pictures.append(charts.attention_by_depth(distances, dataset, len(images)))
     except (UserError, RunError, OSError) as error:  # the weights or the data may be out of this machine's reach

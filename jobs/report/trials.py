@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +10,10 @@ from typing import Any
 import yaml
 
 from vitrail.cluster import storage
-from vitrail.jobs import journal, lease
+from vitrail.jobs import journal, lease, sweep, trial_file
+from vitrail.jobs.document import flattened
 from vitrail.jobs.report.naming import phrase
-from vitrail.jobs.summary import Summary
-from vitrail.jobs.tracking.layout import flattened, trial_folder
+from vitrail.jobs.summary import Summary, has_started, trial_folder
 
 # Settings that say how a trial is run or what it is scored on, and not what it learns.
 _INCIDENTAL = frozenset(
@@ -111,7 +111,7 @@ def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
         trials[folder] = Trial(
             output=title,
             stage=name,
-            swept=_brief(entry.get("settings") or {}, stage.get("trials") or ()),
+            swept=sweep.brief(entry.get("settings") or {}, [rival["settings"] for rival in stage.get("trials", ())]),
             status=status(entry),
             error=entry.get("error"),
             selected=entry.get("label") == stage["selected"] if stage.get("selected") else None,
@@ -126,27 +126,16 @@ def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
     return Output(location, title, status(summary), job, tuple(trials.values()), waiting)
 
 
-def _brief(swept: Mapping[str, Any], rivals: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A swept model that is given with its sizes goes by its name alone, if no other in the sweep has that name."""
-    brief = dict(swept)
-    for key, value in swept.items():
-        if isinstance(value, Mapping) and "name" in value:
-            others = (rival["settings"][key] for rival in rivals if rival["settings"][key] != value)
-            if value["name"] not in (other.get("name") if isinstance(other, Mapping) else other for other in others):
-                brief[key] = value["name"]
-    return brief
-
-
 def _started(summary: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:
     for name, stage in summary["stages"].items():
         for entry in stage.get("trials") or [stage]:
-            if entry.get("folder") and (entry["status"] != "pending" or entry.get("stopped")):
+            if has_started(entry):
                 yield name, stage, entry
 
 
 def _stored(folder: str) -> tuple[dict[str, Any], float | None]:
     """A trial's facts, and the device-hours of its training. They are cumulative, so the last record has them."""
-    facts = storage.read_json(storage.join(folder, "trial.json"), 1)
+    facts = trial_file.read(folder)
     for segment in reversed(journal.segments(folder)):
         for record in reversed(journal.read_segment(segment)):
             if "speed/device_hours" in record.metrics:

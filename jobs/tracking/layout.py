@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vitrail.cluster import storage
+from vitrail.jobs import trial_file
+from vitrail.jobs.summary import has_started, trial_folder
 
 REPORT_FILES = ("report.html", "report.csv")
 
@@ -33,19 +35,6 @@ class Wanted:
     weights: str | None = None
 
 
-def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their full paths, such as `optimizer.lr`."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
-
-
-def trial_folder(output: str, entry: Mapping[str, Any]) -> str:
-    """Where a trial lies now: an output may have been moved or downloaded since its summary was written."""
-    return storage.join(output, *entry["folder"].split("/")[-3:])
-
-
 def wanted_runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> list[Wanted]:
     """Parents come before their children. A stage has a run once it has started."""
     runs = {run.key: run for run in _runs(output, summary, trial_in)}
@@ -68,7 +57,7 @@ def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Ite
         files=tuple(storage.join(output, name) for name in ("job.yaml", *REPORT_FILES)),
     )
     for name, stage in summary["stages"].items():
-        started = [trial for trial in stage.get("trials") or () if _has_started(trial)]
+        started = [trial for trial in stage.get("trials") or () if has_started(trial)]
         if started:
             yield Wanted(
                 key=f"{job}/{name}",
@@ -85,12 +74,8 @@ def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Ite
                 # The registry's newest version must be the stage's result, never a trial that lost.
                 won = stage["status"] == "finished" and stage.get("selected") in (None, trial["label"])
                 yield run if won else replace(run, register=None)
-        elif _has_started(stage):
+        elif has_started(stage):
             yield _trial_run(output, name, job, stage, trial_in)
-
-
-def _has_started(entry: Mapping[str, Any]) -> bool:
-    return bool(entry.get("folder") and (entry["status"] != "pending" or entry.get("stopped")))
 
 
 def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], trial_in: TrialReader) -> Wanted:
@@ -110,7 +95,7 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
         tags=_stage_tags(entry)
         | {"vitrail": facts | {"folder": folder, "model": trial.get("model")}}
         | {"version": trial.get("versions"), "data": trial.get("data")},
-        files=(storage.join(folder, "trial.json"), storage.join(folder, "batch.png")),
+        files=(storage.join(folder, trial_file.FILE), storage.join(folder, "batch.png")),
         results=_scores(entry),
         log_model=entry["status"] == "finished" and bool(trial.get("log_model") or trial.get("register")),
         register=trial.get("register"),

@@ -11,9 +11,10 @@ import requests
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
-from vitrail.cluster import storage
+from vitrail.jobs import trial_file
+from vitrail.jobs.summary import entries, trial_folder
 from vitrail.jobs.tracking.client import experiment_id, open_client, short_text
-from vitrail.jobs.tracking.layout import Wanted, trial_folder, wanted_runs
+from vitrail.jobs.tracking.layout import Wanted, wanted_runs
 from vitrail.jobs.tracking.logged_model import log_model
 from vitrail.jobs.tracking.run_copy import PARENT_TAG, RunCopy
 
@@ -84,17 +85,16 @@ class Runs:
 
     def _trial_in(self, folder: str) -> dict[str, Any]:
         if folder not in self._trials:
-            self._trials[folder] = storage.read_json(storage.join(folder, "trial.json"), 1)
+            self._trials[folder] = trial_file.read(folder)
         return self._trials[folder]
 
     def _forget_changed_trials(self, summary: Mapping[str, Any]) -> None:
         """trial.json is rewritten only as a trial is taken up or ends, which shows in the summary."""
-        for stage in summary["stages"].values():
-            for entry in (stage, *(stage.get("trials") or ())):
-                state = (entry["status"], entry.get("reused"))
-                if entry.get("folder") and self._seen.get(entry["folder"]) != state:
-                    self._seen[entry["folder"]] = state
-                    self._trials.pop(trial_folder(self._output, entry), None)
+        for entry in entries(summary):
+            state = (entry["status"], entry.get("reused"))
+            if entry.get("folder") and self._seen.get(entry["folder"]) != state:
+                self._seen[entry["folder"]] = state
+                self._trials.pop(trial_folder(self._output, entry), None)
 
 
 @contextmanager

@@ -46,8 +46,8 @@ def test_names_ignore_case():
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("ViT-B16", {}, "Did you mean ViT-B/16"),
-        ("resnet50x1", {}, "Did you mean R50x1"),
+        ("ViT-B16", {}, "Did you mean `ViT-B/16`"),
+        ("resnet50x1", {}, "Did you mean `R50x1`"),
         ("ViT-B/0", {}, "Unknown model"),
         (None, {}, "needs a name"),
         ("ViT-B/16", {"resolution": 100}, "patch size 16 does not divide the resolution 100. Use resolution 96 or 112"),

@@ -1,0 +1,44 @@
+"""How Ray Train's workers find each other."""
+
+import os
+import socket
+import tempfile
+import uuid
+
+import psutil
+import ray
+import ray.train
+import torch
+import torch.distributed as dist
+from ray.train.collective import broadcast_from_rank_zero
+
+from vitrail.model.team import Team
+
+
+def join_team(gpu: bool) -> Team:
+    """Start torch's process groups. Workers on one node meet through a file, which opens no port to the world."""
+    context = ray.train.get_context()
+    rank, size, here = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
+    address = ray.util.get_node_ip_address()
+    # Gloo goes by the host's name, which in a container often leads to loopback. Ray's address is known to work.
+    for interface, bound in psutil.net_if_addrs().items():
+        if any(each.address == ("127.0.0.1" if here == size else address) for each in bound):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    store: dist.Store
+    if size == 1:
+        store = dist.HashStore()
+    elif here == size:
+        store = dist.FileStore(broadcast_from_rank_zero(f"{tempfile.gettempdir()}/vitrail-{uuid.uuid4().hex}"), size)
+    elif rank == 0:
+        listener = socket.create_server((address, 0), backlog=size)
+        _, port = broadcast_from_rank_zero((address, listener.getsockname()[1]))
+        store = dist.TCPStore(address, port, size, is_master=True, master_listen_fd=listener.detach())
+    else:
+        address, port = broadcast_from_rank_zero(None)
+        store = dist.TCPStore(address, port, size)
+    device = torch.device("cpu")
+    if gpu:
+        from ray.train.torch import get_device
+
+        device = get_device()
+    return Team.join(store, rank, size, device, node_size=here)
