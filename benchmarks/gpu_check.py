@@ -29,11 +29,11 @@ from benchmarks.step import OPTIMIZATION, our_step, race, seconds_each, timm_ste
 from tests.conftest import REAL_DATA
 from tests.jobs.local import Line, alone
 from tests.pipeline.pictures import batch_of, image_files, saved, scene
-from vitrail.jobs.journal import history
-from vitrail.jobs.meter import peak_flops
-from vitrail.jobs.perform import perform
-from vitrail.jobs.post import Post
+from vitrail.jobs.output.journal import history
 from vitrail.jobs.task import Cadence, Task, Training
+from vitrail.jobs.worker.meter import peak_flops
+from vitrail.jobs.worker.perform import perform
+from vitrail.jobs.worker.post import Post
 from vitrail.model.architecture import Architecture, describe
 from vitrail.model.card import Card
 from vitrail.model.cost import cost
@@ -41,7 +41,7 @@ from vitrail.pipeline.augment import augment
 from vitrail.pipeline.augmentation import Augmentation
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.feed import TrainFeed
-from vitrail.pipeline.pack import write_shards
+from vitrail.pipeline.pack.writer import write_shards
 from vitrail.pipeline.read import read
 from vitrail.pipeline.transfer import send
 

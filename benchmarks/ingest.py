@@ -15,12 +15,12 @@ from pathlib import Path
 from benchmarks.compare import Row, alternate, publish
 from benchmarks.heap import watched
 from benchmarks.shards import CIFAR, images_in
-from vitrail.pipeline import packing
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.feed import TrainFeed
-from vitrail.pipeline.indexing import FOLDER, open_index
+from vitrail.pipeline.index.indexing import FOLDER, open_index
+from vitrail.pipeline.pack import packing
 from vitrail.pipeline.read import read
-from vitrail.pipeline.shards import Source
+from vitrail.pipeline.sources.shards import Source
 
 CLASSES = 100
 BATCH = 1000

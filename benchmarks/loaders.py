@@ -24,7 +24,7 @@ from tests import servers
 from tests.proxy import proxy
 from vitrail.cluster.connect import connect
 from vitrail.pipeline.feed import StreamOptions
-from vitrail.pipeline.packing import PackOptions, pack
+from vitrail.pipeline.pack.packing import PackOptions, pack
 from vitrail.pipeline.stream import stream
 
 BATCH_SIZE = 64

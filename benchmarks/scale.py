@@ -18,7 +18,7 @@ from benchmarks.compare import Row, publish
 from benchmarks.heap import watched
 from vitrail.pipeline.dataset import Dataset, support_sets
 from vitrail.pipeline.feed import TrainFeed
-from vitrail.pipeline.index import RECORD, Index
+from vitrail.pipeline.index.reader import RECORD, Index
 
 CLASSES = 21_843
 SHARD_SAMPLES = 1_000
@@ -36,9 +36,9 @@ stages:
 def synthetic_index(folder: Path, samples: int) -> Index:
     import pyarrow as pa
 
-    from vitrail.pipeline.index_writer import IndexWriter, Numbering
-    from vitrail.pipeline.indexing import FOLDER, Wanted
-    from vitrail.pipeline.shards import Source, list_shards
+    from vitrail.pipeline.index.indexing import FOLDER, Wanted
+    from vitrail.pipeline.index.writer import IndexWriter, Numbering
+    from vitrail.pipeline.sources.shards import Source, list_shards
 
     folder.mkdir()
     count = samples // SHARD_SAMPLES

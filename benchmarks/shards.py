@@ -8,8 +8,8 @@ from tests.conftest import REAL_DATA
 from vitrail.pipeline import order
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.feed import TrainFeed
-from vitrail.pipeline.index import Index
-from vitrail.pipeline.pack import write_shards
+from vitrail.pipeline.index.reader import Index
+from vitrail.pipeline.pack.writer import write_shards
 
 PHOTOS = REAL_DATA / "imagenet-photos.tar"
 CIFAR = REAL_DATA / "cifar10-subset.tar.gz"

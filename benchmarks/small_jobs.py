@@ -20,7 +20,7 @@ from PIL import Image
 
 from benchmarks.compare import RESULTS
 from benchmarks.shards import CIFAR, PHOTOS
-from vitrail.pipeline.pack import write_shards
+from vitrail.pipeline.pack.writer import write_shards
 
 JOBS = Path(__file__).parent / "jobs"
 FASHION = Path("/usr/share/datasets/fashion-mnist")

@@ -15,7 +15,7 @@ from benchmarks import shards
 from benchmarks.compare import Row, alternate, publish
 from tests.jobs.driver import COMMAND, Driver
 from tests.jobs.samples import save
-from vitrail.jobs import journal
+from vitrail.jobs.output import journal
 
 BATCH_SIZE = 64
 NEAR_EMPTY = {"name": "ViT-Ti/32", "width": 8, "depth": 1, "heads": 1, "mlp": 8}

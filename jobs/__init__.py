@@ -21,8 +21,8 @@ def run(
     `job` is the path of a job file, or a mapping with a file's content. Raises `UserError` for a mistake in the
     settings or the data, and `RunError` for another failure whose cause is known.
     """
-    from vitrail.jobs.jobfile import load_job
-    from vitrail.jobs.runner import run_job
+    from vitrail.jobs.driver.runner import run_job
+    from vitrail.jobs.settings.jobfile import load_job
 
     overrides, restart = ([each] if isinstance(each, str) else each for each in (overrides, restart))
     return run_job(load_job(job, overrides), address=address, restart=restart)

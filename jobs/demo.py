@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from vitrail.pipeline.pack import write_shards
+from vitrail.pipeline.pack.writer import write_shards
 
 TRAIN_IMAGES = 1400
 

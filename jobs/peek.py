@@ -3,8 +3,8 @@
 from contextlib import closing
 
 from vitrail.cluster.errors import UserError, nearest
+from vitrail.jobs.settings.trials import Trial
 from vitrail.jobs.task import Task
-from vitrail.jobs.trials import Trial
 
 MOST_DRAWN = 1024
 

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from vitrail.jobs.jobfile import Job
-from vitrail.jobs.trials import Trial
+from vitrail.jobs.settings.jobfile import Job
+from vitrail.jobs.settings.trials import Trial
 from vitrail.model.settings import shard_count
 from vitrail.pipeline.order import worker_slots
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline.draws import key, scramble
-from vitrail.pipeline.index import Index
+from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.order import permute
 
 _SLICE_KEY = key("slice")

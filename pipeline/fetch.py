@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError
-from vitrail.pipeline.index import Addresses, Index
+from vitrail.pipeline.index.reader import Addresses, Index
 
 # Reading through a gap this wide costs about as much as another read.
 LOCAL_GAP = 16 * 2**10

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import servers
+from tests import servers, wheels
 
 REAL_DATA = Path(os.environ.get("VITRAIL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")).resolve()
 
@@ -93,3 +93,14 @@ def ray_cluster(tmp_path_factory):
 
     with connect(None, log_file=tmp_path_factory.mktemp("ray") / "ray.log", min_cpus=8):
         yield
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    return wheels.build(tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture(scope="session")
+def installed(wheel, tmp_path_factory):
+    """The `vitrail` command of a new environment, installed from the wheel."""
+    return wheels.install(wheel, tmp_path_factory.mktemp("environment"))

@@ -4,8 +4,9 @@ import time
 import uuid
 
 from vitrail.cluster import storage
-from vitrail.jobs import journal, sweep
-from vitrail.jobs.summary import Summary, pending
+from vitrail.jobs.output import journal
+from vitrail.jobs.output.summary import Summary, pending
+from vitrail.jobs.settings import sweep
 
 EPOCH = 1_700_000_000.0
 

@@ -12,7 +12,7 @@ import requests
 from tests import servers
 from tests.browser import chromium
 from vitrail.cluster import storage
-from vitrail.jobs.summary import Summary
+from vitrail.jobs.output.summary import Summary
 
 
 @contextlib.contextmanager

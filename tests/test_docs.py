@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from vitrail.jobs import schema
 from vitrail.jobs.commands.main import app
-from vitrail.jobs.jobfile import load_job
+from vitrail.jobs.settings import schema
+from vitrail.jobs.settings.jobfile import load_job
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

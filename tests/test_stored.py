@@ -10,9 +10,9 @@ import torch
 import vitrail.model
 from tests.jobs.conftest import local_run  # noqa: F401
 from tests.jobs.samples import curve
-from vitrail.jobs.summary import Summary
-from vitrail.pipeline.indexing import open_index
-from vitrail.pipeline.shards import Source
+from vitrail.jobs.output.summary import Summary
+from vitrail.pipeline.index.indexing import open_index
+from vitrail.pipeline.sources.shards import Source
 
 STORED = Path(__file__).parent / "stored"
 

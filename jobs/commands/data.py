@@ -13,8 +13,8 @@ import typer
 from vitrail.cluster.errors import UserError, counted
 
 if TYPE_CHECKING:
-    from vitrail.pipeline.index import Index
-    from vitrail.pipeline.shards import Source
+    from vitrail.pipeline.index.reader import Index
+    from vitrail.pipeline.sources.shards import Source
 
 Shards = Annotated[list[str], typer.Argument(help="A folder, a file, a glob or a brace pattern; a path or a URL.")]
 ImageField = Annotated[
@@ -49,8 +49,8 @@ def _source(
     shards: list[str], image: str | None, label: str | None, split: str | None, labels: str | None, skip: bool
 ) -> "Source":
     from vitrail.cluster import storage
-    from vitrail.pipeline.files import resolve_patterns
-    from vitrail.pipeline.shards import Source
+    from vitrail.pipeline.sources.files import resolve_patterns
+    from vitrail.pipeline.sources.shards import Source
 
     return Source(resolve_patterns(shards), image, label, split, storage.resolve(labels) if labels else None, skip)
 
@@ -71,7 +71,7 @@ def pack(
 ) -> None:
     """Pack images into shuffled, indexed shards. After a kill, the same command carries on."""
     from vitrail.cluster import storage
-    from vitrail.pipeline import packing
+    from vitrail.pipeline.pack import packing
 
     options = packing.PackOptions(max_side, shard_size, seed, image, label)
     with _ray_on_demand(address) as start_ray:
@@ -91,8 +91,8 @@ def index(
 ) -> None:
     """Build the index beside the shards: one for each split of a folder. Only new and changed shards are read."""
     from vitrail.cluster import storage
-    from vitrail.pipeline.indexing import open_index
-    from vitrail.pipeline.shards import splits_in
+    from vitrail.pipeline.index.indexing import open_index
+    from vitrail.pipeline.sources.shards import splits_in
 
     source = _source(shards, image, label, split, labels, skip_bad_shards)
     splits = splits_in(source.shards[0]) if len(source.shards) == 1 and not split else []
@@ -118,7 +118,7 @@ def inspect(
     from vitrail.cluster import storage
     from vitrail.jobs.commands.tables import print_facts
     from vitrail.pipeline import inspection
-    from vitrail.pipeline.indexing import open_index
+    from vitrail.pipeline.index.indexing import open_index
 
     source = _source(shards, image, label, split, labels, skip_bad_shards)
     with _ray_on_demand(address) as start_ray:

@@ -9,8 +9,8 @@ import typer
 from vitrail.cluster.errors import UserError
 
 if TYPE_CHECKING:
-    from vitrail.jobs.jobfile import Job
-    from vitrail.jobs.trials import Trial
+    from vitrail.jobs.settings.jobfile import Job
+    from vitrail.jobs.settings.trials import Trial
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.", show_default=False)]
 Overrides = Annotated[
@@ -87,11 +87,11 @@ def _resolved(
     path: Path, overrides: list[str] | None, upto: str | None = None
 ) -> tuple["Job", dict[str, list["Trial"]]]:
     """A job and its trials. Ray starts only if a large dataset has no index yet."""
-    from vitrail.jobs.assets import Assets
-    from vitrail.jobs.jobfile import load_job
-    from vitrail.jobs.stopping import Stop
-    from vitrail.jobs.trials import resolve
-    from vitrail.jobs.workforce import Workforce
+    from vitrail.jobs.driver.stopping import Stop
+    from vitrail.jobs.driver.workforce import Workforce
+    from vitrail.jobs.settings.assets import Assets
+    from vitrail.jobs.settings.jobfile import load_job
+    from vitrail.jobs.settings.trials import resolve
 
     job = load_job(path, overrides or ())
     with Workforce(job, None, Stop()) as workforce:

@@ -32,26 +32,26 @@ def submit(
     restart: Annotated[list[str] | None, typer.Option(metavar="STAGE", help="Start this stage afresh.")] = None,
 ) -> None:
     """Run or resume a job on a Ray cluster, and print its ID."""
-    from vitrail.jobs import submission, submission_status
-    from vitrail.jobs.jobfile import load_job
+    from vitrail.jobs.settings.jobfile import load_job
+    from vitrail.jobs.submission import progress, send
 
-    api, id = submission.submit(load_job(job, overrides or ()), address, restart or ())
+    api, id = send.submit(load_job(job, overrides or ()), address, restart or ())
     print(id, flush=True)
     with _detachable(id):
         if wait:
-            submission_status.raise_failure(api, api.follow(id, lambda text: typer.echo(text, nl=False, err=True)))
+            progress.raise_failure(api, api.follow(id, lambda text: typer.echo(text, nl=False, err=True)))
         else:
-            state = "has passed its checks" if submission_status.await_checks(api, id, CHECK_SECONDS) else "is starting"
+            state = "has passed its checks" if progress.await_checks(api, id, CHECK_SECONDS) else "is starting"
             log.info("The job %s. See `vitrail status %s` and `vitrail logs %s --follow`.", state, id, id)
 
 
 def status(id: Id, address: KnownAddress = None) -> None:
     """Show a submitted job's stages: step, speed, time left and bottleneck."""
-    from vitrail.jobs import submission_status
+    from vitrail.jobs.submission import progress
 
-    api = submission_status.cluster_of(id, address)
+    api = progress.cluster_of(id, address)
     job = api.look_up(id)
-    print(submission_status.describe(job, submission_status.fetch(api, job), time.time()))
+    print(progress.describe(job, progress.fetch(api, job), time.time()))
 
 
 def logs(
@@ -60,9 +60,9 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the job ends.")] = False,
 ) -> None:
     """Print a submitted job's log."""
-    from vitrail.jobs import submission_status
+    from vitrail.jobs.submission import progress
 
-    api = submission_status.cluster_of(id, address)
+    api = progress.cluster_of(id, address)
     if follow:
         with _detachable(id):
             api.follow(id, lambda text: typer.echo(text, nl=False))
@@ -75,9 +75,9 @@ def stop(id: Id, address: KnownAddress = None) -> None:
     from vitrail.cluster.entrypoint import STOP_SECONDS
     from vitrail.cluster.errors import RunError
     from vitrail.cluster.jobs_api import ENDED
-    from vitrail.jobs import submission_status
+    from vitrail.jobs.submission import progress
 
-    api = submission_status.cluster_of(id, address)
+    api = progress.cluster_of(id, address)
     deadline = time.monotonic() + STOP_SECONDS + 60
     if api.look_up(id).status not in ENDED:
         log.info("Stopping %s. It has up to %d s to save a checkpoint.", id, STOP_SECONDS)

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError
-from vitrail.jobs.assets import Assets
-from vitrail.jobs.jobfile import load_job
 from vitrail.jobs.report import charts
 from vitrail.jobs.report.naming import grouped
 from vitrail.jobs.report.results import Model
 from vitrail.jobs.report.trials import Output, Trial
+from vitrail.jobs.settings.assets import Assets
+from vitrail.jobs.settings.jobfile import load_job
 from vitrail.model.card import Card
 from vitrail.model.cost import cost
 from vitrail.pipeline.feed import EvalFeed

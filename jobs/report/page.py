@@ -10,13 +10,13 @@ import jinja2
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError
-from vitrail.jobs import journal, lease
+from vitrail.jobs.output import journal, lease
+from vitrail.jobs.output.summary import Summary
 from vitrail.jobs.report import charts, tables, vtab
 from vitrail.jobs.report.inside import inside_views
 from vitrail.jobs.report.naming import grouped, phrase
 from vitrail.jobs.report.results import Model, Result, models, results
 from vitrail.jobs.report.trials import Output, Trial, read_outputs
-from vitrail.jobs.summary import Summary
 from vitrail.jobs.tracking.layout import REPORT_FILES
 from vitrail.jobs.tracking.store import sqlite_file
 from vitrail.jobs.tracking.sync import sync

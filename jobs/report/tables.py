@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vitrail.cluster import storage
-from vitrail.jobs.document import flattened
 from vitrail.jobs.report import vtab
 from vitrail.jobs.report.naming import grouped, text
 from vitrail.jobs.report.results import KINDS, Model, Result
 from vitrail.jobs.report.trials import Output, Trial
+from vitrail.jobs.settings.document import flattened
 
 FAMILIES = {"vit": "ViT", "resnet": "ResNet", "hybrid": "Hybrid", "custom": "Custom"}
 _NONE = "\N{EN DASH}"

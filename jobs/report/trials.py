@@ -10,10 +10,11 @@ from typing import Any
 import yaml
 
 from vitrail.cluster import storage
-from vitrail.jobs import journal, lease, sweep, trial_file
-from vitrail.jobs.document import flattened
+from vitrail.jobs.output import journal, lease, trial_file
+from vitrail.jobs.output.summary import Summary, has_started, trial_folder
 from vitrail.jobs.report.naming import phrase
-from vitrail.jobs.summary import Summary, has_started, trial_folder
+from vitrail.jobs.settings import sweep
+from vitrail.jobs.settings.document import flattened
 
 # Settings that say how a trial is run or what it is scored on, and not what it learns.
 _INCIDENTAL = frozenset(

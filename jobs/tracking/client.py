@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from vitrail.cluster import storage
-from vitrail.jobs.document import flattened
+from vitrail.jobs.settings.document import flattened
 from vitrail.jobs.tracking.store import sqlite_file, sqlite_uri
 
 LONGEST_VALUE = 500  # what the oldest servers take, and about what the UI can show

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.jobs import trial_file
-from vitrail.jobs.summary import has_started, trial_folder
+from vitrail.jobs.output import trial_file
+from vitrail.jobs.output.summary import has_started, trial_folder
 
 REPORT_FILES = ("report.html", "report.csv")
 

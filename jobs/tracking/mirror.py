@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError
-from vitrail.jobs.summary import Summary
+from vitrail.jobs.output.summary import Summary
 from vitrail.jobs.tracking.store import QUIET, sqlite_file
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from vitrail.cluster import storage
-from vitrail.jobs import journal
+from vitrail.jobs.output import journal
 from vitrail.jobs.tracking.client import short_text, texts, valid_name
 from vitrail.jobs.tracking.layout import Wanted
 

@@ -11,8 +11,8 @@ import requests
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
-from vitrail.jobs import trial_file
-from vitrail.jobs.summary import entries, trial_folder
+from vitrail.jobs.output import trial_file
+from vitrail.jobs.output.summary import entries, trial_folder
 from vitrail.jobs.tracking.client import experiment_id, open_client, short_text
 from vitrail.jobs.tracking.layout import Wanted, wanted_runs
 from vitrail.jobs.tracking.logged_model import log_model

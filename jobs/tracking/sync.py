@@ -3,8 +3,8 @@
 import os
 
 from vitrail.cluster import storage
-from vitrail.jobs import lease
-from vitrail.jobs.summary import Summary, entries
+from vitrail.jobs.output import lease
+from vitrail.jobs.output.summary import Summary, entries
 from vitrail.jobs.tracking.mirror import mirror_once
 
 

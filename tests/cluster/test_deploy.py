@@ -109,7 +109,7 @@ def test_the_dockerfile_copies_all_that_the_package_needs():
 
 
 def test_the_cloud_guides_job_loads_and_its_commands_parse(tmp_path):
-    from vitrail.jobs.jobfile import load_job
+    from vitrail.jobs.settings.jobfile import load_job
 
     guide = (ROOT / "docs" / "cloud.md").read_text()
     (tmp_path / "job.yaml").write_text(re.search(r"```yaml\n(.*?)```", guide, re.DOTALL)[1])

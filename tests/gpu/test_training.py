@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 from tests.jobs.local import Line, alone, run
 from tests.pipeline.pictures import saved, scene
-from vitrail.jobs.journal import history
-from vitrail.jobs.perform import perform
-from vitrail.jobs.post import Post
+from vitrail.jobs.output.journal import history
 from vitrail.jobs.task import Cadence, Evaluation, Paused, Probe, Task, Training
+from vitrail.jobs.worker.perform import perform
+from vitrail.jobs.worker.post import Post
 from vitrail.model.architecture import describe
 from vitrail.model.card import Card
 from vitrail.model.settings import Execution, Optimization
@@ -20,7 +20,7 @@ from vitrail.model.team import Team
 from vitrail.pipeline.augmentation import Augmentation
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.feed import TrainFeed
-from vitrail.pipeline.pack import write_shards
+from vitrail.pipeline.pack.writer import write_shards
 from vitrail.pipeline.read import read
 
 STEPS, SAMPLES = 12, 101

@@ -17,7 +17,7 @@ def digits(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cifar(tmp_path_factory, cifar_folders):
     """Real colour images in shards: train/ has 600, and test/ has 101."""
-    from vitrail.pipeline.pack import write_shards
+    from vitrail.pipeline.pack.writer import write_shards
 
     folder = tmp_path_factory.mktemp("cifar-shards")
     for split, count in {"train": 600, "test": 101}.items():
@@ -43,7 +43,7 @@ class InProcess:
 
     def perform(self, title, request, remaining, on_progress, groups):
         from tests.jobs import local
-        from vitrail.jobs.stopping import Stopped
+        from vitrail.jobs.driver.stopping import Stopped
         from vitrail.jobs.task import Paused
 
         self.tasks.append(remaining())
@@ -59,8 +59,8 @@ class InProcess:
 @pytest.fixture
 def local_run(monkeypatch):
     """`jobs.run` with the real runner and loop, but no Ray and no MLflow, which take seconds to start."""
-    from vitrail.jobs import runner
-    from vitrail.jobs.workforce import Workforce
+    from vitrail.jobs.driver import runner
+    from vitrail.jobs.driver.workforce import Workforce
 
     crew = InProcess()
     monkeypatch.setattr(runner, "mirrored", lambda *_: contextlib.nullcontext())

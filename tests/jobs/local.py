@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from vitrail.jobs.perform import perform
-from vitrail.jobs.post import Post
+from vitrail.jobs.worker.perform import perform
+from vitrail.jobs.worker.post import Post
 from vitrail.model.team import Team
 from vitrail.pipeline.read import read
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from vitrail.jobs import journal
+from vitrail.jobs.output import journal
 
 TINY = {"name": "ViT-Ti/4", "width": 32, "depth": 2, "heads": 4, "mlp": 64}
 
@@ -40,9 +40,9 @@ def task_of(job, folder, stage="pre"):
     """The task that the driver would hand to workers for a stage with no source."""
     import dataclasses
 
-    from vitrail.jobs.assets import Assets
-    from vitrail.jobs.jobfile import load_job
-    from vitrail.jobs.trials import resolve
+    from vitrail.jobs.settings.assets import Assets
+    from vitrail.jobs.settings.jobfile import load_job
+    from vitrail.jobs.settings.trials import resolve
 
     loaded = load_job(job)
     return dataclasses.replace(resolve(loaded, Assets(loaded))[stage][0].task, folder=str(folder))

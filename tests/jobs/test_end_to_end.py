@@ -4,6 +4,7 @@ import io
 import json
 import math
 import re
+import subprocess
 
 import pytest
 from PIL import Image
@@ -13,10 +14,10 @@ from tests.jobs.samples import assert_same_curve, augmented_job, curve, digits_j
 
 
 @pytest.mark.ray
-def test_the_demo_learns_is_tracked_and_is_reused(tmp_path):
+def test_the_demo_from_the_wheel_learns_is_tracked_and_is_reused(installed, tmp_path):
     from mlflow import MlflowClient
 
-    first = vitrail("demo", cwd=tmp_path)
+    first = subprocess.run([installed, "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert first.returncode == 0, first.stderr
     summary = summary_of(tmp_path / "vitrail-demo/run")
     stages = summary["stages"]

@@ -138,7 +138,7 @@ def test_a_bug_on_one_rank_ends_the_job_with_its_error_and_is_not_retried(cifar,
 
 
 def test_a_workers_error_is_retried_only_if_it_lost_its_peers(digits, tmp_path):
-    from vitrail.jobs.worker import explain
+    from vitrail.jobs.worker.faults import explain
 
     task = task_of(digits_job(digits, tmp_path, micro_batch_size=64), tmp_path)
     assert "Lower micro_batch_size (now 64)" in str(explain(torch.OutOfMemoryError("CUDA out of memory"), 3, task))
@@ -148,11 +148,11 @@ def test_a_workers_error_is_retried_only_if_it_lost_its_peers(digits, tmp_path):
 
 
 def test_a_worker_that_does_not_see_the_output_says_so(tmp_path, monkeypatch):
-    from vitrail.jobs import worker
+    from vitrail.jobs.worker import serve
 
-    monkeypatch.setattr(worker, "SHARING_SECONDS", -1)
+    monkeypatch.setattr(serve, "SHARING_SECONDS", -1)
     with pytest.raises(UserError, match=r"the node gpu-7 does not see .*/1\. Use S3"):
-        worker.check_shared(str(tmp_path / "1"), "gpu-7")
+        serve.check_shared(str(tmp_path / "1"), "gpu-7")
 
 
 @pytest.fixture

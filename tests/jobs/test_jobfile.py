@@ -3,7 +3,7 @@
 import pytest
 
 from vitrail.cluster.errors import UserError
-from vitrail.jobs.jobfile import dump_job, load_job
+from vitrail.jobs.settings.jobfile import dump_job, load_job
 
 CLEAN = """\
 name: job

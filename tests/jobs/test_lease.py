@@ -8,7 +8,7 @@ import pytest
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.jobs import lease
+from vitrail.jobs.output import lease
 
 
 @pytest.fixture(params=["disk", "s3"])

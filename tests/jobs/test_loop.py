@@ -12,14 +12,14 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from tests.jobs import local
 from tests.jobs.samples import TINY, assert_same_curve, augmented_job, curve, digits_job, task_of
 from vitrail.cluster.errors import UserError
-from vitrail.jobs import journal, scores
+from vitrail.jobs.output import journal, scores
 from vitrail.jobs.task import Diverged, Paused
 from vitrail.model import commits
 from vitrail.model.initial import initial_tensors
 from vitrail.model.parallel import place
 from vitrail.model.settings import Execution
 from vitrail.model.step import Learner
-from vitrail.pipeline.pack import write_shards
+from vitrail.pipeline.pack.writer import write_shards
 
 PROBES = {"few": {"train": "train", "eval": ["test"], "shots": [1, 5], "repeats": 2}}
 

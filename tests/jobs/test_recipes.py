@@ -6,11 +6,11 @@ from PIL import Image
 
 from tests.model.miniatures import miniature, saved
 from vitrail.cluster.errors import UserError
-from vitrail.jobs.assets import Assets
 from vitrail.jobs.commands.recipes import FOLDER, recipes
-from vitrail.jobs.jobfile import load_job
-from vitrail.jobs.trials import resolve
-from vitrail.pipeline.pack import write_shard
+from vitrail.jobs.settings.assets import Assets
+from vitrail.jobs.settings.jobfile import load_job
+from vitrail.jobs.settings.trials import resolve
+from vitrail.pipeline.pack.writer import write_shard
 
 NAMES = sorted(file.stem for file in FOLDER.glob("*.yaml"))
 TRANSFERS = ["transfer-imagenet", "transfer-cifar10", "transfer-cifar100", "transfer-pets", "transfer-flowers"]

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from tests.jobs.samples import TINY, curve, digits_job, finetune, summary_of
 from vitrail.cluster.errors import RunError, UserError
-from vitrail.jobs.stopping import Stopped
-from vitrail.pipeline.pack import write_shards
+from vitrail.jobs.driver.stopping import Stopped
+from vitrail.pipeline.pack.writer import write_shards
 
 
 @pytest.fixture
@@ -215,3 +215,11 @@ def test_trials_that_differ_only_in_layout_get_a_folder_each(local_run, job):
     first, again = (local_run(job)["stages"]["pre"]["trials"] for _ in range(2))
     assert first[0]["folder"] != first[1]["folder"]
     assert [trial["folder"] for trial in again] == [trial["folder"] for trial in first]
+
+
+def test_a_swept_model_goes_by_its_name_unless_another_has_it(local_run, digits, tmp_path):
+    models = [TINY, TINY | {"name": "ViT-Ti/2"}, TINY | {"name": "ViT-Ti/2", "depth": 1}]
+    job = digits_job(digits, tmp_path, steps=1, eval=[], sweep={"model": models})
+    trials = local_run(job)["stages"]["pre"]["trials"]
+    assert [trial["settings"]["model"] for trial in trials] == models
+    assert trials[0]["label"] == "model=ViT-Ti/4" and '"depth": 1' in trials[2]["label"]

@@ -10,10 +10,10 @@ from PIL import Image
 
 from tests.jobs.driver import vitrail
 from tests.jobs.samples import digits_job, save, summary_of
-from vitrail.jobs.assets import Assets
 from vitrail.jobs.commands.recipes import recipes
-from vitrail.jobs.jobfile import load_job
-from vitrail.jobs.trials import resolve
+from vitrail.jobs.settings.assets import Assets
+from vitrail.jobs.settings.jobfile import load_job
+from vitrail.jobs.settings.trials import resolve
 
 
 def write_task(folder, classes, dice):
@@ -94,7 +94,7 @@ def test_trials_run_side_by_side_and_a_killed_sweep_carries_on(cifar, tmp_path):
     from tests import nodes
     from tests.jobs.driver import Driver, saved_step
     from tests.jobs.test_faults import fault_job
-    from vitrail.jobs import journal
+    from vitrail.jobs.output import journal
 
     job = fault_job(cifar, tmp_path, steps=60, sweep={"seed": [0, 1, 2]}, select="test/loss")
     job |= {"workers": 1, "resources": {}}

@@ -14,8 +14,8 @@ import pytest
 from tests.servers import free_port
 from vitrail.cluster import jobs_api
 from vitrail.cluster.errors import RunError, UserError
-from vitrail.jobs import submission, submission_code, submission_status
-from vitrail.jobs.jobfile import load_job
+from vitrail.jobs.settings.jobfile import load_job
+from vitrail.jobs.submission import progress, send, upload
 
 
 def write(folder, files):
@@ -36,25 +36,25 @@ def test_the_code_that_a_factory_reaches_is_taken_and_nothing_else(tmp_path):
     clutter = ["train.py", "data/make.py", "parts/w.pt", "parts/.ipynb_checkpoints/a.py", "parts/._layers.py", ".env"]
     write(tmp_path, wanted | dict.fromkeys([*clutter, "parts/venv/pyvenv.cfg", "parts/venv/lib/six.py"], ""))
     (tmp_path / "parts" / "loop").symlink_to(tmp_path / "parts")
-    found = submission_code.named_code(["model:build", "torch.nn:Linear"], tmp_path)
+    found = upload.named_code(["model:build", "torch.nn:Linear"], tmp_path)
     assert found == {name: tmp_path / name for name in wanted}
 
 
 def test_code_that_is_missing_or_too_large_is_refused(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="no module `nets`"):
-        submission_code.named_code(["nets.vit:build"], tmp_path)
+        upload.named_code(["nets.vit:build"], tmp_path)
     write(tmp_path, {"big.py": "#" * 2000})
-    monkeypatch.setattr(submission_code, "MOST_BYTES", 1000)
+    monkeypatch.setattr(upload, "MOST_BYTES", 1000)
     with pytest.raises(UserError, match="Install it"):
-        submission_code.named_code(["big:build"], tmp_path)
+        upload.named_code(["big:build"], tmp_path)
 
 
 def test_the_upload_is_a_whole_vitrail_which_can_upload_itself(tmp_path):
     """Unpacked, it is laid out as an installed wheel is: real folders, where a checkout has symlinks."""
-    package = submission_code.archive(submission_code.own_code())
+    package = upload.archive(upload.own_code())
     zipfile.ZipFile(io.BytesIO(package)).extractall(tmp_path)
     assert (tmp_path / "vitrail/model/networks.py").is_file() and not (tmp_path / "vitrail/model").is_symlink()
-    script = "import sys, vitrail.jobs.submission_code as c; assert c.__file__.startswith(sys.argv[1]); "
+    script = "import sys, vitrail.jobs.submission.code as c; assert c.__file__.startswith(sys.argv[1]); "
     script += "sys.stdout.buffer.write(c.archive(c.own_code()))"
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=tmp_path) == package
 
@@ -75,15 +75,15 @@ def job(*overrides):
     ],
 )
 def test_what_cannot_work_elsewhere_is_refused_before_connecting(monkeypatch, override, message):
-    monkeypatch.setattr(submission, "is_this_machine", lambda _: False)
+    monkeypatch.setattr(send, "is_this_machine", lambda _: False)
     with pytest.raises(UserError, match=message) as caught:
-        submission.submit(job(override), f"http://127.0.0.1:{free_port()}")
+        send.submit(job(override), f"http://127.0.0.1:{free_port()}")
     assert "hunter2" not in str(caught.value)
 
 
 def test_this_machine_is_told_from_others():
-    assert all(map(submission.is_this_machine, ["localhost", "127.0.0.1", "::1", socket.gethostname()]))
-    assert not any(map(submission.is_this_machine, ["192.0.2.1", "head.invalid"]))
+    assert all(map(send.is_this_machine, ["localhost", "127.0.0.1", "::1", socket.gethostname()]))
+    assert not any(map(send.is_this_machine, ["192.0.2.1", "head.invalid"]))
 
 
 @contextlib.contextmanager
@@ -105,7 +105,7 @@ def web_server(status, body):
 def test_a_tunnel_to_a_remote_head_does_not_pass_for_this_machine():
     answer = b'{"ray_version": "2.61.0", "data": {"result": {"result": [{"node_ip": "192.0.2.1"}]}}}'
     with web_server(lambda _: 200, answer) as address, pytest.raises(UserError, match="on this machine"):
-        submission.submit(job("tracking.uri=sqlite:////home/me/mlflow.db"), address)
+        send.submit(job("tracking.uri=sqlite:////home/me/mlflow.db"), address)
 
 
 def test_addresses_that_are_no_dashboard(monkeypatch):
@@ -157,9 +157,7 @@ REPORT = {
 
 
 def test_status_has_step_speed_time_left_and_bottleneck():
-    lines = [
-        " ".join(line.split()) for line in submission_status.describe(submitted("running"), REPORT, 1060).split("\n")
-    ]
+    lines = [" ".join(line.split()) for line in progress.describe(submitted("running"), REPORT, 1060).split("\n")]
     assert lines[:2] == ["j-1: running for 0:01:00", "output: s3://runs/j"]
     assert lines[-4:] == [
         "pre reused 7 val/top1 0.5000",
@@ -167,17 +165,17 @@ def test_status_has_step_speed_time_left_and_bottleneck():
         "a running 40/900 12,346 1:02:05 data (waits 40%) loss 2.5000",
         "b running 40/900 12,346 1:02:05 model (waits 1%) loss 2.5000",
     ]
-    assert "last reported 0:10:00 ago" in submission_status.describe(submitted("running"), REPORT, 1650)
+    assert "last reported 0:10:00 ago" in progress.describe(submitted("running"), REPORT, 1650)
 
 
 def test_a_killed_drivers_stages_are_not_shown_as_running():
     job = submitted("failed", -9, "last available logs:\nstep 40\n")
-    shown = submission_status.describe(job, REPORT, 1060)
+    shown = progress.describe(job, REPORT, 1060)
     assert "running" not in shown and "12,346" not in shown and "ended with status -9" in shown
     with pytest.raises(RunError, match="vitrail logs j-1"):
-        submission_status.raise_failure(None, job)
+        progress.raise_failure(None, job)
 
 
 def test_an_unknown_id_asks_for_the_address():
     with pytest.raises(UserError, match="--address"):
-        submission_status.cluster_of("../nothing", None)
+        progress.cluster_of("../nothing", None)

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from vitrail.cluster import storage
-from vitrail.pipeline.indexing import open_index
-from vitrail.pipeline.shards import Source
+from vitrail.pipeline.index.indexing import open_index
+from vitrail.pipeline.sources.shards import Source
 
 
 def tar_bytes(members, format=tarfile.PAX_FORMAT, mode="w"):

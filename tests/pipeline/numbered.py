@@ -7,9 +7,9 @@ from PIL import Image
 
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.feed import TrainFeed
-from vitrail.pipeline.indexing import open_index
-from vitrail.pipeline.pack import write_class_names, write_shard
-from vitrail.pipeline.shards import Source
+from vitrail.pipeline.index.indexing import open_index
+from vitrail.pipeline.pack.writer import write_class_names, write_shard
+from vitrail.pipeline.sources.shards import Source
 
 
 def image(number):

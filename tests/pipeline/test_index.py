@@ -16,9 +16,9 @@ import pytest
 from tests.pipeline.archives import contents, index_of, labels_of, plain, put, tar_bytes, write_tar
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline import freshness, index_writer, indexing, scans
-from vitrail.pipeline.index import KEYS_A_GROUP, RECORD, Index
-from vitrail.pipeline.pack import write_shards
+from vitrail.pipeline.index import freshness, indexing, scans, writer
+from vitrail.pipeline.index.reader import KEYS_A_GROUP, RECORD, Index
+from vitrail.pipeline.pack.writer import write_shards
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_parts_and_key_groups_do_not_show(tmp_path, monkeypatch, multi_label):
     expected = [(key, image, label if multi_label else [label]) for key, image, _, label in samples]
     assert contents(whole) == expected
     shutil.rmtree(whole.folder)
-    monkeypatch.setattr(index_writer, "PART_SAMPLES", 1000)
+    monkeypatch.setattr(writer, "PART_SAMPLES", 1000)
     parted = index_of(tmp_path)
     assert (contents(parted), parted.digest) == (expected, whole.digest)
     ids = np.random.default_rng(0).permutation(count)[:500]
@@ -76,7 +76,7 @@ def test_an_index_pickles_small_and_is_read_without_pyarrow(folder):
     assert len(pickle.dumps(index)) < 600
     script = (
         "import pickle, sys; sys.modules['pyarrow'] = None; index = pickle.load(sys.stdin.buffer);"
-        "from vitrail.pipeline.indexing import Source, open_index;"
+        "from vitrail.pipeline.index.indexing import Source, open_index;"
         "assert open_index(Source((index.home,)), write_under=None) == index; print(index.labels([4]))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(index)).strip() == b"[[4]]"
@@ -137,7 +137,8 @@ def test_indexing_resumes_after_a_kill(folder, reads):
     script = f"""
 import os, signal
 from tests.pipeline.archives import index_of
-from vitrail.pipeline import indexing, scans
+from vitrail.pipeline.index import indexing
+from vitrail.pipeline.index import scans
 indexing.TASK_SHARDS, scan = 1, scans._scan
 scans._scan = lambda name, *rest: os.kill(os.getpid(), signal.SIGKILL) if name == "2.tar" else scan(name, *rest)
 index_of({str(folder)!r})

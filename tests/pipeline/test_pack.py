@@ -19,8 +19,11 @@ from PIL import Image
 from tests.pipeline.archives import contents, index_of, keys_of, labels_of, picture, plain, put, tar_bytes, write_tar
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline import indexing, inspection, packing, tar
-from vitrail.pipeline.pack_sources import class_layout
+from vitrail.pipeline import inspection
+from vitrail.pipeline.index import indexing
+from vitrail.pipeline.pack import packing
+from vitrail.pipeline.pack.inputs import class_layout
+from vitrail.pipeline.sources import tar
 
 TREE = {
     "train/cat/a.jpg": "1",
@@ -187,7 +190,7 @@ def test_the_shuffle_is_global_and_follows_the_seed(sorted_tree, tmp_path):
 def test_packing_resumes_after_a_kill_in_the_middle_of_a_shard(sorted_tree, tmp_path):
     script = f"""
 import itertools, os, signal
-from vitrail.pipeline import packing
+from vitrail.pipeline.pack import packing
 count, key = itertools.count(), packing._key
 packing._key = lambda path: os.kill(os.getpid(), signal.SIGKILL) if next(count) == 175 else key(path)
 packing.pack({str(sorted_tree)!r}, {str(tmp_path / "out")!r}, packing.PackOptions(shard_samples=50))

@@ -19,11 +19,11 @@ from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decode import CROP_DRAWS, decode
 from vitrail.pipeline.draws import uniform
 from vitrail.pipeline.feed import EvalFeed, StreamOptions
-from vitrail.pipeline.indexing import open_index
+from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.order import worker_slots
-from vitrail.pipeline.pack import write_shard
+from vitrail.pipeline.pack.writer import write_shard
 from vitrail.pipeline.read import batches, read, read_tile
-from vitrail.pipeline.shards import Source
+from vitrail.pipeline.sources.shards import Source
 from vitrail.pipeline.tiles import Tiling, tiling
 
 

@@ -10,8 +10,8 @@ import pytest
 
 from tests.pipeline.archives import contents, index_of, keys_of, labels_of, plain, put, tar_bytes, write_tar
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline import tar
-from vitrail.pipeline.samples import Fields, samples_of
+from vitrail.pipeline.sources import tar
+from vitrail.pipeline.sources.samples import Fields, samples_of
 
 FORMATS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 

@@ -13,7 +13,7 @@ from tests.pipeline.numbered import assert_same, train_feed
 from tests.servers import wait_for
 from vitrail.cluster.errors import RunError, UserError
 from vitrail.pipeline.feed import EvalFeed, StreamOptions
-from vitrail.pipeline.pack import write_shard
+from vitrail.pipeline.pack.writer import write_shard
 from vitrail.pipeline.read import read
 from vitrail.pipeline.stream import stream
 

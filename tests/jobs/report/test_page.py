@@ -13,7 +13,7 @@ from tests.jobs.report.test_results import CLIP_BENCHMARK, finish, vtab_output
 from tests.outputs import EPOCH, Output, log_losses
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.jobs import journal
+from vitrail.jobs.output import journal
 from vitrail.jobs.report.page import attach_report, write_report
 from vitrail.model import create
 from vitrail.model.card import Card

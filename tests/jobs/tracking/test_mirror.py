@@ -18,7 +18,7 @@ from tests.jobs.tracking.test_runs import all_runs, expected, losses, run_of
 from tests.outputs import Output, log_losses
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError
-from vitrail.jobs import lease
+from vitrail.jobs.output import lease
 from vitrail.jobs.tracking import mirror, store
 from vitrail.jobs.tracking.sync import sync
 
@@ -141,7 +141,8 @@ def test_sync_leaves_a_live_output_and_a_wrong_folder_alone(tmp_path):
 def test_the_driver_imports_no_mlflow_and_its_copier_dies_with_it(tmp_path):
     output = Output(tmp_path, {}, f"http://127.0.0.1:{servers.free_port()}")
     script = (
-        "import sys; from vitrail.jobs.summary import Summary; from vitrail.jobs.tracking.mirror import mirrored\n"
+        "import sys; from vitrail.jobs.output.summary import Summary\n"
+        "from vitrail.jobs.tracking.mirror import mirrored\n"
         "with mirrored(Summary.open(sys.argv[1]), sys.argv[2], 'x'):\n"
         "    print('mlflow' in sys.modules, flush=True); input()"
     )

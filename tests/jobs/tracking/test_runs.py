@@ -9,8 +9,8 @@ import pytest
 from mlflow import MlflowClient
 
 from tests.outputs import EPOCH, Output, log_losses
-from vitrail.jobs import journal
-from vitrail.jobs.summary import Summary
+from vitrail.jobs.output import journal
+from vitrail.jobs.output.summary import Summary
 from vitrail.jobs.tracking import store
 from vitrail.jobs.tracking.runs import Runs
 

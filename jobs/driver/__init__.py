@@ -1,0 +1,1 @@
+"""The process that owns an output, and keeps workers at its trials."""

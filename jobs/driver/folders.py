@@ -1,0 +1,127 @@
+"""Where each trial's results lie: `stages/<stage>/<n>`, found again by identity and never overwritten."""
+
+import importlib.metadata
+import platform
+import time
+import uuid
+from typing import Any
+
+import vitrail
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
+from vitrail.jobs.driver.identity import Identity, differences
+from vitrail.jobs.output import journal, trial_file
+from vitrail.jobs.settings.trials import Trial
+from vitrail.jobs.task import Task
+from vitrail.model import commits
+from vitrail.model.weights import CARD_FILE
+
+
+def weights_of(folder: str) -> str | None:
+    """Where the trial's weights are, if its training has finished."""
+    weights = storage.join(folder, "weights")
+    return weights if storage.exists(storage.join(weights, CARD_FILE)) else None
+
+
+class StageFolders:
+    """The folders of one stage."""
+
+    def __init__(self, output: str, stage: str) -> None:
+        self._output, self._stage = output, stage
+        self._root = storage.join(output, "stages", stage)
+        numbers = sorted((int(name) for name in storage.names(self._root) if name.isdecimal()), reverse=True)
+        self._next = max(numbers, default=0) + 1
+        newest_first = (storage.join(self._root, str(number)) for number in numbers)
+        self._records = {folder: trial_file.read(folder) for folder in newest_first if trial_file.exists(folder)}
+
+    def assign(self, wanted: list[tuple[Trial, Identity]], restart: bool) -> list[str]:
+        """Each trial's folder: the one that it had before, or else a new name."""
+        if restart:
+            for folder, record in self._records.items():
+                if any(not differences(record["identity"], each) for _, each in wanted) or self._is_unfinished(folder):
+                    self.note(folder, retired=True)
+        free = [folder for folder, record in self._records.items() if not record.get("retired")]
+        found: dict[int, str] = {}
+        for same_label in (True, False):  # two trials may differ only in what is no part of an identity
+            for i, (trial, identity) in enumerate(wanted):
+                for folder in free if i not in found else ():
+                    record = self._records[folder]
+                    if same_label <= (record["label"] == trial.label) and not differences(record["identity"], identity):
+                        found[i] = folder
+                        free.remove(folder)
+                        break
+        for i, (trial, identity) in enumerate(wanted):
+            if i not in found:
+                self._refuse_to_abandon(trial, identity, free)
+                found[i] = storage.join(self._root, str(self._next))
+                self._next += 1
+        return [found[i] for i in range(len(wanted))]
+
+    def divergence(self, folder: str) -> str | None:
+        """The message that a trial diverged with. It would only do so again."""
+        return self._records.get(folder, {}).get("diverged")
+
+    def note(self, folder: str, **fields: Any) -> None:
+        record = self._records.setdefault(folder, {"id": uuid.uuid4().hex, "created": time.time()})
+        if any(record.get(key, ...) != value for key, value in fields.items()):
+            record.update(fields)
+            trial_file.write(folder, record)
+
+    def describe(self, trial: Trial, task: Task, identity: Identity) -> None:
+        """Record what a trial is, for reuse, MLflow and reports."""
+        settings: dict[str, Any] = trial.settings.model_dump(mode="json", by_alias=True) | {"seed": task.seed}
+        settings["resolution"] = task.card.architecture.resolution
+        datasets = [each.dataset for each in task.evaluations]
+        datasets += [dataset for probe in task.probes for dataset in (probe.support, *probe.queries)]
+        if task.training:
+            datasets += task.training.feed.datasets
+            settings["steps"] = task.steps
+            settings["optimizer"] |= {
+                key: getattr(task.training.optimization, key) for key in ("warmup_steps", "end_lr")
+            }
+        source = task.source and task.source.location
+        if source and trial.parent:
+            source = source.removeprefix(f"{self._output}/").removesuffix("/weights")
+        architecture = task.card.architecture
+        self.note(
+            task.folder,
+            stage=trial.stage,
+            kind=trial.settings.kind,
+            label=trial.label,
+            identity=identity,
+            settings=settings,
+            data={dataset.name: dataset.index.digest for dataset in datasets},
+            versions=self._records.get(task.folder, {}).get("versions") or _versions(),
+            model={"name": architecture.name, "family": architecture.family, "parameters": trial.cost.parameters},
+            steps=task.steps,
+            train_samples=task.training.feed.samples if task.training else 0,
+            images_seen=trial.images_seen,
+            flops=trial.flops,
+            source=source,
+            log_model=bool(settings.get("log_model") or settings.get("register")),
+            register=settings.get("register"),
+        )
+
+    def _is_unfinished(self, folder: str) -> bool:
+        """Whether it holds training that could be carried on."""
+        if not self._records[folder]["steps"] or self.divergence(folder) or weights_of(folder):
+            return False
+        return bool(commits.latest(storage.join(folder, "checkpoints")) or journal.segments(folder))
+
+    def _refuse_to_abandon(self, trial: Trial, identity: Identity, free: list[str]) -> None:
+        for folder in free:
+            record = self._records[folder]
+            changes = differences(record["identity"], identity)
+            follows_a_change = trial.parent is not None and "from" in changes
+            if record["label"] == trial.label and not follows_a_change and self._is_unfinished(folder):
+                lines = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
+                raise UserError(
+                    f"Stage {trial.title} is unfinished, and its settings or data have changed:{lines}\n"
+                    f"Undo the change to resume it, or start it afresh with --restart {self._stage}. "
+                    f"What it has done stays in {folder}."
+                )
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: importlib.metadata.version(name) for name in ("torch", "ray", "numpy", "pillow")}
+    return {"vitrail": vitrail.__version__, "python": platform.python_version(), **libraries}

@@ -1,0 +1,201 @@
+"""The driver: it checks a job, then takes its stages in order, reusing what is finished and resuming the rest."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import RunError, UserError, nearest
+from vitrail.jobs.driver.folders import StageFolders, weights_of
+from vitrail.jobs.driver.identity import identify
+from vitrail.jobs.driver.stopping import Stop, Stopped
+from vitrail.jobs.driver.watch import Watch
+from vitrail.jobs.driver.workforce import Workforce
+from vitrail.jobs.output import lease, scores
+from vitrail.jobs.output.summary import Entry, Summary, entries, pending
+from vitrail.jobs.settings.assets import Assets
+from vitrail.jobs.settings.jobfile import Job, Stage, dump_job
+from vitrail.jobs.settings.trials import Trial, resolve
+from vitrail.jobs.task import Diverged, Task
+from vitrail.jobs.tracking.mirror import mirrored
+from vitrail.jobs.tracking.store import tracking_uri
+from vitrail.model.weights import Weights, adaptation_notes, open_weights
+
+if TYPE_CHECKING:
+    from vitrail.jobs.driver.crew import Crew
+
+logger = logging.getLogger(__name__)
+
+
+def run_job(
+    job: Job,
+    *,
+    address: str | None = None,
+    restart: Sequence[str] = (),
+    on_status: Callable[[dict[str, Any]], None] | None = None,
+) -> dict[str, Any]:
+    """Run or resume a job, and return its summary."""
+    for name in restart:
+        if name not in job.stages:
+            raise UserError(f"--restart: the job has no stage `{name}`. {nearest(name, job.stages)}")
+    stop, uri = Stop(), tracking_uri(job.tracking.uri)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lease.hold(job.output, stop.supersede))
+        except OSError as error:
+            raise UserError(storage.redact(f"output: cannot write to {job.output}: {error}")) from None
+        workforce = stack.enter_context(Workforce(job, address, stop))
+        assets = Assets(job, workforce.start)
+        trials = resolve(job, assets)
+        assets.pin()
+        storage.write(storage.join(job.output, "job.yaml"), dump_job(job).encode())
+        kinds = {name: stage.kind for name, stage in job.stages.items()}
+        summary = Summary.begin(job.output, job.name, kinds, uri, job.tracking.experiment)
+        summary.is_ours = lambda: not stop.superseded
+        with mirrored(summary, uri, job.tracking.experiment), Watch(summary, on_status) as watch, stop.on_signals():
+            try:
+                _Run(job, trials, summary, workforce, watch).run(restart)
+            except BaseException as error:
+                with suppress(OSError):  # such as the full disk that is being reported
+                    _record_failure(summary, error)
+                raise
+            with summary.edit() as content:
+                content["status"] = "finished"
+    return summary.snapshot()
+
+
+def _record_failure(summary: Summary, error: BaseException) -> None:
+    if isinstance(error, Stopped | KeyboardInterrupt):
+        summary.mark_stopped()
+        return
+    with summary.edit() as content:
+        for entry in [content, *entries(content)]:
+            if entry["status"] == "running":
+                entry.update(status="failed", error=storage.redact(str(error)))
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """A trial with its folder and source filled in, and its part of the summary."""
+
+    trial: Trial
+    task: Task
+    entry: Entry
+
+    def remaining(self) -> Task | None:
+        """What is left to do, going by what the folder holds."""
+        task = self.task
+        if task.training:
+            if not (weights := weights_of(task.folder)):
+                return task
+            task = dataclasses.replace(task, training=None, source=open_weights(weights))
+        _, task = scores.stored(task)
+        return task if task.evaluations or task.probes else None
+
+
+class _Run:
+    def __init__(
+        self, job: Job, trials: dict[str, list[Trial]], summary: Summary, workforce: Workforce, watch: Watch
+    ) -> None:
+        self._job, self._trials, self._summary, self._workforce, self._watch = job, trials, summary, workforce, watch
+        self._results: dict[Trial, Weights] = {}  # of the trials that later stages follow
+        self._checked = False
+
+    def run(self, restart: Sequence[str]) -> None:
+        for name, stage in self._job.stages.items():
+            folders = StageFolders(self._job.output, name)
+            placed = self._place(stage, folders, name in restart)
+            work = []
+            for each in placed:
+                if each.trial.swept and (message := folders.divergence(each.task.folder)):
+                    self._update(each, status="failed", reused=True, error=message)
+                elif each.remaining() is None:
+                    logger.info("%s: reused.", each.trial.title)
+                    self._finish(each, reused=True)
+                else:
+                    work.append((each.trial.request, functools.partial(self._perform, each, folders)))
+            if work:
+                self._start_cluster(name)
+                self._workforce.run(work, self._watch.tick)
+            self._conclude(stage, placed)
+
+    def _place(self, stage: Stage, folders: StageFolders, restart: bool) -> list[_Placed]:
+        trials = [trial for trial in self._trials[stage.name] if trial.parent is None or trial.parent in self._results]
+        tasks = [dataclasses.replace(t.task, source=self._results[t.parent]) if t.parent else t.task for t in trials]
+        identities = [identify(stage.kind, task) for task in tasks]
+        assigned = folders.assign(list(zip(trials, identities, strict=True)), restart)
+        tasks = [dataclasses.replace(task, folder=folder) for task, folder in zip(tasks, assigned, strict=True)]
+        for trial, task, identity in zip(trials, tasks, identities, strict=True):
+            folders.describe(trial, task, identity)
+        with self._summary.edit() as content:
+            whole = content["stages"][stage.name]
+            parts = [whole]
+            if any(trial.swept for trial in trials):
+                parts = whole["trials"] = [pending(kind=stage.kind, label=t.label, settings=t.swept) for t in trials]
+            for part, task in zip(parts, tasks, strict=True):
+                part.update(folder=task.folder, **({"steps": task.steps} if task.training else {}))
+            whole["status"] = "running"
+        return [_Placed(*each) for each in zip(trials, tasks, parts, strict=True)]
+
+    def _start_cluster(self, stage: str) -> None:
+        """Before the first worker starts, see that the cluster can hold the later stages too."""
+        self._workforce.start()
+        if not self._checked:
+            self._checked = True
+            names = list(self._trials)
+            later = [trial.request for name in names[names.index(stage) :] for trial in self._trials[name]]
+            self._workforce.check(later)
+
+    def _perform(self, placed: _Placed, folders: StageFolders, crew: "Crew", groups: int) -> None:
+        trial, task = placed.trial, placed.task
+        trained_before = bool(task.training and weights_of(task.folder))
+        self._update(placed, status="running")
+        if task.source and not trained_before:
+            for level, note in adaptation_notes(task.source, task.card.architecture, task.training is not None):
+                logger.log(level, "%s: %s", trial.title, note)
+        try:
+            with self._watch.following(trial.title, task.folder) as on_progress:
+                crew.perform(trial.title, trial.request, placed.remaining, on_progress, groups)
+        except Diverged as error:
+            folders.note(task.folder, diverged=str(error))
+            if not trial.swept:
+                raise Diverged(f"{trial.title}: {error}") from None
+            logger.warning("%s: %s", trial.title, error)
+            self._update(placed, status="failed", error=str(error))
+        except Stopped:
+            self._update(placed, status="pending", stopped=True)
+            raise
+        else:
+            self._finish(placed, reused=trained_before)
+
+    def _finish(self, placed: _Placed, reused: bool) -> None:
+        weights = {"weights": weights_of(placed.task.folder)} if placed.task.training else {}
+        self._update(placed, status="finished", reused=reused, metrics=scores.stored(placed.task)[0], **weights)
+
+    def _update(self, placed: _Placed, **fields: Any) -> None:
+        with self._summary.edit():
+            placed.entry.update(fields)
+
+    def _conclude(self, stage: Stage, placed: list[_Placed]) -> None:
+        """Pick a sweep's winner, and note whose weights the later stages start from."""
+        kept = [each for each in placed if each.entry["status"] == "finished"]
+        if not kept:
+            raise RunError(f"{stage.name}: every trial diverged. The first: {placed[0].entry['error']}")
+        if placed[0].trial.swept:
+            result = {"status": "finished", "reused": all(each.entry["reused"] for each in placed)}
+            if select := stage.select:
+                sign = -1 if select.endswith("/loss") else 1
+                kept = [max(kept, key=lambda each: sign * each.entry["metrics"][select])]
+                winner = kept[0].entry
+                result |= {key: winner[key] for key in ("metrics", "weights", "steps") if key in winner}
+                result["selected"] = winner["label"]
+                logger.info(
+                    "%s: selected %s, with %s %.4f.", stage.name, winner["label"], select, winner["metrics"][select]
+                )
+            with self._summary.edit() as content:
+                content["stages"][stage.name].update(result)
+        self._results |= {each.trial: open_weights(each.entry["weights"]) for each in kept if each.task.training}

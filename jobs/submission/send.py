@@ -1,0 +1,96 @@
+"""Send a job to a Ray cluster, and refuse what could not work there."""
+
+import copy
+import dataclasses
+import ipaddress
+import json
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from importlib.metadata import version
+from urllib.parse import urlsplit
+
+import psutil
+
+from vitrail.cluster import entrypoint, jobs_api, storage
+from vitrail.cluster.errors import UserError
+from vitrail.jobs.settings.jobfile import Job, dump_job
+from vitrail.jobs.submission import progress, upload
+from vitrail.jobs.tracking import store
+
+log = logging.getLogger(__name__)
+
+DRIVER = "vitrail.jobs.submission.head"
+
+
+def submit(job: Job, address: str, restart: Sequence[str] = ()) -> tuple[jobs_api.JobsApi, str]:
+    """Start a job on the cluster whose dashboard is at `address`. Returns the cluster and the submission's ID."""
+    url = jobs_api.normalise(address)
+    tracking = job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
+    _check_locations(job, tracking)
+    code = upload.named_code(job.factories(), job.folder)
+    nearby = is_this_machine(urlsplit(url).hostname or "")
+    if not nearby:
+        _check_remote_tracking(tracking)
+
+    api = jobs_api.JobsApi(url)
+    if nearby and is_this_machine(api.head_ip()):  # a loopback address may be a tunnel's near end
+        tracking = store.tracking_uri(tracking)
+    else:
+        _check_remote_tracking(tracking)
+        if not tracking:
+            log.warning(
+                "The job has no tracking.uri. Unless the head has MLFLOW_TRACKING_URI set, its runs go to a SQLite "
+                "file on the head, which `vitrail ui` cannot show from here."
+            )
+    if api.ray_version.split(".")[:2] != version("ray").split(".")[:2]:
+        log.warning("The cluster has Ray %s, and this Vitrail is made for %s.", api.ray_version, version("ray"))
+
+    resolved = copy.deepcopy(job.resolved)
+    if tracking:
+        resolved["tracking"]["uri"] = tracking
+    order = {"format": 1, "restart": list(restart), "arguments": [storage.redact(word) for word in job.arguments]}
+    texts = {"job.yaml": dump_job(dataclasses.replace(job, resolved=resolved)), "submission.json": json.dumps(order)}
+    package = upload.archive({**code, **upload.own_code(), **texts})
+
+    id = f"{job.name}-{secrets.token_hex(3)}"
+    progress.remember(id, url)
+    environment = entrypoint.runtime_env(api.upload(package))
+    api.submit(id, entrypoint.command(DRIVER), environment, {"job_name": job.name, "output": job.output})
+    return api, id
+
+
+def _check_locations(job: Job, tracking: str | None) -> None:
+    if job.relative_keys:
+        keys = ", ".join(job.relative_keys)
+        default = " (output is runs/<name> by default)" if "output" in job.relative_keys else ""
+        raise UserError(
+            f"{keys}: a relative path means a folder of this machine, and data is not uploaded{default}. "
+            "Give an s3:// URL, or an absolute path that every node sees."
+        )
+    for key, location in {**job.locations(), "tracking.uri": tracking or ""}.items():
+        if storage.redact(location) != location:
+            variables = "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD" if key == "tracking.uri" else "AWS_*"
+            raise UserError(
+                f"{key}: {storage.redact(location)} has credentials or a query in it, and Ray would keep a copy. "
+                f"Take them out, and set {variables} on the cluster's head."
+            )
+
+
+def _check_remote_tracking(uri: str | None) -> None:
+    if uri and (uri.startswith(("sqlite:", "file:")) or not storage.is_remote(uri)) and uri != "databricks":
+        raise UserError(
+            f"tracking.uri: {uri} is a SQLite or other file store on this machine, and the cluster is elsewhere. "
+            "Give the URL of an MLflow server that the head can reach, such as tracking.uri=http://mlflow:5000."
+        )
+
+
+def is_this_machine(host: str) -> bool:
+    try:
+        if ipaddress.ip_address(host).is_loopback:
+            return True
+    except ValueError:
+        return host.lower() in ("localhost", socket.gethostname().lower())
+    return any(host == found.address for interface in psutil.net_if_addrs().values() for found in interface)

@@ -1,0 +1,1 @@
+"""What each worker does with a task: train, save and score."""

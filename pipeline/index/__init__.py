@@ -1,0 +1,1 @@
+"""A dataset's index: where each sample lies, and its labels."""

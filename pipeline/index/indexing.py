@@ -1,0 +1,222 @@
+"""Finding a dataset's index, or building it from the shards that have not been read before."""
+
+import errno
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError, counted
+from vitrail.pipeline.index import freshness
+from vitrail.pipeline.index.reader import FORMAT, DamagedIndex, Index
+from vitrail.pipeline.sources import files, shards
+from vitrail.pipeline.sources.files import File
+from vitrail.pipeline.sources.labels import read_class_names
+from vitrail.pipeline.sources.samples import Fields
+from vitrail.pipeline.sources.shards import Listing, Source
+from vitrail.pipeline.tasks import StartRay, progress, run_tasks
+
+if TYPE_CHECKING:
+    from vitrail.pipeline.index.scans import Scan
+
+log = logging.getLogger(__name__)
+
+FOLDER = "_vitrail"
+UNFINISHED = "UNFINISHED"  # a file that `pack` keeps beside the shards until they are all there
+IN_PROCESS_BYTES = 4 << 30  # less is read sooner than Ray starts
+TASK_BYTES = 128 << 20
+TASK_SHARDS = 64
+MOST_LISTED = 200
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps([FORMAT, *parts]).encode()).hexdigest()[:20]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A dataset as it lies now, and the names of the index and scans that belong to it."""
+
+    source: Source
+    listing: Listing
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self.listing.names()
+
+    @cached_property
+    def fields(self) -> Fields:
+        label = self.source.label or shards.default_label(self.listing, self.source.split)
+        return Fields.of(self.source.image, label, labelled=self.source.labels is None)
+
+    @cached_property
+    def class_names_file(self) -> str | None:
+        return shards.class_names_file(self.listing)
+
+    @cached_property
+    def class_names(self) -> tuple[str, ...] | None:
+        return read_class_names(self.class_names_file) if self.class_names_file else None
+
+    @cached_property
+    def index_name(self) -> str:
+        side = None
+        if self.source.labels:
+            if not (file := files.file_at(self.source.labels)):
+                raise UserError(f"The label file {storage.redact(self.source.labels)} does not exist.")
+            content = hashlib.sha256()
+            for chunk in freshness.chunks(file):
+                content.update(chunk)
+            side = [content.hexdigest(), self.source.label]
+        return "index-" + _hash(self.names, self.fields, self.class_names, side)
+
+    @property
+    def scans_name(self) -> str:
+        return "scans-" + _hash(self.fields)
+
+
+def open_index(source: Source, *, write_under: str | None, start_ray: StartRay | None = None) -> Index:
+    """The fresh index beside the shards if there is one; else one found or built under `write_under`.
+
+    With no `write_under` it is built beside the shards. `start_ray` is called if there is enough to read to want Ray.
+    """
+    try:
+        wanted = Wanted(source, shards.list_shards(source))
+        if files.file_at(f"{wanted.listing.home}/{UNFINISHED}"):
+            raise UserError(f"{source} is only partly packed. Run the same `vitrail pack` again to finish it.")
+        places = [f"{wanted.listing.home}/{FOLDER}"]
+        if write_under is not None:
+            # Shards are named from their folder, and `train/0.tar` is not `test/0.tar`.
+            places.append(storage.join(write_under, _hash(wanted.listing.home)))
+        for place in places:
+            if index := _fresh_index(f"{place}/{wanted.index_name}", wanted):
+                return index
+        return _build(wanted, places, start_ray)
+    except OSError as error:
+        if not isinstance(error, PermissionError) and error.errno != errno.EROFS:
+            raise
+        raise UserError(
+            f"Cannot index {source}: {storage.redact(str(error))}. The shards must be readable, and the index needs a "
+            "folder to write in. With read-only shards, `vitrail run` builds one under the job's output."
+        ) from None
+
+
+def _fresh_index(folder: str, wanted: Wanted) -> Index | None:
+    if not files.file_at(f"{folder}/manifest.json"):
+        return None
+    try:
+        index = Index(folder, wanted.listing.home)
+        index.expect_whole({name: file.size for name, file in files.list_folder(index.files_folder).files.items()})
+        table = index.shard_table()
+    except DamagedIndex as error:
+        log.warning("%s It is not used.", str(error).partition(" Delete")[0])
+        return None
+    now = wanted.listing.shards
+    if [shard.size for shard in now] != table["size"]:
+        return None
+    if [shard.stamp for shard in now] != table["stamp"]:
+        indexed = list(map(freshness.Indexed, table["size"], table["stamp"], table["content"], table["probe"]))
+        if not all(freshness.unchanged(now, indexed)):
+            return None
+    _report(wanted, table["problem"], changed=[])
+    return index
+
+
+def _report(wanted: Wanted, problems: list[str | None], changed: list[str]) -> None:
+    """Name every missing and bad shard at once, as an error unless the dataset says to go on without them."""
+    listing = wanted.listing
+    bad = [f"{url} is missing" for url in listing.missing]
+    bad += [f"{shard.url} {problem}" for shard, problem in zip(listing.shards, problems, strict=True) if problem]
+    notes = [f"{url} changed after it was indexed, and was read again" for url in changed]
+    lines = [f"  {storage.redact(line)}" for line in (bad + notes)[:MOST_LISTED]]
+    if len(bad + notes) > MOST_LISTED:
+        lines.append(f"  and {len(bad + notes) - MOST_LISTED:,} more")
+    listed = "\n".join(lines)
+    count = f"{len(bad):,} of {len(listing.shards) + len(listing.missing):,} shards of {wanted.source}"
+    if all(problems):
+        raise UserError(f"No shard of {wanted.source} can be used:\n{listed}")
+    if bad and not wanted.source.skip_bad_shards:
+        raise UserError(
+            f"{count} cannot be used:\n{listed}\n"
+            "Replace them, or go on without them with the dataset key `skip_bad_shards: true` (--skip-bad-shards)."
+        )
+    if bad:
+        log.warning("Going on without %s:\n%s", count, listed)
+    elif notes:
+        log.warning("The index of %s was out of date:\n%s", wanted.source, listed)
+
+
+def _build(wanted: Wanted, places: list[str], start_ray: StartRay | None) -> Index:
+    # pyarrow is imported only to build: a fresh index is opened without it.
+    from vitrail.pipeline.index.assemble import Contents, assemble
+    from vitrail.pipeline.sources.label_files import SideLabels
+
+    source, listing = wanted.source, wanted.listing
+    side = SideLabels(source.labels, source.label) if source.labels else None
+    found, changed = _reusable_scans(wanted, places)
+    unread = [(name, shard) for name, shard in zip(wanted.names, listing.shards, strict=True) if name not in found]
+    if unread:
+        if found or sum(shard.size for _, shard in unread) > TASK_BYTES:  # else it is over at once
+            known = f" ({len(found):,} read before)" if found else ""
+            log.info("Indexing %s of %s%s", counted(len(unread), "shard"), source, known)
+        found |= _read(wanted, unread, f"{places[-1]}/{wanted.scans_name}", start_ray)
+    scans = [found[name] for name in wanted.names]
+    _report(wanted, [scan.problem for scan in scans], changed)
+    if not any(scan.rows for scan in scans):
+        seen = ", ".join(sorted({field for scan in scans for field in scan.fields})) or "none"
+        raise UserError(
+            f"{source} holds no samples. Fields seen: {seen}. Pick the image's with the dataset key `image:` (--image)."
+        )
+    folder = f"{places[-1]}/{wanted.index_name}"
+    assemble(folder, Contents(listing.home, scans, side, wanted.class_names, wanted.class_names_file))
+    return Index(folder, listing.home)
+
+
+def _reusable_scans(wanted: Wanted, places: list[str]) -> tuple[dict[str, "Scan"], list[str]]:
+    """By name, the scans of shards that are as they were; and the shards that were scanned but have changed."""
+    from vitrail.pipeline.index.scans import kept_scans
+
+    now = dict(zip(wanted.names, wanted.listing.shards, strict=True))
+    kept = [scan for place in places for scan in kept_scans(f"{place}/{wanted.scans_name}") if scan.name in now]
+    found = {scan.name: scan for scan in kept if (scan.size, scan.stamp) == now[scan.name][1:]}
+    others = [scan for scan in kept if scan.name not in found]
+    indexed = [freshness.Indexed(scan.size, scan.stamp, scan.content, scan.probe) for scan in others]
+    for scan, same in zip(others, freshness.unchanged([now[scan.name] for scan in others], indexed), strict=True):
+        if same:
+            found[scan.name] = replace(scan, stamp=now[scan.name].stamp)
+    changed = {scan.name for scan in others if scan.name not in found and not scan.problem}
+    return found, [shard.url for name, shard in now.items() if name in changed]
+
+
+def _read(wanted: Wanted, unread: list[tuple[str, File]], folder: str, start_ray: StartRay | None) -> dict[str, "Scan"]:
+    from vitrail.pipeline.index.scans import scan_shards
+
+    work = partial(scan_shards, folder, wanted.fields)
+    first, *rest = _batches(unread)
+    large = sum(shard.size for _, shard in unread) > IN_PROCESS_BYTES
+    with progress("Indexing", len(unread), "shards") as advance:
+        # The first shards are read here, so that a wrong `image` or `label` is refused before all the others are.
+        scans = work(first)
+        if len(unread) == len(wanted.names) and large and all(scan.wrong_fields for scan in scans):
+            raise UserError(f"{storage.redact(first[0][1].url)} {scans[0].problem}.")
+        advance(len(scans))
+        for done in run_tasks(work, rest, start_ray if large and rest else None):
+            scans += done
+            advance(len(done))
+    return {scan.name: scan for scan in scans}
+
+
+def _batches(unread: list[tuple[str, File]]) -> Iterator[list[tuple[str, File]]]:
+    batch: list[tuple[str, File]] = []
+    size = 0
+    for name, shard in unread:
+        batch.append((name, shard))
+        size += shard.size
+        if size >= TASK_BYTES or len(batch) == TASK_SHARDS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

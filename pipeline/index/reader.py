@@ -1,0 +1,266 @@
+"""Reading an index: where each sample's image lies, and its labels. docs/index-format.md describes the files."""
+
+import hashlib
+import itertools
+import json
+import mmap
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
+from vitrail.pipeline.draws import scramble
+from vitrail.pipeline.sources import shards
+
+FORMAT = 1
+RECORD = np.dtype([("offset", "<u8"), ("length", "<u4"), ("checksum", "<u4"), ("label", "<i4"), ("seal", "<u4")])
+KEYS_A_GROUP = 8192
+_OPAQUE = np.dtype((np.void, RECORD.itemsize))
+_SORTED_BELOW = 0.9  # of `mixing`
+_ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x27D4EB2F165667C5], np.uint64)
+
+
+class DamagedIndex(UserError):
+    """An index's files are not as they were written."""
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """Where images lie: each array has one entry a sample."""
+
+    shard: NDArray[np.int64]
+    offset: NDArray[np.int64]
+    length: NDArray[np.int64]
+    checksum: NDArray[np.uint32]  # zlib.crc32 of the image's bytes
+
+
+def seals(records: NDArray[np.void], ids: NDArray[np.int64], salt: int) -> NDArray[np.uint32]:
+    """A hash that ties each record to its place in this index, so that any read notices damage at no extra I/O."""
+    words = records.view(np.uint64).reshape(-1, 3)
+    mixed = scramble(words[:, 0] + (ids.astype(np.uint64) + np.uint64(salt)) * _ODD[0])
+    mixed += words[:, 1] * _ODD[1]
+    mixed += (words[:, 2] & np.uint64(0xFFFFFFFF)) * _ODD[2]
+    return scramble(mixed).astype(np.uint32)
+
+
+def label_seals(padded: NDArray[np.int32], ids: NDArray[np.int64], salt: int) -> NDArray[np.int32]:
+    """The same for rows of labels, whatever their padding."""
+    terms = scramble((padded + 1).astype(np.uint64) * _ODD[3]).sum(axis=1, dtype=np.uint64)
+    return scramble(terms + (ids.astype(np.uint64) + np.uint64(salt)) * _ODD[0]).astype(np.int32)
+
+
+def manifest_check(manifest: dict[str, Any]) -> str:
+    content = {name: value for name, value in manifest.items() if name not in ("format", "check")}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+class Index:
+    """The samples of a list of shards, numbered from 0 in stored order. Nothing is read until it is asked for."""
+
+    def __init__(self, folder: str, home: str, digest: str | None = None) -> None:
+        self.folder = folder
+        self.home = home  # shards are named from here
+        self._maps: dict[str, NDArray[Any]] = {}
+        self._expected = digest
+        self.digest: str = digest or self.manifest["digest"]
+
+    def __reduce__(self) -> tuple[type["Index"], tuple[str, str, str]]:
+        return Index, (self.folder, self.home, self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and self.__reduce__() == other.__reduce__()
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"Index({storage.redact(self.folder)!r})"
+
+    def _damaged(self, what: str) -> DamagedIndex:
+        cached = f" (and this node's copies in {storage.cache_folder()})" if storage.is_remote(self.folder) else ""
+        return DamagedIndex(
+            f"The index {storage.redact(self.folder)} is damaged: {what}. "
+            f"Delete that folder{cached}, and it will be built again."
+        )
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        try:
+            manifest = storage.read_json(f"{self.folder}/manifest.json", FORMAT)
+        except FileNotFoundError:
+            raise self._damaged("manifest.json is missing") from None
+        except UserError as error:
+            if isinstance(error.__context__, (ValueError, KeyError, TypeError)):  # else it is from a newer release
+                raise self._damaged("manifest.json cannot be read") from None
+            raise
+        if manifest.get("check") != manifest_check(manifest):
+            raise self._damaged("manifest.json does not match its checksum")
+        if self._expected not in (None, manifest["digest"]):
+            raise UserError(f"The shards in {storage.redact(self.home)} changed, and were indexed again, while in use.")
+        return manifest
+
+    @property
+    def samples(self) -> int:
+        return int(self.manifest["samples"])
+
+    @property
+    def classes(self) -> int:
+        return int(self.manifest["classes"])
+
+    @property
+    def string_labels(self) -> bool:
+        return bool(self.manifest["string_labels"])
+
+    @property
+    def multi_label(self) -> bool:
+        return bool(self.manifest["multi_label"])
+
+    @property
+    def mean_bytes(self) -> float:
+        return float(self.manifest["image_bytes"] / self.samples)
+
+    @property
+    def class_sorted(self) -> bool:
+        return bool(self.manifest["mixing"] < _SORTED_BELOW)
+
+    @property
+    def shard_count(self) -> int:
+        return int(self.manifest["shards"])
+
+    @cached_property
+    def class_names(self) -> tuple[str, ...] | None:
+        names = self._json("classes.json")["names"]
+        return None if names is None else tuple(names)
+
+    @cached_property
+    def class_counts(self) -> NDArray[np.int64]:
+        """How many samples carry each label."""
+        return np.array(self._json("classes.json")["counts"], np.int64)
+
+    def shard_table(self) -> dict[str, list[Any]]:
+        """Columns with a row a shard: name, size, stamp, content, probe, samples, problem."""
+        return self._json("shards.json")
+
+    @cached_property
+    def _shards(self) -> tuple[list[str], NDArray[np.int64]]:
+        table = self.shard_table()
+        return table["name"], np.cumsum(table["samples"], dtype=np.int64)
+
+    def shard_url(self, shard: int) -> str:
+        return shards.locate(self.home, self._shards[0][shard])
+
+    def locate(self, ids: ArrayLike) -> Addresses:
+        wanted = self._ids(ids)
+        records = self._records(wanted)
+        return Addresses(
+            shard=np.searchsorted(self._shards[1], wanted, side="right").astype(np.int64),
+            offset=records["offset"].astype(np.int64),
+            length=records["length"].astype(np.int64),
+            checksum=records["checksum"].copy(),
+        )
+
+    def labels(self, ids: ArrayLike) -> NDArray[np.int32]:
+        """[n, K], padded with -1. K is the most labels that any sample has."""
+        wanted = self._ids(ids)
+        first = self._records(wanted)["label"]
+        if not self.multi_label:
+            return first.astype(np.int32).reshape(-1, 1)
+        # The record points at [seal, count, labels...] in its part's flat array.
+        columns = np.arange(self.manifest["most_labels"] + 2)
+        rows = np.empty((len(wanted), len(columns)), np.int32)
+        for part, places in self._by_part(wanted):
+            rows[places] = self._map(f"labels-{part:05}.bin", "<i4").take(first[places, None] + columns, mode="clip")
+        labels = np.where(columns[:-2] < rows[:, 1:2], rows[:, 2:], np.int32(-1))
+        self._expect(rows[:, 0] == label_seals(labels, wanted, self.manifest["salt"]), wanted)
+        return labels
+
+    def keys(self, ids: ArrayLike) -> list[str]:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        wanted = self._ids(ids)
+        keys = np.empty(len(wanted), object)
+        for part, places in self._by_part(wanted):
+            name = f"keys-{part:05}.parquet"
+            groups, rows = np.divmod(wanted[places] % self.manifest["part_samples"], KEYS_A_GROUP)
+            fs, path = storage.filesystem(self._url(name))
+            try:
+                with fs.open(path, "rb", cache_type="none") as file:
+                    parquet = pq.ParquetFile(file, page_checksum_verification=True)
+                    for group in np.unique(groups):
+                        chosen = groups == group
+                        table = parquet.read_row_group(group, use_threads=False).take(rows[chosen])
+                        self._expect(table["id"].to_numpy() == wanted[places[chosen]], wanted[places[chosen]])
+                        keys[places[chosen]] = table["key"].to_pylist()
+            except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+                raise self._damaged(f"{name} cannot be read ({error})") from None
+        return list(keys)
+
+    def origin(self, id: int) -> tuple[str, str]:
+        """A sample's shard and key, for a message."""
+        return storage.redact(self.shard_url(int(self.locate([id]).shard[0]))), self.keys([id])[0]
+
+    def expect_whole(self, sizes: dict[str, int]) -> None:
+        """Raise unless `sizes`, a listing of `files_folder`, shows every file at its full size."""
+        for name, size in self.manifest["files"].items():
+            if sizes.get(name) != size:
+                raise self._damaged(f"{name} is {'cut' if name in sizes else 'missing'}")
+
+    @property
+    def files_folder(self) -> str:
+        return f"{self.folder}/{self.manifest['salt']:016x}"
+
+    def _url(self, name: str) -> str:
+        return f"{self.files_folder}/{name}"
+
+    def _ids(self, ids: ArrayLike) -> NDArray[np.int64]:
+        wanted = np.asarray(ids, np.int64).reshape(-1)
+        if len(wanted) and not 0 <= wanted.min() <= wanted.max() < self.samples:
+            raise IndexError(f"sample ids run from 0 to {self.samples - 1}, not {wanted.min()} to {wanted.max()}")
+        return wanted
+
+    def _by_part(self, ids: NDArray[np.int64]) -> list[tuple[int, NDArray[np.intp]]]:
+        parts = ids // self.manifest["part_samples"]
+        counts = np.bincount(parts).tolist()
+        order = np.argsort(parts.astype(np.uint16) if len(counts) <= 1 << 16 else parts, kind="stable")  # a radix sort
+        spans = zip(counts, itertools.accumulate(counts), strict=True)
+        return [(part, order[end - count : end]) for part, (count, end) in enumerate(spans) if count]
+
+    def _records(self, ids: NDArray[np.int64]) -> NDArray[np.void]:
+        # Opaque items are copied much faster than structured records.
+        found, within = np.empty(len(ids), _OPAQUE), ids % self.manifest["part_samples"]
+        for part, places in self._by_part(ids):
+            found[places] = self._map(f"records-{part:05}.bin", _OPAQUE).take(within[places])
+        records = found.view(RECORD)
+        self._expect(records["seal"] == seals(records, ids, self.manifest["salt"]), ids)
+        return records
+
+    def _expect(self, sound: NDArray[np.bool_], ids: NDArray[np.int64]) -> None:
+        if not sound.all():
+            raise self._damaged(f"the entry of sample {ids[~sound][0]} does not match its checksum")
+
+    def _map(self, name: str, dtype: DTypeLike) -> NDArray[Any]:
+        if name not in self._maps:
+            try:
+                path = storage.local_copy(self._url(name), self.manifest["check"])
+                if path.stat().st_size != self.manifest["files"][name]:
+                    raise self._damaged(f"{name} is cut")
+                with path.open("rb") as file:
+                    self._maps[name] = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
+            except FileNotFoundError:
+                raise self._damaged(f"{name} is missing") from None
+        return self._maps[name]
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            data = storage.local_copy(self._url(name), self.manifest["check"]).read_bytes()
+        except FileNotFoundError:
+            raise self._damaged(f"{name} is missing") from None
+        if hashlib.sha256(data).hexdigest() != self.manifest["hashes"][name]:
+            raise self._damaged(f"{name} does not match its checksum")
+        content: dict[str, Any] = json.loads(data)
+        return content

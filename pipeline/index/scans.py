@@ -1,0 +1,121 @@
+"""Reading shards through once, and keeping what was found, so that no shard is read twice for an index."""
+
+import hashlib
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from vitrail.cluster import storage
+from vitrail.pipeline.index import freshness
+from vitrail.pipeline.sources import files, tar
+from vitrail.pipeline.sources.files import File
+from vitrail.pipeline.sources.labels import Label, Labels
+from vitrail.pipeline.sources.samples import Fields, Sample, WrongFields, samples_of
+
+FORMAT = 1
+LABEL_COLUMNS = pa.schema([("numbers", pa.list_(pa.int32())), ("names", pa.list_(pa.string()))])
+_COLUMNS = pa.schema(
+    [("key", pa.string()), ("offset", pa.uint64()), ("length", pa.uint32()), ("checksum", pa.uint32()), *LABEL_COLUMNS]
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """What one shard holds. Its samples are `rows` rows of the Parquet file `file`, from row `start`."""
+
+    name: str
+    size: int
+    stamp: int
+    content: int = -1
+    probe: int = -1
+    problem: str | None = None
+    wrong_fields: bool = False
+    fields: dict[str, int] = field(default_factory=dict)
+    multi_label: bool = False
+    classes: int = 0  # the length of its multi-hot vectors
+    start: int = 0
+    rows: int = 0
+    file: str = ""
+
+
+def label_columns(labels: list[Label]) -> list[pa.Array]:
+    """Each label as a list of class numbers and a list of class names, of which one is empty."""
+    lists = [label.values if isinstance(label, Labels) else (label,) for label in labels]
+    named = [bool(values) and isinstance(values[0], str) for values in lists]
+    numbers = [() if is_named else values for values, is_named in zip(lists, named, strict=True)]
+    names = [values if is_named else () for values, is_named in zip(lists, named, strict=True)]
+    return [pa.array(numbers, LABEL_COLUMNS.types[0]), pa.array(names, LABEL_COLUMNS.types[1])]
+
+
+def _scan(name: str, shard: File, fields: Fields) -> tuple[Scan, list[Sample]]:
+    content = 0
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal content
+        for chunk in freshness.chunks(shard):
+            content = zlib.crc32(chunk, content)
+            yield chunk
+
+    seen: Counter[str] = Counter()
+    scan = Scan(name, shard.size, shard.stamp)
+    try:
+        samples = list(samples_of(tar.members(chunks()), fields, seen))
+    except tar.BadShard as error:
+        return replace(scan, problem=str(error), wrong_fields=isinstance(error, WrongFields)), []
+    several = [sample.label for sample in samples if isinstance(sample.label, Labels)]
+    return replace(
+        scan,
+        content=content,
+        probe=freshness.probes([shard])[0],
+        fields=dict(seen.most_common(50)),
+        multi_label=bool(several),
+        classes=max((labels.classes for labels in several), default=0),
+        rows=len(samples),
+    ), samples
+
+
+def scan_shards(folder: str, fields: Fields, shards: list[tuple[str, File]]) -> list[Scan]:
+    """Read some shards, and keep their samples in one new file in `folder`."""
+    scans, tables, start = [], [], 0
+    for name, shard in shards:
+        scan, samples = _scan(name, shard, fields)
+        scans.append(replace(scan, start=start))
+        keys, _, offsets, lengths, checksums, labels = zip(*samples, strict=True) if samples else [()] * 6
+        tables.append(pa.table([keys, offsets, lengths, checksums, *label_columns(list(labels))], schema=_COLUMNS))
+        start += len(samples)
+    described = json.dumps({"format": FORMAT, "shards": [asdict(scan) for scan in scans]})
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.concat_tables(tables).replace_schema_metadata({"vitrail": described}), sink, compression="zstd")
+    data = sink.getvalue().to_pybytes()
+    url = f"{folder}/{_file_name(data)}"
+    storage.write(url, data)
+    return [replace(scan, file=url) for scan in scans]
+
+
+def _file_name(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32] + ".parquet"
+
+
+def kept_scans(folder: str) -> Iterator[Scan]:
+    """The scans that earlier runs left. A damaged file is passed over, so its shards are read again."""
+    for name, file in files.list_folder(folder).files.items():
+        data = storage.read(file.url)
+        if name == _file_name(data):
+            described = json.loads(pq.read_schema(pa.BufferReader(data)).metadata[b"vitrail"])
+            if described["format"] == FORMAT:
+                yield from (Scan(**{**scan, "file": file.url}) for scan in described["shards"])
+
+
+def rows_of(scans: list[Scan], columns: list[str] | None = None) -> Iterator[tuple[Scan, pa.Table]]:
+    """Each scan with its samples, one file in memory at a time."""
+    url, table = None, None
+    for scan in scans:
+        if table is None or scan.file != url:
+            url = scan.file
+            table = pq.ParquetFile(pa.BufferReader(storage.read(url))).read(columns, use_threads=False)
+        yield scan, table.slice(scan.start, scan.rows)

@@ -1,0 +1,1 @@
+"""Images from folders, archives and Parquet into shuffled shards."""

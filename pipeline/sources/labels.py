@@ -1,0 +1,162 @@
+"""A sample's label from the bytes of its `.cls`, `.npy` or `.json` member, and the names of the classes."""
+
+import io
+import json
+import re
+import unicodedata
+from typing import NamedTuple
+
+import numpy as np
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
+from vitrail.pipeline.sources import files
+
+MAX_CLASSES = 1_000_000
+MAX_LABELS_A_SAMPLE = 500  # so that a position in an index part's flat label array fits 31 bits
+MAX_LABEL_BYTES = 16 << 20
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?")
+_NOT_A_NAME = re.compile(r"[-+0-9.,\s\[\]]*|.*[\x00-\x1f].*")
+
+
+class Labels(NamedTuple):
+    """The labels of a multi-label sample."""
+
+    values: tuple[int, ...] | tuple[str, ...]
+    classes: int = 0  # a multi-hot vector's length
+
+
+Label = int | str | Labels
+
+
+class LabelField(NamedTuple):
+    member: str
+    path: str | None = None  # within a JSON member
+
+    def __str__(self) -> str:
+        return self.member if self.path is None else f"{self.member}:{self.path}"
+
+    def parse(self, data: bytes) -> Label:
+        """Raises ValueError with the reason."""
+        if len(data) > MAX_LABEL_BYTES:
+            raise ValueError(f"it is past the limit of {MAX_LABEL_BYTES >> 20} MiB")
+        if self.path is not None:
+            return from_value(_json_field(data, self.path))
+        if self.member.endswith("npy"):
+            return _from_array(data)
+        return _in_range(int(data)) if data.isdigit() else from_text(data.decode("utf-8-sig"))
+
+    def can_parse(self, data: bytes) -> bool:
+        try:
+            self.parse(data)
+        except ValueError:
+            return False
+        return True
+
+
+DEFAULT_FIELDS = (LabelField("cls"), LabelField("npy"), LabelField("json", "label"))
+
+
+def label_fields(setting: str | None) -> tuple[LabelField, ...]:
+    """The members to look in for the dataset key `label`, the first choice first."""
+    if setting is None:
+        return DEFAULT_FIELDS
+    member, colon, path = setting.partition(":")
+    member = member.lower().lstrip(".")
+    if not member or (colon and not path) or member.endswith("json") != bool(colon):
+        raise UserError(f"`label` is cls, npy or json:<field>, not {setting!r}.")
+    return (LabelField(member, path or None),)
+
+
+def _json_field(data: bytes, path: str) -> object:
+    try:
+        value = document = json.loads(data)
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
+    for part in [path] if isinstance(value, dict) and path in value else path.split("."):
+        if not isinstance(value, dict) or part not in value:
+            has = ", ".join(list(document)[:30]) if isinstance(document, dict) else "none"
+            raise ValueError(f"it has no field {path!r} (its fields: {has}). Pick one with `label: json:<field>`")
+        value = value[part]
+    return value
+
+
+def _in_range(number: int) -> int:
+    if number >= MAX_CLASSES:
+        raise ValueError(f"{number} is past the limit of {MAX_CLASSES:,} classes")
+    return max(number, -1)
+
+
+def plain_name(text: str) -> str:
+    """One spelling for names that look the same: macOS composes accents differently, and editors add odd spaces."""
+    return unicodedata.normalize("NFC", " ".join(text.encode("utf-8", "backslashreplace").decode().split()))
+
+
+def from_text(text: str) -> int | str:
+    """A class number if the text is one, else a class name."""
+    text = plain_name(text)
+    if _NUMBER.fullmatch(text):
+        return _single(float(text))
+    if _NOT_A_NAME.fullmatch(text):
+        raise ValueError(f"{text[:40]!r} is neither a class number nor a class name")
+    return text
+
+
+def from_value(value: object) -> Label:
+    """A label from JSON or Parquet: a number, a name, a list of either, or a multi-hot list."""
+    if not isinstance(value, list):
+        return _single(value)
+    # Three or more zeros and ones repeat a value, so they cannot be class numbers.
+    if len(value) > 2 and all(item in (0, 1) for item in value):
+        return _several([i for i, item in enumerate(value) if item], len(value))
+    return _several([_single(item) for item in value], 0)
+
+
+def _single(value: object) -> int | str:
+    if isinstance(value, str) and (name := plain_name(value)):
+        return name
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        return _in_range(int(value))
+    raise ValueError(f"{str(value)[:40]!r} is neither a class number nor a class name")
+
+
+def _several(values: list[int] | list[int | str], classes: int) -> Labels:
+    if len(values) > MAX_LABELS_A_SAMPLE or classes > MAX_CLASSES:
+        raise ValueError(f"it is past the limit of {MAX_LABELS_A_SAMPLE} labels among {MAX_CLASSES:,} classes")
+    numbers = {value for value in values if isinstance(value, int) and value >= 0}
+    names = {value for value in values if isinstance(value, str)}
+    if numbers and names:
+        raise ValueError("it mixes class numbers and class names")
+    return Labels(tuple(sorted(names)) if names else tuple(sorted(numbers)), classes)
+
+
+def _from_array(data: bytes) -> Label:
+    # The header is read apart, since `np.load` allocates whatever shape it claims.
+    stream = io.BytesIO(data)
+    try:
+        old = np.lib.format.read_magic(stream) == (1, 0)
+        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+    except Exception as error:  # NumPy lets its tokeniser's errors through
+        raise ValueError(f"it is not a NumPy array: {error}") from None
+    if dtype.kind not in "biuf":
+        raise ValueError(f"it holds {dtype} values, not numbers")
+    array = np.frombuffer(data, dtype, offset=stream.tell()).reshape(shape).squeeze()
+    if array.ndim == 0:
+        return _single(array.item())
+    if array.ndim > 1 or not np.all((array == 0) | (array == 1)):
+        raise ValueError("it is neither one class number nor a vector of zeros and ones")
+    return _several(np.flatnonzero(array).tolist(), len(array))
+
+
+def read_class_names(url: str) -> tuple[str, ...]:
+    """One name a line: line 1 is class 0."""
+    names = tuple(map(plain_name, re.split(r"\r\n|\r|\n", files.read_text(url).rstrip())))
+    for number, name in enumerate(names, 1):
+        if not name or "\0" in name:
+            raise UserError(
+                f"{storage.redact(url)}, line {number}: there is no class name. "
+                "The file holds one name a line, in class order, as UTF-8 text."
+            )
+    if len(names) > MAX_CLASSES:
+        raise UserError(f"{storage.redact(url)} is past the limit of {MAX_CLASSES:,} classes.")
+    return names
