@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.jobs.samples import TINY, assert_same_curve, augmented_job, curve, di
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.output import journal, scores
 from vitrail.jobs.task import Diverged, Paused
+from vitrail.jobs.worker import train
 from vitrail.model import commits
 from vitrail.model.initial import initial_tensors
 from vitrail.model.parallel import place
@@ -177,6 +179,19 @@ def test_evaluation_and_probes_keep_their_own_cadences(digits, tmp_path):
 def test_checkpoints_are_taken_by_the_clock_too_and_the_newest_are_kept(digits, tmp_path):
     run_here(task_of(digits_job(digits, tmp_path, checkpoint_minutes=1e-9, keep_checkpoints=3), tmp_path))
     assert sorted(int(path.name.split("-")[1]) for path in (tmp_path / "checkpoints").iterdir()) == [10, 11, 12]
+
+
+def run_with_one_fast_clock(team, task):
+    if team.rank == 1:
+        hours = itertools.count()
+        train.time = SimpleNamespace(monotonic=lambda: 3600 * next(hours))
+    local.run(task, team)
+
+
+def test_all_workers_save_when_one_workers_clock_says_so(digits, tmp_path):
+    local.together(2, run_with_one_fast_clock, task_of(digits_job(digits, tmp_path, steps=3), tmp_path))
+    committed = tmp_path.glob(f"checkpoints/*/{commits.MARKER}")
+    assert sorted(int(marker.parent.name.split("-")[1]) for marker in committed) == [2, 3]
 
 
 def test_a_checkpoint_with_no_marker_is_passed_over_then_removed(digits, tmp_path):
