@@ -113,6 +113,13 @@ FLOPS = Cost("Pretraining FLOPs", lambda model: model.flops, scientific)
 HOURS = Cost("Pretraining device-hours", lambda model: model.device_hours, "{:g}".format)
 
 
+def frontier(cost: Cost, results: Sequence[Result]) -> NDArray[np.float64]:
+    """[points, 2]: the cost and accuracy of the best result at each cost. Equal FLOPs count as equal hours."""
+    budget = FLOPS if cost is HOURS else cost
+    best = (max(alike, key=lambda r: r.mean) for alike in grouped(results, lambda r: budget.of(r.model)))
+    return np.array(sorted((cost.of(result.model) or 0, 100 * result.mean) for result in best))
+
+
 def accuracy_against(cost: Cost, results: Sequence[Result], models: Sequence[Model]) -> Picture:
     """One dataset's results. A colour is a family, a marker a network; a line joins a network's best at each cost."""
     markers = {
@@ -127,7 +134,7 @@ def accuracy_against(cost: Cost, results: Sequence[Result], models: Sequence[Mod
             colour, marker = COLOURS[list(FAMILIES).index(model.family)], markers[model.network]
             x, y, spread = np.array([(cost.of(r.model), 100 * r.mean, 100 * (r.deviation or 0)) for r in series]).T
             axes.errorbar(x, y, spread if spread.any() else None, color=colour, marker=marker, linestyle="", capsize=2)
-            axes.plot(np.unique(x), [y[x == at].max() for at in np.unique(x)], color=colour)
+            axes.plot(*frontier(cost, series).T, color=colour)
             label = model.network if model.family == "vit" else f"{model.network} ({FAMILIES[model.family]})"
             lines[label] = Line2D([], [], color=colour, marker=marker)
         _log_scale(axes, "x", cost.show)

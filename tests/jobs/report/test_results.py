@@ -6,8 +6,8 @@ import io
 import pytest
 
 from tests.outputs import Output
-from vitrail.jobs.report import tables, vtab
-from vitrail.jobs.report.results import models, results
+from vitrail.jobs.report import charts, tables, vtab
+from vitrail.jobs.report.results import Model, Result, models, results
 from vitrail.jobs.report.trials import read_outputs
 
 CLIP_BENCHMARK = [
@@ -122,3 +122,12 @@ def test_no_csv_cell_is_a_formula(tmp_path):
     finish(output, "pretrain", {"-1-2/top1": 0.25}, model={"name": '=1+1,"é"\n', "family": "custom", "parameters": 7})
     [row] = csv.DictReader(io.StringIO(tables.as_csv(results_of(output)).decode()))
     assert (row["model"], row["dataset"], row["mean"], row["std"]) == ('\'=1+1,"é"\n', "'-1-2", "0.25", "")
+
+
+def test_runs_of_equal_flops_are_not_joined_by_the_noise_in_their_hours():
+    def result(flops, hours, accuracy):
+        model = Model("ViT", "", "vit", 1, "ViT", (), flops=flops, device_hours=hours)
+        return Result("pretrain", model, "", "test", "top1", {(0,): accuracy})
+
+    series = [result(2e9, 2.0, 0.75), result(1e9, 1.1, 0.25), result(1e9, 0.9, 0.5)]
+    assert charts.frontier(charts.HOURS, series).tolist() == [[0.9, 50], [2, 75]]
