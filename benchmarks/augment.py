@@ -30,7 +30,7 @@ def photographs(count, side):
     for out, data in zip(images, itertools.cycle(image_files(REAL_DATA / "imagenet-photos.tar"))):
         decode(data, out, "center")
     ids = np.arange(count)
-    return Batch(1, range(count), images, ids.astype(np.int32)[:, None], np.ones(count, np.float32), ids)
+    return Batch(1, range(count), (images,), ids.astype(np.int32)[:, None], np.ones(count, np.float32), ids)
 
 
 def ours(batch):

@@ -55,12 +55,19 @@ def _cell(array: Any) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(ends), pa.py_buffer(array.reshape(-1))])
 
 
+def _view(column: pa.ChunkedArray, kind: type) -> Any:
+    """The inverse of `_cell`. Taking the cell as a scalar would copy it."""
+    _, ends, data = column.chunk(0).buffers()
+    start, end = np.frombuffer(ends, np.int64, 2)
+    return np.frombuffer(data.slice(start, end - start), kind)
+
+
 def from_block(block: pa.Table, tile: Tile, resolution: int) -> Decoded:
     """The arrays are read-only views of the object store."""
     if "error" in block.column_names:
         raise (UserError if block["users"][0].as_py() else RunError)(block["error"][0].as_py())
     shape = len(tile.steps), len(tile.slots)
-    images, labels, weights, ids = (np.frombuffer(block[name][0].as_buffer(), kind) for name, kind in _ARRAYS.items())
+    images, labels, weights, ids = (_view(block[name], kind) for name, kind in _ARRAYS.items())
     return Decoded(
         tile,
         images.reshape(*shape, resolution, resolution, 3),

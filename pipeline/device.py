@@ -11,7 +11,7 @@ from torch import Tensor
 from vitrail.pipeline.augment import augment
 from vitrail.pipeline.augmentation import Augmentation
 from vitrail.pipeline.batch import Batch
-from vitrail.pipeline.transfer import send
+from vitrail.pipeline.transfer import send, send_joined
 
 
 @dataclass(frozen=True)
@@ -65,4 +65,4 @@ def _work_on(stream: torch.cuda.Stream | None) -> None:
 
 def _fetch(source: Iterator[Batch], device: torch.device) -> tuple[Batch, Tensor] | None:
     batch = next(source, None)
-    return None if batch is None else (batch, send(batch.images, device))
+    return None if batch is None else (batch, send_joined(batch.pieces, device))

@@ -69,7 +69,7 @@ def read_tile(feed: Feed, tile: Tile) -> Decoded:
 
 
 def batches(decoded: Iterable[Decoded], slots: range) -> Generator[Batch, None, None]:
-    """Join each window's tiles into batches. The batches of a window with one tile are views of it."""
+    """Join each window's tiles into batches. Their images are not copied."""
     window: list[Decoded] = []
     for part in decoded:
         window.append(part)
@@ -79,14 +79,10 @@ def batches(decoded: Iterable[Decoded], slots: range) -> Generator[Batch, None, 
             yield Batch(
                 step,
                 slots,
-                images=_join([each.images[row] for each in window]),
-                labels=_join([each.labels[row] for each in window]),
-                weights=_join([each.weights[row] for each in window]),
-                ids=_join([each.ids[row] for each in window]),
+                pieces=tuple(each.images[row] for each in window),
+                labels=np.concatenate([each.labels[row] for each in window]),
+                weights=np.concatenate([each.weights[row] for each in window]),
+                ids=np.concatenate([each.ids[row] for each in window]),
                 bad=tuple(message for each in window for at, message in each.bad if at == step),
             )
         window = []
-
-
-def _join(parts: list[NDArray[Any]]) -> NDArray[Any]:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -24,11 +24,16 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def send(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A copy of `array` on `device`. On CUDA it goes through pinned memory, since a pageable copy synchronises."""
-    dtype = getattr(torch, array.dtype.name)
+    """A copy of `array` on `device`."""
+    return send_joined([array], device)
+
+
+def send_joined(pieces: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
+    """Arrays end to end on `device`. On CUDA they go through pinned memory, since a pageable copy synchronises."""
+    shape, dtype = (sum(map(len, pieces)), *pieces[0].shape[1:]), getattr(torch, pieces[0].dtype.name)
     if device.type == "cuda":
-        staged = torch.empty(array.shape, dtype=dtype, pin_memory=True)
+        staged = torch.empty(shape, dtype=dtype, pin_memory=True)
     else:
-        staged = empty(array.shape, dtype, torch.device("cpu"))
-    np.copyto(staged.numpy(), array)
+        staged = empty(shape, dtype, torch.device("cpu"))
+    np.concatenate(pieces, out=staged.numpy())
     return staged.to(device, non_blocking=True)

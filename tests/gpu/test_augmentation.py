@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 
@@ -21,7 +22,10 @@ def test_each_operation_gives_the_cpus_pixels(magnitude, device="cuda"):
 @pytest.mark.parametrize("count", [0, 1, 33])
 def test_batches_equal_the_cpus_while_the_device_lags_behind_the_copies(count, device="cuda"):
     first = batch_of(count, side=96)
-    batches = [dataclasses.replace(first, step=step, images=first.images + 9 * step) for step in range(1, 13)]
+    batches = [
+        dataclasses.replace(first, step=step, pieces=tuple(np.array_split(first.images + 9 * step, 2)))
+        for step in range(1, 13)
+    ]
     load, results = torch.ones(4096, 4096, device=device), []
     for inputs in to_device(batches, EVERYTHING, 10, device):
         results.append(inputs)

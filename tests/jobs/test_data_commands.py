@@ -44,7 +44,7 @@ def test_cifar_from_class_folders_to_a_contact_sheet(cifar_folders, tmp_path, mo
 def test_inspect_takes_fields_and_writes_nothing_beside_the_shards(tmp_path):
     members = [("a.in.png", picture(0)), ("a.json", '{"y": "red\\u001b[31m"}')]
     shard = write_tar(tmp_path / "0.tar", members)
-    assert "red?[31m (1)" in printed("inspect", shard, "--image", "in.png", "--label", "json:y")
+    assert r"red\x1b[31m (1)" in printed("inspect", shard, "--image", "in.png", "--label", "json:y")
     assert list(tmp_path.iterdir()) == [shard]
 
 

@@ -27,7 +27,7 @@ def test_one_driver_at_a_time(output):
 
 
 def test_a_dead_process_on_this_host_holds_nothing(tmp_path):
-    code = "import os, sys; from vitrail.jobs import lease\nwith lease.hold(sys.argv[1], print): os._exit(9)"
+    code = "import os, sys; from vitrail.jobs.output import lease\nwith lease.hold(sys.argv[1], print): os._exit(9)"
     assert subprocess.run([sys.executable, "-c", code, tmp_path]).returncode == 9
     assert (tmp_path / "attempts/1").exists() and not lease.is_held(str(tmp_path))
 

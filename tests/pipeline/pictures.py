@@ -33,9 +33,9 @@ def image_files(shard):
 def batch_of(count, side=32, step=1, classes=10):
     images = np.array([scene(side, side, seed) for seed in range(count)], np.uint8).reshape(count, side, side, 3)
     labels = (np.arange(count, dtype=np.int32) % classes)[:, None]
-    return Batch(step, range(count), images, labels, np.ones(count, np.float32), np.arange(count))
+    return Batch(step, range(count), (images,), labels, np.ones(count, np.float32), np.arange(count))
 
 
 def part_of(batch, start, stop):
-    fields = ("slots", "images", "labels", "weights", "ids")
-    return dataclasses.replace(batch, **{name: getattr(batch, name)[start:stop] for name in fields})
+    fields = {name: getattr(batch, name)[start:stop] for name in ("slots", "labels", "weights", "ids")}
+    return dataclasses.replace(batch, pieces=(batch.images[start:stop],), **fields)

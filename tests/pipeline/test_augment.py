@@ -179,3 +179,9 @@ def test_the_picture_shows_the_pixels_before_normalisation():
     assert sheet.shape == (204, 204, 3)
     assert np.array_equal(sheet[104:200, 4:100], batch.images[2])
     assert Image.open(io.BytesIO(picture(inputs_of(batch_of(0), settings), settings))).format == "PNG"
+
+
+def test_a_batch_in_pieces_gives_what_a_whole_one_does():
+    batch, settings = batch_of(7), Augmentation(flip=True, mixup=0.2)
+    cut = dataclasses.replace(batch, pieces=tuple(np.split(batch.images, [3, 3])))
+    assert torch.equal(inputs_of(cut, settings).images, inputs_of(batch, settings).images)

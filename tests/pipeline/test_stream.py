@@ -139,3 +139,14 @@ def test_failures_leave_the_stream_as_plain_errors_that_name_the_shard(tmp_path,
         next(stream(feed, range(1, 3), range(8), ON_RAY))
     assert (changed.type, failed.type) == (UserError, RunError)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_batchs_images_are_never_copied_on_their_way_from_the_object_store(feed, monkeypatch):
+    from vitrail.pipeline import segments
+
+    blocks, from_block = [], segments.from_block
+    monkeypatch.setattr(segments, "from_block", lambda block, *rest: blocks.append(block) or from_block(block, *rest))
+    (batch,) = stream(feed, range(1, 2), range(64), ON_RAY)
+    assert len(batch.pieces) == len(blocks) > 1
+    for piece, block in zip(batch.pieces, blocks, strict=True):
+        assert piece.ctypes.data == block["images"].chunk(0).buffers()[2].address
