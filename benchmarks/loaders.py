@@ -17,6 +17,8 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from benchmarks import peer_loaders, shards
 from benchmarks.compare import Row, alternate, publish
 from benchmarks.rate import images_per_second
@@ -42,7 +44,8 @@ ROWS = {  # name: work, peer, our contender, theirs, target
     "usual": (FULL_SIZE, "webdataset + DataLoader, usual transforms", "ours", "webdataset_usual", 2.5),
     "webdataset": (FULL_SIZE, "webdataset + DataLoader, Pillow, uint8", "ours", "webdataset", 2.5),
     "torchvision": (FULL_SIZE, "webdataset + DataLoader, torchvision v2, uint8", "ours", "webdataset_torchvision", 2.5),
-    "ray": (FULL_SIZE, "ray.data.read_webdataset", "ours", "ray", 3.3),
+    "ray_stock": (FULL_SIZE, "ray.data.read_webdataset, its own decoder, then a crop", "ours", "ray_stock", 3.3),
+    "ray": (FULL_SIZE, "ray.data.read_webdataset, cropping in the decoder", "ours", "ray", 3.3),
     "dali": (FULL_SIZE, "DALI on the CPU", "ours", "dali", 1),
     "litdata": (FULL_SIZE, "litdata", "ours", "litdata", 1),
     "spdl": (FULL_SIZE, "SPDL", "ours", "spdl", 1),
@@ -76,6 +79,13 @@ def can_run(row):
     return False
 
 
+def wait_for_quiet():
+    """A loader that has been closed finishes the tasks that it had begun, and they would slow the next one."""
+    for _ in range(40):
+        if psutil.cpu_percent(0.25) < 20:
+            return
+
+
 class Contenders:
     """Sets up each contender, with its data, when it is asked for."""
 
@@ -101,11 +111,14 @@ class Contenders:
         def warm_up():
             with contextlib.closing(loader()) as counts:
                 collections.deque(itertools.islice(counts, warm_batches), 0)
+            wait_for_quiet()
 
         def measure():
             warm_up()
             with contextlib.closing(loader()) as counts:
-                return images_per_second(counts, *self.timing)
+                rate = images_per_second(counts, *self.timing)
+            wait_for_quiet()
+            return rate
 
         return measure
 
@@ -116,12 +129,12 @@ class Contenders:
             with contextlib.closing(stream(feed, range(1, 10**9), range(BATCH_SIZE), OPTIONS)) as batches:
                 yield from (int(batch.weights.sum()) for batch in batches)
 
-        return self.on_ray(counts, 30)
+        return self.on_ray(counts, 60)
 
     def peer(self, name, data="photos", resolution=224):
         folder = self.index(data).home
-        if name == "ray":
-            return self.on_ray(lambda: peer_loaders.ray_loader(folder, resolution, BATCH_SIZE), 12)
+        if name in ("ray", "ray_stock"):
+            return self.on_ray(lambda: peer_loaders.ray_loader(folder, resolution, BATCH_SIZE, name == "ray_stock"), 12)
         python = PEERS / "bin" / "python" if name in PEER_IMPORTS else sys.executable
         command = [python, "-m", "benchmarks.peer_loaders", name, folder, str(resolution), str(BATCH_SIZE)]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -161,7 +174,7 @@ def main():
         parser.error(f"no such row: {', '.join(unknown)}")
     rows = [ROWS[name] for name in arguments.rows or ROWS if can_run(name)]
     with contextlib.ExitStack() as stack:
-        contenders = Contenders(stack, *((1000, (2, 1)) if arguments.quick else (4000, (4, 1.5))))
+        contenders = Contenders(stack, *((1000, (2, 1)) if arguments.quick else (4000, (8, 2.5))))
         if ROWS["s3"] in rows:
             os.environ.update(stack.enter_context(servers.minio(contenders.folder / "minio")))
             os.environ["AWS_ENDPOINT_URL"] = stack.enter_context(proxy(os.environ["AWS_ENDPOINT_URL"], delay=0.03)).url

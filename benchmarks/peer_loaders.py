@@ -6,6 +6,7 @@ gives the seconds to measure and to warm up. So a peer pays for its imports once
 
 import contextlib
 import functools
+import gc
 import io
 import itertools
 import math
@@ -55,7 +56,10 @@ def random_box(width, height):
 
 
 def pillow_crop(data, resolution):
-    image = Image.open(io.BytesIO(data))
+    return cropped(Image.open(io.BytesIO(data)), resolution)
+
+
+def cropped(image, resolution):
     image = image if image.mode == "RGB" else image.convert("RGB")
     return np.asarray(image.resize((resolution, resolution), Image.Resampling.BILINEAR, random_box(*image.size)))
 
@@ -100,16 +104,19 @@ def webdataset_torchvision_loader(folder, resolution, batch_size):
     return webdataset_loader(folder, resolution, batch_size, torchvision_crop(resolution))
 
 
-def ray_loader(folder, resolution, batch_size):
+def ray_loader(folder, resolution, batch_size, stock):
     """Needs a running Ray. It does not shuffle samples, which spares it some work."""
     import ray.data
 
     def decoder(sample):
         return {"image": pillow_crop(sample["jpg"], resolution), "label": int(sample["cls"])}
 
-    dataset = ray.data.read_webdataset(
-        shards(folder) * 20, decoder=decoder, override_num_blocks=20 * len(shards(folder))
-    )
+    def crop(sample):
+        return {"image": cropped(Image.fromarray(sample["jpg"]), resolution), "label": sample["cls"]}
+
+    files = shards(folder) * 20
+    dataset = ray.data.read_webdataset(files, decoder=stock or decoder, override_num_blocks=len(files))
+    dataset = dataset.map(crop) if stock else dataset
     dataset.context.enable_progress_bars = False
     dataset.context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(cpu=CORES)
     for batch in dataset.iter_batches(batch_size=batch_size):
@@ -192,10 +199,12 @@ def main():
     os.dup2(2, 1)  # some peers print
     with contextlib.closing(loader(folder, int(resolution), int(batch_size))) as counts:
         next(counts)
+    gc.collect()
     print("ready", file=answers)
     for line in sys.stdin:
         with contextlib.closing(loader(folder, int(resolution), int(batch_size))) as counts:
             rate = images_per_second(counts, *map(float, line.split()))
+        gc.collect()  # or the next workers would inherit the last loader
         print(rate, file=answers)
 
 
