@@ -90,7 +90,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
     quick = parser.parse_args().quick
-    cases = [("ViT-S/16", 2, 1)] if quick else [("ViT-S/16", 8, 9), ("ViT-B/16", 4, 7)]
+    cases = [("ViT-S/16", 2, 1)] if quick else [("ViT-S/16", 16, 9), ("ViT-B/16", 16, 7)]
     with alone() as team:
         publish("step", [compare(describe(name), count, rounds, team) for name, count, rounds in cases])
 

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import shards
 from benchmarks.compare import Row, alternate, publish
@@ -71,16 +72,23 @@ class Bench:
         return stage.get("batch_size", BATCH_SIZE) * (len(times) - 1) / (times[-1] - times[0])
 
     def empty_model(self):
-        def peer():
-            command = [sys.executable, "-m", "benchmarks.peer_loaders", "webdataset", self.photos.home, "224", "64"]
-            return float(subprocess.run(command, input="6 2\n", capture_output=True, text=True).stdout.split()[-1])
+        def peer(name):
+            command = [sys.executable, "-m", "benchmarks.peer_loaders", name, self.photos.home, "224", str(BATCH_SIZE)]
+            return float(subprocess.run(command, input="8 2.5\n", capture_output=True, text=True).stdout.split()[-1])
+
+        def ours():
+            # A worker with a GPU has one thread. More would only spin, on the cores that decode.
+            with mock.patch.dict(os.environ, VITRAIL_THREADS="1"):
+                return self.speed(steps // 3, model=NEAR_EMPTY, steps=steps)
 
         steps = 150 if self.quick else 400
-        rates = alternate(
-            {"ours": lambda: self.speed(steps // 3, model=NEAR_EMPTY, steps=steps), "peer": peer}, self.rounds
-        )
+        peers = {"usual transforms": lambda: peer("webdataset_usual"), "Pillow, uint8": lambda: peer("webdataset")}
+        rates = alternate({"ours": ours, **peers}, self.rounds)
         work = "Full-size photographs through `vitrail run` into a near-empty model"
-        return [Row(work, "webdataset + DataLoader, with no model", *rates.values(), "images/s", 1.7)]
+        return [
+            Row(work, f"webdataset + DataLoader, {name}, no model", rates["ours"], rates[name], "images/s", 1.7)
+            for name in peers
+        ]
 
     def real_model(self):
         import torch
