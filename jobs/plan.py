@@ -6,30 +6,36 @@ from typing import Any
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.settings.trials import Trial
 from vitrail.model.settings import shard_count
+from vitrail.pipeline.feed import StreamOptions
 from vitrail.pipeline.order import worker_slots
+from vitrail.pipeline.tiles import requests_per_step
 
 FORMAT = 1
 # The pace that storage is sized for: each worker an H100 at 40% of its peak.
 ASSUMED_FLOPS = 0.4 * 989e12
 ASSUMED_NODE_SIZE = 8
+ASSUMED_READERS = 9
 
 
 def plan(job: Job, trials: dict[str, list[Trial]]) -> dict[str, Any]:
     """A stage's figures are its first trial's. After a `select`, the first candidate stands in for the winner."""
     stages = {}
+    options = StreamOptions(job.resources.buffer_mb, job.resources.readers or ASSUMED_READERS)
     for name, candidates in trials.items():
         distinct: dict[str, Trial] = {}
         for trial in candidates:
             distinct.setdefault(trial.label, trial)
-        figures = [{"label": trial.label, "settings": trial.swept, **_figures(trial)} for trial in distinct.values()]
-        stages[name] = {"kind": job.stages[name].kind, **_figures(candidates[0])}
+        figures = [
+            {"label": trial.label, "settings": trial.swept, **_figures(trial, options)} for trial in distinct.values()
+        ]
+        stages[name] = {"kind": job.stages[name].kind, **_figures(candidates[0], options)}
         if candidates[0].swept:
             stages[name]["trials"] = figures
     every = [trial for stage in stages.values() for trial in stage.get("trials", [stage])]
     return {"format": FORMAT, "name": job.name, "flops": sum(trial["flops"] for trial in every), "stages": stages}
 
 
-def _figures(trial: Trial) -> dict[str, Any]:
+def _figures(trial: Trial, options: StreamOptions) -> dict[str, Any]:
     task, request = trial.task, trial.request
     workers = request.fewest
     figures = {
@@ -48,11 +54,12 @@ def _figures(trial: Trial) -> dict[str, Any]:
         feed = task.training.feed
         pace = workers * ASSUMED_FLOPS / (6 * trial.cost.macs_done)  # images a second
         mean_bytes = sum(share * each.index.mean_bytes for share, each in zip(feed.shares, feed.datasets, strict=True))
+        requests = requests_per_step(feed, worker_slots(feed.batch_size, 0, workers), options)
         figures |= {
             "batch_size": feed.batch_size,
             "epochs": trial.images_seen / feed.samples,
-            "requests_per_step": feed.requests_per_step,
-            "requests_per_second": feed.requests_per_step * pace / feed.batch_size,
+            "requests_per_step": requests,
+            "requests_per_second": requests * pace / feed.batch_size,
             "read_bytes_per_second": pace * mean_bytes,
         }
     return figures

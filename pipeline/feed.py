@@ -63,11 +63,6 @@ class TrainFeed:
         # In a mix each run must divide the longest, so they are rounded down to powers of two.
         return runs if len(runs) == 1 else tuple(1 << (run.bit_length() - 1) for run in runs)
 
-    @property
-    def requests_per_step(self) -> float:
-        """Range reads for a global batch, when the streams' buffers can hold whole runs."""
-        return sum(self.batch_size * share / run for share, run in zip(self.shares, self.read_runs, strict=True))
-
     def identity(self) -> dict[str, Any]:
         return {
             "datasets": [dataset.identity() for dataset in self.datasets],

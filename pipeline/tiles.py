@@ -56,6 +56,17 @@ def tiling(feed: Feed, slots: range, options: StreamOptions) -> Tiling:
     return Tiling(slots, samples, window, min(fits, max(2 * window, -(-count * samples // width))), group)
 
 
+def requests_per_step(feed: TrainFeed, slots: range, options: StreamOptions) -> float:
+    """Range reads for a global batch, if every worker has as many slots. Each window reads its own piece of a run."""
+    cut = tiling(feed, slots, options)
+    step, ends = 1, set()  # the last steps of one group's windows
+    while step <= cut.group:
+        step = _window_end(step, min(cut.window, cut.group), cut.group)
+        ends.add(step - 1)
+    pieces = (len(ends.union(range(run, cut.group, run))) for run in feed.read_runs)
+    return feed.batch_size * sum(share * count for share, count in zip(feed.shares, pieces, strict=True)) / cut.group
+
+
 def _window_end(step: int, length: int, group: int) -> int:
     """The end of a window of at most `length` steps: at a group's end, or else at an even share of the way there."""
     left = group - (step - 1) % group

@@ -24,7 +24,7 @@ from vitrail.pipeline.order import worker_slots
 from vitrail.pipeline.pack.writer import write_shard
 from vitrail.pipeline.read import batches, read, read_tile
 from vitrail.pipeline.sources.shards import Source
-from vitrail.pipeline.tiles import Tiling, tiling
+from vitrail.pipeline.tiles import Tiling, requests_per_step, tiling
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +117,7 @@ def test_a_mix_gives_each_datasets_images_and_labels(uneven, tmp_path):
     assert joined(steps, "labels").tolist() == [[n % 3, 5] if n >= 1000 else [numbered.label(n), -1] for n in found]
     assert [key for _, key, _ in feed.describe(1)] == [f"s{n}" for n in found[:16]]
     assert feed.identity() == train_feed(uneven, tagged, weights=(0.75, 0.25)).identity()
-    assert feed.requests_per_step == 12 / 4 + 4 / 1
+    assert requests_per_step(feed, range(16), StreamOptions()) == 12 / 4 + 4 / 1
     with pytest.raises(UserError, match="must be above 0"):
         train_feed(uneven, tagged, weights=(1, 0))
 
@@ -190,15 +190,15 @@ def test_an_outage_that_outlasts_the_retries_names_the_shard(network, bucket, mo
         next(read(feed, range(1, 2), range(16)))
 
 
-def test_a_run_on_s3_costs_one_request(network, bucket):
+@pytest.mark.parametrize(("buffer_mb", "requests_a_run"), [(11, 1), (6, 2), (5, 3)])
+def test_a_run_on_s3_costs_one_request_if_the_buffer_holds_two_groups(network, bucket, buffer_mb, requests_a_run):
     feed = train_feed(numbered.dataset(bucket, [8] * 40, read_run=8), batch_size=4, resolution=224, crop="none")
-    # Tiles far smaller than a group's worth of steps, and a buffer that holds two groups.
-    cut = tiling(feed, range(4), StreamOptions(buffer_mb=11, readers=3))
-    tiles = [tile for tile in cut.tiles(range(1, 41)) if tile.steps.start > 8]
+    options = StreamOptions(buffer_mb, readers=3)  # tiles are far smaller than a group's worth of steps
+    tiles = [tile for tile in tiling(feed, range(4), options).tiles(range(1, 41)) if tile.steps.start > 8]
     read_tile(feed, tiles[0])
     network.counts.clear()
     assert len(list(batches((read_tile(feed, tile) for tile in tiles), range(4)))) == 32
-    assert network.counts["requests"] == 32 * feed.requests_per_step == 16
+    assert network.counts["requests"] == 32 * requests_per_step(feed, range(4), options) == 16 * requests_a_run
 
 
 @given(st.integers(1, 60), st.integers(1, 12), st.integers(1, 7), st.integers(1, 9))
