@@ -17,9 +17,9 @@ def plot(rows, file):
     figure = Figure(figsize=(10, 0.45 * len(rows) + 1), layout="constrained")
     axes, places = figure.subplots(), range(len(rows))
     colours = ["#c9583b" if row.met is False else "#3b75af" for row in rows]
-    axes.bar_label(
-        axes.barh(places, [row.ratio for row in rows], color=colours), fmt="%.2f", label_type="center", color="w"
-    )
+    axes.barh(places, [row.ratio for row in rows], color=colours)
+    for place, row in zip(places, rows, strict=True):
+        axes.text(max(row.ratio, row.target or 0) + 0.08, place, f"{row.ratio:.2f}", va="center")
     targets = [(row.target, place) for place, row in zip(places, rows, strict=True) if row.target]
     axes.scatter(*zip(*targets, strict=True), marker="|", s=400, color="black", label="target", zorder=3)
     names = (f"{textwrap.shorten(row.work, 75)}\nagainst {row.peer}".replace("`", "") for row in rows)
@@ -27,7 +27,7 @@ def plot(rows, file):
     axes.set_xlabel("Times as fast (red: short of its target)")
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False, markerscale=0.6)
+    axes.legend(loc="upper right", frameon=False, markerscale=0.6)
     figure.savefig(file, dpi=100)
 
 

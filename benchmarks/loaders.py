@@ -5,10 +5,7 @@ libraries. A peer that cannot run is left out, with a note.
 """
 
 import argparse
-import collections
 import contextlib
-import functools
-import itertools
 import os
 import site
 import subprocess
@@ -30,6 +27,7 @@ from vitrail.pipeline.pack.packing import PackOptions, pack
 from vitrail.pipeline.stream import stream
 
 BATCH_SIZE = 64
+RAY_WARM_UP = 7  # seconds
 PEERS = Path(__file__).parents[1] / ".tools" / "peers"
 PEER_PACKAGES = ["litdata==0.2.76", "nvidia-dali-cuda120==2.4.0", "spdl==0.8.0"]
 PEER_IMPORTS = {
@@ -104,19 +102,13 @@ class Contenders:
             self.indexes[name] = shards.repeated(shards.images_in(archive), samples, dest)
         return self.indexes[name]
 
-    def on_ray(self, loader, warm_batches):
-        """The first call runs the loader for a while, so that Ray's processes have started and made their imports."""
-
-        @functools.cache
-        def warm_up():
-            with contextlib.closing(loader()) as counts:
-                collections.deque(itertools.islice(counts, warm_batches), 0)
-            wait_for_quiet()
+    def on_ray(self, loader):
+        """Closing a stock Ray Dataset kills processes of the pool, so each turn first waits for new ones to start."""
 
         def measure():
-            warm_up()
+            seconds, warm_up = self.timing
             with contextlib.closing(loader()) as counts:
-                rate = images_per_second(counts, *self.timing)
+                rate = images_per_second(counts, seconds, warm_up + RAY_WARM_UP)
             wait_for_quiet()
             return rate
 
@@ -129,12 +121,12 @@ class Contenders:
             with contextlib.closing(stream(feed, range(1, 10**9), range(BATCH_SIZE), OPTIONS)) as batches:
                 yield from (int(batch.weights.sum()) for batch in batches)
 
-        return self.on_ray(counts, 60)
+        return self.on_ray(counts)
 
     def peer(self, name, data="photos", resolution=224):
         folder = self.index(data).home
         if name in ("ray", "ray_stock"):
-            return self.on_ray(lambda: peer_loaders.ray_loader(folder, resolution, BATCH_SIZE, name == "ray_stock"), 12)
+            return self.on_ray(lambda: peer_loaders.ray_loader(folder, resolution, BATCH_SIZE, name == "ray_stock"))
         python = PEERS / "bin" / "python" if name in PEER_IMPORTS else sys.executable
         command = [python, "-m", "benchmarks.peer_loaders", name, folder, str(resolution), str(BATCH_SIZE)]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -182,7 +174,7 @@ def main():
         measures = {name: contenders[name] for name in dict.fromkeys(name for row in rows for name in row[2:4])}
         os.sync()  # or the kernel writes the shards out during the first round
         stack.enter_context(connect(None, log_file=contenders.folder / "ray.log"))
-        rates = alternate(measures, 1 if arguments.quick else 3)
+        rates = alternate(measures, 1 if arguments.quick else 5)
     results = [Row(work, peer, rates[ours], rates[theirs], "images/s", goal) for work, peer, ours, theirs, goal in rows]
     return publish("loaders", results)
 
