@@ -1,7 +1,8 @@
 """Indexes the size of ImageNet-21k, JFT-30M and JFT-300M: planning, addresses, slices and few-shot support sets.
 
 The indexes are written by the product's own writer, from made-up records. The shards are files with no content, which
-nothing here reads. The full run needs 8 GB of temporary disk, and finds the index in the page cache.
+nothing here reads. The full run needs 8 GB of temporary disk, and as much free memory. A cold figure is taken with
+the index dropped from the page cache, and a warm one after a pass over all of it.
 """
 
 import argparse
@@ -80,25 +81,36 @@ def addresses(feed: TrainFeed, steps: range) -> int:
     return len(dataset.labels(ids))
 
 
+def drop_from_cache(index: Index) -> None:
+    for name in index.manifest["files"]:
+        with open(f"{index.files_folder}/{name}", "rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def address_rate(feed: TrainFeed, length: int, apart: int) -> float:
+    start = time.perf_counter()
+    count = sum(addresses(feed, range(step, step + length)) for step in range(1, 500_000, apart))
+    return count / (time.perf_counter() - start)
+
+
 def as_worker(pickled: Path) -> dict[str, float]:
     """What a new process does, from the pickle that it is sent."""
-    figures = {}
+    figures, feed = {}, feed_of(pickled)
+    index = feed.datasets[0].index
     for name, kept in (("first", (0, 1)), ("slice", (0.1, 0.2))):
+        drop_from_cache(index)
         start = time.perf_counter()
         addresses(feed_of(pickled, kept), range(512_345, 512_346))
         figures[name] = time.perf_counter() - start
-    feed = feed_of(pickled)
-    index = feed.datasets[0].index
-    # Readers ask for whole runs. Single steps are the worst case: no two addresses are neighbours.
-    for name, length, apart in (("runs", feed.read_runs[0], 20_000), ("steps", 1, 2_000)):
-        start = time.process_time()
-        count = sum(addresses(feed, range(step, step + length)) for step in range(1, 500_000, apart))
-        figures[name] = count / (time.process_time() - start)
+    drop_from_cache(index)
+    figures["cold"] = address_rate(feed, feed.read_runs[0], 20_000)
     start = time.perf_counter()
     chosen = support_sets(Dataset("all", index), shots=10, repeats=3, seed=0)
     figures["support"] = time.perf_counter() - start
     assert (index.labels(chosen.ravel()).reshape(chosen.shape) == np.arange(CLASSES)[:, None]).all()
-    return figures
+    # Readers of S3 ask for whole runs. Single steps are the worst case: no two addresses are neighbours.
+    return figures | {"runs": address_rate(feed, feed.read_runs[0], 20_000), "steps": address_rate(feed, 1, 2_000)}
 
 
 def measure(samples: int) -> list[Row]:
@@ -117,10 +129,11 @@ def measure(samples: int) -> list[Row]:
         Row(f"{size}: plan", "the limit", plan.seconds, 15, "s", 1, False),
         Row(f"{size}: driver's heap", "the limit", plan.heap_mb, 1000, "MB", 1, False),
         Row(f"{size}: worker's heap", "the limit", worker.heap_mb, 1000, "MB", 1, False),
-        Row(f"{size}: first addresses, step 512,345", "the limit", figures["first"], 2, "s", 1, False),
+        Row(f"{size}: first addresses, step 512,345, cold", "the limit", figures["first"], 2, "s", 1, False),
         Row(f"{size}: the same in a slice", "the limit", figures["slice"], 2, "s", 1, False),
-        Row(f"{size}: addresses on one core, whole runs", "the floor", figures["runs"], 500_000, "a second", 1),
-        Row(f"{size}: addresses on one core, single steps", "the floor", figures["steps"], 500_000, "a second", 1),
+        Row(f"{size}: addresses, whole runs, cold", "the floor", figures["cold"], 500_000, "a second", 1),
+        Row(f"{size}: addresses, whole runs, warm", "the floor", figures["runs"], 500_000, "a second", 1),
+        Row(f"{size}: addresses, single steps, warm", "the floor", figures["steps"], 500_000, "a second", 1),
         Row(f"{size}: hot index", "the limit", hot / samples, 32, "bytes a sample", 1, False),
         Row(f"{size}: three 10-shot support sets", "a minute", figures["support"], 60, "s", None, False),
     ]

@@ -58,13 +58,19 @@ def manifest_check(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
+def _advice(ids: NDArray[np.int64]) -> int:
+    """The kernel reads far around a missing page. That speeds a scan up, but costs a shuffled batch gigabytes."""
+    pages = np.ptp(ids) * RECORD.itemsize // mmap.PAGESIZE if len(ids) else 0
+    return mmap.MADV_RANDOM if pages > len(ids) else mmap.MADV_NORMAL
+
+
 class Index:
     """The samples of a list of shards, numbered from 0 in stored order. Nothing is read until it is asked for."""
 
     def __init__(self, folder: str, home: str, digest: str | None = None) -> None:
         self.folder = folder
         self.home = home  # shards are named from here
-        self._maps: dict[str, NDArray[Any]] = {}
+        self._maps: dict[str, mmap.mmap] = {}
         self._expected = digest
         self.digest: str = digest or self.manifest["digest"]
 
@@ -172,8 +178,10 @@ class Index:
         # The record points at [seal, count, labels...] in its part's flat array.
         columns = np.arange(self.manifest["most_labels"] + 2)
         rows = np.empty((len(wanted), len(columns)), np.int32)
+        advice = _advice(wanted)
         for part, places in self._by_part(wanted):
-            rows[places] = self._map(f"labels-{part:05}.bin", "<i4").take(first[places, None] + columns, mode="clip")
+            flat = self._array(f"labels-{part:05}.bin", "<i4", advice)
+            rows[places] = flat.take(first[places, None] + columns, mode="clip")
         labels = np.where(columns[:-2] < rows[:, 1:2], rows[:, 2:], np.int32(-1))
         self._expect(rows[:, 0] == label_seals(labels, wanted, self.manifest["salt"]), wanted)
         return labels
@@ -233,8 +241,9 @@ class Index:
     def _records(self, ids: NDArray[np.int64]) -> NDArray[np.void]:
         # Opaque items are copied much faster than structured records.
         found, within = np.empty(len(ids), _OPAQUE), ids % self.manifest["part_samples"]
+        advice = _advice(ids)
         for part, places in self._by_part(ids):
-            found[places] = self._map(f"records-{part:05}.bin", _OPAQUE).take(within[places])
+            found[places] = self._array(f"records-{part:05}.bin", _OPAQUE, advice).take(within[places])
         records = found.view(RECORD)
         self._expect(records["seal"] == seals(records, ids, self.manifest["salt"]), ids)
         return records
@@ -243,17 +252,18 @@ class Index:
         if not sound.all():
             raise self._damaged(f"the entry of sample {ids[~sound][0]} does not match its checksum")
 
-    def _map(self, name: str, dtype: DTypeLike) -> NDArray[Any]:
+    def _array(self, name: str, dtype: DTypeLike, advice: int) -> NDArray[Any]:
         if name not in self._maps:
             try:
                 path = storage.local_copy(self._url(name), self.manifest["check"])
                 if path.stat().st_size != self.manifest["files"][name]:
                     raise self._damaged(f"{name} is cut")
                 with path.open("rb") as file:
-                    self._maps[name] = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
+                    self._maps[name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             except FileNotFoundError:
                 raise self._damaged(f"{name} is missing") from None
-        return self._maps[name]
+        self._maps[name].madvise(advice)
+        return np.frombuffer(self._maps[name], dtype)
 
     def _json(self, name: str) -> dict[str, Any]:
         try:

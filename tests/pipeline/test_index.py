@@ -46,6 +46,16 @@ def test_addresses_skip_an_empty_shard(folder):
             index.locate([outside])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_kernel_reads_ahead_for_a_scan_but_not_for_scattered_ids(tmp_path):
+    index = write_shards([(f"k{i}", b"x", "jpg", i % 9) for i in range(2000)], tmp_path, shard_samples=2000)
+    for ids, scattered in (([3, 1999, 900], True), (range(2000), False), ([0, 1999], True)):
+        index.locate(ids)
+        regions = Path("/proc/self/smaps").read_text().rpartition(index.files_folder)[2]
+        flags = next(line for line in regions.splitlines() if line.startswith("VmFlags")).split()
+        assert ("rr" in flags) == scattered
+
+
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_parts_and_key_groups_do_not_show(tmp_path, monkeypatch, multi_label):
     count = KEYS_A_GROUP + 900
