@@ -1,11 +1,22 @@
 """Keep what Ray has to say in a file, and off the terminal."""
 
+import io
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 from unittest.mock import patch
+
+
+class _Lossy(io.FileIO):
+    """Drops what it cannot write. A full disk is for the job to report, not for every line that Ray logs."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
 
 
 @contextmanager
@@ -15,7 +26,7 @@ def diverted(log_file: Path) -> Iterator[TextIO]:
     from ray._private import worker
 
     log_file.parent.mkdir(parents=True, exist_ok=True)
-    with log_file.open("a", buffering=1, encoding="utf-8", errors="replace") as file:
+    with io.TextIOWrapper(_Lossy(log_file, "a"), encoding="utf-8", errors="replace", line_buffering=True) as file:
         handler = logging.StreamHandler(file)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
 
