@@ -175,8 +175,12 @@ def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_good(cifar, tm
     file, filler = save(job, tmp_path / "job.yaml"), small_disk / "filler"
     with Driver(file, **SLOW, **HEAVY) as driver:
         driver.wait_until(lambda: saved_step(small_disk), "a checkpoint")
+        frozen = driver.freeze()  # or its own writes change the free space meanwhile
         with filler.open("wb") as opened:
             os.posix_fallocate(opened.fileno(), 0, shutil.disk_usage(small_disk).free - room)
+        for process in frozen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
         driver.finish(status=1)
         assert "No space left" in driver.log and "Traceback" not in driver.log and "Restart" not in driver.log
     filler.unlink()
