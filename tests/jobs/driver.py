@@ -90,6 +90,11 @@ class Driver:
             frozen |= fresh
         return frozen
 
+    def thaw(self, frozen):
+        for process in frozen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
     def kill_everything(self):
         for process in self.freeze():
             with contextlib.suppress(psutil.NoSuchProcess):

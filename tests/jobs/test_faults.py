@@ -74,9 +74,7 @@ def kill_in_mid_checkpoint(driver, checkpoints):
             latest = commits.latest(str(checkpoints))
             if latest and any(int(each.name.split("-")[1]) > latest.step for each in torn()):
                 return driver.kill_everything()
-            for process in frozen:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.resume()
+            driver.thaw(frozen)
 
 
 @pytest.mark.ray
@@ -178,9 +176,7 @@ def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_good(cifar, tm
         frozen = driver.freeze()  # or its own writes change the free space meanwhile
         with filler.open("wb") as opened:
             os.posix_fallocate(opened.fileno(), 0, shutil.disk_usage(small_disk).free - room)
-        for process in frozen:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.resume()
+        driver.thaw(frozen)
         driver.finish(status=1)
         assert "No space left" in driver.log and "Traceback" not in driver.log and "Restart" not in driver.log
     filler.unlink()
