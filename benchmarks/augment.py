@@ -15,11 +15,11 @@ from torchvision.transforms import v2
 from benchmarks.compare import Row, alternate, publish
 from tests.conftest import REAL_DATA
 from tests.pipeline.pictures import image_files
-from vitrail.pipeline.augment import augment
-from vitrail.pipeline.augmentation import Augmentation
 from vitrail.pipeline.batch import Batch
-from vitrail.pipeline.decode import decode
-from vitrail.pipeline.transfer import send
+from vitrail.pipeline.decoding.decode import decode
+from vitrail.pipeline.loading.transfer import send
+from vitrail.pipeline.transforms.augment import augment
+from vitrail.pipeline.transforms.settings import Augmentation
 
 CLASSES = 1000
 SETTINGS = Augmentation(flip=True, randaugment_ops=2, randaugment_magnitude=10, mixup=0.2)

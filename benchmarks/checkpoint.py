@@ -10,22 +10,22 @@ import torch.distributed.checkpoint as dcp
 
 from benchmarks.compare import Row, alternate, publish
 from tests.jobs.local import alone
-from vitrail.model.architecture import describe
-from vitrail.model.checkpoint import Saver
-from vitrail.model.initial import initial_tensors
-from vitrail.model.parallel import place
-from vitrail.model.settings import Execution, Objective, Optimization
-from vitrail.model.step import Learner
+from vitrail.model.families.architecture import describe
+from vitrail.model.families.init import initial_tensors
+from vitrail.model.training.checkpoint import Saver
+from vitrail.model.training.parallel import place
+from vitrail.model.training.settings import Execution, Objective, Optimization
+from vitrail.model.training.step import Learner
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a smaller network")
     architecture = describe("ViT-Ti/16" if parser.parse_args().quick else "ViT-B/16")
-    with alone() as team, tempfile.TemporaryDirectory() as folder:
-        replica = place(architecture, initial_tensors(architecture, 0), Execution(), team)
+    with alone() as world, tempfile.TemporaryDirectory() as folder:
+        replica = place(architecture, initial_tensors(architecture, 0), Execution(), world)
         learner = Learner(replica, Optimization(steps=1), Objective(), batch_size=1)
-        saver, steps = Saver(f"{folder}/ours", 1, team), itertools.count(1)
+        saver, steps = Saver(f"{folder}/ours", 1, world), itertools.count(1)
 
         def ours():
             started = time.perf_counter()

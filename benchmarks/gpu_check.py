@@ -27,23 +27,23 @@ from PIL import Image
 from benchmarks.compare import Row, publish, table
 from benchmarks.step import OPTIMIZATION, our_step, race, seconds_each, timm_step
 from tests.conftest import REAL_DATA
-from tests.jobs.local import Line, alone
+from tests.jobs.local import Reporter, alone
 from tests.pipeline.pictures import batch_of, image_files, saved, scene
 from vitrail.jobs.output.journal import history
 from vitrail.jobs.task import Cadence, Task, Training
+from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.meter import peak_flops
-from vitrail.jobs.worker.perform import perform
-from vitrail.jobs.worker.post import Post
-from vitrail.model.architecture import Architecture, describe
-from vitrail.model.card import Card
-from vitrail.model.cost import cost
-from vitrail.pipeline.augment import augment
-from vitrail.pipeline.augmentation import Augmentation
+from vitrail.jobs.worker.run import run_task
+from vitrail.model.families.architecture import Architecture, describe
+from vitrail.model.families.cost import cost
+from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import Dataset
-from vitrail.pipeline.feed import TrainFeed
+from vitrail.pipeline.loading.local import read
+from vitrail.pipeline.loading.transfer import send
 from vitrail.pipeline.pack.writer import write_shards
-from vitrail.pipeline.read import read
-from vitrail.pipeline.transfer import send
+from vitrail.pipeline.sampling.sampler import TrainSampler
+from vitrail.pipeline.transforms.augment import augment
+from vitrail.pipeline.transforms.settings import Augmentation
 
 AUGMENTATION = Augmentation(flip=True, randaugment_ops=2, randaugment_magnitude=10, mixup=0.2)
 DECODERS = max(1, min(24, (os.cpu_count() or 1) - 2))
@@ -63,14 +63,14 @@ def full_cases(device):
     return [Case(describe("ViT-B/16"), base, 0.45), Case(describe("ViT-L/16"), large, 0.50)]
 
 
-def warmed_up(make, case, team, compiled):
+def warmed_up(make, case, world, compiled):
     """A step that is ready to be timed, and the GiB that it takes at its peak (None on a CPU)."""
-    on_gpu = team.device.type == "cuda"
+    on_gpu = world.device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-    step = make(case.architecture, case.count, team, compiled)
-    seconds_each(step, 3, team.device)
+    step = make(case.architecture, case.count, world, compiled)
+    seconds_each(step, 3, world.device)
     return step, (torch.cuda.max_memory_allocated() - before) / 2**30 if on_gpu else None
 
 
@@ -80,24 +80,24 @@ def start_afresh():
     torch.cuda.empty_cache()
 
 
-def step_rows(case, team, compiled):
+def step_rows(case, world, compiled):
     """Our images/s, and the rows. Without timm there is nothing to compare with but the card's peak."""
     start_afresh()
     makers = {"ours": our_step} | ({"timm": timm_step} if importlib.util.find_spec("timm") else {})
     steps, memory = {}, {}
     for name, make in makers.items():
-        steps[name], memory[name] = warmed_up(make, case, team, compiled)
-    rates = race(steps, case.count, case.calls, 3, team.device)
+        steps[name], memory[name] = warmed_up(make, case, world, compiled)
+    rates = race(steps, case.count, case.calls, 3, world.device)
     work = f"{case.architecture.name}, {case.count} images, {'compiled' if compiled else 'eager'}"
     rows = []
     if "timm" in rates:
         rows.append(Row(work, "timm, likewise", rates["ours"], rates["timm"], "images/s", 1.15 if compiled else None))
-    if peak := peak_flops(team.device):
+    if peak := peak_flops(world.device):
         ceiling = peak / (6 * cost(case.architecture).macs_done)
         peer, target = "the card's peak, on the work really done", case.mfu if compiled else None
         rows.append(Row(f"{work}: MFU", peer, rates["ours"], ceiling, "images/s", target))
     if memory["ours"]:
-        card = torch.cuda.get_device_properties(team.device).total_memory / 2**30
+        card = torch.cuda.get_device_properties(world.device).total_memory / 2**30
         peer, theirs = ("timm, likewise", memory["timm"]) if "timm" in memory else ("the card's memory", card)
         rows.append(Row(f"{work}: peak memory", peer, memory["ours"], theirs, "GiB", None, higher_is_better=False))
     return rates["ours"], rows
@@ -124,11 +124,11 @@ def jpegs():
     return "made-up JPEGs", [saved(Image.fromarray(image), quality=92, subsampling=0) for image in images]
 
 
-def read_in_threads(feed, steps, slots):
+def read_in_threads(sampler, steps, slots):
     """Stands in for the Ray stream: one thread decodes far fewer images than a GPU takes."""
 
     def one(step):
-        (batch,) = read(feed, range(step, step + 1), slots)
+        (batch,) = read(sampler, range(step, step + 1), slots)
         return batch
 
     with ThreadPoolExecutor(DECODERS) as pool:
@@ -141,17 +141,17 @@ def read_in_threads(feed, steps, slots):
             yield coming.popleft().result()
 
 
-def loop_rows(case, team, step_rate):
+def loop_rows(case, world, step_rate):
     start_afresh()
     (kind, files), architecture, steps = jpegs(), case.architecture, 24 * case.calls
     with tempfile.TemporaryDirectory() as folder:
         samples = ((f"{i:06d}", files[i % len(files)], "jpg", i % architecture.classes) for i in range(4 * case.count))
         dataset = Dataset("train", write_shards(samples, f"{folder}/shards"))
-        feed = TrainFeed((dataset,), (1,), case.count, 0, architecture.resolution, "inception")
+        sampler = TrainSampler((dataset,), (1,), case.count, 0, architecture.resolution, "inception")
         optimization = dataclasses.replace(OPTIMIZATION, steps=steps)
-        training = Training(feed, AUGMENTATION, optimization, Cadence(log_every=2 * case.calls))
+        training = Training(sampler, AUGMENTATION, optimization, Cadence(log_every=2 * case.calls))
         task = Task(f"{folder}/run", Card(architecture), training=training, steps=steps)
-        perform(task, Post(team, read_in_threads, Line()))
+        run_task(task, WorkerContext(world, read_in_threads, Reporter()))
         logged = history(task.folder)
     # The first windows hold the compilation, and live on what was decoded meanwhile; the last decodes nothing.
     speed, wait = (list(logged[f"speed/{name}"].values())[3:-1] for name in ("images_per_second", "data_wait"))
@@ -162,14 +162,14 @@ def loop_rows(case, team, step_rate):
     ]
 
 
-def measure(cases, team):
+def measure(cases, world):
     for case in cases:
-        for compiled in (False, True) if team.device.type == "cuda" else (False,):
-            rate, rows = step_rows(case, team, compiled)
+        for compiled in (False, True) if world.device.type == "cuda" else (False,):
+            rate, rows = step_rows(case, world, compiled)
             yield from rows
         if case is cases[0]:
-            yield augmentation_row(case, team.device, rate)
-            yield from loop_rows(case, team, rate)
+            yield augmentation_row(case, world.device, rate)
+            yield from loop_rows(case, world, rate)
 
 
 def main():
@@ -189,8 +189,8 @@ def main():
     if not importlib.util.find_spec("timm"):
         print("timm is not installed, so its rows are left out.", file=sys.stderr)
     rows = []
-    with alone(device) as team:
-        for row in measure(cases, team):
+    with alone(device) as world:
+        for row in measure(cases, world):
             rows.append(row)
             print(table([row]).splitlines()[-1], file=sys.stderr, flush=True)  # kept even if a later part fails
     publish("gpu_check" if device.type == "cuda" else "gpu_check_quick", rows)

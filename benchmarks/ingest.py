@@ -16,10 +16,10 @@ from benchmarks.compare import Row, alternate, publish
 from benchmarks.heap import watched
 from benchmarks.shards import CIFAR, images_in
 from vitrail.pipeline.dataset import Dataset
-from vitrail.pipeline.feed import TrainFeed
 from vitrail.pipeline.index.indexing import FOLDER, open_index
+from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.pack import packing
-from vitrail.pipeline.read import read
+from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.sources.shards import Source
 
 CLASSES = 100
@@ -49,9 +49,9 @@ def index(folder: Path) -> None:
 
 def epoch(folder: Path) -> None:
     dataset = Dataset("train", open_index(Source((f"{folder}/shards",)), write_under=None))
-    feed = TrainFeed((dataset,), (1,), BATCH, 0, 32, "inception")
+    sampler = TrainSampler((dataset,), (1,), BATCH, 0, 32, "inception")
     steps = range(1, dataset.samples // BATCH + 1)
-    assert sum(int(batch.weights.sum()) for batch in read(feed, steps, range(BATCH))) == dataset.samples
+    assert sum(int(batch.weights.sum()) for batch in read(sampler, steps, range(BATCH))) == dataset.samples
 
 
 def walk(folder: Path) -> None:

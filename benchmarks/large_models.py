@@ -24,14 +24,14 @@ import torch.distributed as dist
 
 from benchmarks.compare import Row, publish
 from tests.conftest import REAL_DATA
-from vitrail.model.architecture import describe
-from vitrail.model.cost import cost
-from vitrail.model.initial import initial_tensors
-from vitrail.model.parallel import place, whole
-from vitrail.model.settings import Execution, Objective, Optimization
-from vitrail.model.step import Learner
-from vitrail.model.team import Team
-from vitrail.pipeline.decode import decode
+from vitrail.model.families.architecture import describe
+from vitrail.model.families.cost import cost
+from vitrail.model.families.init import initial_tensors
+from vitrail.model.training.distributed import Distributed
+from vitrail.model.training.parallel import place, whole
+from vitrail.model.training.settings import Execution, Objective, Optimization
+from vitrail.model.training.step import Learner
+from vitrail.pipeline.decoding.decode import decode
 
 BATCH = 2
 COPIES = {"adamw": 4, "sgd": 3}  # of each parameter
@@ -57,9 +57,9 @@ def photographs():
 def work(rank, case, optimizer, folder):
     name, parallel, workers = case
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
-    team = Team.join(dist.FileStore(f"{folder}/store", workers), rank, workers, torch.device("cpu"))
+    world = Distributed.join(dist.FileStore(f"{folder}/store", workers), rank, workers, torch.device("cpu"))
     architecture = describe(name)
-    replica = place(architecture, initial_tensors(architecture, 0), Execution("fp32", parallel), team)
+    replica = place(architecture, initial_tensors(architecture, 0), Execution("fp32", parallel), world)
     settings = Optimization(
         2, optimizer, lr=1e-4 if optimizer == "adamw" else 0.03, weight_decay=0, schedule="constant"
     )
@@ -71,13 +71,13 @@ def work(rank, case, optimizer, folder):
         start = time.perf_counter()
         loss, _, norm = learner.step(step, images, targets, torch.ones(len(images))).tolist()
         seconds = time.perf_counter() - start
-        losses.append(team.total([loss])[0] / BATCH)
+        losses.append(world.all_reduce([loss])[0] / BATCH)
         assert math.isfinite(norm) and norm > 0, f"{name}: the gradient's norm is {norm}"
     assert losses[1] < losses[0], f"{name}: the loss went from {losses[0]} to {losses[1]}"
     assert not torch.equal(before, whole(first_layer)), f"{name}: the first layer did not change"
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peaks = team.gather(peak)
-    if team.leads:
+    peaks = world.gather(peak)
+    if world.is_main:
         Path(folder, "result.json").write_text(json.dumps({"losses": losses, "seconds": seconds, "peak": max(peaks)}))
     dist.destroy_process_group()
 

@@ -21,10 +21,10 @@ from benchmarks.compare import Row, alternate, publish
 from benchmarks.rate import images_per_second
 from tests import servers
 from tests.proxy import proxy
-from vitrail.cluster.connect import connect
-from vitrail.pipeline.feed import StreamOptions
+from vitrail.cluster.ray.connect import connect
+from vitrail.pipeline.loading.stream import stream
 from vitrail.pipeline.pack.packing import PackOptions, pack
-from vitrail.pipeline.stream import stream
+from vitrail.pipeline.sampling.sampler import StreamOptions
 
 BATCH_SIZE = 64
 RAY_WARM_UP = 7  # seconds
@@ -115,10 +115,10 @@ class Contenders:
         return measure
 
     def ours(self, data, resolution=224):
-        feed = shards.training_feed(self.index(data), BATCH_SIZE, resolution)
+        sampler = shards.training_sampler(self.index(data), BATCH_SIZE, resolution)
 
         def counts():
-            with contextlib.closing(stream(feed, range(1, 10**9), range(BATCH_SIZE), OPTIONS)) as batches:
+            with contextlib.closing(stream(sampler, range(1, 10**9), range(BATCH_SIZE), OPTIONS)) as batches:
                 yield from (int(batch.weights.sum()) for batch in batches)
 
         return self.on_ray(counts)

@@ -18,8 +18,8 @@ import numpy as np
 from benchmarks.compare import Row, publish
 from benchmarks.heap import watched
 from vitrail.pipeline.dataset import Dataset, support_sets
-from vitrail.pipeline.feed import TrainFeed
 from vitrail.pipeline.index.reader import RECORD, Index
+from vitrail.pipeline.sampling.sampler import TrainSampler
 
 CLASSES = 21_843
 SHARD_SAMPLES = 1_000
@@ -69,14 +69,14 @@ def synthetic_index(folder: Path, samples: int) -> Index:
     return Index(location, str(folder))
 
 
-def feed_of(pickled: Path, kept: tuple[float, float] = (0, 1)) -> TrainFeed:
-    return TrainFeed((Dataset("all", pickle.loads(pickled.read_bytes()), kept),), (1,), BATCH, 0, 224, "inception")
+def sampler_of(pickled: Path, kept: tuple[float, float] = (0, 1)) -> TrainSampler:
+    return TrainSampler((Dataset("all", pickle.loads(pickled.read_bytes()), kept),), (1,), BATCH, 0, 224, "inception")
 
 
-def addresses(feed: TrainFeed, steps: range) -> int:
+def addresses(sampler: TrainSampler, steps: range) -> int:
     """All that a reader looks up for these steps."""
-    [dataset] = feed.datasets
-    ids = feed.picks(steps, range(BATCH))[1].ravel()
+    [dataset] = sampler.datasets
+    ids = sampler.picks(steps, range(BATCH))[1].ravel()
     dataset.index.shard_url(int(dataset.index.locate(ids).shard[0]))
     return len(dataset.labels(ids))
 
@@ -88,29 +88,32 @@ def drop_from_cache(index: Index) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def address_rate(feed: TrainFeed, length: int, apart: int) -> float:
+def address_rate(sampler: TrainSampler, length: int, apart: int) -> float:
     start = time.perf_counter()
-    count = sum(addresses(feed, range(step, step + length)) for step in range(1, 500_000, apart))
+    count = sum(addresses(sampler, range(step, step + length)) for step in range(1, 500_000, apart))
     return count / (time.perf_counter() - start)
 
 
 def as_worker(pickled: Path) -> dict[str, float]:
     """What a new process does, from the pickle that it is sent."""
-    figures, feed = {}, feed_of(pickled)
-    index = feed.datasets[0].index
+    figures, sampler = {}, sampler_of(pickled)
+    index = sampler.datasets[0].index
     for name, kept in (("first", (0, 1)), ("slice", (0.1, 0.2))):
         drop_from_cache(index)
         start = time.perf_counter()
-        addresses(feed_of(pickled, kept), range(512_345, 512_346))
+        addresses(sampler_of(pickled, kept), range(512_345, 512_346))
         figures[name] = time.perf_counter() - start
     drop_from_cache(index)
-    figures["cold"] = address_rate(feed, feed.read_runs[0], 20_000)
+    figures["cold"] = address_rate(sampler, sampler.read_runs[0], 20_000)
     start = time.perf_counter()
     chosen = support_sets(Dataset("all", index), shots=10, repeats=3, seed=0)
     figures["support"] = time.perf_counter() - start
     assert (index.labels(chosen.ravel()).reshape(chosen.shape) == np.arange(CLASSES)[:, None]).all()
     # Readers of S3 ask for whole runs. Single steps are the worst case: no two addresses are neighbours.
-    return figures | {"runs": address_rate(feed, feed.read_runs[0], 20_000), "steps": address_rate(feed, 1, 2_000)}
+    return figures | {
+        "runs": address_rate(sampler, sampler.read_runs[0], 20_000),
+        "steps": address_rate(sampler, 1, 2_000),
+    }
 
 
 def measure(samples: int) -> list[Row]:

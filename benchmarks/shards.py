@@ -5,11 +5,11 @@ import tarfile
 from pathlib import Path
 
 from tests.conftest import REAL_DATA
-from vitrail.pipeline import order
 from vitrail.pipeline.dataset import Dataset
-from vitrail.pipeline.feed import TrainFeed
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.pack.writer import write_shards
+from vitrail.pipeline.sampling import order
+from vitrail.pipeline.sampling.sampler import TrainSampler
 
 PHOTOS = REAL_DATA / "imagenet-photos.tar"
 CIFAR = REAL_DATA / "cifar10-subset.tar.gz"
@@ -27,7 +27,7 @@ def repeated(images: list[bytes], samples: int, dest: Path | str, shards: int = 
     return write_shards(packed, str(dest), shard_samples=-(-samples // shards))
 
 
-def training_feed(index: Index, batch_size: int, resolution: int) -> TrainFeed:
+def training_sampler(index: Index, batch_size: int, resolution: int) -> TrainSampler:
     """Random crops, in runs as long as a dataset of ImageNet's size would get."""
     run = order.default_read_run(IMAGENET_SAMPLES, index.mean_bytes, batch_size, class_sorted=False)
-    return TrainFeed((Dataset("train", index, read_run=run),), (1,), batch_size, 0, resolution, "inception")
+    return TrainSampler((Dataset("train", index, read_run=run),), (1,), batch_size, 0, resolution, "inception")

@@ -11,11 +11,11 @@ import torch
 
 from benchmarks.compare import Row, alternate, publish
 from tests.jobs.local import alone
-from vitrail.model.architecture import describe
-from vitrail.model.initial import initial_tensors
-from vitrail.model.parallel import place
-from vitrail.model.settings import Execution, Objective, Optimization
-from vitrail.model.step import Learner
+from vitrail.model.families.architecture import describe
+from vitrail.model.families.init import initial_tensors
+from vitrail.model.training.parallel import place
+from vitrail.model.training.settings import Execution, Objective, Optimization
+from vitrail.model.training.step import Learner
 
 OPTIMIZATION = Optimization(steps=10**6, lr=1e-4)
 
@@ -25,19 +25,19 @@ def random_batch(architecture, count, device):
     return images, torch.randn(count, architecture.classes, device=device).softmax(1)
 
 
-def our_step(architecture, count, team, compiled=False):
+def our_step(architecture, count, world, compiled=False):
     """A function that takes one step on a fixed batch: in bf16 on a GPU, in fp32 on a CPU."""
-    replica = place(architecture, initial_tensors(architecture, 0), Execution(compile=compiled), team)
+    replica = place(architecture, initial_tensors(architecture, 0), Execution(compile=compiled), world)
     learner, steps = Learner(replica, OPTIMIZATION, Objective(), count), itertools.count(1)
-    images, targets = random_batch(architecture, count, team.device)
-    weights = torch.ones(count, device=team.device)
+    images, targets = random_batch(architecture, count, world.device)
+    weights = torch.ones(count, device=world.device)
     return lambda: learner.step(next(steps), images, targets, weights)
 
 
-def timm_step(architecture, count, team, compiled=False):
+def timm_step(architecture, count, world, compiled=False):
     from timm.models.vision_transformer import VisionTransformer
 
-    a, device = architecture, team.device
+    a, device = architecture, world.device
     with device:
         network = VisionTransformer(
             a.resolution, a.patch_size, num_classes=a.classes, embed_dim=a.width, depth=a.depth, num_heads=a.heads
@@ -77,11 +77,11 @@ def race(steps, count, calls, rounds, device):
     return alternate(timers, rounds)
 
 
-def compare(architecture, count, rounds, team):
-    steps = {"ours": our_step(architecture, count, team), "timm": timm_step(architecture, count, team)}
+def compare(architecture, count, rounds, world):
+    steps = {"ours": our_step(architecture, count, world), "timm": timm_step(architecture, count, world)}
     for step in steps.values():
         step()
-    rates = race(steps, count, 1, rounds, team.device)
+    rates = race(steps, count, 1, rounds, world.device)
     work = f"{architecture.name} training step, {count} images of {architecture.resolution} px, fp32"
     return Row(work, "timm", rates["ours"], rates["timm"], "images/s", 1.08)
 
@@ -91,8 +91,8 @@ def main():
     parser.add_argument("--quick", action="store_true")
     quick = parser.parse_args().quick
     cases = [("ViT-S/16", 2, 1)] if quick else [("ViT-S/16", 16, 9), ("ViT-B/16", 16, 7)]
-    with alone() as team:
-        publish("step", [compare(describe(name), count, rounds, team) for name, count, rounds in cases])
+    with alone() as world:
+        publish("step", [compare(describe(name), count, rounds, world) for name, count, rounds in cases])
 
 
 if __name__ == "__main__":

@@ -16,23 +16,23 @@ import psutil
 
 from benchmarks import shards
 from benchmarks.compare import Row, alternate, publish
-from vitrail.cluster.connect import connect
-from vitrail.pipeline.feed import StreamOptions, TrainFeed
-from vitrail.pipeline.stream import stream
+from vitrail.cluster.ray.connect import connect
+from vitrail.pipeline.loading.stream import stream
+from vitrail.pipeline.sampling.sampler import StreamOptions, TrainSampler
 
 MIB = 2**20
 BATCH_SIZE = 64
 SLOTS = range(BATCH_SIZE)
 
 
-def endless(feed, start=1, **options):
-    return closing(stream(feed, range(start, 10**9), SLOTS, StreamOptions(in_process_seconds=0, **options)))
+def endless(sampler, start=1, **options):
+    return closing(stream(sampler, range(start, 10**9), SLOTS, StreamOptions(in_process_seconds=0, **options)))
 
 
-def resuming(feed, rounds):
+def resuming(sampler, rounds):
     def first_batch(step):
         began = time.perf_counter()
-        with endless(feed, step) as batches:
+        with endless(sampler, step) as batches:
             next(batches)
             seconds = time.perf_counter() - began
         time.sleep(0.5)  # for the tasks that were under way
@@ -43,14 +43,14 @@ def resuming(feed, rounds):
     return [Row("First batch at step 1,000,000", "at step 10", seconds["late"], seconds["early"], "s", 1.2, False)]
 
 
-def pausing(feed, seconds, buffer_mb=256):
+def pausing(sampler, seconds, buffer_mb=256):
     from ray._private import internal_api
 
     def store():
         return internal_api.get_memory_info_reply(internal_api.get_state_from_address()).store_stats
 
     most = 0
-    with endless(feed, buffer_mb=buffer_mb) as batches:
+    with endless(sampler, buffer_mb=buffer_mb) as batches:
         for _ in range(2):
             deque(islice(batches, 20), 0)
             for _ in range(2 * seconds):
@@ -63,19 +63,19 @@ def pausing(feed, seconds, buffer_mb=256):
     ]
 
 
-def running_long(feed, steps):
+def running_long(sampler, steps):
     def heap_after(count):
         deque(islice(batches, count), 0)
         memory = psutil.Process().memory_info()
         return (memory.rss - memory.shared) / MIB
 
-    with endless(feed, buffer_mb=10) as batches:  # small tiles, so that the run crosses segments
+    with endless(sampler, buffer_mb=10) as batches:  # small chunks, so that the run crosses segments
         early, late = heap_after(steps // 5), heap_after(steps - steps // 5)
     return [Row(f"Consumer's memory after {steps:,} steps", f"after {steps // 5:,}", late, early, "MiB", 1.1, False)]
 
 
 @dataclass(frozen=True)
-class SlowFeed(TrainFeed):
+class SlowFeed(TrainSampler):
     """Each task waits as it would for slow storage, and writes down when it did."""
 
     log: str = ""
@@ -88,7 +88,7 @@ class SlowFeed(TrainFeed):
         return super().picks(steps, slots)
 
 
-def side_by_side(feed, folder, streams, seconds, readers=3):
+def side_by_side(sampler, folder, streams, seconds, readers=3):
     import ray
 
     from benchmarks.streams import SlowFeed  # by a name that decoding processes can import
@@ -98,7 +98,7 @@ def side_by_side(feed, folder, streams, seconds, readers=3):
     warm, done = threading.Semaphore(0), threading.Event()
 
     def consume(log):
-        slow = SlowFeed(feed.datasets, feed.weights, BATCH_SIZE, 0, feed.resolution, feed.crop, str(log))
+        slow = SlowFeed(sampler.datasets, sampler.weights, BATCH_SIZE, 0, sampler.resolution, sampler.crop, str(log))
         with endless(slow, buffer_mb=2, readers=readers) as batches:
             try:
                 deque(islice(batches, 2 * readers), 0)
@@ -138,8 +138,8 @@ def main():
     quick, rows = arguments.quick, []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        photos = shards.training_feed(shards.repeated(shards.images_in(shards.PHOTOS), 1000, folder / "a"), 64, 224)
-        small = shards.training_feed(shards.repeated(shards.images_in(shards.CIFAR), 20_000, folder / "b"), 64, 32)
+        photos = shards.training_sampler(shards.repeated(shards.images_in(shards.PHOTOS), 1000, folder / "a"), 64, 224)
+        small = shards.training_sampler(shards.repeated(shards.images_in(shards.CIFAR), 20_000, folder / "b"), 64, 32)
         with connect(None, log_file=folder / "ray.log", min_cpus=8):
             if not arguments.only_side_by_side:
                 rows += resuming(photos, 3 if quick else 9)

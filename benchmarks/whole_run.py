@@ -24,7 +24,7 @@ NEAR_EMPTY = {"name": "ViT-Ti/32", "width": 8, "depth": 1, "heads": 1, "mlp": 8}
 BARE_TRAINER = """
 import sys, tempfile, time
 from pathlib import Path
-from vitrail.cluster.connect import connect
+from vitrail.cluster.ray.connect import connect
 
 with tempfile.TemporaryDirectory() as folder, connect(None, log_file=Path(folder, "ray.log")):
     from ray.train import RunConfig, ScalingConfig
@@ -50,7 +50,7 @@ class Bench:
         os.sync()
 
     def job(self, **stage):
-        read_run = shards.training_feed(self.photos, BATCH_SIZE, 224).read_runs[0]
+        read_run = shards.training_sampler(self.photos, BATCH_SIZE, 224).read_runs[0]
         name = f"run-{next(self.numbers)}"
         stage = {"kind": "pretrain", "train": "photos", "batch_size": BATCH_SIZE, "log_every": 1} | stage
         job = {
@@ -94,18 +94,18 @@ class Bench:
         import torch
 
         from tests.jobs.local import alone
-        from vitrail.model.architecture import describe
-        from vitrail.model.initial import initial_tensors
-        from vitrail.model.parallel import place
-        from vitrail.model.settings import Execution, Objective, Optimization
-        from vitrail.model.step import Learner
+        from vitrail.model.families.architecture import describe
+        from vitrail.model.families.init import initial_tensors
+        from vitrail.model.training.parallel import place
+        from vitrail.model.training.settings import Execution, Objective, Optimization
+        from vitrail.model.training.step import Learner
 
         size, steps = 16, 6 if self.quick else 20
 
         def bare():
             architecture = describe("ViT-Ti/16", classes=10, pre_logits=True)
-            with alone() as team:
-                replica = place(architecture, initial_tensors(architecture, 0), Execution(), team)
+            with alone() as world:
+                replica = place(architecture, initial_tensors(architecture, 0), Execution(), world)
                 learner = Learner(replica, Optimization(steps), Objective(), size)
                 batch = torch.randn(size, 3, 224, 224), torch.eye(10)[torch.arange(size) % 10], torch.ones(size)
                 times = [(learner.step(step, *batch), time.time())[1] for step in range(1, steps // 2 + 3)][2:]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from vitrail.cluster import autoscaler
 from vitrail.cluster.errors import RunError, UserError, counted
+from vitrail.cluster.ray import autoscaler
 
 log = logging.getLogger(__name__)
 

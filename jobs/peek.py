@@ -26,12 +26,12 @@ def choose(trials: dict[str, list[Trial]], stage: str | None, label: str | None,
 
 def draw(task: Task, step: int) -> bytes:
     """A PNG of the step's first images, as the network gets them."""
-    from vitrail.pipeline.device import to_device
-    from vitrail.pipeline.picture import picture
-    from vitrail.pipeline.read import read
+    from vitrail.pipeline.loading.local import read
+    from vitrail.pipeline.loading.prefetch import to_device
+    from vitrail.pipeline.transforms.picture import picture
 
     assert task.training
-    feed, augmentation = task.training.feed, task.training.augmentation
-    batches = read(feed, range(step, step + 1), range(min(feed.batch_size, MOST_DRAWN)))
+    sampler, augmentation = task.training.sampler, task.training.augmentation
+    batches = read(sampler, range(step, step + 1), range(min(sampler.batch_size, MOST_DRAWN)))
     with closing(to_device(batches, augmentation, task.card.architecture.classes, "cpu")) as stream:
         return picture(next(stream), augmentation, most=None)

@@ -5,10 +5,10 @@ from typing import Any
 
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.settings.trials import Trial
-from vitrail.model.settings import shard_count
-from vitrail.pipeline.feed import StreamOptions
-from vitrail.pipeline.order import worker_slots
-from vitrail.pipeline.tiles import requests_per_step
+from vitrail.model.training.settings import shard_count
+from vitrail.pipeline.loading.chunks import requests_per_step
+from vitrail.pipeline.sampling.order import worker_slots
+from vitrail.pipeline.sampling.sampler import StreamOptions
 
 FORMAT = 1
 # The pace that storage is sized for: each worker an H100 at 40% of its peak.
@@ -51,15 +51,17 @@ def _figures(trial: Trial, options: StreamOptions) -> dict[str, Any]:
         "memory_bytes_per_worker": _memory(trial, workers),
     }
     if task.training:
-        feed = task.training.feed
+        sampler = task.training.sampler
         pace = workers * ASSUMED_FLOPS / (6 * trial.cost.macs_done)  # images a second
-        mean_bytes = sum(share * each.index.mean_bytes for share, each in zip(feed.shares, feed.datasets, strict=True))
-        requests = requests_per_step(feed, worker_slots(feed.batch_size, 0, workers), options)
+        mean_bytes = sum(
+            share * each.index.mean_bytes for share, each in zip(sampler.shares, sampler.datasets, strict=True)
+        )
+        requests = requests_per_step(sampler, worker_slots(sampler.batch_size, 0, workers), options)
         figures |= {
-            "batch_size": feed.batch_size,
-            "epochs": trial.images_seen / feed.samples,
+            "batch_size": sampler.batch_size,
+            "epochs": trial.images_seen / sampler.samples,
             "requests_per_step": requests,
-            "requests_per_second": requests * pace / feed.batch_size,
+            "requests_per_second": requests * pace / sampler.batch_size,
             "read_bytes_per_second": pace * mean_bytes,
         }
     return figures
@@ -76,7 +78,7 @@ def _memory(trial: Trial, workers: int) -> int:
         return 4 * cost.parameters // shards + images * cost.activation_bytes(value_bytes, checkpointing=True) // 2
     optimization = task.training.optimization
     copies = 1 if optimization.freeze_backbone else 3 + (optimization.name == "adamw") + bool(optimization.ema)
-    held = len(worker_slots(task.training.feed.batch_size, 0, workers))
+    held = len(worker_slots(task.training.sampler.batch_size, 0, workers))
     images = math.ceil(held / execution.passes(held))
     activations = cost.activation_bytes(value_bytes, execution.activation_checkpointing or optimization.freeze_backbone)
     casts = 2 * cost.parameters * (value_bytes == 2)  # autocast keeps a bf16 copy of each kernel for the backward pass

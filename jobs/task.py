@@ -4,15 +4,15 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 
 from vitrail.cluster.errors import RunError
-from vitrail.model.card import Card
-from vitrail.model.settings import Execution, Objective, Optimization
-from vitrail.model.weights import Weights
-from vitrail.pipeline.augmentation import Augmentation
+from vitrail.model.training.settings import Execution, Objective, Optimization
+from vitrail.model.weights.card import Card
+from vitrail.model.weights.store import Weights
 from vitrail.pipeline.batch import Batch
 from vitrail.pipeline.dataset import Dataset
-from vitrail.pipeline.feed import EvalFeed, TrainFeed
+from vitrail.pipeline.sampling.sampler import EvalSampler, TrainSampler
+from vitrail.pipeline.transforms.settings import Augmentation
 
-Reader = Callable[[TrainFeed | EvalFeed, range, range], Generator[Batch, None, None]]  # feed, steps, slots
+Reader = Callable[[TrainSampler | EvalSampler, range, range], Generator[Batch, None, None]]  # sampler, steps, slots
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Cadence:
 
 @dataclass(frozen=True)
 class Training:
-    feed: TrainFeed
+    sampler: TrainSampler
     augmentation: Augmentation
     optimization: Optimization
     cadence: Cadence = field(default_factory=Cadence)
@@ -93,7 +93,7 @@ class WorkersLost(Exception):
 
 
 @dataclass(frozen=True)
-class Staffing:
+class WorkerConfig:
     """How the workers of a group use their nodes. None leaves it to each worker's share of its node's cores."""
 
     gpu: bool

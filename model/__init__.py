@@ -17,9 +17,9 @@ def create(
     name: str | None = None, *, classes: int = 1000, resolution: int = 224, seed: int = 0, **settings: Any
 ) -> nn.Module:
     """A newly initialised network, such as `create("ViT-B/16")`. `settings` are the keys of a job's `model`."""
-    from vitrail.model.architecture import describe
-    from vitrail.model.initial import initial_tensors
-    from vitrail.model.networks import assemble
+    from vitrail.model.families.architecture import describe
+    from vitrail.model.families.init import initial_tensors
+    from vitrail.model.families.networks import assemble
 
     architecture = describe(name, classes=classes, resolution=resolution, **settings)
     return assemble(architecture, initial_tensors(architecture, seed))
@@ -32,10 +32,10 @@ def load(weights: str | os.PathLike[str], *, resolution: int | None = None, clas
     """
     from torch import nn
 
-    from vitrail.model.adapt import adapted_tensors
-    from vitrail.model.architecture import retarget
-    from vitrail.model.networks import assemble
-    from vitrail.model.weights import adaptation_notes, open_weights
+    from vitrail.model.families.adapt import adapted_tensors
+    from vitrail.model.families.architecture import retarget
+    from vitrail.model.families.networks import assemble
+    from vitrail.model.weights.store import adaptation_notes, open_weights
 
     source, new_head = open_weights(os.fspath(weights)), classes is not None
     stored = source.card.architecture

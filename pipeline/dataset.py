@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.draws import key, scramble
 from vitrail.pipeline.index.reader import Index
-from vitrail.pipeline.order import permute
+from vitrail.pipeline.rng import key, scramble
+from vitrail.pipeline.sampling.order import permute
 
 _SLICE_KEY = key("slice")
 _CHUNK = 2**16  # samples looked at together: few enough to stay in the CPU's cache

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.cluster import storage
-from vitrail.pipeline.decode import BadImage, decode, open_image
-from vitrail.pipeline.fetch import fetch_or_none
+from vitrail.pipeline.decoding.decode import BadImage, decode, open_image
 from vitrail.pipeline.index.reader import Index
-from vitrail.pipeline.sheet import contact_sheet
+from vitrail.pipeline.loading.ranges import fetch_or_none
+from vitrail.pipeline.preview import contact_sheet
 from vitrail.pipeline.tasks import StartRay, progress, run_tasks
 
 SHOWN = 64

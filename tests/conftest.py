@@ -89,7 +89,7 @@ def bucket(minio):
 @pytest.fixture(scope="module")
 def ray_cluster(tmp_path_factory):
     """An embedded Ray with 8 logical CPUs, joined by this process. Ask for `minio` first if tasks need S3."""
-    from vitrail.cluster.connect import connect
+    from vitrail.cluster.ray.connect import connect
 
     with connect(None, log_file=tmp_path_factory.mktemp("ray") / "ray.log", min_cpus=8):
         yield

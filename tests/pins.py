@@ -23,10 +23,10 @@ from vitrail.jobs.output import scores
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.settings.trials import resolve
-from vitrail.model.parallel import place
-from vitrail.model.settings import Execution
-from vitrail.model.step import Learner
-from vitrail.model.weights import open_weights
+from vitrail.model.training.parallel import place
+from vitrail.model.training.settings import Execution
+from vitrail.model.training.step import Learner
+from vitrail.model.weights.store import open_weights
 from vitrail.pipeline.pack.writer import write_shards
 
 WEIGHTS = str(Path(__file__).parent / "stored/1/run/stages/pretrain/1/weights")
@@ -104,7 +104,7 @@ def of_small_job(run, data, output):
 
 
 def of_recipe(name, data, folder):
-    """A recipe is too large to train, so its tasks are resolved on stand-in data and its networks built on no device."""
+    """A recipe is too large to train, so it is resolved on stand-in data and its networks built on no device."""
     content = yaml.safe_load((FOLDER / f"{name}.yaml").read_text())
     overrides = [
         f"stages.{key}.from={WEIGHTS}" for key, each in content["stages"].items() if "//" in each.get("from", "")

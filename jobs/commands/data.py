@@ -31,7 +31,7 @@ Address = Annotated[str | None, typer.Option("--address", help="A Ray cluster to
 def _ray_on_demand(address: str | None) -> Iterator[Callable[[], None]]:
     """Yields a function that starts or joins Ray, which then stays until the block ends."""
     from vitrail.cluster import storage
-    from vitrail.cluster.connect import connect
+    from vitrail.cluster.ray.connect import connect
 
     with ExitStack() as stack:
 

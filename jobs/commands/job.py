@@ -74,7 +74,7 @@ def peek(
     _, trials = _resolved(job, overrides, upto=stage)
     task = choose(trials, stage, trial, step)
     assert task.training
-    for shard, key, labels in task.training.feed.describe(step):
+    for shard, key, labels in task.training.sampler.describe(step):
         print_row(shard, key, ",".join(map(str, labels)))
     if png:
         try:
@@ -87,12 +87,12 @@ def _resolved(
     path: Path, overrides: list[str] | None, upto: str | None = None
 ) -> tuple["Job", dict[str, list["Trial"]]]:
     """A job and its trials. Ray starts only if a large dataset has no index yet."""
+    from vitrail.jobs.driver.scheduler import Scheduler
     from vitrail.jobs.driver.stopping import Stop
-    from vitrail.jobs.driver.workforce import Workforce
     from vitrail.jobs.settings.assets import Assets
     from vitrail.jobs.settings.jobfile import load_job
     from vitrail.jobs.settings.trials import resolve
 
     job = load_job(path, overrides or ())
-    with Workforce(job, None, Stop()) as workforce:
-        return job, resolve(job, Assets(job, workforce.start), upto)
+    with Scheduler(job, None, Stop()) as scheduler:
+        return job, resolve(job, Assets(job, scheduler.start), upto)

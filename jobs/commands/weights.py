@@ -27,11 +27,11 @@ def export(
 ) -> None:
     """Write weights as a folder that transformers or timm loads."""
     from vitrail.cluster import storage
-    from vitrail.model.weights import open_weights
+    from vitrail.model.weights.store import open_weights
 
     source, folder = open_weights(weights), storage.resolve(dest)
 
-    from vitrail.model import export as exporting
+    from vitrail.model.weights import export as exporting
 
     try:
         exporting.export(source, folder, library.value)
@@ -49,17 +49,17 @@ def predict(
     import numpy as np
 
     from vitrail.cluster import storage
-    from vitrail.model.weights import open_weights
+    from vitrail.model.weights.store import open_weights
 
     source = open_weights(weights)
     if not source.has_head:
         raise UserError(f"{weights} has no classification head. Fine-tune it first, or score it with a fewshot stage.")
 
     from vitrail.jobs.commands.tables import print_row
-    from vitrail.model import prediction
-    from vitrail.model.adapt import adapted_tensors
-    from vitrail.model.networks import assemble
-    from vitrail.pipeline.decode import BadImage, decode
+    from vitrail.model.evaluation import prediction
+    from vitrail.model.families.adapt import adapted_tensors
+    from vitrail.model.families.networks import assemble
+    from vitrail.pipeline.decoding.decode import BadImage, decode
 
     card, side = source.card, source.card.architecture.resolution
     network = assemble(card.architecture, adapted_tensors(source, card.architecture, new_head=False))

@@ -13,8 +13,8 @@ from vitrail.jobs.driver.identity import Identity, differences
 from vitrail.jobs.output import journal, trial_file
 from vitrail.jobs.settings.trials import Trial
 from vitrail.jobs.task import Task
-from vitrail.model import commits
-from vitrail.model.weights import CARD_FILE
+from vitrail.model.training import checkpoint_store
+from vitrail.model.weights.store import CARD_FILE
 
 
 def weights_of(folder: str) -> str | None:
@@ -74,7 +74,7 @@ class StageFolders:
         datasets = [each.dataset for each in task.evaluations]
         datasets += [dataset for probe in task.probes for dataset in (probe.support, *probe.queries)]
         if task.training:
-            datasets += task.training.feed.datasets
+            datasets += task.training.sampler.datasets
             settings["steps"] = task.steps
             settings["optimizer"] |= {
                 key: getattr(task.training.optimization, key) for key in ("warmup_steps", "end_lr")
@@ -94,7 +94,7 @@ class StageFolders:
             versions=self._records.get(task.folder, {}).get("versions") or _versions(),
             model={"name": architecture.name, "family": architecture.family, "parameters": trial.cost.parameters},
             steps=task.steps,
-            train_samples=task.training.feed.samples if task.training else 0,
+            train_samples=task.training.sampler.samples if task.training else 0,
             images_seen=trial.images_seen,
             flops=trial.flops,
             source=source,
@@ -106,7 +106,7 @@ class StageFolders:
         """Whether it holds training that could be carried on."""
         if not self._records[folder]["steps"] or self.divergence(folder) or weights_of(folder):
             return False
-        return bool(commits.latest(storage.join(folder, "checkpoints")) or journal.segments(folder))
+        return bool(checkpoint_store.latest(storage.join(folder, "checkpoints")) or journal.segments(folder))
 
     def _refuse_to_abandon(self, trial: Trial, identity: Identity, free: list[str]) -> None:
         for folder in free:

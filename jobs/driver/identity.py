@@ -27,16 +27,16 @@ def identify(kind: str, task: Task) -> Identity:
     }
     if training := task.training:
         optimizer, augment = dataclasses.asdict(training.optimization), training.augmentation
-        feed = training.feed.identity()
+        sampler = training.sampler.identity()
         settings |= {key: optimizer.pop(key) for key in ("steps", "ema", "freeze_backbone")}
         settings |= {
             "seed": task.seed,
-            "train": feed | {"datasets": dict(enumerate(feed["datasets"]))},
-            "batch_size": training.feed.batch_size,
+            "train": sampler | {"datasets": dict(enumerate(sampler["datasets"]))},
+            "batch_size": training.sampler.batch_size,
             "label_smoothing": task.objective.label_smoothing,
             "optimizer": optimizer,
             "augment": {
-                "crop": training.feed.crop,
+                "crop": training.sampler.crop,
                 "flip": augment.flip,
                 "randaugment": {"ops": augment.randaugment_ops, "magnitude": augment.randaugment_magnitude},
                 "mixup": augment.mixup,

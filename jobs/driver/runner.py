@@ -12,9 +12,9 @@ from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError, nearest
 from vitrail.jobs.driver.folders import StageFolders, weights_of
 from vitrail.jobs.driver.identity import identify
+from vitrail.jobs.driver.progress import ProgressDisplay
+from vitrail.jobs.driver.scheduler import Scheduler
 from vitrail.jobs.driver.stopping import Stop, Stopped
-from vitrail.jobs.driver.watch import Watch
-from vitrail.jobs.driver.workforce import Workforce
 from vitrail.jobs.output import lease, scores
 from vitrail.jobs.output.summary import Entry, Summary, entries, pending
 from vitrail.jobs.settings.assets import Assets
@@ -23,10 +23,10 @@ from vitrail.jobs.settings.trials import Trial, resolve
 from vitrail.jobs.task import Diverged, Task
 from vitrail.jobs.tracking.mirror import mirrored
 from vitrail.jobs.tracking.store import tracking_uri
-from vitrail.model.weights import Weights, adaptation_notes, open_weights
+from vitrail.model.weights.store import Weights, adaptation_notes, open_weights
 
 if TYPE_CHECKING:
-    from vitrail.jobs.driver.crew import Crew
+    from vitrail.jobs.driver.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
@@ -48,17 +48,21 @@ def run_job(
             stack.enter_context(lease.hold(job.output, stop.supersede))
         except OSError as error:
             raise UserError(storage.redact(f"output: cannot write to {job.output}: {error}")) from None
-        workforce = stack.enter_context(Workforce(job, address, stop))
-        assets = Assets(job, workforce.start)
+        scheduler = stack.enter_context(Scheduler(job, address, stop))
+        assets = Assets(job, scheduler.start)
         trials = resolve(job, assets)
         assets.pin()
         storage.write(storage.join(job.output, "job.yaml"), dump_job(job).encode())
         kinds = {name: stage.kind for name, stage in job.stages.items()}
         summary = Summary.begin(job.output, job.name, kinds, uri, job.tracking.experiment)
         summary.is_ours = lambda: not stop.superseded
-        with mirrored(summary, uri, job.tracking.experiment), Watch(summary, on_status) as watch, stop.on_signals():
+        with (
+            mirrored(summary, uri, job.tracking.experiment),
+            ProgressDisplay(summary, on_status) as display,
+            stop.on_signals(),
+        ):
             try:
-                _Run(job, trials, summary, workforce, watch).run(restart)
+                _Run(job, trials, summary, scheduler, display).run(restart)
             except BaseException as error:
                 with suppress(OSError):  # such as the full disk that is being reported
                     _record_failure(summary, error)
@@ -99,9 +103,15 @@ class _Placed:
 
 class _Run:
     def __init__(
-        self, job: Job, trials: dict[str, list[Trial]], summary: Summary, workforce: Workforce, watch: Watch
+        self, job: Job, trials: dict[str, list[Trial]], summary: Summary, scheduler: Scheduler, display: ProgressDisplay
     ) -> None:
-        self._job, self._trials, self._summary, self._workforce, self._watch = job, trials, summary, workforce, watch
+        self._job, self._trials, self._summary, self._scheduler, self._display = (
+            job,
+            trials,
+            summary,
+            scheduler,
+            display,
+        )
         self._results: dict[Trial, Weights] = {}  # of the trials that later stages follow
         self._checked = False
 
@@ -120,7 +130,7 @@ class _Run:
                     work.append((each.trial.request, functools.partial(self._perform, each, folders)))
             if work:
                 self._start_cluster(name)
-                self._workforce.run(work, self._watch.tick)
+                self._scheduler.run(work, self._display.tick)
             self._conclude(stage, placed)
 
     def _place(self, stage: Stage, folders: StageFolders, restart: bool) -> list[_Placed]:
@@ -143,14 +153,14 @@ class _Run:
 
     def _start_cluster(self, stage: str) -> None:
         """Before the first worker starts, see that the cluster can hold the later stages too."""
-        self._workforce.start()
+        self._scheduler.start()
         if not self._checked:
             self._checked = True
             names = list(self._trials)
             later = [trial.request for name in names[names.index(stage) :] for trial in self._trials[name]]
-            self._workforce.check(later)
+            self._scheduler.check(later)
 
-    def _perform(self, placed: _Placed, folders: StageFolders, crew: "Crew", groups: int) -> None:
+    def _perform(self, placed: _Placed, folders: StageFolders, supervisor: "Supervisor", groups: int) -> None:
         trial, task = placed.trial, placed.task
         trained_before = bool(task.training and weights_of(task.folder))
         self._update(placed, status="running")
@@ -158,8 +168,8 @@ class _Run:
             for level, note in adaptation_notes(task.source, task.card.architecture, task.training is not None):
                 logger.log(level, "%s: %s", trial.title, note)
         try:
-            with self._watch.following(trial.title, task.folder) as on_progress:
-                crew.perform(trial.title, trial.request, placed.remaining, on_progress, groups)
+            with self._display.following(trial.title, task.folder) as on_progress:
+                supervisor.perform(trial.title, trial.request, placed.remaining, on_progress, groups)
         except Diverged as error:
             folders.note(task.folder, diverged=str(error))
             if not trial.swept:

@@ -13,17 +13,17 @@ from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from vitrail.cluster.resources import Grant
-from vitrail.jobs.task import Staffing
+from vitrail.jobs.task import WorkerConfig
 
 _SETTINGS = {
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",  # to find room; then the crew looks at the cluster again
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",  # to find room; then the supervisor looks at the cluster again
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the crew watches for drain notices
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the supervisor watches for drain notices
 }
 
 
-def fit(grant: Grant, staffing: Staffing, desk: Any) -> None:
-    """Run workers that serve `desk`, until it is closed or one of them fails."""
+def fit(grant: Grant, worker_config: WorkerConfig, mailbox: Any) -> None:
+    """Run workers that serve `mailbox`, until it is closed or one of them fails."""
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
     scaling = ScalingConfig(
@@ -32,11 +32,11 @@ def fit(grant: Grant, staffing: Staffing, desk: Any) -> None:
         resources_per_worker=grant.resources,
         placement_strategy="PACK" if grant.gpu else "SPREAD",  # GPUs talk fastest within a node; CPUs want all cores
     )
-    # Ray Train would retry bugs too, and resize with no checkpoint, so restarts are left to the crew.
+    # Ray Train would retry bugs too, and resize with no checkpoint, so restarts are left to the supervisor.
     no_retries = FailureConfig(max_failures=0, controller_failure_limit=0)
     with tempfile.TemporaryDirectory(prefix="vitrail-train-") as scratch:
         run: Any = RunConfig(name=uuid.uuid4().hex, storage_path=scratch, failure_config=no_retries)
-        config = {"desk": desk, "staffing": staffing}
+        config = {"mailbox": mailbox, "config": worker_config}
         _Trainer(
             _serve, train_loop_config=config, backend_config=_Config(), scaling_config=scaling, run_config=run
         ).fit()
@@ -55,14 +55,14 @@ class _Config(BackendConfig):
 
 
 class _AsGranted(FixedScalingPolicy):
-    """The crew has already asked the autoscaler for the nodes, so Ray Train's process for doing so need not start."""
+    """The supervisor has asked the autoscaler for the nodes, so Ray Train's process for doing so need not start."""
 
-    def __init__(self, scaling_config: Any, desk: Any) -> None:
+    def __init__(self, scaling_config: Any, mailbox: Any) -> None:
         super().__init__(scaling_config)
-        self._desk = desk
+        self._mailbox = mailbox
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        self._desk.register.remote(ray.get_runtime_context().current_actor)  # so that the driver can end the run
+        self._mailbox.register.remote(ray.get_runtime_context().current_actor)  # so that the driver can end the run
 
     def _maybe_send_resource_request(self) -> None:
         pass
@@ -71,7 +71,7 @@ class _AsGranted(FixedScalingPolicy):
 class _Trainer(DataParallelTrainer):
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         assert self.train_loop_config is not None
-        arguments["scaling_policy"] = _AsGranted(self.scaling_config, self.train_loop_config["desk"])
+        arguments["scaling_policy"] = _AsGranted(self.scaling_config, self.train_loop_config["mailbox"])
         return super()._initialize_and_run_controller(**arguments)
 
     def _create_default_callbacks(self) -> list[Any]:
@@ -84,8 +84,8 @@ def _serve(config: dict[str, Any]) -> None:
     gc.disable()
     import torch._dynamo  # noqa: F401 (every optimiser imports it)
 
-    from vitrail.jobs.worker.serve import serve
+    from vitrail.jobs.worker.main import main
 
     gc.freeze()
     gc.enable()
-    serve(**config)
+    main(**config)

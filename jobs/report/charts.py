@@ -25,7 +25,7 @@ from vitrail.jobs.report.tables import FAMILIES, metric_name, scientific, short_
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222", "#882255", "#999933", "#888888")
 _MARKERS = "osD^vP*Xph"
 _MOST_POINTS = 300
-_MOST_TILES = 7  # along a side: more are too small to read
+_MOST_CHUNKS = 7  # along a side: more are too small to read
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # names are text, dollar signs and all
     "svg.hashsalt": "vitrail",  # the same results give the same bytes
@@ -145,17 +145,17 @@ def accuracy_against(cost: Cost, results: Sequence[Result], models: Sequence[Mod
         return _picture(figure, f"{first.dataset}: {KINDS[first.kind].lower()}, {metric_name(first.metric)}")
 
 
-def _mosaic(tiles: NDArray[np.float32], fill: float) -> NDArray[np.float32]:
-    """Tiles [rows, columns, side, side, channels] as one image, with gaps between them."""
-    zoom = -(-12 // tiles.shape[2])  # so that a gap of one pixel is thin
-    tiles = tiles.repeat(zoom, 2).repeat(zoom, 3)
-    padded = np.pad(tiles, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=fill)
+def _mosaic(chunks: NDArray[np.float32], fill: float) -> NDArray[np.float32]:
+    """Chunks [rows, columns, side, side, channels] as one image, with gaps between them."""
+    zoom = -(-12 // chunks.shape[2])  # so that a gap of one pixel is thin
+    chunks = chunks.repeat(zoom, 2).repeat(zoom, 3)
+    padded = np.pad(chunks, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=fill)
     rows, columns, side, _, channels = padded.shape
     return padded.transpose(0, 2, 1, 3, 4).reshape(rows * side, columns * side, channels)[:-1, :-1]
 
 
 def position_grid(similarity: NDArray[np.float32]) -> Picture:
-    shown = np.linspace(0, len(similarity) - 1, min(len(similarity), _MOST_TILES)).round().astype(int)
+    shown = np.linspace(0, len(similarity) - 1, min(len(similarity), _MOST_CHUNKS)).round().astype(int)
     similarity, grid = similarity[shown][:, shown], len(shown)
     with _canvas(3.1, 3.6) as (figure, axes):
         mosaic, edges = _mosaic(similarity[..., None], np.nan)[..., 0], (0.5, grid + 0.5, grid + 0.5, 0.5)
@@ -164,15 +164,15 @@ def position_grid(similarity: NDArray[np.float32]) -> Picture:
         axes.set(xlabel="Patch column", ylabel="Patch row", frame_on=False)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_ticks(range(1, grid + 1), [str(place + 1) for place in shown])
-        return _picture(figure, "Position embeddings: each tile compares one patch's with every patch's")
+        return _picture(figure, "Position embeddings: each chunk compares one patch's with every patch's")
 
 
 def filter_grid(components: NDArray[np.float32]) -> Picture:
     count, columns = len(components), min(len(components), 6)
-    tiles = np.ones((-(-count // columns) * columns, *components.shape[1:]), np.float32)
-    tiles[:count] = 0.5 + components / (2 * np.abs(components).max((1, 2, 3), keepdims=True))
+    chunks = np.ones((-(-count // columns) * columns, *components.shape[1:]), np.float32)
+    chunks[:count] = 0.5 + components / (2 * np.abs(components).max((1, 2, 3), keepdims=True))
     with _canvas(3.1, 3.6) as (figure, axes):
-        axes.imshow(_mosaic(tiles.reshape(-1, columns, *tiles.shape[1:]), 1), interpolation="none")
+        axes.imshow(_mosaic(chunks.reshape(-1, columns, *chunks.shape[1:]), 1), interpolation="none")
         axes.set_axis_off()
         return _picture(figure, f"Patch filters: their first {count} principal components")
 

@@ -16,10 +16,10 @@ from vitrail.jobs.report.results import Model
 from vitrail.jobs.report.trials import Output, Trial
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
-from vitrail.model.card import Card
-from vitrail.model.cost import cost
-from vitrail.pipeline.feed import EvalFeed
-from vitrail.pipeline.read import read
+from vitrail.model.families.cost import cost
+from vitrail.model.weights.card import Card
+from vitrail.pipeline.loading.local import read
+from vitrail.pipeline.sampling.sampler import EvalSampler
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +48,10 @@ def inside_views(outputs: Sequence[Output], model_of: Mapping[Trial, Model]) -> 
 
 
 def _view(output: Output, trial: Trial, model: Model) -> Inside:
-    from vitrail.model import load, probes
-    from vitrail.model.prediction import normalised
-    from vitrail.model.vit import VisionTransformer
+    from vitrail.model import load
+    from vitrail.model.evaluation import visualise
+    from vitrail.model.evaluation.prediction import normalised
+    from vitrail.model.families.vit import VisionTransformer
 
     link = next((link for link in reversed(trial.chain) if link.kind in ("pretrain", "finetune")), None)
     location = storage.join(link.folder, "weights") if link else trial.facts["source"]
@@ -60,12 +61,12 @@ def _view(output: Output, trial: Trial, model: Model) -> Inside:
         network = load(location)
         card = cast(Card, network.card)
         assert isinstance(network, VisionTransformer)
-        pictures.append(charts.position_grid(probes.position_similarity(network).numpy()))
+        pictures.append(charts.position_grid(visualise.position_similarity(network).numpy()))
         if card.architecture.family == "vit":  # a hybrid's filters see features, not colours
-            pictures.append(charts.filter_grid(probes.filter_components(network, 30).numpy()))
+            pictures.append(charts.filter_grid(visualise.filter_components(network, 30).numpy()))
         dataset = [*trial.facts["settings"].get("eval", ()), *trial.training_sets][0]
         images = normalised(card, _some_images(output, dataset, card))
-        distances = probes.attention_distance(network, images).numpy()
+        distances = visualise.attention_distance(network, images).numpy()
         pictures.append(charts.attention_by_depth(distances, dataset, len(images)))
     except (UserError, RunError, OSError) as error:  # the weights or the data may be out of this machine's reach
         note = f"{'Attention distance is not' if pictures else 'Nothing is'} drawn: {storage.redact(str(error))}"
@@ -83,7 +84,9 @@ def _some_images(output: Output, name: str, card: Card) -> NDArray[np.uint8]:
     dataset = Assets(load_job({**output.job, "output": output.location}), too_large).dataset(name)
     count = min(dataset.samples, int(np.clip(_MULTIPLY_ADDS / cost(card.architecture).macs, 4, 128)))
     ids = dataset.ids(np.arange(count) * dataset.samples // count)
-    [batch] = read(EvalFeed(dataset, count, card.architecture.resolution, card.resize, ids), range(1, 2), range(count))
+    [batch] = read(
+        EvalSampler(dataset, count, card.architecture.resolution, card.resize, ids), range(1, 2), range(count)
+    )
     if not batch.weights.any():
         raise UserError(batch.bad[0])
     return batch.images[batch.weights > 0]

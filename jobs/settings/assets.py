@@ -6,7 +6,7 @@ from collections.abc import Callable
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.settings.jobfile import Job
-from vitrail.model.weights import Weights, open_weights
+from vitrail.model.weights.store import Weights, open_weights
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.index.reader import Index

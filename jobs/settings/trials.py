@@ -17,13 +17,13 @@ from vitrail.jobs.settings import schema, sweep
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job, Stage, Variant, is_stage_name
 from vitrail.jobs.task import Cadence, Evaluation, Probe, Task, Training
-from vitrail.model.architecture import describe, retarget
-from vitrail.model.card import Card
-from vitrail.model.cost import Cost, cost
-from vitrail.model.settings import Execution, Objective, Optimization
-from vitrail.pipeline.augmentation import Augmentation
+from vitrail.model.families.architecture import describe, retarget
+from vitrail.model.families.cost import Cost, cost
+from vitrail.model.training.settings import Execution, Objective, Optimization
+from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import shared_numbering
-from vitrail.pipeline.feed import TrainFeed
+from vitrail.pipeline.sampling.sampler import TrainSampler
+from vitrail.pipeline.transforms.settings import Augmentation
 
 SIGMOID_HEAD_BIAS = -10.0  # every class starts as unlikely, as nearly all of 20,000 are
 
@@ -53,7 +53,7 @@ class Trial:
 
     @property
     def images_seen(self) -> int:
-        return self.task.steps * self.task.training.feed.batch_size if self.task.training else 0
+        return self.task.steps * self.task.training.sampler.batch_size if self.task.training else 0
 
     @property
     def flops(self) -> int:
@@ -158,7 +158,7 @@ def _training(s: schema.TrainStage, before: Card | None, seed: int, assets: Asse
     assert s.resolution is not None
     datasets, classes, class_names = shared_numbering([assets.dataset(name) for name in s.train])
     weights = tuple(weight or dataset.samples for weight, dataset in zip(s.train.values(), datasets, strict=True))
-    feed = TrainFeed(datasets, weights, s.batch_size, seed, s.resolution, s.augment.crop)
+    sampler = TrainSampler(datasets, weights, s.batch_size, seed, s.resolution, s.augment.crop)
 
     overrides = {"dropout": s.dropout, "stochastic_depth": s.stochastic_depth}
     overrides["head_bias"] = _head_bias(s, classes)
@@ -178,7 +178,7 @@ def _training(s: schema.TrainStage, before: Card | None, seed: int, assets: Asse
         seed, s.augment.flip, rand.ops, rand.magnitude, s.augment.mixup or 0, card.mean, card.std
     )
     cadence = Cadence(s.log_every, s.eval_every, s.checkpoint_every, s.checkpoint_minutes, s.keep_checkpoints)
-    return card, Training(feed, augmentation, _optimization(s, feed), cadence, peek)
+    return card, Training(sampler, augmentation, _optimization(s, sampler), cadence, peek)
 
 
 def _head_bias(s: schema.TrainStage, classes: int) -> float:
@@ -192,8 +192,8 @@ def _head_bias(s: schema.TrainStage, classes: int) -> float:
     return SIGMOID_HEAD_BIAS
 
 
-def _optimization(s: schema.TrainStage, feed: TrainFeed) -> Optimization:
-    steps = s.steps or math.ceil(Fraction(str(s.epochs)) * feed.samples / s.batch_size)  # exact: 0.1 x 30 is 3
+def _optimization(s: schema.TrainStage, sampler: TrainSampler) -> Optimization:
+    steps = s.steps or math.ceil(Fraction(str(s.epochs)) * sampler.samples / s.batch_size)  # exact: 0.1 x 30 is 3
     given = s.optimizer.model_dump(exclude_none=True)
     defaults: dict[str, Any] = {
         "warmup_steps": min(10_000 if isinstance(s, schema.Pretrain) else 500, steps // 5),

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import vitrail
-from vitrail.cluster import entrypoint, resources, storage
+from vitrail.cluster import resources, storage
 from vitrail.cluster.errors import exit_status, explained
+from vitrail.cluster.ray import entrypoint
 from vitrail.jobs.submission import progress
 
 log = logging.getLogger("vitrail.jobs.submission.head")

@@ -14,8 +14,9 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from vitrail.cluster import entrypoint, jobs_api, storage
+from vitrail.cluster import jobs_api, storage
 from vitrail.cluster.errors import UserError
+from vitrail.cluster.ray import entrypoint
 from vitrail.jobs.settings.jobfile import Job, dump_job
 from vitrail.jobs.submission import progress, upload
 from vitrail.jobs.tracking import store

@@ -11,9 +11,9 @@ from PIL import Image
 
 from vitrail.cluster.errors import UserError
 from vitrail.model import load
-from vitrail.model.card import Card
-from vitrail.model.prediction import predict
-from vitrail.pipeline.decode import BadImage, decode
+from vitrail.model.evaluation.prediction import predict
+from vitrail.model.weights.card import Card
+from vitrail.pipeline.decoding.decode import BadImage, decode
 
 _BATCH = 32
 _EXPECTED = "an image file's bytes (or their base64 text), or a uint8 array [height, width, 3]"

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Progress, Task, Training
-from vitrail.jobs.worker.post import Post
-from vitrail.model.cost import cost
+from vitrail.jobs.worker.context import WorkerContext
+from vitrail.model.families.cost import cost
 
 LONGEST_UNCHECKED = 100  # steps that a non-finite loss may go unnoticed
 
@@ -26,21 +26,23 @@ def peak_flops(device: torch.device) -> float | None:
 
 
 class Meter:
-    def __init__(self, task: Task, training: Training, post: Post, journal: Journal, step: int, hours: float) -> None:
-        self._training, self._post, self._journal = training, post, journal
+    def __init__(
+        self, task: Task, training: Training, context: WorkerContext, journal: Journal, step: int, hours: float
+    ) -> None:
+        self._training, self._context, self._journal = training, context, journal
         self._results: list[Tensor] = []  # of the steps up to self._step that have not been fetched
         self._step = self._logged_step = step
         self._started = self._logged_at = time.monotonic()
         self._hours_before, self._waited = hours, 0.0
         self._latest: dict[str, float] = {}
-        peak = peak_flops(post.team.device) if task.execution.uses_bf16(gpu=True) else None
+        peak = peak_flops(context.world.device) if task.execution.uses_bf16(gpu=True) else None
         if training.optimization.freeze_backbone:
             peak = None  # the count below assumes a whole backward pass
-        self._mfu_per_image = 6 * cost(task.card.architecture).macs_done / (peak * post.team.size) if peak else 0
+        self._mfu_per_image = 6 * cost(task.card.architecture).macs_done / (peak * context.world.size) if peak else 0
 
     @property
     def device_hours(self) -> float:
-        return self._hours_before + (time.monotonic() - self._started) * self._post.team.size / 3600
+        return self._hours_before + (time.monotonic() - self._started) * self._context.world.size / 3600
 
     def record(self, step: int, result: Tensor, waited: float, bad_samples: int) -> None:
         """Take a step's result, and log it if it is due."""
@@ -52,21 +54,21 @@ class Meter:
             self._log(step, bad_samples)
         elif len(self._results) >= LONGEST_UNCHECKED:
             self.fetch()
-        if self._post.team.leads:
+        if self._context.world.is_main:
             speed = self._latest.get("speed/images_per_second")
-            left = speed and (steps - step) * self._training.feed.batch_size / speed
+            left = speed and (steps - step) * self._training.sampler.batch_size / speed
             loss, wait = self._latest.get("train/loss"), self._latest.get("speed/data_wait")
-            self._post.line.report(Progress("training", step, steps, loss, speed, left, wait))
+            self._context.reporter.report(Progress("training", step, steps, loss, speed, left, wait))
 
     def fetch(self) -> tuple[float, float]:
         """Wait for the device, and check that every step was finite. Returns the last one's loss and gradient norm."""
         loss = norm = math.nan
         if self._results:
-            team, first = self._post.team, self._step - len(self._results) + 1
-            totals = team.total(torch.stack(self._results).flatten().tolist())
+            world, first = self._context.world, self._step - len(self._results) + 1
+            totals = world.all_reduce(torch.stack(self._results).flatten().tolist())
             self._results.clear()
             for step, at in enumerate(range(0, len(totals), 3), first):
-                loss, norm = totals[at] / max(totals[at + 1], 1), totals[at + 2] / team.size
+                loss, norm = totals[at] / max(totals[at + 1], 1), totals[at + 2] / world.size
                 if not math.isfinite(loss + norm):
                     raise Diverged(
                         f"The loss or its gradient is not finite at step {step} (loss {loss:.4g}, gradient norm "
@@ -85,20 +87,20 @@ class Meter:
 
     def _log(self, step: int, bad_samples: int) -> None:
         loss, norm = self.fetch()
-        team, now = self._post.team, time.monotonic()
+        world, now = self._context.world, time.monotonic()
         seconds = now - self._logged_at
-        speed = (step - self._logged_step) * self._training.feed.batch_size / seconds
+        speed = (step - self._logged_step) * self._training.sampler.batch_size / seconds
         self._latest = {
             "train/loss": loss,
             "train/lr": self._training.optimization.learning_rate(step),
             "train/grad_norm": norm,
             "data/bad_samples": bad_samples,
             "speed/images_per_second": speed,
-            "speed/data_wait": min(1, team.total([self._waited])[0] / team.size / seconds),
+            "speed/data_wait": min(1, world.all_reduce([self._waited])[0] / world.size / seconds),
             "speed/device_hours": self.device_hours,
         }
         if self._mfu_per_image:
             self._latest["speed/mfu"] = speed * self._mfu_per_image
-        if team.leads:
+        if world.is_main:
             self._journal.log(step, self._latest)
         self._logged_step, self._logged_at, self._waited = step, now, 0.0

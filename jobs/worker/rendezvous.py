@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 
-from vitrail.model.team import Team
+from vitrail.model.training.distributed import Distributed
 
 
-def join_team(gpu: bool) -> Team:
+def join_world(gpu: bool) -> Distributed:
     """Start torch's process groups. Workers on one node meet through a file, which opens no port to the world."""
     context = ray.train.get_context()
     rank, size, here = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
@@ -41,4 +41,4 @@ def join_team(gpu: bool) -> Team:
         from ray.train.torch import get_device
 
         device = get_device()
-    return Team.join(store, rank, size, device, node_size=here)
+    return Distributed.join(store, rank, size, device, node_size=here)

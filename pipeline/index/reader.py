@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.draws import scramble
+from vitrail.pipeline.rng import scramble
 from vitrail.pipeline.sources import shards
 
 FORMAT = 1

@@ -13,7 +13,7 @@ from PIL import Image
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.decode import BadImage, open_image
+from vitrail.pipeline.decoding.decode import BadImage, open_image
 from vitrail.pipeline.index.indexing import FOLDER, UNFINISHED, open_index
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.pack import inputs

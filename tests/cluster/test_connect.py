@@ -11,10 +11,10 @@ import pytest
 
 from tests import nodes
 from tests.servers import free_port, wait_for
-from vitrail.cluster import connect as connecting
-from vitrail.cluster.connect import connect
-from vitrail.cluster.embedded import logical_cpus
 from vitrail.cluster.errors import UserError
+from vitrail.cluster.ray import connect as connecting
+from vitrail.cluster.ray.connect import connect
+from vitrail.cluster.ray.embedded import logical_cpus
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,8 @@ def test_a_machine_outside_the_cluster_is_sent_to_submit(tmp_path, monkeypatch):
 DRIVER = """
 import logging, os, signal, sys
 from pathlib import Path
-from vitrail.cluster.connect import connect
-from vitrail.cluster.usage import node_usage
+from vitrail.cluster.ray.connect import connect
+from vitrail.cluster.ray.usage import node_usage
 
 sys.path.append(sys.argv[1])
 handler = lambda *_: None

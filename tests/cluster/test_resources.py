@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests import nodes
-from vitrail.cluster import usage
+from vitrail.cluster.ray import usage
 from vitrail.cluster.resources import Node, Request, fit, shortfall, worker_bundle
 
 HEAD = Node({"memory": 1e9})
@@ -93,7 +93,7 @@ def test_gpu_use_has_mlflows_names_and_units():
 DRIVER = """
 import logging, sys, time
 from pathlib import Path
-from vitrail.cluster.connect import connect
+from vitrail.cluster.ray.connect import connect
 from vitrail.cluster.errors import UserError
 from vitrail.cluster.resources import Request, capacity, draining_nodes, grant
 

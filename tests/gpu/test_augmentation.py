@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests.pipeline.pictures import EVERYTHING, batch_of
-from vitrail.pipeline.augment import randaugment_choices
-from vitrail.pipeline.device import to_device
+from vitrail.pipeline.loading.prefetch import to_device
+from vitrail.pipeline.transforms.augment import randaugment_choices
 
 pytestmark = pytest.mark.gpu
 

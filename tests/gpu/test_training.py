@@ -7,34 +7,34 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.jobs.local import Line, alone, run
+from tests.jobs.local import Reporter, alone, run
 from tests.pipeline.pictures import saved, scene
 from vitrail.jobs.output.journal import history
 from vitrail.jobs.task import Cadence, Evaluation, Paused, Probe, Task, Training
-from vitrail.jobs.worker.perform import perform
-from vitrail.jobs.worker.post import Post
-from vitrail.model.architecture import describe
-from vitrail.model.card import Card
-from vitrail.model.settings import Execution, Optimization
-from vitrail.model.team import Team
-from vitrail.pipeline.augmentation import Augmentation
+from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.run import run_task
+from vitrail.model.families.architecture import describe
+from vitrail.model.training.distributed import Distributed
+from vitrail.model.training.settings import Execution, Optimization
+from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import Dataset
-from vitrail.pipeline.feed import TrainFeed
+from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.pack.writer import write_shards
-from vitrail.pipeline.read import read
+from vitrail.pipeline.sampling.sampler import TrainSampler
+from vitrail.pipeline.transforms.settings import Augmentation
 
 STEPS, SAMPLES = 12, 101
 PLAIN = Execution(precision="fp32", compile=False)
 CUDA = pytest.param("cuda:0", marks=pytest.mark.gpu)
 
-only_on_cuda = pytest.mark.parametrize("team", [CUDA], indirect=True)
+only_on_cuda = pytest.mark.parametrize("world", [CUDA], indirect=True)
 
 
 @pytest.fixture(params=["cpu", CUDA])
-def team(request):
+def world(request):
     torch.compiler.reset()
-    with alone(request.param) as team:
-        yield team
+    with alone(request.param) as world:
+        yield world
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def dataset(tmp_path_factory):
 def task_for(dataset, folder, execution, optimizer="adamw", log_every=1):
     architecture = describe("ViT-Ti/8", classes=4, resolution=32, width=64, depth=2, heads=2, stochastic_depth=0.1)
     training = Training(
-        TrainFeed((dataset,), (1,), 16, 0, 32, "none"),
+        TrainSampler((dataset,), (1,), 16, 0, 32, "none"),
         Augmentation(flip=True, randaugment_ops=1, randaugment_magnitude=2, mixup=0.2),
         Optimization(STEPS, optimizer, lr=2e-3 if optimizer == "adamw" else 0.05, ema=0.5),
         Cadence(log_every=log_every),
@@ -65,52 +65,52 @@ def outcome(task):
     return losses
 
 
-def trained(task, team):
-    run(task, team)
+def trained(task, world):
+    run(task, world)
     return outcome(task)
 
 
 @pytest.fixture(scope="module")
 def on_the_cpu(dataset, tmp_path_factory):
     """The reference for each optimiser: fp32, eager, one worker."""
-    with alone() as team:
+    with alone() as world:
         return {
-            optimizer: trained(task_for(dataset, tmp_path_factory.mktemp(optimizer), PLAIN, optimizer), team)
+            optimizer: trained(task_for(dataset, tmp_path_factory.mktemp(optimizer), PLAIN, optimizer), world)
             for optimizer in ("adamw", "sgd")
         }
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 3e-2)])
-def test_the_loss_is_close_to_the_cpus_in_fp32(precision, tolerance, on_the_cpu, team, dataset, tmp_path):
+def test_the_loss_is_close_to_the_cpus_in_fp32(precision, tolerance, on_the_cpu, world, dataset, tmp_path):
     task = task_for(dataset, tmp_path, Execution(precision=precision, compile=False, micro_batch_size=6))
-    np.testing.assert_allclose(trained(task, team), on_the_cpu["adamw"], atol=tolerance)
+    np.testing.assert_allclose(trained(task, world), on_the_cpu["adamw"], atol=tolerance)
 
 
 @only_on_cuda
 @pytest.mark.parametrize(("parallel", "checkpointing"), [("ddp", False), ("fsdp", True)])
-def test_the_compiled_loss_in_bf16_is_close_to_it(parallel, checkpointing, on_the_cpu, team, dataset, tmp_path):
+def test_the_compiled_loss_in_bf16_is_close_to_it(parallel, checkpointing, on_the_cpu, world, dataset, tmp_path):
     task = task_for(dataset, tmp_path, Execution("bf16", parallel, True, checkpointing))
-    np.testing.assert_allclose(trained(task, team), on_the_cpu["adamw"], atol=3e-2)
+    np.testing.assert_allclose(trained(task, world), on_the_cpu["adamw"], atol=3e-2)
 
 
 @pytest.mark.parametrize(("optimizer", "before", "after"), [("adamw", "fsdp", "ddp"), ("sgd", "ddp", "fsdp")])
-def test_a_checkpoint_resumes_under_the_other_strategy(optimizer, before, after, on_the_cpu, team, dataset, tmp_path):
+def test_a_checkpoint_resumes_under_the_other_strategy(optimizer, before, after, on_the_cpu, world, dataset, tmp_path):
     first, second = (
         task_for(dataset, tmp_path, dataclasses.replace(PLAIN, parallel=parallel), optimizer)
         for parallel in (before, after)
     )
     with pytest.raises(Paused):
-        run(first, team, pause_after=5)
-    assert "Resuming after step 5." in run(second, team)
+        run(first, world, pause_after=5)
+    assert "Resuming after step 5." in run(second, world)
     np.testing.assert_allclose(outcome(second), on_the_cpu[optimizer], atol=1e-3)
 
 
 def pause_and_resume(rank, kind, store, first, second):
-    team = Team.join(dist.FileStore(store, 2), rank, 2, torch.device(kind, rank if kind == "cuda" else None))
+    world = Distributed.join(dist.FileStore(store, 2), rank, 2, torch.device(kind, rank if kind == "cuda" else None))
     with pytest.raises(Paused):
-        run(first, team, pause_after=5)
-    run(second, team)
-    team.total([0])
+        run(first, world, pause_after=5)
+    run(second, world)
+    world.all_reduce([0])
     dist.destroy_process_group()
 
 
@@ -123,7 +123,7 @@ def test_two_cards_give_the_same_curve_under_fsdp_and_then_ddp(on_the_cpu, datas
     np.testing.assert_allclose(outcome(tasks[1]), on_the_cpu["adamw"], atol=1e-3)
 
 
-class Strict(Line):
+class Strict(Reporter):
     """Makes any wait for the device an error, from the end of step 3 to the end of the last step but one."""
 
     def __init__(self):
@@ -140,10 +140,10 @@ class Strict(Line):
 @pytest.mark.parametrize(
     ("optimizer", "execution"), [("adamw", Execution()), ("sgd", Execution("bf16", "fsdp", False))]
 )
-def test_between_two_logs_the_loop_never_waits_for_the_device(optimizer, execution, team, dataset, tmp_path):
+def test_between_two_logs_the_loop_never_waits_for_the_device(optimizer, execution, world, dataset, tmp_path):
     line = Strict()
     try:
-        perform(task_for(dataset, tmp_path, execution, optimizer, log_every=STEPS), Post(team, read, line))
+        run_task(task_for(dataset, tmp_path, execution, optimizer, log_every=STEPS), WorkerContext(world, read, line))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert line.watched == STEPS - 4

@@ -49,8 +49,8 @@ class InProcess:
         self.tasks.append(remaining())
         pause_after = self.pause_after if len(self.tasks) == self.pause_in_task else None
         try:
-            with local.alone() as team:
-                local.run(self.tasks[-1], team, pause_after)
+            with local.alone() as world:
+                local.run(self.tasks[-1], world, pause_after)
         except Paused:
             self.pause_after = None
             raise Stopped("Stopped.") from None
@@ -60,11 +60,11 @@ class InProcess:
 def local_run(monkeypatch):
     """`jobs.run` with the real runner and loop, but no Ray and no MLflow, which take seconds to start."""
     from vitrail.jobs.driver import runner
-    from vitrail.jobs.driver.workforce import Workforce
+    from vitrail.jobs.driver.scheduler import Scheduler
 
-    crew = InProcess()
+    supervisor = InProcess()
     monkeypatch.setattr(runner, "mirrored", lambda *_: contextlib.nullcontext())
-    monkeypatch.setattr(Workforce, "start", lambda _: None)
-    monkeypatch.setattr(Workforce, "check", lambda *_: None)
-    monkeypatch.setattr(Workforce, "run", lambda _, work, tick: [each(crew, 1) for _, each in work])
-    return crew
+    monkeypatch.setattr(Scheduler, "start", lambda _: None)
+    monkeypatch.setattr(Scheduler, "check", lambda *_: None)
+    monkeypatch.setattr(Scheduler, "run", lambda _, work, tick: [each(supervisor, 1) for _, each in work])
+    return supervisor

@@ -12,7 +12,7 @@ import psutil
 from tests.nodes import is_alive
 from tests.servers import wait_for
 from vitrail.cluster import storage
-from vitrail.model import commits
+from vitrail.model.training import checkpoint_store
 
 COMMAND = [sys.executable, "-m", "vitrail.jobs"]
 REPOSITORY = Path(__file__).parents[2]
@@ -29,7 +29,7 @@ def vitrail(*arguments, cwd=None, **variables):
 
 
 def saved_step(output, stage="pre", number=1):
-    commit = commits.latest(storage.join(str(output), "stages", stage, str(number), "checkpoints"))
+    commit = checkpoint_store.latest(storage.join(str(output), "stages", stage, str(number), "checkpoints"))
     return commit.step if commit else 0
 
 

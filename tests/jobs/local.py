@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from vitrail.jobs.worker.perform import perform
-from vitrail.jobs.worker.post import Post
-from vitrail.model.team import Team
-from vitrail.pipeline.read import read
+from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.run import run_task
+from vitrail.model.training.distributed import Distributed
+from vitrail.pipeline.loading.local import read
 
 
-class Line:
+class Reporter:
     """Stands where the driver would. It asks for a pause once `pause_after` steps are done."""
 
     def __init__(self, pause_after=None):
@@ -34,22 +34,22 @@ class Line:
 
 @contextlib.contextmanager
 def alone(device="cpu"):
-    """A team of one."""
+    """A world of one."""
     try:
-        yield Team.join(dist.HashStore(), 0, 1, torch.device(device))
+        yield Distributed.join(dist.HashStore(), 0, 1, torch.device(device))
     finally:
         dist.destroy_process_group()
 
 
-def run(task, team, pause_after=None):
+def run(task, world, pause_after=None):
     """Perform a task, and return what the worker had to say."""
-    line = Line(pause_after if team.leads else None)
-    perform(task, Post(team, read, line))
+    line = Reporter(pause_after if world.is_main else None)
+    run_task(task, WorkerContext(world, read, line))
     return line.said
 
 
 def together(workers, function, *arguments):
-    """Call `function(team, *arguments)` on each of several processes, and return rank 0's result."""
+    """Call `function(world, *arguments)` on each of several processes, and return rank 0's result."""
     context = multiprocessing.get_context("forkserver")  # so that torch is imported once for all the tests
     context.set_forkserver_preload([__name__, "torch.distributed.fsdp", "torch._dynamo"])
     with tempfile.TemporaryDirectory() as folder:
@@ -69,11 +69,11 @@ def together(workers, function, *arguments):
 def _member(folder, rank, workers, function, arguments):
     torch.set_num_threads(1)
     try:
-        team = Team.join(dist.FileStore(f"{folder}/store", workers), rank, workers, torch.device("cpu"))
-        result = function(team, *arguments)
-        if team.leads:
+        world = Distributed.join(dist.FileStore(f"{folder}/store", workers), rank, workers, torch.device("cpu"))
+        result = function(world, *arguments)
+        if world.is_main:
             Path(folder, "result").write_bytes(pickle.dumps(result))
-        team.total([0])
+        world.all_reduce([0])
         dist.destroy_process_group()
     except BaseException:
         Path(folder, f"error-{rank}").write_text(traceback.format_exc())

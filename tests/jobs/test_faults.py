@@ -21,7 +21,7 @@ from tests.proxy import proxy
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.task import WorkersLost
-from vitrail.model import commits
+from vitrail.model.training import checkpoint_store
 
 OWN_NETWORK = {"model": {"factory": "tests.jobs.networks:build"}, "stochastic_depth": 0}
 SLOW = {"VITRAIL_TEST_SLEEP": "0.05"}
@@ -39,8 +39,8 @@ def unbroken(job, tmp_path, workers=2):
     return task.folder
 
 
-def perform(team, task):
-    local.run(task, team)
+def perform(world, task):
+    local.run(task, world)
 
 
 def assert_same_weights(folder, expected):
@@ -64,14 +64,16 @@ def kill_in_mid_checkpoint(driver, checkpoints):
 
     def torn():
         return [
-            each for each in checkpoints.glob("step-*") if any(each.iterdir()) and not (each / commits.MARKER).exists()
+            each
+            for each in checkpoints.glob("step-*")
+            if any(each.iterdir()) and not (each / checkpoint_store.MARKER).exists()
         ]
 
     while True:
         with contextlib.suppress(FileNotFoundError):  # an old checkpoint was being removed
             driver.wait_until(torn, "a checkpoint is being written", pause=0.002)
             frozen = driver.freeze()
-            latest = commits.latest(str(checkpoints))
+            latest = checkpoint_store.latest(str(checkpoints))
             if latest and any(int(each.name.split("-")[1]) > latest.step for each in torn()):
                 return driver.kill_everything()
             driver.thaw(frozen)
@@ -146,11 +148,11 @@ def test_a_workers_error_is_retried_only_if_it_lost_its_peers(digits, tmp_path):
 
 
 def test_a_worker_that_does_not_see_the_output_says_so(tmp_path, monkeypatch):
-    from vitrail.jobs.worker import serve
+    from vitrail.jobs.worker import main
 
-    monkeypatch.setattr(serve, "SHARING_SECONDS", -1)
+    monkeypatch.setattr(main, "SHARING_SECONDS", -1)
     with pytest.raises(UserError, match=r"the node gpu-7 does not see .*/1\. Use S3"):
-        serve.check_shared(str(tmp_path / "1"), "gpu-7")
+        main.check_shared(str(tmp_path / "1"), "gpu-7")
 
 
 @pytest.fixture

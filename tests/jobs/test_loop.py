@@ -15,25 +15,25 @@ from tests.jobs.samples import TINY, assert_same_curve, augmented_job, curve, di
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.output import journal, scores
 from vitrail.jobs.task import Diverged, Paused
-from vitrail.jobs.worker import train
-from vitrail.model import commits
-from vitrail.model.initial import initial_tensors
-from vitrail.model.parallel import place
-from vitrail.model.settings import Execution
-from vitrail.model.step import Learner
+from vitrail.jobs.worker import loop
+from vitrail.model.families.init import initial_tensors
+from vitrail.model.training import checkpoint_store
+from vitrail.model.training.parallel import place
+from vitrail.model.training.settings import Execution
+from vitrail.model.training.step import Learner
 from vitrail.pipeline.pack.writer import write_shards
 
 PROBES = {"few": {"train": "train", "eval": ["test"], "shots": [1, 5], "repeats": 2}}
 
 
-def run_all(team, tasks):
+def run_all(world, tasks):
     for task in tasks:
-        local.run(task, team)
+        local.run(task, world)
 
 
-def run_until(team, task, step):
+def run_until(world, task, step):
     with pytest.raises(Paused):
-        local.run(task, team, pause_after=step)
+        local.run(task, world, pause_after=step)
 
 
 def laid_out(task, folder, **execution):
@@ -82,9 +82,9 @@ def test_every_strategy_gives_one_curve(unbroken, tmp_path, workers, choices):
         assert metrics == pytest.approx(scores.stored(unbroken)[0], abs=1e-5)
 
 
-def held_and_whole(team, task):
+def held_and_whole(world, task):
     architecture = task.card.architecture
-    replica = place(architecture, initial_tensors(architecture, 0), Execution(parallel="fsdp"), team)
+    replica = place(architecture, initial_tensors(architecture, 0), Execution(parallel="fsdp"), world)
     state = Learner(replica, task.training.optimization, task.objective, 2).state().values()
     share = sum(tensor.to_local().numel() for tensor in state) / sum(tensor.numel() for tensor in state)
     return share, replica.whole_tensors()
@@ -97,7 +97,7 @@ def test_under_fsdp_a_worker_holds_its_share_of_the_same_initial_weights(unbroke
 
 
 def checkpoint_of(task):
-    location = commits.latest(f"{task.folder}/checkpoints").location
+    location = checkpoint_store.latest(f"{task.folder}/checkpoints").location
     dcp_to_torch_save(location, f"{task.folder}/whole.pt")
     return torch.load(f"{task.folder}/whole.pt", weights_only=True)
 
@@ -114,10 +114,10 @@ def test_a_resume_from_fsdp_on_two_to_ddp_on_three_restores_adam(unbroken, tmp_p
         assert (ours[name] - theirs[name]).norm() <= 1e-3 * theirs[name].norm(), name
 
 
-def three_resumes(team, task, steps):
+def three_resumes(world, task, steps):
     for step in steps:
-        run_until(team, task, step)
-    local.run(task, team)
+        run_until(world, task, step)
+    local.run(task, world)
 
 
 def test_three_resumes_in_a_row_give_identical_weights(cifar, tmp_path):
@@ -164,8 +164,8 @@ def test_every_family_trains_and_is_scored_under_ddp_and_fsdp(cifar, tmp_path, m
 
 
 def run_here(task, **settings):
-    with local.alone() as team:
-        return local.run(task, team, **settings)
+    with local.alone() as world:
+        return local.run(task, world, **settings)
 
 
 def test_evaluation_and_probes_keep_their_own_cadences(digits, tmp_path):
@@ -181,16 +181,16 @@ def test_checkpoints_are_taken_by_the_clock_too_and_the_newest_are_kept(digits, 
     assert sorted(int(path.name.split("-")[1]) for path in (tmp_path / "checkpoints").iterdir()) == [10, 11, 12]
 
 
-def run_with_one_fast_clock(team, task):
-    if team.rank == 1:
+def run_with_one_fast_clock(world, task):
+    if world.rank == 1:
         hours = itertools.count()
-        train.time = SimpleNamespace(monotonic=lambda: 3600 * next(hours))
-    local.run(task, team)
+        loop.time = SimpleNamespace(monotonic=lambda: 3600 * next(hours))
+    local.run(task, world)
 
 
 def test_all_workers_save_when_one_workers_clock_says_so(digits, tmp_path):
     local.together(2, run_with_one_fast_clock, task_of(digits_job(digits, tmp_path, steps=3), tmp_path))
-    committed = tmp_path.glob(f"checkpoints/*/{commits.MARKER}")
+    committed = tmp_path.glob(f"checkpoints/*/{checkpoint_store.MARKER}")
     assert sorted(int(marker.parent.name.split("-")[1]) for marker in committed) == [2, 3]
 
 
@@ -201,8 +201,8 @@ def test_a_checkpoint_with_no_marker_is_passed_over_then_removed(digits, tmp_pat
     with pytest.raises(Paused):
         run_here(broken, pause_after=5)
     torn = tmp_path / "broken/checkpoints/step-000000007-00000000"
-    shutil.copytree(commits.latest(str(torn.parent)).location, torn)
-    (torn / commits.MARKER).unlink()
+    shutil.copytree(checkpoint_store.latest(str(torn.parent)).location, torn)
+    (torn / checkpoint_store.MARKER).unlink()
     assert "Resuming after step 5." in run_here(broken)
     assert curve(broken.folder) == curve(whole.folder) and not torn.exists()
 
@@ -215,7 +215,7 @@ def test_a_loss_that_is_not_finite_names_its_step_and_is_never_saved(digits, tmp
         with pytest.raises(Diverged, match=r"at step (\d) .* vitrail peek JOB --stage pre --step \1 ") as error:
             run_here(task_of(job, tmp_path / str(log_every)))
         found.append(str(error.value))
-        assert commits.latest(str(tmp_path / str(log_every) / "checkpoints")) is None
+        assert checkpoint_store.latest(str(tmp_path / str(log_every) / "checkpoints")) is None
     assert found[0] == found[1]
 
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from vitrail.model.architecture import describe
-from vitrail.model.card import Card
-from vitrail.model.networks import assemble
-from vitrail.model.shapes import tensor_shapes
-from vitrail.model.weights import save_weights
+from vitrail.model.families.architecture import describe
+from vitrail.model.families.networks import assemble
+from vitrail.model.families.shapes import tensor_shapes
+from vitrail.model.weights.card import Card
+from vitrail.model.weights.store import save_weights
 
 TRANSFORMER = {"width": 32, "depth": 2, "heads": 4, "mlp": 48}
 MINIATURES = {

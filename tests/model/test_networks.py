@@ -7,13 +7,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import vitrail.model
 from tests.model.miniatures import MINIATURES, images, miniature, random_network
-from vitrail.model.architecture import describe
-from vitrail.model.cost import cost
-from vitrail.model.initial import initial_tensors
-from vitrail.model.networks import assemble, build, layer_depths
-from vitrail.model.shapes import tensor_shapes
-from vitrail.model.stochastic_depth import branch_scales
-from vitrail.model.vit import sincos_positions
+from vitrail.model.families.architecture import describe
+from vitrail.model.families.cost import cost
+from vitrail.model.families.init import initial_tensors
+from vitrail.model.families.networks import assemble, build, layer_depths
+from vitrail.model.families.shapes import tensor_shapes
+from vitrail.model.families.stochastic_depth import branch_scales
+from vitrail.model.families.vit import sincos_positions
 
 
 @pytest.mark.parametrize("name", ["ViT-H/14", "R152x2", "R50+ViT-B/16"])

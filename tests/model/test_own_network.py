@@ -7,11 +7,11 @@ from torch import nn
 import vitrail.model
 from tests.model.miniatures import images
 from vitrail.cluster.errors import UserError
-from vitrail.model.architecture import describe
-from vitrail.model.card import Card
-from vitrail.model.cost import cost
-from vitrail.model.networks import layer_depths
-from vitrail.model.weights import save_weights
+from vitrail.model.families.architecture import describe
+from vitrail.model.families.cost import cost
+from vitrail.model.families.networks import layer_depths
+from vitrail.model.weights.card import Card
+from vitrail.model.weights.store import save_weights
 
 
 class Perceptron(nn.Module):

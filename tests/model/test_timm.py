@@ -8,9 +8,9 @@ from timm.models._hub import save_for_hf
 import vitrail.model
 from tests.model.miniatures import TRANSFORMER, assert_same_logits, images, miniature, randomised, saved
 from vitrail.cluster.errors import UserError
-from vitrail.model.architecture import describe
-from vitrail.model.export import export
-from vitrail.model.weights import open_weights
+from vitrail.model.families.architecture import describe
+from vitrail.model.weights.export import export
+from vitrail.model.weights.store import open_weights
 
 SMALL = {"embed_dim": 32, "depth": 2, "num_heads": 4, "img_size": 64}
 NAMES = ("a", "b", "c", "d", "e")

@@ -9,21 +9,21 @@ import torch
 from sklearn.linear_model import Ridge
 from torch.nn import functional
 
-from vitrail.model import fewshot
-from vitrail.model.architecture import describe
-from vitrail.model.initial import initial_tensors
-from vitrail.model.metrics import losses, tally
-from vitrail.model.parallel import place
-from vitrail.model.settings import Execution, Objective, Optimization
-from vitrail.model.step import Learner, infer
-from vitrail.model.team import Team
+from vitrail.model.evaluation import fewshot
+from vitrail.model.evaluation.metrics import losses, tally
+from vitrail.model.families.architecture import describe
+from vitrail.model.families.init import initial_tensors
+from vitrail.model.training.distributed import Distributed
+from vitrail.model.training.parallel import place
+from vitrail.model.training.settings import Execution, Objective, Optimization
+from vitrail.model.training.step import Learner, infer
 
 TINY = describe("ViT-Ti/4", classes=5, resolution=8, width=16, depth=3, heads=2, mlp=32, pre_logits=True)
 
 
 def learner(optimization, architecture=TINY, device="cpu", **execution):
-    team = Team(0, 1, 1, torch.device(device), None, None)
-    replica = place(architecture, initial_tensors(architecture, 0), Execution(**execution), team)
+    world = Distributed(0, 1, 1, torch.device(device), None, None)
+    replica = place(architecture, initial_tensors(architecture, 0), Execution(**execution), world)
     return Learner(replica, optimization, Objective(), batch_size=6)
 
 

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 import vitrail.model
 from tests.model.miniatures import assert_same_logits, images, miniature, randomised, saved
 from vitrail.cluster.errors import UserError
-from vitrail.model.export import export
-from vitrail.model.prediction import predict
-from vitrail.model.weights import open_weights
+from vitrail.model.evaluation.prediction import predict
+from vitrail.model.weights.export import export
+from vitrail.model.weights.store import open_weights
 
 NAMES = ("a", "b", "c", "d", "e")
 

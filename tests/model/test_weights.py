@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save_file
 import vitrail.model
 from tests.model.miniatures import MINIATURES, images, miniature, saved
 from vitrail.cluster.errors import UserError
-from vitrail.model.adapt import adapted_tensors, resize_positions
-from vitrail.model.architecture import describe, retarget
-from vitrail.model.card import Card
-from vitrail.model.export import export
-from vitrail.model.weights import adaptation_notes, open_weights, save_weights
+from vitrail.model.families.adapt import adapted_tensors, resize_positions
+from vitrail.model.families.architecture import describe, retarget
+from vitrail.model.weights.card import Card
+from vitrail.model.weights.export import export
+from vitrail.model.weights.store import adaptation_notes, open_weights, save_weights
 
 COMMIT = "a" * 40
 

@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image
 
 from vitrail.pipeline.dataset import Dataset
-from vitrail.pipeline.feed import TrainFeed
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.pack.writer import write_class_names, write_shard
+from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.sources.shards import Source
 
 
@@ -41,8 +41,8 @@ def dataset(folder, shard_sizes, *, first=0, label=label, image=image, class_nam
     return Dataset(str(folder).rpartition("/")[2], open_index(Source(tuple(urls)), write_under=None), **settings)
 
 
-def train_feed(*datasets, weights=None, batch_size=16, seed=0, resolution=8, crop="inception"):
-    return TrainFeed(datasets, weights or (1,) * len(datasets), batch_size, seed, resolution, crop)
+def train_sampler(*datasets, weights=None, batch_size=16, seed=0, resolution=8, crop="inception"):
+    return TrainSampler(datasets, weights or (1,) * len(datasets), batch_size, seed, resolution, crop)
 
 
 def assert_same(batches, expected):

@@ -7,8 +7,8 @@ import tarfile
 import numpy as np
 from PIL import Image
 
-from vitrail.pipeline.augmentation import Augmentation
 from vitrail.pipeline.batch import Batch
+from vitrail.pipeline.transforms.settings import Augmentation
 
 EVERYTHING = Augmentation(seed=3, flip=True, randaugment_ops=2, randaugment_magnitude=7, mixup=0.4)
 

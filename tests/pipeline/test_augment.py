@@ -13,12 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.pipeline.pictures import EVERYTHING, batch_of, part_of, saved, scene
 from vitrail.cluster.errors import RunError, UserError
-from vitrail.pipeline.augment import mixup_pairs, randaugment_choices
-from vitrail.pipeline.augmentation import Augmentation
-from vitrail.pipeline.decode import CROP_DRAWS, decode
-from vitrail.pipeline.device import to_device
-from vitrail.pipeline.draws import uniform
-from vitrail.pipeline.picture import picture
+from vitrail.pipeline.decoding.decode import CROP_DRAWS, decode
+from vitrail.pipeline.loading.prefetch import to_device
+from vitrail.pipeline.rng import uniform
+from vitrail.pipeline.transforms.augment import mixup_pairs, randaugment_choices
+from vitrail.pipeline.transforms.picture import picture
+from vitrail.pipeline.transforms.settings import Augmentation
 
 
 def inputs_of(batch, augmentation, device="cpu"):

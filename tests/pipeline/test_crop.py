@@ -4,8 +4,8 @@ import torch
 from scipy import stats
 from torchvision.transforms import RandomResizedCrop
 
-from vitrail.pipeline.crop import CROP_DRAWS, crop_box
-from vitrail.pipeline.draws import uniform
+from vitrail.pipeline.decoding.crop import CROP_DRAWS, crop_box
+from vitrail.pipeline.rng import uniform
 
 
 def inception_boxes(width, height, count):

@@ -11,10 +11,10 @@ from PIL import Image, ImageOps
 from torchvision import transforms
 
 from tests.pipeline.pictures import image_files, saved, scene
-from vitrail.pipeline import jpeg, resize
-from vitrail.pipeline.crop import crop_box
-from vitrail.pipeline.decode import CROP_DRAWS, BadImage, decode, open_image
-from vitrail.pipeline.draws import uniform
+from vitrail.pipeline.decoding import jpeg, resize
+from vitrail.pipeline.decoding.crop import crop_box
+from vitrail.pipeline.decoding.decode import CROP_DRAWS, BadImage, decode, open_image
+from vitrail.pipeline.rng import uniform
 
 DRAWS = uniform(0, "crop", 1, range(100), CROP_DRAWS)
 SCENE = scene(90, 70)
@@ -115,7 +115,7 @@ def test_an_image_of_the_right_size_is_not_changed():
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_fine_stripes_do_not_alias(format):
-    stripes = Image.fromarray(np.tile(np.array([0, 255], np.uint8), (700, 350)))
+    stripes = Image.fromarray(np.chunk(np.array([0, 255], np.uint8), (700, 350)))
     for side in (30, 101, 224):
         assert distance(decoded(saved(stripes, format), side)[:, 1:-1], 128).max() < 16
 
@@ -211,7 +211,7 @@ def with_many_scans():
     [
         pytest.param(b"", "empty", id="empty"),
         pytest.param(b"<html>404</html>", "not an image", id="text"),
-        pytest.param(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image", id="PostScript"),
+        pytest.param(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image", id="WorkerContextScript"),
         pytest.param(claiming("JPEG", 65_000, 65_000), "limit of 134,217,728 pixels", id="gigapixel JPEG"),
         pytest.param(claiming("PNG", 60_000, 60_000), "limit of 134,217,728 pixels", id="gigapixel PNG"),
         pytest.param(claiming("PNG", 12_000, 12_000), "12000 x 12000 is over", id="just over"),
@@ -246,5 +246,5 @@ def test_damaged_bytes_give_the_same_pixels_each_time_or_a_bad_image(kind):
 
 
 def test_decoding_does_not_import_torch():
-    code = "import sys, vitrail.pipeline.decode, vitrail.pipeline.sheet; assert 'torch' not in sys.modules"
+    code = "import sys, vitrail.pipeline.decoding.decode, vitrail.pipeline.preview; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -16,8 +16,8 @@ from vitrail.cluster.errors import UserError
 from vitrail.jobs.output import journal
 from vitrail.jobs.report.page import attach_report, write_report
 from vitrail.model import create
-from vitrail.model.card import Card
-from vitrail.model.weights import save_weights
+from vitrail.model.weights.card import Card
+from vitrail.model.weights.store import save_weights
 
 MARKUP = "<script>document.title = 'ran'</script><img src=x> $\\frac{$ & \"模型\""
 

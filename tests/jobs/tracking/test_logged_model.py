@@ -14,8 +14,8 @@ from PIL import Image
 from tests.jobs.tracking.test_runs import copy, run_of
 from tests.outputs import Output
 from vitrail.model import create
-from vitrail.model.card import Card
-from vitrail.model.weights import save_weights
+from vitrail.model.weights.card import Card
+from vitrail.model.weights.store import save_weights
 
 pytestmark = pytest.mark.usefixtures("keep_working_folder")
 
@@ -62,7 +62,7 @@ def test_the_winner_of_a_sweep_is_registered_once_and_predicts(bucket, server, e
         "import mlflow, numpy, sys\n"
         f"model = mlflow.pyfunc.load_model('models:/{experiment}/1', dst_path='.')\n"
         "model.predict(numpy.load('images.npy')).to_csv('found.csv', index=False)\n"
-        "print(sys.modules['vitrail.model.vit'].__file__)"
+        "print(sys.modules['vitrail.model.families.vit'].__file__)"
     )
     environment = os.environ | {"MLFLOW_TRACKING_URI": server}
     used = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)

@@ -1,0 +1,123 @@
+"""Join a Ray cluster, or start a private one for the length of a block."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
+
+PATIENCE_SECONDS = 10
+TOKEN_ADVICE = "Set RAY_AUTH_MODE=token, and put the cluster's token in RAY_AUTH_TOKEN or in ~/.ray/auth_token."
+
+_ELSEWHERE = "`run --address` works on the cluster's own nodes; from anywhere else use `vitrail submit`."
+_FORWARDED = ("AWS_", "HF_", "VITRAIL_")
+# These describe one machine, so a node's own value wins over the driver's.
+_PER_NODE = ("AWS_CONTAINER_", "AWS_WEB_IDENTITY_", "AWS_ROLE_", "HF_HOME", "HF_HUB_CACHE", "VITRAIL_CACHE")
+
+
+@contextmanager
+def connect(address: str | None, *, log_file: Path, min_cpus: int = 0) -> Iterator[None]:
+    """Be a Ray driver within the block. A process that is one already stays as it is.
+
+    `address` is `auto`, the head's `host:port`, or None for an embedded Ray that offers up to `min_cpus` logical CPUs
+    even on fewer cores. Linux ends an embedded Ray with the thread that started it, so that thread must outlive the
+    block. Workers see the driver's `sys.path` and its AWS, Hugging Face and Vitrail variables as they are on entry.
+    """
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    if address is not None:
+        _check_form(address)
+
+    from vitrail.cluster.ray import embedded, logging
+
+    with ExitStack() as stack:
+        log = stack.enter_context(logging.diverted(log_file))
+        with _signal_handlers_kept():
+            stack.enter_context(embedded.started(min_cpus, log) if address is None else _joined(address))
+        yield
+
+
+def _check_form(address: str) -> None:
+    shown = storage.redact(address)
+    if storage.is_remote(address):
+        raise UserError(
+            f"--address {shown}: `run` joins a cluster from one of its nodes, with `auto` or host:port. "
+            "From anywhere else, use `vitrail submit JOB --address http://HEAD:8265`."
+        )
+    host, _, port = address.rpartition(":")
+    if address != "auto" and not (host and port.isdigit()):
+        raise UserError(f"--address {shown}: give `auto`, or the head's host:port, such as 10.0.0.1:6379.")
+
+
+@contextmanager
+def _signal_handlers_kept() -> Iterator[None]:
+    """`ray.init` installs a SIGTERM handler that exits at once, and the caller's may have a checkpoint to save."""
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if before is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+    from ray.exceptions import AuthenticationError
+
+    from vitrail.cluster.ray import usage
+
+    head = _find_head(address)
+    try:
+        try:
+            ray.init(head, runtime_env={"worker_process_setup_hook": _worker_setup()})
+        except AuthenticationError:
+            raise UserError(f"The Ray cluster at {head} did not accept the token. {TOKEN_ADVICE}") from None
+        except ConnectionError as error:
+            reason = str(error.__cause__ or error).partition("\n")[0]
+            raise UserError(f"Cannot join the Ray cluster at {head}: {reason} {_ELSEWHERE}") from None
+        usage.latest_reports(ray.get_runtime_context().gcs_address)  # so that all nodes are in the first sample
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _find_head(address: str) -> str:
+    """The head's host:port, once it has answered. Left to itself, Ray tries a dead address for many minutes."""
+    import grpc
+    from ray._private.grpc_utils import init_grpc_channel
+    from ray._private.services import canonicalize_bootstrap_address, find_node_ids
+
+    try:
+        head = str(canonicalize_bootstrap_address(address))
+        with init_grpc_channel(head, options=[("grpc.enable_http_proxy", 0)]) as channel:
+            grpc.channel_ready_future(channel).result(PATIENCE_SECONDS)
+    except (OSError, ValueError, grpc.FutureTimeoutError):
+        raise UserError(
+            f"--address {address}: no Ray cluster answers there. Start one with `ray start --head` (its port is 6379 "
+            "by default), or leave --address out to run on this machine."
+        ) from None
+    if not find_node_ids():
+        raise UserError(f"--address {address}: no Ray node runs on this machine. {_ELSEWHERE}")
+    return head
+
+
+def _worker_setup() -> Callable[[], None]:
+    """What each worker runs first. Ray shows and logs a runtime_env's variables, so credentials travel in here."""
+    from vitrail.cluster.ray.embedded import import_path
+
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+    defaults = {name: variables.pop(name) for name in list(variables) if name.startswith(_PER_NODE)}
+    folders = import_path()
+
+    def set_up() -> None:  # nested, so that it is pickled whole and needs no import of Vitrail
+        os.environ.update(defaults | dict(os.environ) | variables)
+        sys.path.extend(folder for folder in folders if folder not in sys.path)
+
+    return set_up

@@ -1,0 +1,40 @@
+"""One worker's place in a run: the other workers, its source of batches and its reporter."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Protocol
+
+from vitrail.jobs.task import Progress, Reader, Task
+from vitrail.model.training.distributed import Distributed
+from vitrail.pipeline.loading.prefetch import Inputs, to_device
+from vitrail.pipeline.sampling.order import worker_slots
+from vitrail.pipeline.sampling.sampler import EvalSampler, TrainSampler
+from vitrail.pipeline.transforms.settings import Augmentation
+
+
+class Reporter(Protocol):
+    """To the driver. No call waits for an answer."""
+
+    def report(self, progress: Progress) -> None: ...
+
+    def say(self, level: int, message: str) -> None: ...
+
+    def pause_wanted(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    world: Distributed
+    reader: Reader
+    reporter: Reporter
+
+    def inputs(
+        self, sampler: TrainSampler | EvalSampler, steps: range, augmentation: Augmentation, classes: int
+    ) -> Generator[Inputs, None, None]:
+        """This worker's slice of each step, on its device."""
+        slots = worker_slots(sampler.batch_size, self.world.rank, self.world.size)
+        return to_device(self.reader(sampler, steps, slots), augmentation, classes, self.world.device)
+
+    def passes(self, task: Task, batch_size: int) -> int:
+        size = self.world.size
+        return task.execution.passes(max(len(worker_slots(batch_size, rank, size)) for rank in range(size)))

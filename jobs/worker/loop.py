@@ -1,0 +1,94 @@
+"""The training loop, which every worker runs. Pretraining and fine-tuning differ only in their settings."""
+
+import logging
+import time
+from contextlib import closing
+
+import torch
+from torch import Tensor
+
+from vitrail.cluster import storage
+from vitrail.jobs.output.journal import Journal
+from vitrail.jobs.task import Paused, Task, Training
+from vitrail.jobs.worker import scoring
+from vitrail.jobs.worker.bad_samples import BadSamples
+from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.meter import Meter
+from vitrail.model.training import checkpoint, checkpoint_store
+from vitrail.model.training.step import Learner
+from vitrail.pipeline import rng
+from vitrail.pipeline.loading.prefetch import Inputs
+from vitrail.pipeline.loading.transfer import send
+from vitrail.pipeline.transforms.picture import picture
+
+
+def train(task: Task, training: Training, learner: Learner, context: WorkerContext, journal: Journal) -> None:
+    world, cadence, sampler, steps = (
+        context.world,
+        training.cadence,
+        training.sampler,
+        training.optimization.steps,
+    )
+    folder = storage.join(task.folder, "checkpoints")
+    start = _resume(folder, learner, context)
+    meter = Meter(task, training, context, journal, start.step, start.counters.get("device_hours", 0))
+    bad = BadSamples(context, task.max_bad_samples, int(start.counters.get("bad_samples", 0)))
+    saver = checkpoint.Saver(folder, cadence.keep_checkpoints, world, before_commit=journal.flush)
+    passes, saved_at = context.passes(task, sampler.batch_size), time.monotonic()
+    stream = context.inputs(
+        sampler, range(start.step + 1, steps + 1), training.augmentation, task.card.architecture.classes
+    )
+
+    with closing(stream):
+        for inputs in stream:
+            step = inputs.batch.step
+            noise = _randomise(task.seed, inputs, learner, world.rank)
+            result = learner.step(step, inputs.images, inputs.targets, inputs.weights, noise, passes)
+            if step == 1 and world.is_main:
+                storage.write(storage.join(task.folder, "batch.png"), picture(inputs, training.augmentation))
+
+            # Clocks and messages differ between workers, so they vote, and all act at the same step.
+            overdue = time.monotonic() - saved_at > 60 * cadence.checkpoint_minutes
+            new_bad, pause, timed_save = world.all_reduce(
+                [bad.name(inputs.batch), context.reporter.pause_wanted(), overdue]
+            )
+            bad.add(int(new_bad), read=step * sampler.batch_size)
+            meter.record(step, result, inputs.waited, bad.count)
+
+            if step < steps and (due := scoring.due(task, step, cadence.eval_every)):
+                with meter.aside(), learner.final_weights():
+                    scoring.during_training(due, step, learner.replica, context, journal)
+
+            saver.check()
+            if pause or timed_save or step % cadence.checkpoint_every == 0:
+                meter.fetch()  # never save weights that have diverged
+                saver.save(step, learner.state(), {"bad_samples": bad.count, "device_hours": meter.device_hours})
+                saved_at = time.monotonic()
+            if pause and step < steps:
+                saver.close()
+                if world.is_main:
+                    context.reporter.say(logging.INFO, f"Saved a checkpoint at step {step}.")
+                raise Paused
+    saver.close()
+
+
+def _resume(folder: str, learner: Learner, context: WorkerContext) -> checkpoint_store.Commit:
+    """Load the newest complete checkpoint, if there is one."""
+    start = context.world.broadcast(checkpoint_store.latest(folder) if context.world.is_main else None)
+    if start is None:
+        return checkpoint_store.Commit(folder, 0, {})
+    checkpoint.load(start.location, learner.state(), context.world)
+    learner.optimizer.resume_after(start.step)
+    if context.world.is_main:
+        context.reporter.say(logging.INFO, f"Resuming after step {start.step}.")
+    return start
+
+
+def _randomise(seed: int, inputs: Inputs, learner: Learner, rank: int) -> Tensor | None:
+    """Seed dropout by step and rank, and draw stochastic depth's noise by step and slot."""
+    step, device = inputs.batch.step, inputs.images.device
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(int(rng.key(seed, "dropout", step, rank)))
+    if not (count := getattr(learner.replica.network, "noise_draws", 0)):
+        return None
+    return send(rng.uniform(seed, "depth", step, inputs.batch.slots, count).astype("float32"), device)

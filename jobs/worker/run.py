@@ -1,0 +1,42 @@
+"""One task from start to end, on each worker: place the network, train it, save it, score it."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from vitrail.cluster import storage
+from vitrail.jobs.output.journal import Journal
+from vitrail.jobs.task import Task
+from vitrail.jobs.worker import scoring
+from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.loop import train
+from vitrail.model.families.adapt import adapted_tensors
+from vitrail.model.families.init import initial_tensors
+from vitrail.model.training.parallel import place
+from vitrail.model.training.step import Learner
+from vitrail.model.weights.store import save_weights
+
+
+def run_task(task: Task, context: WorkerContext) -> None:
+    training = task.training
+    trainable = "none" if training is None else "head" if training.optimization.freeze_backbone else "all"
+    replica = place(task.card.architecture, _starting_tensors(task), task.execution, context.world, trainable)
+    with Journal(task.folder) as journal:
+        if training is None:
+            scoring.at_the_end(task, replica, context, journal)
+            return
+        learner = Learner(replica, training.optimization, task.objective, training.sampler.batch_size)
+        train(task, training, learner, context, journal)
+        with learner.final_weights():
+            tensors = replica.whole_tensors()
+            if context.world.is_main:
+                journal.flush()  # saved weights mean that training is over, so its metrics must be stored by then
+                save_weights(storage.join(task.folder, "weights"), task.card, tensors)
+            del tensors
+            scoring.at_the_end(task, replica, context, journal)
+
+
+def _starting_tensors(task: Task) -> Iterator[tuple[str, Tensor]]:
+    if task.source is None:
+        return initial_tensors(task.card.architecture, task.seed)
+    return adapted_tensors(task.source, task.card.architecture, new_head=task.training is not None)

@@ -1,0 +1,1 @@
+"""Metrics, few-shot scores and pictures of what a network has learnt."""

@@ -1,0 +1,50 @@
+"""What a ViT has learnt, as in the paper's figure 7: its positions, its patch filters and how far it looks."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vitrail.model.families.vit import VisionTransformer, sincos_positions
+
+
+@torch.no_grad()
+def position_similarity(network: VisionTransformer) -> Tensor:
+    """[row, column, row, column]: the cosine between one patch's position embedding and another's."""
+    a = network.architecture
+    positions = sincos_positions(a) if network.positions is None else network.positions[0, -(a.grid**2) :]
+    unit = functional.normalize(positions.float(), dim=1)
+    return (unit @ unit.T).reshape([a.grid] * 4)
+
+
+@torch.no_grad()
+def filter_components(network: VisionTransformer, count: int = 28) -> Tensor:
+    """[up to count, side, side, channels]: the principal components of the patch filters, the strongest first."""
+    filters = network.embedding.weight.float()
+    centred = filters.flatten(1) - filters.flatten(1).mean(0)
+    components = torch.linalg.svd(centred, full_matrices=False).Vh[: min(count, len(filters) - 1)]
+    signs = components.gather(1, components.abs().argmax(1, keepdim=True)).sign()  # the SVD leaves them to chance
+    pictures: Tensor = (components * signs).unflatten(1, filters.shape[1:])
+    return pictures.permute(0, 2, 3, 1)
+
+
+@torch.no_grad()
+def attention_distance(network: VisionTransformer, images: Tensor) -> Tensor:
+    """[depth, heads]: the distance in pixels from a patch to the patches it attends to, weighted by attention.
+
+    It is the mean over patches and over normalised images [n, 3, H, W]. The class token has no place in the image,
+    so the attention is taken among the patches alone.
+    """
+    a = network.architecture
+    line = torch.arange(a.grid, dtype=torch.float32) * a.patch_size
+    places = torch.cartesian_prod(line, line)
+    distances = (places[:, None] - places).norm(dim=2)  # [P, P]
+    total = torch.zeros(a.depth, a.heads)
+    for few in images.split(max(1, 2**24 // (a.heads * distances.numel()))):
+        z = network.embed(few)
+        for depth, block in enumerate(network.blocks):
+            qkv = block.get_submodule("attention.qkv")(block.get_submodule("norm1")(z[:, -len(places) :]))
+            q, k, _ = qkv.unflatten(2, (3, a.heads, -1)).permute(2, 0, 3, 1, 4)  # [n, h, P, d] each
+            attention = torch.softmax(q @ k.mT * q.shape[-1] ** -0.5, -1)
+            total[depth] += (attention * distances).sum(3).mean(2).sum(0)
+            z = block(z)
+    return total / len(images)

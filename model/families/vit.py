@@ -1,0 +1,141 @@
+"""The Vision Transformer, with the paper's equation numbers. n is images, T tokens, D the width."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitrail.model.families.architecture import Architecture
+from vitrail.model.families.resnet import HybridStem
+from vitrail.model.families.stochastic_depth import add_branch, branch_scales
+
+
+class VisionTransformer(nn.Module):
+    """A ViT, or a hybrid: a ViT whose patches are cut from a ResNet's feature map."""
+
+    def __init__(self, a: Architecture) -> None:
+        super().__init__()
+        self.architecture = a
+        self.noise_draws = 2 * a.depth if a.stochastic_depth else 0
+        self.class_token = nn.Parameter(torch.empty(1, 1, a.width)) if a.pool == "token" else None
+        self.positions = nn.Parameter(torch.empty(1, a.tokens, a.width)) if a.positions == "learned" else None
+        self.stem = HybridStem(a) if a.family == "hybrid" else nn.Identity()
+        self.embedding = PatchEmbedding(a.stem_channels, a.patch_size // a.stem_stride, a.width)
+        self.dropout = nn.Dropout(a.dropout)
+        self.blocks = nn.ModuleList(Block(a, a.pool == "token" and i == a.depth - 1) for i in range(a.depth))
+        self.norm = nn.LayerNorm(a.width, a.layer_norm_eps)
+        self.pre_logits = nn.Linear(a.width, a.width) if a.pre_logits else None
+        self.head = nn.Linear(a.width, a.classes)
+
+    def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Logits [n, classes] of images [n, 3, H, W]. `noise` [n, noise_draws] decides the stochastic depth."""
+        z = self.dropout(self.embed(images))
+        rate = self.architecture.stochastic_depth if self.training else 0
+        for block, scales in zip(self.blocks, branch_scales(images, noise, rate, len(self.blocks), 2), strict=True):
+            z = block(z, scales)
+        y = self.norm(z).mean(1)  # (4). With a class token, that token is all that the last block leaves.
+        if self.pre_logits is not None:
+            y = torch.tanh(self.pre_logits(y))
+        logits: Tensor = self.head(y)
+        return logits
+
+    def embed(self, images: Tensor) -> Tensor:
+        """z0 = [class; patches E] + E_pos (1), as [n, T, D]."""
+        side = self.architecture.resolution
+        if images.shape[1:] != (3, side, side):
+            raise ValueError(f"{self.architecture.name} takes images [n, 3, {side}, {side}], not {list(images.shape)}")
+        z: Tensor = self.embedding(self.stem(images))
+        if self.positions is None:
+            z = z + sincos_positions(self.architecture, z.device).to(self.embedding.bias.dtype)
+        if self.class_token is not None:
+            z = torch.cat([self.class_token.expand(z.shape[0], -1, -1), z], 1)
+        return z if self.positions is None else z + self.positions
+
+
+class PatchEmbedding(nn.Module):
+    """A convolution whose stride is its size, done as the one matrix product that it is."""
+
+    def __init__(self, channels: int, patch_size: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width, channels, patch_size, patch_size))
+        self.bias = nn.Parameter(torch.empty(width))
+
+    def forward(self, images: Tensor) -> Tensor:
+        side = self.weight.shape[-1]
+        patches = images.unflatten(3, (-1, side)).unflatten(2, (-1, side))  # [n, C, rows, side, columns, side]
+        patches = patches.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)  # [n, rows x columns, C x side x side]
+        return F.linear(patches, self.weight.flatten(1), self.bias)
+
+
+class Block(nn.Module):
+    """[n, T, D] to [n, T, D]; or to [n, 1, D] where nothing but the class token is read afterwards."""
+
+    def __init__(self, a: Architecture, class_token_only: bool) -> None:
+        super().__init__()
+        self.class_token_only = class_token_only
+        self.norm1 = nn.LayerNorm(a.width, a.layer_norm_eps)
+        self.attention = ClassAttention(a) if class_token_only else Attention(a)
+        self.norm2 = nn.LayerNorm(a.width, a.layer_norm_eps)
+        self.mlp = Mlp(a)
+        self.dropout = nn.Dropout(a.dropout)
+
+    def forward(self, z: Tensor, scales: Tensor | None = None) -> Tensor:
+        attended = self.dropout(self.attention(self.norm1(z)))
+        z = add_branch(z[:, :1] if self.class_token_only else z, attended, scales, 0)  # (2)
+        return add_branch(z, self.dropout(self.mlp(self.norm2(z))), scales, 1)  # (3)
+
+
+class Attention(nn.Module):
+    """Multi-head self-attention (5 to 8), with h heads of size d."""
+
+    def __init__(self, a: Architecture) -> None:
+        super().__init__()
+        self.heads = a.heads
+        self.qkv = nn.Linear(a.width, 3 * a.width)
+        self.out = nn.Linear(a.width, a.width)
+
+    def forward(self, z: Tensor) -> Tensor:
+        # Splitting before transposing lets the backward pass assemble the gradient of qkv in one copy.
+        q, k, v = self.qkv(z).unflatten(2, (3, self.heads, -1)).unbind(2)  # [n, T, h, d] each
+        mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        attended: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        return attended
+
+
+class ClassAttention(Attention):
+    """The class token's row of `Attention`, [n, 1, D], without making any token's key or value.
+
+    With one query, q . (K z) = (K' q) . z and sum(a V z) = V sum(a z): each projection is applied once an image, not
+    once a token. The keys' bias adds the same to every score, so the softmax cancels it.
+    """
+
+    def forward(self, z: Tensor) -> Tensor:
+        to_q, to_k, to_v = self.qkv.weight.unflatten(0, (3, self.heads, -1))  # [h, d, D] each
+        q_bias, _, v_bias = self.qkv.bias.chunk(3)
+        q = F.linear(z[:, 0], to_q.flatten(0, 1), q_bias).unflatten(1, (self.heads, -1))  # [n, h, d]
+        probes = torch.einsum("nhd,hdD->nhD", q * q.shape[-1] ** -0.5, to_k)
+        z = z.to(probes.dtype)  # autocast would otherwise make, and keep, a copy for each of its two uses
+        mixed = torch.softmax(probes @ z.mT, -1) @ z  # [n, h, T] @ [n, T, D]
+        values = torch.einsum("nhD,hdD->nhd", mixed, to_v).flatten(1) + v_bias
+        attended: Tensor = self.out(values)
+        return attended[:, None]
+
+
+class Mlp(nn.Module):
+    def __init__(self, a: Architecture) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(a.width, a.mlp)
+        self.gelu = nn.GELU("tanh" if a.gelu == "tanh" else "none")
+        self.dropout = nn.Dropout(a.dropout)
+        self.out = nn.Linear(a.mlp, a.width)
+
+    def forward(self, z: Tensor) -> Tensor:
+        result: Tensor = self.out(self.dropout(self.gelu(self.hidden(z))))
+        return result
+
+
+def sincos_positions(a: Architecture, device: torch.device | None = None) -> Tensor:
+    """Fixed 2-D positions [grid x grid, D]: sin and cos of the column, then of the row, at D / 4 frequencies."""
+    frequencies = 10_000 ** -torch.linspace(0, 1, a.width // 4, device=device)
+    angles = torch.arange(a.grid, device=device)[:, None] * frequencies
+    waves = torch.cat([angles.sin(), angles.cos()], 1)  # [grid, D / 2]
+    return torch.cat([waves.repeat(a.grid, 1), waves.repeat_interleave(a.grid, 0)], 1)

@@ -1,0 +1,1 @@
+"""The step, optimisers, parallelism and checkpoints."""

@@ -1,0 +1,59 @@
+"""The workers of one run, and the little that they tell each other outside the network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Distributed:
+    rank: int
+    size: int
+    node_size: int  # workers on each node; all of them if nodes differ
+    device: torch.device
+    host_group: dist.ProcessGroup  # gloo, so that agreeing on something never waits for the GPU
+    background_group: dist.ProcessGroup  # gloo, for the checkpoint thread alone
+
+    @classmethod
+    def join(cls, store: dist.Store, rank: int, size: int, device: torch.device, node_size: int | None = None) -> Self:
+        """Start torch's process groups. Every worker calls this once, with a store that they all reach."""
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
+        else:
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+        host, background = (cast(dist.ProcessGroup, dist.new_group(backend="gloo")) for _ in range(2))
+        sizes: list[Any] = [None] * size
+        dist.all_gather_object(sizes, node_size or size, group=host)
+        return cls(rank, size, sizes[0] if len(set(sizes)) == 1 else size, device, host, background)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def all_reduce(self, values: Sequence[float]) -> list[float]:
+        """Each value, summed over the workers."""
+        if self.size == 1:
+            return list(values)
+        summed = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(summed, group=self.host_group)
+        return summed.tolist()
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every worker."""
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self.host_group)
+        return box[0]
+
+    def gather(self, value: T) -> list[T]:
+        """On rank 0, every worker's value by rank; elsewhere, nothing."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.is_main else []
+        dist.gather_object(value, values or None, dst=0, group=self.host_group)
+        return values

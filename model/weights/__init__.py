@@ -1,0 +1,1 @@
+"""Stored weights: ours and other libraries', in and out."""

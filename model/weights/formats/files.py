@@ -1,0 +1,140 @@
+"""Safetensors and `.npz` files, on a disk or on S3. A header is read without the tensors, and nothing is unpickled."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
+from vitrail.model.families.shapes import Shapes
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+
+def read_shapes(file: str) -> Shapes:
+    """The name and shape of each tensor."""
+    try:
+        return _npz_shapes(file) if file.endswith(".npz") else _safetensors_shapes(file)
+    except (ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{file} is damaged or cut short: {error}. Fetch or save it again.") from None
+
+
+def _safetensors_shapes(file: str) -> Shapes:
+    fs, path = storage.filesystem(file)
+    size = storage.retry(file, lambda: fs.size(path))
+    if size < 8:
+        raise ValueError("it has no header")
+    (start,) = storage.read_ranges([(file, 0, 8)])
+    if start == b"version ":
+        raise UserError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    end = 8 + int.from_bytes(start, "little")
+    if end > min(size, MAX_HEADER_BYTES):
+        raise ValueError("it has no safetensors header")
+    header = json.loads(storage.read_ranges([(file, 8, end)])[0])
+    header.pop("__metadata__", None)
+    promised = end + max((entry["data_offsets"][1] for entry in header.values()), default=0)
+    if size != promised:
+        raise ValueError(f"it has {size:,} bytes, and its header promises {promised:,}")
+    return {name: tuple(entry["shape"]) for name, entry in header.items()}
+
+
+def _npz_shapes(file: str) -> Shapes:
+    shapes = {}
+    with zipfile.ZipFile(local_path(file)) as archive:
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                short = np.lib.format.read_magic(member) == (1, 0)
+                read = np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0
+                shape, _, dtype = read(member)
+            key = name.removesuffix(".npy")
+            if dtype.hasobject:
+                raise UserError(f"{file} holds {key} as a pickle, which could run code, so it is not loaded.")
+            if shape and dtype.kind != "f":
+                raise UserError(f"{file} holds {key} as {dtype}. Save the weights as float32.")
+            if shape:  # a scalar is a step count or the like
+                shapes[key] = shape
+    return shapes
+
+
+def local_path(file: str) -> Path:
+    """The file on this node, fetched if need be."""
+    if not storage.is_remote(file):
+        return Path(file)
+    fs, path = storage.filesystem(file)
+    info = storage.retry(file, lambda: fs.info(path))
+    return storage.local_copy(file, str(info.get("ETag", info)))
+
+
+def sha256(path: Path) -> str:
+    path = path.resolve()
+    if path.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", path.name):
+        return path.name  # the hub's cache names large files so
+    status = path.stat()
+    return _sha256(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=64)
+def _sha256(path: Path, *version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def tensor_reader(file: str) -> Iterator[Callable[[str], Tensor]]:
+    """A function from a tensor's stored name to the tensor."""
+    import torch
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        if file.endswith(".npz"):
+            with np.load(local_path(file), allow_pickle=False) as arrays:
+                yield lambda key: torch.from_numpy(arrays[key].astype(np.float32, copy=False))
+        else:
+            with safe_open(local_path(file), "pt") as tensors:
+                yield tensors.get_tensor
+    except (SafetensorError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{file} is damaged: {error}. Fetch or save it again.") from None
+
+
+def write_tensors(file: str, tensors: Mapping[str, Tensor]) -> str:
+    """Write a safetensors file, and return its SHA-256."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    separate, seen = {}, set()
+    for name, tensor in tensors.items():  # safetensors refuses tensors that share memory, as tied weights do
+        tensor = tensor.detach().cpu().contiguous()
+        address = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.clone() if address in seen else tensor
+        seen.add(address)
+    with storage.staged(file) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # what the umask allows; safetensors makes files that only their owner can read
+        try:
+            save_file(separate, draft, {"format": "pt"})
+        except SafetensorError as error:
+            code = re.search(r"os error (\d+)", str(error))
+            raise OSError(int(code[1]), str(error), file) if code else error from None
+        draft.chmod(mode)
+        return sha256(draft)
+
+
+def read_config(file: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(storage.read(file)))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{file} is not a JSON object: {error}.") from None

@@ -1,0 +1,124 @@
+"""Where each of our tensors lies in someone else's file. One table serves for reading, checking and writing."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from vitrail.cluster.errors import UserError
+from vitrail.model.families.architecture import RESNET_STAGES, VIT_SIZES, Architecture, checked
+from vitrail.model.families.shapes import Shapes, tensor_shapes
+from vitrail.model.weights.card import Card
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# A pattern for the start of our name, and what replaces it. Several replacements are stacked parts, as q, k and v are.
+Rules = Sequence[tuple[str, str | tuple[str, ...]]]
+Layout = dict[str, tuple[str, ...]]  # our name: its parts' stored names
+
+NUMERICS = ("layer_norm_eps", "group_norm_eps", "variance_eps", "deviation_eps")
+_KEPT = ("name", "position_resize", *NUMERICS)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a file of weights holds, going by its header and configuration."""
+
+    card: Card
+    has_head: bool
+    layout: Layout
+    inputs_first: bool = False  # kernels lie as JAX and TensorFlow have them: (in, out) and (height, width, in, out)
+
+    def check(self, file: str, stored: Shapes) -> None:
+        """Every tensor must be there, with its shape, and no other."""
+        a = self.card.architecture
+        wanted = {key for keys in self.layout.values() for key in keys}
+        differences = (("lacks", wanted - stored.keys()), ("has the unexpected", stored.keys() - wanted))
+        if problems := [f"{verb} {_some(keys)}" for verb, keys in differences if keys]:
+            raise UserError(f"{file} is not a whole, plain {a.name}: it {', and '.join(problems)}.")
+        shapes = tensor_shapes(a)
+        for name, keys in self.layout.items():
+            part = (shapes[name][0] // len(keys), *shapes[name][1:])
+            for key in keys:
+                if not self._fits(name, part, stored[key]):
+                    needed = self._stored_order(name, part)
+                    raise UserError(f"{file} holds {key} as {list(stored[key])}, but {a.name} needs {list(needed)}.")
+
+    def _stored_order(self, name: str, part: tuple[int, ...]) -> tuple[int, ...]:
+        is_kernel = self.inputs_first and name.endswith(".weight") and len(part) > 1
+        return (*part[2:], part[1], part[0]) if is_kernel else part
+
+    def _fits(self, name: str, part: tuple[int, ...], stored: tuple[int, ...]) -> bool:
+        if self.inputs_first and ".attention." in name:  # the heads have an axis of their own
+            return math.prod(stored) == math.prod(part)
+        return [n for n in stored if n != 1] == [n for n in self._stored_order(name, part) if n != 1]
+
+    def tensors(self, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        import torch
+
+        shapes = tensor_shapes(self.card.architecture)
+        for name, keys in self.layout.items():
+            shape = (shapes[name][0] // len(keys), *shapes[name][1:])
+            parts = [read(key).float().reshape(self._stored_order(name, shape)) for key in keys]
+            if self.inputs_first and name.endswith(".weight") and len(shape) > 1:
+                parts = [part.movedim((-1, -2), (0, 1)) for part in parts]
+            # A copy, in standard strides: FSDP takes a permuted kernel for a channels-last one, and refuses it.
+            yield name, torch.cat([part.flatten() for part in parts]).view(shapes[name])
+
+
+def _some(keys: Iterable[str]) -> str:
+    first, *rest = sorted(keys)
+    if not rest:
+        return f"tensor {first}"
+    return f"tensors {', '.join([first, *rest[:3]])}" + f" and {len(rest) - 3} more" * (len(rest) > 3)
+
+
+def lay_out(a: Architecture, has_head: bool, rules: Rules) -> Layout:
+    """Each name rewritten by the first rule that matches it."""
+    layout: Layout = {}
+    for name in tensor_shapes(a):
+        if has_head or not name.startswith("head."):
+            pattern, new = next((rule for rule in rules if re.match(rule[0], name)), ("", ""))
+            layout[name] = tuple(
+                re.sub(pattern, part, name, count=1) for part in ([new] if isinstance(new, str) else new)
+            )
+    return layout
+
+
+def unit_places(a: Architecture) -> Iterator[tuple[int, int, int]]:
+    """Each residual unit's number with us, and its stage and place in that stage, by which all others name it."""
+    places = ((stage, unit) for stage, count in enumerate(a.stages) for unit in range(count))
+    return ((number, *place) for number, place in enumerate(places))
+
+
+def count_numbered(stored: Shapes, pattern: str, first: int = 0) -> int:
+    """How many layers there are, going by the highest number that `pattern` captures."""
+    return max((int(match[1]) + 1 - first for key in stored if (match := re.match(pattern, key))), default=0)
+
+
+def shape_of(file: str, stored: Shapes, key: str) -> tuple[int, ...]:
+    if key not in stored:
+        raise UserError(f"{file} lacks tensor {key}.")
+    return stored[key]
+
+
+def extras(a: Architecture) -> dict[str, Any]:
+    """What an export keeps under a key of our own, since the format has no place for it."""
+    return {key: getattr(a, key) for key in _KEPT}
+
+
+def named(a: Architecture, kept: Mapping[str, Any]) -> Architecture:
+    """`a` under the paper's name for it, or the nearest thing, and with what an export of ours kept."""
+    depth = next(
+        (depth for depth, stages in RESNET_STAGES.items() if sum(stages) == sum(a.stages)), 3 * sum(a.stages) + 2
+    )
+    sizes = {settings: size for size, settings in VIT_SIZES.items()}
+    vit = f"ViT-{sizes.get((a.depth, a.width, a.mlp, a.heads), f'{a.depth}x{a.width}')}/{a.patch_size}"
+    names = {"vit": vit, "hybrid": f"R{depth if a.stages else ''}+{vit}", "resnet": f"R{depth}x{a.stem_width / 64:g}"}
+    a = dataclasses.replace(a, name=names[a.family])
+    return checked(dataclasses.replace(a, **{key: kept[key] for key in _KEPT if key in kept}))

@@ -1,0 +1,208 @@
+"""Folders in timm's format: its plain ViTs and DeiTs, the authors' hybrids and BiT."""
+
+import dataclasses
+import logging
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from vitrail.cluster.errors import UserError
+from vitrail.model.families.architecture import RESNET_STAGES, Architecture
+from vitrail.model.families.shapes import Shapes
+from vitrail.model.weights.card import CENTER_FRACTION, Card, channels
+from vitrail.model.weights.formats.layout import (
+    Contents,
+    Layout,
+    count_numbered,
+    extras,
+    lay_out,
+    named,
+    shape_of,
+    unit_places,
+)
+
+log = logging.getLogger(__name__)
+
+_HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16, "giant": 16, "gigantic": 16}
+_VIT = re.compile(rf"(?:vit|deit)_({'|'.join(_HEADS)})_(?:patch\d+|r\d*_s\d+(?:_p8)?)_\d+")
+_BIT = re.compile(r"resnetv2_\d+x\d_bit")
+# timm fixes a ResNet's depth by the model's name. The rest can be set.
+_HYBRIDS = {
+    (): "vit_tiny_r_s16_p8_224",
+    (2, 2, 2, 2): "vit_small_r26_s32_224",
+    (3, 4, 9): "vit_base_r50_s16_224",
+    (3, 4, 6, 3): "vit_large_r50_s32_224",
+}
+_BITS = {RESNET_STAGES[depth]: (depth, factor) for depth, factor in ((50, 1), (101, 1), (152, 2))}
+_FIRST_KERNELS = {"vit": "embedding.weight", "hybrid": "stem.root.weight", "resnet": "root.weight"}
+# Arguments that show in the tensors' names and shapes, that matter only in training, or that are read below.
+_KNOWN_ARGUMENTS = re.compile(
+    r"num_classes|in_chans|img_size|patch_size|embed_dim|depth|mlp_ratio|class_token|fc_norm|channels|stem_chs"
+    r"|.*drop.*rate|weight_init|dynamic_img_size|num_heads|global_pool|act_layer"
+)
+
+
+def read(file: str, stored: Shapes, config: Mapping[str, Any]) -> Contents:
+    name, arguments = config["architecture"], config.get("model_args") or {}
+    settings = config.get("pretrained_cfg", config)
+    for key in arguments:
+        if not _KNOWN_ARGUMENTS.fullmatch(key):
+            raise UserError(f"{file} was made with timm's {key} = {arguments[key]!r}, which Vitrail's networks lack.")
+    has_head = bool(config.get("num_classes")) or any(key.startswith("head.") for key in stored)
+
+    if match := _VIT.fullmatch(name):
+        a = _vit(file, stored, arguments, _HEADS[match[1]])
+    elif _BIT.fullmatch(name) and arguments.get("global_pool", "avg") == "avg" and "act_layer" not in arguments:
+        stem_width, resolution = shape_of(file, stored, "stem.conv.weight")[0], settings.get("input_size", [224])[-1]
+        a = Architecture("", "resnet", resolution=resolution, stages=_stages(stored, ""), stem_width=stem_width)
+    else:
+        raise UserError(
+            f"{file} is timm's {name}, which is not one of Vitrail's networks. It reads plain ViTs "
+            "(vit_base_patch16_224, deit_*), the authors' hybrids (vit_base_r50_s16_224) and BiT (resnetv2_50x1_bit)."
+        )
+    head = "head.fc.weight" if a.family == "resnet" else "head.weight"
+    classes = shape_of(file, stored, head)[0] if has_head else 1
+    a = named(dataclasses.replace(a, classes=classes), config.get("vitrail", {}))
+
+    labels, descriptions = config.get("label_names") or (), config.get("label_descriptions") or {}
+    if isinstance(labels, dict):
+        labels = [labels.get(str(i), str(i)) for i in range(classes)]
+    card = Card(
+        a,
+        channels(settings.get("mean", (0.485, 0.456, 0.406))),
+        channels(settings.get("std", (0.229, 0.224, 0.225))),
+        "squash" if settings.get("crop_mode") == "squash" else "center",
+        tuple(str(descriptions.get(label, label)) for label in labels) if has_head and len(labels) == classes else None,
+        config.get("vitrail", {}).get("loss", "softmax"),
+    )
+    contents = Contents(card, has_head, _layout(a, has_head))
+    contents.check(file, stored)
+    return contents
+
+
+def _stages(stored: Shapes, prefix: str) -> tuple[int, ...]:
+    stages = range(count_numbered(stored, rf"{prefix}stages\.(\d)\."))
+    return tuple(count_numbered(stored, rf"{prefix}stages\.{stage}\.blocks\.(\d{{1,3}})\.") for stage in stages)
+
+
+def _vit(file: str, stored: Shapes, arguments: Mapping[str, Any], heads: int) -> Architecture:
+    def choice(key: str, ours: dict[str, str]) -> str:
+        value = arguments.get(key, next(iter(ours)))
+        if value not in ours:
+            raise UserError(f"{file} was made with timm's {key} = {value!r}, and Vitrail reads {' or '.join(ours)}.")
+        return ours[value]
+
+    width, _, side, _ = shape_of(file, stored, "patch_embed.proj.weight")
+    a = Architecture(
+        "",
+        "vit",
+        width=width,
+        depth=count_numbered(stored, r"blocks\.(\d{1,3})\."),
+        heads=arguments.get("num_heads", heads),
+        mlp=shape_of(file, stored, "blocks.0.mlp.fc1.weight")[0],
+        pool=choice("global_pool", {"token": "token", "avg": "mean"}),
+        gelu=choice("act_layer", {"gelu": "exact", "gelu_tanh": "tanh"}),
+        position_resize="antialiased",
+    )
+    if any(key.startswith("patch_embed.backbone.") for key in stored):
+        stages = _stages(stored, r"patch_embed\.backbone\.")
+        stem_width = shape_of(file, stored, f"patch_embed.backbone.{'stem.' * bool(stages)}conv.weight")[0]
+        a = dataclasses.replace(a, family="hybrid", stages=stages, stem_width=stem_width)
+    patch_size, grid = side * a.stem_stride, math.isqrt(shape_of(file, stored, "pos_embed")[1] - (a.pool == "token"))
+    size = arguments.get("img_size", 0)
+    if not isinstance(size, int) and size[0] != size[1]:
+        raise UserError(f"{file} was made with timm's img_size = {size}, and Vitrail reads only squares.")
+    return dataclasses.replace(a, patch_size=patch_size, resolution=grid * patch_size)
+
+
+def _layout(a: Architecture, has_head: bool) -> Layout:
+    if a.family == "resnet":
+        rules, units, backbone = [("root", "stem.conv"), ("head", "head.fc")], r"blocks\.", ""
+    else:
+        units, backbone = r"stem\.units\.", "patch_embed.backbone."
+        root = backbone + "stem." * bool(a.stages)
+        rules = [
+            ("class_token", "cls_token"),
+            ("positions", "pos_embed"),
+            ("embedding", "patch_embed.proj"),
+            (r"(blocks\.\d+)\.attention\.qkv", r"\1.attn.qkv"),
+            (r"(blocks\.\d+)\.attention\.out", r"\1.attn.proj"),
+            (r"(blocks\.\d+)\.mlp\.hidden", r"\1.mlp.fc1"),
+            (r"(blocks\.\d+)\.mlp\.out", r"\1.mlp.fc2"),
+            (r"stem\.root", f"{root}conv"),
+            (r"stem\.norm", f"{root}norm"),
+        ]
+    layers = {"shortcut_norm": "downsample.norm", "shortcut": "downsample.conv", "": ""}
+    for number, stage, unit in unit_places(a):
+        ours, theirs = rf"{units}{number}\.", f"{backbone}stages.{stage}.blocks.{unit}."
+        rules += [(ours + old, theirs + new) for old, new in layers.items()]
+    return lay_out(a, has_head, rules)
+
+
+def write(card: Card, has_head: bool) -> tuple[Layout, dict[str, dict[str, Any]]]:
+    """Where each tensor goes, and the JSON file to put beside them."""
+    a = card.architecture
+    name, arguments = _bit_arguments(a) if a.family == "resnet" else _vit_arguments(a)
+    if a.pre_logits:
+        log.warning(
+            "timm's models have no pre-logits layer, so this is the backbone, without that layer or a head. "
+            "To export a classifier, fine-tune first, or pretrain with `pre_logits: false`."
+        )
+        a, has_head = dataclasses.replace(a, pre_logits=False), False
+    classes = a.classes if has_head else 0
+    config = {
+        "architecture": name,
+        "num_classes": classes,
+        "num_features": a.features,
+        "model_args": {"num_classes": classes, **arguments},
+        "pretrained_cfg": {
+            "num_classes": classes,
+            "input_size": [3, a.resolution, a.resolution],
+            "fixed_input_size": a.family != "resnet",
+            "interpolation": "bilinear",
+            "crop_mode": card.resize,
+            "crop_pct": CENTER_FRACTION if card.resize == "center" else 1.0,
+            "mean": card.mean,
+            "std": card.std,
+            "first_conv": _layout(a, False)[_FIRST_KERNELS[a.family]][0].removesuffix(".weight"),
+            "classifier": "head.fc" if a.family == "resnet" else "head",
+        },
+        "vitrail": {**extras(a), "loss": card.loss},
+    }
+    if has_head and card.class_names:
+        config["label_names"] = card.class_names
+    return _layout(a, has_head), {"config.json": config}
+
+
+def _bit_arguments(a: Architecture) -> tuple[str, dict[str, Any]]:
+    if a.stages not in _BITS or a.stem_width % 32:
+        raise UserError(
+            f"The timm format cannot hold this {a.name}: timm's BiTs have the depths 50, 101 and 152, and a "
+            "`stem_width` that is a multiple of 32. Use --format transformers."
+        )
+    depth, factor = _BITS[a.stages]
+    base = a.stem_width // factor
+    return f"resnetv2_{depth}x{factor}_bit", {"stem_chs": base, "channels": [4 * base << stage for stage in range(4)]}
+
+
+def _vit_arguments(a: Architecture) -> tuple[str, dict[str, Any]]:
+    if a.family == "hybrid" and (a.stages not in _HYBRIDS or a.stem_width != 64):
+        stages = ", ".join(str(list(stages)) for stages in _HYBRIDS)
+        raise UserError(
+            f"The timm format cannot hold this {a.name}: timm's hybrids have `stem_width` 64 and the `stages` "
+            f"{stages}. transformers has no hybrids. Load it with vitrail.model.load."
+        )
+    arguments: dict[str, Any] = {
+        "img_size": a.resolution,
+        "patch_size": a.patch_size // a.stem_stride,
+        "embed_dim": a.width,
+        "depth": a.depth,
+        "num_heads": a.heads,
+        "mlp_ratio": (a.mlp + 0.5 * bool(a.mlp % a.width)) / a.width,  # timm rounds width x ratio down
+    }
+    if a.pool == "mean":
+        arguments |= {"global_pool": "avg", "class_token": False, "fc_norm": False}
+    if a.gelu == "tanh":
+        arguments["act_layer"] = "gelu_tanh"
+    return _HYBRIDS[a.stages] if a.family == "hybrid" else "vit_base_patch16_224", arguments

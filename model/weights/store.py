@@ -1,0 +1,151 @@
+"""Stored weights, ours or someone else's. Opening them checks every name and shape, and needs no torch.
+
+Ours are `model.safetensors`, and a `model.json` that holds the card and the tensors' SHA-256.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
+from vitrail.model.families.architecture import Architecture
+from vitrail.model.weights.card import Card
+from vitrail.model.weights.formats import files, hub, npz, timm, transformers
+from vitrail.model.weights.formats.layout import Contents, lay_out
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+CARD_FILE = "model.json"
+TENSOR_FILE = "model.safetensors"
+CONFIG_FILE = "config.json"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".pth.tar")
+_NO_PICKLES = "Pickles could run code, so they are never loaded: save the model as safetensors."
+
+
+@dataclass(frozen=True)
+class Weights:
+    location: str
+    revision: str | None  # the commit, for hf://
+    card: Card
+    has_head: bool  # if not, the card's class count means nothing
+    digest: str  # SHA-256 of the file of tensors
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor, under our name and in our shape, one at a time."""
+        file, _ = _find(self.location, self.revision)
+        contents, _ = _inspect(file)
+        if files.sha256(files.local_path(file)) != self.digest:
+            raise UserError(f"{file} is damaged or was changed: its SHA-256 is no longer {self.digest}.")
+        with files.tensor_reader(file) as read:
+            if self.card.architecture.family == "custom":
+                yield from ((name, read(name)) for name in contents.layout)
+            else:
+                yield from contents.tensors(read)
+
+
+def open_weights(location: str, revision: str | None = None) -> Weights:
+    """A folder of ours, of transformers' or of timm's; one of the authors' `.npz` files; or hf://org/name."""
+    location = storage.resolve(location)
+    try:
+        file, revision = _find(location, revision)
+        contents, digest = _inspect(file, warn=True)
+    except PermissionError as error:
+        raise UserError(f"{storage.redact(location)} cannot be read: {error}") from None
+    if revision and contents.card.architecture.factory:
+        raise UserError(
+            f"{location} asks to run the function {contents.card.architecture.factory}. "
+            "If you trust it, download the repository and give its folder."
+        )
+    return Weights(location, revision, contents.card, contents.has_head, digest or files.sha256(files.local_path(file)))
+
+
+def _find(location: str, revision: str | None) -> tuple[str, str | None]:
+    """The file of tensors, and the hub's commit."""
+    if location.startswith("hf://"):
+        folder = hub.snapshot(location, revision, (TENSOR_FILE, CARD_FILE, CONFIG_FILE, transformers.PREPROCESSOR_FILE))
+        if not (folder / TENSOR_FILE).exists():
+            raise UserError(f"{location} has no {TENSOR_FILE}. {_NO_PICKLES}")
+        return str(folder / TENSOR_FILE), folder.name
+
+    shown, names = storage.redact(location), storage.names(location)
+    if TENSOR_FILE in names:
+        return storage.join(location, TENSOR_FILE), None
+    if not storage.exists(location):
+        hint = "" if storage.is_remote(location) else " A model on the hub is hf://org/name."
+        raise UserError(f"{shown}: no such weights.{hint}")
+    if not names and location.endswith((".safetensors", ".npz")):
+        return location, None
+    if location.endswith(_PICKLES) or any(name.endswith(_PICKLES) for name in names):
+        raise UserError(f"{shown}: only safetensors and .npz weights are read. {_NO_PICKLES}")
+    if f"{TENSOR_FILE}.index.json" in names:
+        raise UserError(f"{shown} is split over several files. Save it again with a larger max_shard_size.")
+    if "summary.json" in names:
+        raise UserError(f"{shown} is a job's output. Its summary.json gives each stage's `weights` folder.")
+    if inner := [name for name in names if name == "weights" or name.endswith((".safetensors", ".npz"))]:
+        raise UserError(f"{shown} has no {TENSOR_FILE}. Did you mean {storage.join(shown, inner[0])}?")
+    raise UserError(f"{shown} is not weights: give a folder with {TENSOR_FILE}, an .npz file or hf://org/name.")
+
+
+def _inspect(file: str, warn: bool = False) -> tuple[Contents, str | None]:
+    """What the file holds, and its digest if that is on record."""
+    stored = files.read_shapes(file)
+    folder = file.rpartition("/")[0]
+    card, config, preprocessor = (
+        storage.join(folder, name) for name in (CARD_FILE, CONFIG_FILE, transformers.PREPROCESSOR_FILE)
+    )
+    try:
+        if file.endswith(".npz"):
+            return npz.read(file, stored), None
+        if storage.exists(card):
+            record = storage.read_json(card, FORMAT)
+            a = (ours := Card.from_dict(record)).architecture
+            if a.family == "custom":  # its tensors are checked against the network, once that is built
+                return Contents(ours, True, {name: (name,) for name in stored}), record["sha256"]
+            contents = Contents(ours, True, lay_out(a, True, ()))
+            contents.check(file, stored)
+            return contents, record["sha256"]
+        if not storage.exists(config):
+            raise UserError(f"{file} has no {CARD_FILE} or {CONFIG_FILE} beside it to say what network it is.")
+        settings = files.read_config(config)
+        if "architecture" in settings:
+            return timm.read(file, stored, settings), None
+        if storage.exists(preprocessor):
+            return transformers.read(file, stored, settings, files.read_config(preprocessor)), None
+        contents = transformers.read(file, stored, settings, {})
+        if warn:
+            log.warning(f"{folder} has no {transformers.PREPROCESSOR_FILE}, so pixels are taken to be in [-1, 1].")
+        return contents, None
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{file}: its settings or shapes describe no network that Vitrail knows: {error!r}") from None
+
+
+def save_weights(folder: str, card: Card, tensors: Mapping[str, Tensor]) -> None:
+    """The card is written last, so a folder that has one is whole."""
+    digest = files.write_tensors(storage.join(folder, TENSOR_FILE), tensors)
+    storage.write_json(storage.join(folder, CARD_FILE), FORMAT, {"sha256": digest, **card.to_dict()})
+
+
+def adaptation_notes(weights: Weights, target: Architecture, new_head: bool) -> list[tuple[int, str]]:
+    """What `adapted_tensors` resizes or resets, each with a logging level."""
+    source, notes = weights.card.architecture, []
+    if source.patch_size and source.grid != target.grid:
+        how = f"resized ({source.position_resize})" if source.positions == "learned" else "recomputed"
+        change = f"Position grid {how} from {source.grid}x{source.grid} to {target.grid}x{target.grid}"
+        if 2 * target.grid <= source.grid:
+            advice = f"So sharp a shrink costs accuracy: these weights were trained at {source.resolution} px."
+            notes.append((logging.WARNING, f"{change} for {target.resolution} px. {advice}"))
+        else:
+            notes.append((logging.INFO, f"{change} for {target.resolution} px."))
+    if source.pre_logits and not target.pre_logits:
+        notes.append((logging.INFO, "Pre-logits layer dropped."))
+    if new_head:
+        notes.append((logging.INFO, f"Head reset to zero, for {target.classes:,} classes."))
+    return notes

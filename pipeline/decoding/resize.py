@@ -1,0 +1,55 @@
+"""Antialiased bilinear resizing: Pillow's filter, in SIMD where `cykooz.resizer` has a wheel."""
+
+import importlib.util
+import threading
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from vitrail.pipeline.decoding.crop import Box
+
+_SIMD = importlib.util.find_spec("cykooz_resizer") is not None
+if _SIMD:
+    # The layer under its Python classes, which would add half again to the time for a 32 px image.
+    from cykooz_resizer import Algorithm, FilterType, PixelType, rust_lib
+
+    _RGB = PixelType.U8x3.value
+
+
+class _Resizer(threading.local):
+    """One for each thread, since it keeps its buffers from image to image."""
+
+    def __init__(self) -> None:
+        self.rust = rust_lib.RustResizer()
+        self.options = rust_lib.RustResizeOptions().set_resize_alg(
+            Algorithm.convolution.value, FilterType.bilinear.value, 2
+        )
+        self.target = rust_lib.Image(1, 1, _RGB, None)
+
+    def __call__(self, pixels: bytes, width: int, height: int, box: Box, side: int) -> bytes:
+        left, top, right, bottom = box
+        source, target, options = rust_lib.Image(width, height, _RGB, pixels), self.target, self.options
+        if target.width() != side:
+            target = self.target = rust_lib.Image(side, side, _RGB, None)
+        if height + 16 < side:  # the pass along the rows is the slow one, so do it while they are few
+            rows = rust_lib.Image(side, height, _RGB, None)
+            self.rust.resize(source, rows, options.set_crop_box(left, 0, right - left, height))
+            source, left, right = rows, 0, side
+        self.rust.resize(source, target, options.set_crop_box(left, top, right - left, bottom - top))
+        resized: bytes = target.buffer()
+        return resized
+
+
+_RESIZER = _Resizer() if _SIMD else None
+
+
+def resize(pixels: bytes, width: int, height: int, box: Box, out: NDArray[np.uint8]) -> None:
+    """Fill `out`, which is [side, side, 3] and contiguous, with that box of an RGB image."""
+    side = len(out)
+    if _RESIZER is None:
+        image = Image.frombytes("RGB", (width, height), pixels)
+        resized = image.resize((side, side), Image.Resampling.BILINEAR, box).tobytes()
+    else:
+        resized = _RESIZER(pixels, width, height, box, side)
+    out.data.cast("B")[:] = resized

@@ -1,0 +1,101 @@
+"""Chunks as Ray Data read tasks: what runs in a decoding process, and the blocks that it sends back."""
+
+import functools
+import pickle
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+from ray.data import Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from vitrail.cluster.errors import RunError, UserError
+from vitrail.pipeline.loading.chunks import Chunk
+from vitrail.pipeline.loading.local import Decoded, read_chunk
+from vitrail.pipeline.sampling.sampler import Sampler
+
+WARM_SECONDS = 600
+
+_ARRAYS = {"images": np.uint8, "labels": np.int32, "weights": np.float32, "ids": np.int64}
+
+
+class ChunkSource(Datasource):
+    """One read task and one block for each chunk. Reads are deterministic, so Ray may run them again."""
+
+    def __init__(self, sampler: Sampler, chunks: list[Chunk]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._sampler, self._chunks = ray.put(pickle.dumps(sampler)), chunks
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ReadTask]:
+        metadata = BlockMetadata(num_rows=1, size_bytes=None, input_files=None, exec_stats=None)
+        return [ReadTask(functools.partial(_read_block, self._sampler, chunk), metadata) for chunk in self._chunks]
+
+
+def _read_block(sampler: "ray.ObjectRef[bytes]", chunk: Chunk) -> Iterator[pa.Table]:
+    """A table of one row, whose cells are the bytes of the chunk's arrays."""
+    _stay_warm()
+    try:
+        part = read_chunk(_open_sampler(ray.get(sampler)), chunk)
+    except (UserError, RunError) as error:  # as data, so that it comes in its turn and Ray does not wrap it
+        yield pa.table({"error": [str(error)], "users": [isinstance(error, UserError)]})
+        return
+    columns = {name: _cell(getattr(part, name)) for name in _ARRAYS}
+    bad = {"bad_steps": [[step for step, _ in part.bad]], "bad": [[message for _, message in part.bad]]}
+    yield pa.table(columns | bad)
+
+
+def _cell(array: Any) -> pa.Array:
+    ends = np.array([0, array.nbytes], dtype=np.int64)
+    return pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(ends), pa.py_buffer(array.reshape(-1))])
+
+
+def _view(column: pa.ChunkedArray, kind: type) -> Any:
+    """The inverse of `_cell`. Taking the cell as a scalar would copy it."""
+    _, ends, data = column.chunk(0).buffers()
+    start, end = np.frombuffer(ends, np.int64, 2)
+    return np.frombuffer(data.slice(start, end - start), kind)
+
+
+def from_block(block: pa.Table, chunk: Chunk, resolution: int) -> Decoded:
+    """The arrays are read-only views of the object store."""
+    if "error" in block.column_names:
+        raise (UserError if block["users"][0].as_py() else RunError)(block["error"][0].as_py())
+    shape = len(chunk.steps), len(chunk.slots)
+    images, labels, weights, ids = (_view(block[name], kind) for name, kind in _ARRAYS.items())
+    return Decoded(
+        chunk,
+        images.reshape(*shape, resolution, resolution, 3),
+        labels.reshape(*shape, -1),
+        weights.reshape(shape),
+        ids.reshape(shape),
+        list(zip(block["bad_steps"][0].as_py(), block["bad"][0].as_py(), strict=True)),
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _open_sampler(pickled: bytes) -> Sampler:
+    """A decoding process serves a sampler many times, and opens its indexes once."""
+    sampler: Sampler = pickle.loads(pickled)
+    return sampler
+
+
+_timers: list[threading.Timer] = []
+
+
+def _stay_warm() -> None:
+    """Ray ends an idle process after a second when no CPU is free, and a new one takes seconds to import Ray Data.
+
+    It spares a process that owns an object. So own one, through a timer that lets it go when no task has come for long.
+    """
+    while _timers:
+        _timers.pop().cancel()
+    timer = threading.Timer(WARM_SECONDS, lambda _: _timers.clear(), [ray.put(None)])
+    timer.daemon = True
+    timer.start()
+    _timers.append(timer)

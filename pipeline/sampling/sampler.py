@@ -1,0 +1,139 @@
+"""What a stage is fed: everything that decides a step's batch, and nothing about who reads it."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vitrail.cluster.errors import UserError
+from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.sampling import order
+
+
+@dataclass(frozen=True)
+class StreamOptions:
+    """How a worker's stream runs. None of this changes a batch."""
+
+    buffer_mb: int = 512  # decoded images waiting for one worker
+    readers: int = 2  # decoding tasks in flight
+    decode_nodes: Mapping[str, str] | None = None  # a Ray label selector; None is the worker's own node
+    in_process_seconds: float = 5  # a stream with less decoding than this is not worth starting Ray Data for
+
+
+@dataclass(frozen=True)
+class TrainSampler:
+    """Shuffled epochs without end, of one dataset or of a mix in which `weights` are the shares of the samples."""
+
+    datasets: tuple[Dataset, ...]
+    weights: tuple[float, ...]
+    batch_size: int
+    seed: int
+    resolution: int
+    crop: str  # inception | none
+
+    def __post_init__(self) -> None:
+        for dataset, weight in zip(self.datasets, self.weights, strict=True):
+            if not 0 < weight < math.inf:
+                raise UserError(f"The weight of {dataset.name} in the mix is {weight}: it must be above 0.")
+
+    @property
+    def mode(self) -> str:
+        return self.crop
+
+    @property
+    def samples(self) -> int:
+        """One epoch. For a mix, as many samples as its datasets hold together."""
+        return sum(dataset.samples for dataset in self.datasets)
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        return tuple(weight / sum(self.weights) for weight in self.weights)
+
+    @functools.cached_property
+    def read_runs(self) -> tuple[int, ...]:
+        runs = tuple(
+            each.read_run
+            or order.default_read_run(each.samples, each.index.mean_bytes, self.batch_size, each.index.class_sorted)
+            for each in self.datasets
+        )
+        # In a mix each run must divide the longest, so they are rounded down to powers of two.
+        return runs if len(runs) == 1 else tuple(1 << (run.bit_length() - 1) for run in runs)
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "datasets": [dataset.identity() for dataset in self.datasets],
+            "weights": [round(share, 12) for share in self.shares],
+            "read_run": list(self.read_runs),
+            "order": order.VERSION,
+        }
+
+    def picks(self, steps: range, slots: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """[steps, slots] twice: which of `datasets` fills each slot, and with which id."""
+        sizes, runs = [dataset.samples for dataset in self.datasets], self.read_runs
+        if len(sizes) == 1:
+            found = order.positions(
+                steps, slots, batch_size=self.batch_size, samples=sizes[0], run=runs[0], seed=self.seed
+            )
+            return np.zeros_like(found), self.datasets[0].ids(found)
+        weights = self.identity()["weights"]  # so that 1:3 and 0.25:0.75 are one mix
+        owners, found = order.mixed_positions(
+            steps, slots, batch_size=self.batch_size, samples=sizes, runs=runs, weights=weights, seed=self.seed
+        )
+        for number, dataset in enumerate(self.datasets):
+            found[owners == number] = dataset.ids(found[owners == number])
+        return owners, found
+
+    def describe(self, step: int) -> list[tuple[str, str, list[int]]]:
+        """The shard, key and labels of each slot of a step."""
+        (owners,), (ids,) = self.picks(range(step, step + 1), range(self.batch_size))
+        lines = {}
+        for number in np.unique(owners):
+            dataset, slots = self.datasets[number], np.flatnonzero(owners == number)
+            index, own = dataset.index, ids[slots]
+            for slot, shard, name, labels in zip(
+                slots, index.locate(own).shard, index.keys(own), dataset.labels(own), strict=True
+            ):
+                lines[slot] = index.shard_url(int(shard)), name, labels[labels >= 0].tolist()
+        return [lines[slot] for slot in sorted(lines)]
+
+
+@dataclass(frozen=True)
+class EvalSampler:
+    """Each sample once, in stored order; or those of `ids`, in that order. The last step is padded."""
+
+    dataset: Dataset
+    batch_size: int
+    resolution: int
+    resize: str  # squash | center
+    ids: NDArray[np.int64] | None = None
+
+    @property
+    def datasets(self) -> tuple[Dataset, ...]:
+        return (self.dataset,)
+
+    @property
+    def mode(self) -> str:
+        return self.resize
+
+    @property
+    def samples(self) -> int:
+        return self.dataset.samples if self.ids is None else len(self.ids)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.samples // self.batch_size)
+
+    def picks(self, steps: range, slots: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """As `TrainSampler.picks`, with -1 for padding in both."""
+        positions = (np.asarray(steps, np.int64)[:, None] - 1) * self.batch_size + np.asarray(slots, np.int64)
+        real = positions < self.samples
+        ids = np.full_like(positions, -1)
+        ids[real] = self.dataset.ids(positions[real]) if self.ids is None else self.ids[positions[real]]
+        return np.where(ids >= 0, 0, -1), ids
+
+
+Sampler = TrainSampler | EvalSampler
