@@ -16,6 +16,7 @@ from benchmarks.compare import Row, alternate, publish
 from tests.conftest import REAL_DATA
 from tests.pipeline.pictures import image_files
 from vitrail.pipeline.batch import Batch
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import decode
 from vitrail.pipeline.loading.transfer import send
 from vitrail.pipeline.transforms.augment import augment
@@ -28,7 +29,7 @@ SETTINGS = Augmentation(flip=True, randaugment_ops=2, randaugment_magnitude=10, 
 def photographs(count, side):
     images = np.empty((count, side, side, 3), np.uint8)
     for out, data in zip(images, itertools.cycle(image_files(REAL_DATA / "imagenet-photos.tar"))):
-        decode(data, out, "center")
+        decode(data, out, Crop("center"))
     ids = np.arange(count)
     return Batch(1, range(count), (images,), ids.astype(np.int32)[:, None], np.ones(count, np.float32), ids)
 

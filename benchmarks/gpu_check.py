@@ -38,6 +38,7 @@ from vitrail.model.families.architecture import Architecture, describe
 from vitrail.model.families.cost import cost
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.loading.transfer import send
 from vitrail.pipeline.pack.writer import write_shards
@@ -147,7 +148,7 @@ def loop_rows(case, world, step_rate):
     with tempfile.TemporaryDirectory() as folder:
         samples = ((f"{i:06d}", files[i % len(files)], "jpg", i % architecture.classes) for i in range(4 * case.count))
         dataset = Dataset("train", write_shards(samples, f"{folder}/shards"))
-        sampler = TrainSampler((dataset,), (1,), case.count, 0, architecture.resolution, "inception")
+        sampler = TrainSampler((dataset,), (1,), case.count, 0, architecture.resolution, Crop("inception"))
         optimization = dataclasses.replace(OPTIMIZATION, steps=steps)
         training = Training(sampler, AUGMENTATION, optimization, Cadence(log_every=2 * case.calls))
         task = Task(f"{folder}/run", Card(architecture), training=training, steps=steps)

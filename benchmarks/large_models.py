@@ -31,6 +31,7 @@ from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.parallel import place, whole
 from vitrail.model.training.settings import Execution, Objective, Optimization
 from vitrail.model.training.step import Learner
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import decode
 
 BATCH = 2
@@ -50,7 +51,7 @@ def photographs():
         members = shard.getmembers()[: 2 * BATCH]
         labels = [int(shard.extractfile(member).read()) for member in members if member.name.endswith(".cls")]
         for member, out in zip((member for member in members if not member.name.endswith(".cls")), pixels, strict=True):
-            decode(shard.extractfile(member).read(), out, "center")
+            decode(shard.extractfile(member).read(), out, Crop("center"))
     return torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1, torch.eye(1000)[labels]
 
 

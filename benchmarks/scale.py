@@ -18,6 +18,7 @@ import numpy as np
 from benchmarks.compare import Row, publish
 from benchmarks.heap import watched
 from vitrail.pipeline.dataset import Dataset, support_sets
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.index.reader import RECORD, Index
 from vitrail.pipeline.sampling.sampler import TrainSampler
 
@@ -70,7 +71,9 @@ def synthetic_index(folder: Path, samples: int) -> Index:
 
 
 def sampler_of(pickled: Path, kept: tuple[float, float] = (0, 1)) -> TrainSampler:
-    return TrainSampler((Dataset("all", pickle.loads(pickled.read_bytes()), kept),), (1,), BATCH, 0, 224, "inception")
+    return TrainSampler(
+        (Dataset("all", pickle.loads(pickled.read_bytes()), kept),), (1,), BATCH, 0, 224, Crop("inception")
+    )
 
 
 def addresses(sampler: TrainSampler, steps: range) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tests.conftest import REAL_DATA
 from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.pack.writer import write_shards
 from vitrail.pipeline.sampling import order
@@ -30,4 +31,4 @@ def repeated(images: list[bytes], samples: int, dest: Path | str, shards: int = 
 def training_sampler(index: Index, batch_size: int, resolution: int) -> TrainSampler:
     """Random crops, in runs as long as a dataset of ImageNet's size would get."""
     run = order.default_read_run(IMAGENET_SAMPLES, index.mean_bytes, batch_size, class_sorted=False)
-    return TrainSampler((Dataset("train", index, read_run=run),), (1,), batch_size, 0, resolution, "inception")
+    return TrainSampler((Dataset("train", index, read_run=run),), (1,), batch_size, 0, resolution, Crop("inception"))

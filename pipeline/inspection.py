@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.cluster import storage
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import BadImage, decode, open_image
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.loading.ranges import fetch_or_none
@@ -79,7 +80,7 @@ def draw(index: Index) -> bytes:
     captions = [", ".join(names[n] if names else str(n) for n in row if n >= 0) for row in index.labels(ids).tolist()]
     for place, data in fetch_or_none(index, ids):
         try:
-            decode(data or b"", cells[place], "squash")
+            decode(data or b"", cells[place], Crop("squash"))
         except BadImage:
             captions[place] = "(bad image)"
     return contact_sheet(list(cells), captions)

@@ -59,6 +59,7 @@ def predict(
     from vitrail.model.evaluation import prediction
     from vitrail.model.families.adapt import adapted_tensors
     from vitrail.model.families.networks import assemble
+    from vitrail.pipeline.decoding.crop import Crop
     from vitrail.pipeline.decoding.decode import BadImage, decode
 
     card, side = source.card, source.card.architecture.resolution
@@ -68,7 +69,7 @@ def predict(
         pixels = np.empty((len(group), side, side, 3), np.uint8)
         for image, out in zip(group, pixels, strict=True):
             try:
-                decode(storage.read(storage.resolve(image)), out, card.resize)
+                decode(storage.read(storage.resolve(image)), out, Crop(*card.cropping))
             except (BadImage, OSError) as error:
                 reason = getattr(error, "strerror", None) or error
                 raise UserError(storage.redact(f"Cannot read the image {image}: {reason}")) from None

@@ -36,7 +36,7 @@ def identify(kind: str, task: Task) -> Identity:
             "label_smoothing": task.objective.label_smoothing,
             "optimizer": optimizer,
             "augment": {
-                "crop": training.sampler.crop,
+                "crop": training.sampler.crop.mode,
                 "flip": augment.flip,
                 "randaugment": {"ops": augment.randaugment_ops, "magnitude": augment.randaugment_magnitude},
                 "mixup": augment.mixup,

@@ -18,6 +18,7 @@ from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.model.families.cost import cost
 from vitrail.model.weights.card import Card
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.sampling.sampler import EvalSampler
 
@@ -85,7 +86,7 @@ def _some_images(output: Output, name: str, card: Card) -> NDArray[np.uint8]:
     count = min(dataset.samples, int(np.clip(_MULTIPLY_ADDS / cost(card.architecture).macs, 4, 128)))
     ids = dataset.ids(np.arange(count) * dataset.samples // count)
     [batch] = read(
-        EvalSampler(dataset, count, card.architecture.resolution, card.resize, ids), range(1, 2), range(count)
+        EvalSampler(dataset, count, card.architecture.resolution, Crop(*card.cropping), ids), range(1, 2), range(count)
     )
     if not batch.weights.any():
         raise UserError(batch.bad[0])

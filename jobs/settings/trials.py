@@ -22,6 +22,7 @@ from vitrail.model.families.cost import Cost, cost
 from vitrail.model.training.settings import Execution, Objective, Optimization
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import shared_numbering
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.transforms.settings import Augmentation
 
@@ -158,7 +159,7 @@ def _training(s: schema.TrainStage, before: Card | None, seed: int, assets: Asse
     assert s.resolution is not None
     datasets, classes, class_names = shared_numbering([assets.dataset(name) for name in s.train])
     weights = tuple(weight or dataset.samples for weight, dataset in zip(s.train.values(), datasets, strict=True))
-    sampler = TrainSampler(datasets, weights, s.batch_size, seed, s.resolution, s.augment.crop)
+    sampler = TrainSampler(datasets, weights, s.batch_size, seed, s.resolution, Crop(s.augment.crop))
 
     overrides = {"dropout": s.dropout, "stochastic_depth": s.stochastic_depth}
     overrides["head_bias"] = _head_bias(s, classes)

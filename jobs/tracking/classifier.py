@@ -13,6 +13,7 @@ from vitrail.cluster.errors import UserError
 from vitrail.model import load
 from vitrail.model.evaluation.prediction import predict
 from vitrail.model.weights.card import Card
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import BadImage, decode
 
 _BATCH = 32
@@ -37,7 +38,7 @@ class Classifier:
             pixels = np.empty((min(_BATCH, len(images) - start), side, side, 3), np.uint8)
             for i, out in enumerate(pixels, start):
                 try:
-                    decode(_file_bytes(images[i]), out, self._card.resize)
+                    decode(_file_bytes(images[i]), out, Crop(*self._card.cropping))
                 except BadImage as error:
                     raise UserError(f"Image {i}: {error}") from None
             probabilities[start : start + _BATCH] = predict(self._network, self._card, pixels)

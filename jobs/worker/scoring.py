@@ -24,6 +24,7 @@ from vitrail.model.evaluation.metrics import tally
 from vitrail.model.training.parallel import Replica
 from vitrail.model.training.step import infer
 from vitrail.pipeline.dataset import Dataset, support_sets
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.prefetch import Inputs
 from vitrail.pipeline.sampling.sampler import EvalSampler
 from vitrail.pipeline.transforms.settings import Augmentation
@@ -132,7 +133,7 @@ class _Scorer:
         samples = dataset.samples if ids is None else len(ids)
         each = min(task.execution.scoring_batch_size, math.ceil(samples / context.world.size))
         sampler = EvalSampler(
-            dataset, (each + each % 2) * context.world.size, card.architecture.resolution, card.resize, ids
+            dataset, (each + each % 2) * context.world.size, card.architecture.resolution, Crop(*card.cropping), ids
         )
         bad, passes = BadSamples(context, task.max_bad_samples), context.passes(task, sampler.batch_size)
         normalise = Augmentation(mean=card.mean, std=card.std)

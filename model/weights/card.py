@@ -17,6 +17,13 @@ class Card:
     resize: str = "squash"  # squash | center: how an image is brought to the resolution for evaluation
     class_names: tuple[str, ...] | None = None
     loss: str = "softmax"  # softmax | sigmoid: how logits become probabilities
+    crop_share: float | None = None  # of the image's side, which `resize` keeps; None is that mode's usual share
+    interpolation: str = "bilinear"
+
+    @property
+    def cropping(self) -> tuple[str, float | None, str]:
+        """The arguments of the `Crop` that evaluation uses."""
+        return self.resize, self.crop_share, self.interpolation
 
     def to_dict(self) -> dict[str, Any]:
         return {

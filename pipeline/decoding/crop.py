@@ -2,41 +2,51 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels
 
 _ATTEMPTS = 10
 CROP_DRAWS = 2 * _ATTEMPTS + 2  # an area and an aspect ratio for each attempt, then the position
 
-_SMALLEST_AREA = 0.05
 _WIDEST = 4 / 3
 _CENTER_SHARE = 0.875
 
 
-def crop_box(width: int, height: int, resolution: int, mode: str, draws: Sequence[float] | None = None) -> Box:
-    """The part of a width x height image that is resized to a square of `resolution`."""
-    if mode in ("none", "squash"):
-        return 0, 0, width, height
-    if mode == "center":
-        return _center(width, height, resolution)
-    if mode == "inception" and draws is not None:
-        return _inception(width, height, draws)
-    raise ValueError(f"the crop must be none, squash, center, or inception with its draws, not {mode!r}")
+@dataclass(frozen=True)
+class Crop:
+    """How an image becomes a square."""
+
+    mode: str  # none | squash: the whole image; center; inception: a random crop
+    share: float | None = None  # of the short side for center (0.875), and of both sides for squash (1)
+    interpolation: str = "bilinear"  # or bicubic, lanczos, nearest
+    area: tuple[float, float] = (0.05, 1)  # the least and the most of the image that a random crop covers
+
+    def box(self, width: int, height: int, resolution: int, draws: Sequence[float] | None = None) -> Box:
+        """The part of a width x height image that is resized to a square of `resolution`."""
+        if self.mode in ("none", "squash"):
+            side = int(resolution / (self.share or 1))
+            return _middle(width, height, side, side, resolution)
+        if self.mode == "center":
+            short = int(resolution / (self.share or _CENTER_SHARE))
+            wide, high = (int(short * side / min(width, height)) for side in (width, height))
+            return _middle(width, height, wide, high, resolution)
+        if self.mode == "inception" and draws is not None:
+            return _inception(width, height, *self.area, draws)
+        raise ValueError(f"the crop must be none, squash, center, or inception with its draws, not {self.mode!r}")
 
 
-def _center(width: int, height: int, resolution: int) -> Box:
-    """What is left by resizing the short side to resolution / 0.875 and keeping the middle, rounded as timm does."""
-    short = int(resolution / _CENTER_SHARE)
-    wide, high = (int(short * side / min(width, height)) for side in (width, height))
+def _middle(width: int, height: int, wide: int, high: int, resolution: int) -> Box:
+    """What is left by resizing to wide x high and keeping the middle, rounded as timm does."""
     left, top = round((wide - resolution) / 2), round((high - resolution) / 2)
     right, bottom = left + resolution, top + resolution
     return left * width / wide, top * height / high, right * width / wide, bottom * height / high
 
 
-def _inception(width: int, height: int, draws: Sequence[float]) -> Box:
-    """5% to 100% of the area, with a log-uniform aspect ratio between 3/4 and 4/3, anywhere that it fits."""
+def _inception(width: int, height: int, least: float, most: float, draws: Sequence[float]) -> Box:
+    """A share of the area, with a log-uniform aspect ratio between 3/4 and 4/3, anywhere that it fits."""
     for attempt in range(_ATTEMPTS):
-        area = width * height * (_SMALLEST_AREA + (1 - _SMALLEST_AREA) * draws[2 * attempt])
+        area = width * height * (least + (most - least) * draws[2 * attempt])
         aspect = _WIDEST ** (2 * draws[2 * attempt + 1] - 1)
         wide, high = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < wide <= width and 0 < high <= height:

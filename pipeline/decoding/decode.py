@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from vitrail.pipeline.decoding import jpeg
-from vitrail.pipeline.decoding.crop import CROP_DRAWS, Box, crop_box
-from vitrail.pipeline.decoding.resize import resize
+from vitrail.pipeline.decoding.crop import CROP_DRAWS, Box, Crop
+from vitrail.pipeline.decoding.resize import RADII, resize
 
 __all__ = ["CROP_DRAWS", "MAX_PIXELS", "BadImage", "decode", "open_image"]
 
@@ -40,9 +40,9 @@ class BadImage(Exception):
 
 
 def decode(
-    data: bytes | memoryview, out: NDArray[np.uint8], mode: str, draws: NDArray[np.float64] | None = None
+    data: bytes | memoryview, out: NDArray[np.uint8], crop: Crop, draws: NDArray[np.float64] | None = None
 ) -> None:
-    """Write the crop that `mode` and `draws` choose into `out`: [resolution, resolution, 3], contiguous.
+    """Write what `crop` and `draws` choose into `out`: [resolution, resolution, 3], contiguous.
 
     Raises BadImage, and then leaves `out` as it was. Threads may call this at once, and mostly run without the GIL.
     """
@@ -52,17 +52,17 @@ def decode(
     header = jpeg.plain_header(data)
     if header and _orientation(header.exif) == 1:
         _check_size(header.width, header.height)
-        shrink, window, box = _plan(header.width, header.height, side, mode, numbers, can_shrink=True)
+        shrink, window, box = _plan(header.width, header.height, side, crop, numbers, can_shrink=True)
         pixels = jpeg.read_window(data, shrink, window)
     if pixels is None:
         image, orientation = _open(data)
         width, height = image.size[::-1] if orientation >= 5 else image.size
-        shrink, window, box = _plan(width, height, side, mode, numbers, can_shrink=image.format in _JPEGS)
+        shrink, window, box = _plan(width, height, side, crop, numbers, can_shrink=image.format in _JPEGS)
         if shrink > 1:
             image.draft(None, (image.width // shrink, image.height // shrink))
         image = _upright_rgb(image, orientation)
         pixels = (image if window == (0, 0, *image.size) else image.crop(window)).tobytes()
-    resize(pixels, window[2] - window[0], window[3] - window[1], box, out)
+    resize(pixels, window[2] - window[0], window[3] - window[1], box, out, crop.interpolation)
 
 
 def open_image(data: bytes | memoryview) -> Image.Image:
@@ -71,23 +71,23 @@ def open_image(data: bytes | memoryview) -> Image.Image:
 
 
 def _plan(
-    width: int, height: int, side: int, mode: str, draws: Sequence[float] | None, can_shrink: bool
+    width: int, height: int, side: int, crop: Crop, draws: Sequence[float] | None, can_shrink: bool
 ) -> tuple[int, jpeg.Window, Box]:
     """How many times smaller to decode, the window of that smaller image to decode, and the crop inside it."""
-    left, top, right, bottom = crop_box(width, height, side, mode, draws)
+    left, top, right, bottom = crop.box(width, height, side, draws)
     # Shrinking in the decoder filters differently. Whole images are scored against published figures, so they leave
     # the resize a factor of two, which hides the difference. Random crops take all the speed that there is.
-    room = min(right - left, bottom - top) / (side if mode == "inception" else 2 * side)
+    room = min(right - left, bottom - top) / (side if crop.mode == "inception" else 2 * side)
     shrink = 1 if room < 2 or not can_shrink else 2 if room < 4 else 4 if room < 8 else 8
-    x0, x1 = _reach(left / shrink, right / shrink, math.ceil(width / shrink), side)
-    y0, y1 = _reach(top / shrink, bottom / shrink, math.ceil(height / shrink), side)
+    x0, x1 = _reach(left / shrink, right / shrink, math.ceil(width / shrink), side, RADII[crop.interpolation])
+    y0, y1 = _reach(top / shrink, bottom / shrink, math.ceil(height / shrink), side, RADII[crop.interpolation])
     x0 -= x0 % jpeg.ALIGNMENT
     return shrink, (x0, y0, x1, y1), (left / shrink - x0, top / shrink - y0, right / shrink - x0, bottom / shrink - y0)
 
 
-def _reach(start: float, stop: float, size: int, side: int) -> tuple[int, int]:
+def _reach(start: float, stop: float, size: int, side: int, radius: float) -> tuple[int, int]:
     """The pixels that the filter touches, and a few more: chroma is interpolated differently at a window's edge."""
-    margin = (stop - start) / side / 2 + 4
+    margin = (stop - start) / side * (radius - 0.5) + 4
     return max(0, int(start - margin)), min(size, math.ceil(stop + margin))
 
 

@@ -1,4 +1,4 @@
-"""Antialiased bilinear resizing: Pillow's filter, in SIMD where `cykooz.resizer` has a wheel."""
+"""Antialiased resizing: Pillow's filters, in SIMD where `cykooz.resizer` has a wheel."""
 
 import importlib.util
 import threading
@@ -9,12 +9,14 @@ from PIL import Image
 
 from vitrail.pipeline.decoding.crop import Box
 
+RADII = {"nearest": 0.5, "bilinear": 1, "bicubic": 2, "lanczos": 3}  # of each filter, in pixels of the result
 _SIMD = importlib.util.find_spec("cykooz_resizer") is not None
 if _SIMD:
     # The layer under its Python classes, which would add half again to the time for a 32 px image.
     from cykooz_resizer import Algorithm, FilterType, PixelType, rust_lib
 
     _RGB = PixelType.U8x3.value
+    _FILTERS = {"bilinear": FilterType.bilinear, "bicubic": FilterType.catmull_rom, "lanczos": FilterType.lanczos3}
 
 
 class _Resizer(threading.local):
@@ -22,14 +24,15 @@ class _Resizer(threading.local):
 
     def __init__(self) -> None:
         self.rust = rust_lib.RustResizer()
-        self.options = rust_lib.RustResizeOptions().set_resize_alg(
-            Algorithm.convolution.value, FilterType.bilinear.value, 2
-        )
+        self.options = {
+            name: rust_lib.RustResizeOptions().set_resize_alg(Algorithm.convolution.value, kind.value, 2)
+            for name, kind in _FILTERS.items()
+        }
         self.target = rust_lib.Image(1, 1, _RGB, None)
 
-    def __call__(self, pixels: bytes, width: int, height: int, box: Box, side: int) -> bytes:
+    def __call__(self, pixels: bytes, width: int, height: int, box: Box, side: int, interpolation: str) -> bytes:
         left, top, right, bottom = box
-        source, target, options = rust_lib.Image(width, height, _RGB, pixels), self.target, self.options
+        source, target, options = rust_lib.Image(width, height, _RGB, pixels), self.target, self.options[interpolation]
         if target.width() != side:
             target = self.target = rust_lib.Image(side, side, _RGB, None)
         if height + 16 < side:  # the pass along the rows is the slow one, so do it while they are few
@@ -44,12 +47,12 @@ class _Resizer(threading.local):
 _RESIZER = _Resizer() if _SIMD else None
 
 
-def resize(pixels: bytes, width: int, height: int, box: Box, out: NDArray[np.uint8]) -> None:
+def resize(pixels: bytes, width: int, height: int, box: Box, out: NDArray[np.uint8], interpolation: str) -> None:
     """Fill `out`, which is [side, side, 3] and contiguous, with that box of an RGB image."""
     side = len(out)
-    if _RESIZER is None:
+    if _RESIZER is None or interpolation not in _FILTERS:
         image = Image.frombytes("RGB", (width, height), pixels)
-        resized = image.resize((side, side), Image.Resampling.BILINEAR, box).tobytes()
+        resized = image.resize((side, side), Image.Resampling[interpolation.upper()], box).tobytes()
     else:
-        resized = _RESIZER(pixels, width, height, box, side)
+        resized = _RESIZER(pixels, width, height, box, side, interpolation)
     out.data.cast("B")[:] = resized

@@ -39,8 +39,8 @@ def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
     width = max(dataset.labels(np.zeros(1, np.int64)).shape[1] for dataset in sampler.datasets)
     labels = np.full((len(ids), width), -1, dtype=np.int32)
     weights = (ids >= 0).astype(np.float32)
-    mode, draws = sampler.mode, None
-    if isinstance(sampler, TrainSampler) and mode == "inception":
+    draws = None
+    if isinstance(sampler, TrainSampler) and sampler.crop.mode == "inception":
         slots = np.asarray(chunk.slots)
         draws = np.concatenate([uniform(sampler.seed, "crop", step, slots, CROP_DRAWS) for step in chunk.steps])
     bad = {}
@@ -54,7 +54,7 @@ def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
         for i, data in fetch(dataset.index, ids[rows]):
             row = places[i]
             try:
-                decode(data, images[row], mode, None if draws is None else draws[row])
+                decode(data, images[row], sampler.crop, None if draws is None else draws[row])
             except BadImage as fault:
                 shard, key = dataset.index.origin(int(ids[row]))
                 bad[row] = f"{shard}: sample {key}: {fault}"

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling import order
 
 
@@ -33,16 +34,12 @@ class TrainSampler:
     batch_size: int
     seed: int
     resolution: int
-    crop: str  # inception | none
+    crop: Crop
 
     def __post_init__(self) -> None:
         for dataset, weight in zip(self.datasets, self.weights, strict=True):
             if not 0 < weight < math.inf:
                 raise UserError(f"The weight of {dataset.name} in the mix is {weight}: it must be above 0.")
-
-    @property
-    def mode(self) -> str:
-        return self.crop
 
     @property
     def samples(self) -> int:
@@ -108,16 +105,12 @@ class EvalSampler:
     dataset: Dataset
     batch_size: int
     resolution: int
-    resize: str  # squash | center
+    crop: Crop
     ids: NDArray[np.int64] | None = None
 
     @property
     def datasets(self) -> tuple[Dataset, ...]:
         return (self.dataset,)
-
-    @property
-    def mode(self) -> str:
-        return self.resize
 
     @property
     def samples(self) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.pack.writer import write_class_names, write_shard
 from vitrail.pipeline.sampling.sampler import TrainSampler
@@ -42,7 +43,7 @@ def dataset(folder, shard_sizes, *, first=0, label=label, image=image, class_nam
 
 
 def train_sampler(*datasets, weights=None, batch_size=16, seed=0, resolution=8, crop="inception"):
-    return TrainSampler(datasets, weights or (1,) * len(datasets), batch_size, seed, resolution, crop)
+    return TrainSampler(datasets, weights or (1,) * len(datasets), batch_size, seed, resolution, Crop(crop))
 
 
 def assert_same(batches, expected):

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.pipeline.pictures import EVERYTHING, batch_of, part_of, saved, scene
 from vitrail.cluster.errors import RunError, UserError
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import CROP_DRAWS, decode
 from vitrail.pipeline.loading.prefetch import to_device
 from vitrail.pipeline.rng import uniform
@@ -92,7 +93,7 @@ def test_a_slice_is_to_the_bit_that_part_of_the_whole_batch(side, magnitude):
 def test_64_copies_of_an_image_give_64_augmentations():
     batch, data = batch_of(64), saved(scene(160, 120))
     for out, draws in zip(batch.images, uniform(0, "crop", 1, batch.slots, CROP_DRAWS), strict=True):
-        decode(data, out, "inception", draws)
+        decode(data, out, Crop("inception"), draws)
     assert distinct(inputs_of(batch, Augmentation(flip=True)).images) == 64
     batch.images[:] = batch.images[0]
     assert distinct(inputs_of(batch, dataclasses.replace(EVERYTHING, mixup=0)).images) > 50  # the choices are finite

@@ -12,7 +12,7 @@ from torchvision import transforms
 
 from tests.pipeline.pictures import image_files, saved, scene
 from vitrail.pipeline.decoding import jpeg, resize
-from vitrail.pipeline.decoding.crop import crop_box
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import CROP_DRAWS, BadImage, decode, open_image
 from vitrail.pipeline.rng import uniform
 
@@ -25,7 +25,7 @@ needs_simd = pytest.mark.skipif(resize._RESIZER is None, reason="cykooz.resizer 
 
 def decoded(data, side=32, mode="squash", draws=None):
     out = np.zeros((side, side, 3), np.uint8)
-    decode(data, out, mode, draws)
+    decode(data, out, Crop(mode), draws)
     return out
 
 
@@ -86,7 +86,7 @@ def test_every_kind_of_image_gives_the_rgb_that_pillow_gives(kind):
     image = Image.open(io.BytesIO(data)).convert("RGB")
     assert np.array_equal(open_image(data), image)
     for mode, draws in (("squash", None), ("center", None), ("inception", DRAWS[0]), ("inception", DRAWS[1])):
-        expected = by_pillow(image, 48, crop_box(*image.size, 48, mode, draws))
+        expected = by_pillow(image, 48, Crop(mode).box(*image.size, 48, draws))
         assert distance(decoded(memoryview(data), 48, mode, draws), expected).max() <= 1
 
 
@@ -105,7 +105,7 @@ def test_exif_orientation_is_applied(format, endian):
         data = saved(scene(320, 240), format, exif=exif(orientation, endian))
         upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         assert np.array_equal(open_image(data), upright)
-        expected = by_pillow(upright, 32, crop_box(*upright.size, 32, "inception", DRAWS[orientation]))
+        expected = by_pillow(upright, 32, Crop("inception").box(*upright.size, 32, DRAWS[orientation]))
         assert distance(decoded(data, 32, "inception", DRAWS[orientation]), expected).mean() < 1.5
 
 
@@ -115,7 +115,7 @@ def test_an_image_of_the_right_size_is_not_changed():
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_fine_stripes_do_not_alias(format):
-    stripes = Image.fromarray(np.chunk(np.array([0, 255], np.uint8), (700, 350)))
+    stripes = Image.fromarray(np.tile(np.array([0, 255], np.uint8), (700, 350)))
     for side in (30, 101, 224):
         assert distance(decoded(saved(stripes, format), side)[:, 1:-1], 128).max() < 16
 
@@ -134,7 +134,7 @@ def test_random_crops_of_real_photographs_are_close_to_pillows(photos, side, mea
     differences = []
     for data, draws in zip(image_files(photos), DRAWS, strict=True):
         image = open_image(data)
-        expected = by_pillow(image, side, crop_box(*image.size, side, "inception", draws))
+        expected = by_pillow(image, side, Crop("inception").box(*image.size, side, draws))
         differences.append(distance(decoded(data, side, "inception", draws), expected).mean())
     assert np.mean(differences) < mean_limit
 

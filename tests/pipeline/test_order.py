@@ -24,7 +24,7 @@ def test_a_permutation_hits_everything_once(size, key):
 @pytest.mark.parametrize("size", [2, 3, 7, 50])
 def test_each_value_lands_anywhere_equally_often(size):
     keys = np.random.default_rng(0).integers(0, 2**63, (8000, 1), dtype=np.uint64)
-    places = order.permute(np.chunk(np.arange(size), (8000, 1)), size, keys)
+    places = order.permute(np.tile(np.arange(size), (8000, 1)), size, keys)
     counts = np.array([np.bincount(column, minlength=size) for column in places.T])
     assert np.abs(counts - 8000 / size).max() < 5 * math.sqrt(8000 / size)
 

@@ -12,6 +12,7 @@ from tests.pipeline import numbered
 from tests.pipeline.numbered import assert_same, train_sampler
 from tests.servers import wait_for
 from vitrail.cluster.errors import RunError, UserError
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.loading.stream import stream
 from vitrail.pipeline.pack.writer import write_shard
@@ -73,7 +74,7 @@ def test_a_mix_from_s3_and_disk_gives_what_disks_give(sampler, bucket, tmp_path)
 def test_a_paused_stream_fills_its_buffer_and_lets_an_evaluation_run(sampler, delivered):
     from vitrail.pipeline.loading.ray_data import loader
 
-    evaluation = EvalSampler(sampler.datasets[0], 64, 16, "center")
+    evaluation = EvalSampler(sampler.datasets[0], 64, 16, Crop("center"))
     with closing(stream(sampler, ENDLESS, range(8), ON_RAY)) as training:
         first = next(training)
         (segment,) = loader._segments.values()
@@ -127,7 +128,7 @@ def test_reads_go_to_the_nodes_that_are_named(sampler):
 
 
 def test_failures_leave_the_stream_as_plain_errors_that_name_the_shard(tmp_path, capfd):
-    sampler = EvalSampler(numbered.dataset(tmp_path, [8, 8]), 8, 128, "squash")
+    sampler = EvalSampler(numbered.dataset(tmp_path, [8, 8]), 8, 128, Crop("squash"))
     write_shard(f"{tmp_path}/1.tar", [(f"s{n}", numbered.image(n + 1), "png", 0) for n in range(8, 16)])
     batches = stream(sampler, range(1, 3), range(8), ON_RAY)
     assert next(batches).ids.tolist() == list(range(8))
