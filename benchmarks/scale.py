@@ -17,10 +17,11 @@ import numpy as np
 
 from benchmarks.compare import Row, publish
 from benchmarks.heap import watched
-from vitrail.pipeline.dataset import Dataset, support_sets
+from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.index.reader import RECORD, Index
 from vitrail.pipeline.sampling.sampler import TrainSampler
+from vitrail.pipeline.sampling.support import support_sets
 
 CLASSES = 21_843
 SHARD_SAMPLES = 1_000

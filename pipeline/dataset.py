@@ -11,33 +11,9 @@ from numpy.typing import NDArray
 
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline.index.reader import Index
-from vitrail.pipeline.rng import key, scramble
-from vitrail.pipeline.sampling.order import permute
-
-_SLICE_KEY = key("slice")
-_CHUNK = 2**16  # samples looked at together: few enough to stay in the CPU's cache
+from vitrail.pipeline.sampling.slices import Blocks, stored_order
 
 Names = tuple[str, ...] | None
-
-
-@dataclass(frozen=True)
-class _Blocks:
-    """A slice: the blocks that one fixed permutation sends into `kept`. There are at most 2^21 blocks."""
-
-    total: int
-    size: int
-    count: int
-    kept: range
-
-    def holds(self, blocks: NDArray[np.int64]) -> NDArray[np.bool_]:
-        rank = permute(blocks, self.count, _SLICE_KEY)
-        return (self.kept.start <= rank) & (rank < self.kept.stop)
-
-
-@functools.lru_cache(maxsize=16)
-def _stored_order(blocks: _Blocks) -> NDArray[np.int32]:
-    chunks = (np.arange(start, min(start + _CHUNK, blocks.count)) for start in range(0, blocks.count, _CHUNK))
-    return np.concatenate([chunk[blocks.holds(chunk)].astype(np.int32) for chunk in chunks])
 
 
 @dataclass(frozen=True)
@@ -62,10 +38,10 @@ class Dataset:
             )
 
     @functools.cached_property
-    def _blocks(self) -> _Blocks:
+    def _blocks(self) -> Blocks:
         size = max(1, self.index.samples // 2**20)
         count = -(-self.index.samples // size)
-        return _Blocks(self.index.samples, size, count, range(*(round(bound * count) for bound in self.slice)))
+        return Blocks(self.index.samples, size, count, range(*(round(bound * count) for bound in self.slice)))
 
     @functools.cached_property
     def samples(self) -> int:
@@ -85,7 +61,7 @@ class Dataset:
         if self.samples == self.index.samples:
             return positions
         block, within = np.divmod(positions, self._blocks.size)
-        return np.asarray(_stored_order(self._blocks)[block].astype(np.int64) * self._blocks.size + within)
+        return np.asarray(stored_order(self._blocks)[block].astype(np.int64) * self._blocks.size + within)
 
     def labels(self, ids: NDArray[np.int64]) -> NDArray[np.int32]:
         """[len(ids), most labels on a sample] in this dataset's numbering, padded with -1."""
@@ -109,7 +85,7 @@ class Dataset:
             numbers = {name: number for number, name in enumerate(names)}
             unknown = [name for name in own if name not in numbers]
             if not unknown:
-                return self._renumbered(classes, names, tuple(numbers[name] for name in own))
+                return replace(self, label_map=tuple(numbers[name] for name in own), numbering=(classes, names))
             # Numbered labels may have names from another vocabulary (n01440764, tench). The same vocabulary in
             # other places means that the numbers differ too.
             moved = sum(numbers.get(name, number) != number for number, name in enumerate(own))
@@ -128,12 +104,7 @@ class Dataset:
                 f"Dataset {self.name} has labels up to {self.index.classes - 1}, but the model has {classes} classes "
                 f"(0 to {classes - 1}). Check datasets.{self.name}.label, or fine-tune on this data."
             )
-        return self._renumbered(classes, names, None)
-
-    def _renumbered(self, classes: int, names: Names, label_map: tuple[int, ...] | None) -> "Dataset":
-        if label_map is not None and label_map == tuple(range(len(label_map))):
-            label_map = None
-        return replace(self, label_map=label_map, numbering=(classes, names))
+        return replace(self, label_map=None, numbering=(classes, names))
 
 
 def shared_numbering(datasets: Sequence[Dataset]) -> tuple[tuple[Dataset, ...], int, Names]:
@@ -155,49 +126,3 @@ def shared_numbering(datasets: Sequence[Dataset]) -> tuple[tuple[Dataset, ...], 
                 f"Put a classnames.txt beside the shards of {numbers[0]}."
             )
     return tuple(dataset.numbered_as(classes, names) for dataset in datasets), classes, names
-
-
-def support_sets(dataset: Dataset, shots: int, repeats: int, seed: int) -> NDArray[np.int64]:
-    """[repeats, classes, shots] ids, -1 where a class runs out. The first k of a draw are that draw at k shots.
-
-    Each draw gives every sample a random priority, and a class keeps its lowest. One pass over the labels does it.
-    """
-    draws = [_Lowest(dataset.classes, shots) for _ in range(repeats)]
-    secrets = [key(seed, "support", repeat) for repeat in range(repeats)]
-    for start in range(0, dataset.samples, _CHUNK):
-        ids = dataset.ids(np.arange(start, min(start + _CHUNK, dataset.samples)))
-        table = dataset.labels(ids)
-        given = table >= 0
-        ids, labels = np.broadcast_to(ids[:, None], table.shape)[given], table[given].astype(np.int64)
-        for draw, secret in zip(draws, secrets, strict=True):
-            draw.offer(ids, labels, scramble(ids.view(np.uint64) + secret))
-    return np.stack([draw.settle() for draw in draws])
-
-
-class _Lowest:
-    """For each class, the ids with the lowest priorities so far."""
-
-    def __init__(self, classes: int, shots: int) -> None:
-        self.shape = classes, shots
-        self.bar = np.full(classes, np.iinfo(np.uint64).max, dtype=np.uint64)  # what a newcomer must beat
-        self.held: list[tuple[NDArray[Any], ...]] = []
-        self.newcomers = 0
-
-    def offer(self, ids: NDArray[np.int64], labels: NDArray[np.int64], priorities: NDArray[np.uint64]) -> None:
-        better = np.flatnonzero(priorities <= self.bar[labels])
-        self.held.append((ids[better], labels[better], priorities[better]))
-        self.newcomers += len(better)
-        if self.newcomers > self.shape[0] * self.shape[1]:
-            self.settle()
-
-    def settle(self) -> NDArray[np.int64]:
-        ids, labels, priorities = (np.concatenate(column) for column in zip(*self.held, strict=True))
-        order = np.lexsort((priorities, labels))
-        ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-        kept, ranks = order[ranks < self.shape[1]], ranks[ranks < self.shape[1]]
-        self.held, self.newcomers = [(ids[kept], labels[kept], priorities[kept])], 0
-        last = kept[ranks == self.shape[1] - 1]
-        self.bar[labels[last]] = priorities[last]
-        chosen = np.full(self.shape, -1, dtype=np.int64)
-        chosen[labels[kept], ranks] = ids[kept]
-        return chosen

@@ -23,10 +23,11 @@ from vitrail.model.evaluation import fewshot
 from vitrail.model.evaluation.metrics import tally
 from vitrail.model.training.parallel import Replica
 from vitrail.model.training.step import infer
-from vitrail.pipeline.dataset import Dataset, support_sets
+from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.prefetch import Inputs
 from vitrail.pipeline.sampling.sampler import EvalSampler
+from vitrail.pipeline.sampling.support import support_sets
 from vitrail.pipeline.transforms.settings import Augmentation
 
 

@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ class Numbering:
     multi_label: bool = False
 
 
-class IndexWriter:
+class IndexWriter(AbstractContextManager["IndexWriter"]):
     """Call `add` with the samples in stored order, then `finish`. The index exists once its manifest does."""
 
     def __init__(self, folder: str, salt: int, numbering: Numbering) -> None:
@@ -44,11 +43,8 @@ class IndexWriter:
         self._smallest, self._most_labels, self._last = 1 << 32, 1, -2
         self._waiting_keys: list[pa.Table] = []
 
-    def __enter__(self) -> "IndexWriter":
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, at: TracebackType | None) -> None:
-        self._part.__exit__(kind, error, at)
+    def __exit__(self, *error: Any) -> None:
+        self._part.__exit__(*error)
 
     def add(self, records: NDArray[np.void], labels: NDArray[np.int32], keys: pa.Array) -> None:
         """`records` have their offset, length and checksum set. `labels` is [n, any width], padded with -1."""

@@ -34,13 +34,8 @@ class SideLabels:
         self._labels: dict[str, Label] = {}
         self._wanted = (column.removeprefix("json:").lower(),) if column else LABEL_COLUMN_NAMES
         suffix = url.rpartition(".")[2].lower()
-        readers = {
-            "parquet": self._parquet,
-            "json": self._json,
-            "jsonl": self._lines,
-            "csv": self._csv,
-            "tsv": self._csv,
-        }
+        readers = {"parquet": self._parquet, "json": self._json, "jsonl": self._lines}
+        readers |= {"csv": self._csv, "tsv": self._csv}
         if suffix not in readers:
             raise UserError(f"{self._name}: a label file's name ends in .{', .'.join(readers)}.")
         for where, key, value in readers[suffix](url):

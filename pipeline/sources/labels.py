@@ -54,13 +54,10 @@ class LabelField(NamedTuple):
         return True
 
 
-DEFAULT_FIELDS = (LabelField("cls"), LabelField("npy"), LabelField("json", "label"))
-
-
 def label_fields(setting: str | None) -> tuple[LabelField, ...]:
     """The members to look in for the dataset key `label`, the first choice first."""
     if setting is None:
-        return DEFAULT_FIELDS
+        return LabelField("cls"), LabelField("npy"), LabelField("json", "label")
     member, colon, path = setting.partition(":")
     member = member.lower().lstrip(".")
     if not member or (colon and not path) or member.endswith("json") != bool(colon):

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from tests.pipeline import numbered
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.dataset import Dataset, shared_numbering, support_sets
+from vitrail.pipeline.dataset import Dataset, shared_numbering
+from vitrail.pipeline.sampling.support import support_sets
 
 
 @dataclass(frozen=True)
