@@ -20,10 +20,10 @@ from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import decode
 from vitrail.pipeline.loading.transfer import send
 from vitrail.pipeline.transforms.augment import augment
-from vitrail.pipeline.transforms.settings import Augmentation
+from vitrail.pipeline.transforms.settings import Augmentation, RandAugment
 
 CLASSES = 1000
-SETTINGS = Augmentation(flip=True, randaugment_ops=2, randaugment_magnitude=10, mixup=0.2)
+SETTINGS = Augmentation(flip=True, randaugment=RandAugment(2, 10), mixup=0.2)
 
 
 def photographs(count, side):

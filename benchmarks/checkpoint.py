@@ -12,9 +12,10 @@ from benchmarks.compare import Row, alternate, publish
 from tests.jobs.local import alone
 from vitrail.model.families.architecture import describe
 from vitrail.model.families.init import initial_tensors
+from vitrail.model.objectives.classify import Classify
 from vitrail.model.training.checkpoint import Saver
 from vitrail.model.training.parallel import place
-from vitrail.model.training.settings import Execution, Objective, Optimization
+from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
 
 
@@ -24,7 +25,7 @@ def main():
     architecture = describe("ViT-Ti/16" if parser.parse_args().quick else "ViT-B/16")
     with alone() as world, tempfile.TemporaryDirectory() as folder:
         replica = place(architecture, initial_tensors(architecture, 0), Execution(), world)
-        learner = Learner(replica, Optimization(steps=1), Objective(), batch_size=1)
+        learner = Learner(replica, Optimization(steps=1), Classify(), batch_size=1)
         saver, steps = Saver(f"{folder}/ours", 1, world), itertools.count(1)
 
         def ours():

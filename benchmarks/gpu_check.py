@@ -44,9 +44,9 @@ from vitrail.pipeline.loading.transfer import send
 from vitrail.pipeline.pack.writer import write_shards
 from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.transforms.augment import augment
-from vitrail.pipeline.transforms.settings import Augmentation
+from vitrail.pipeline.transforms.settings import Augmentation, RandAugment
 
-AUGMENTATION = Augmentation(flip=True, randaugment_ops=2, randaugment_magnitude=10, mixup=0.2)
+AUGMENTATION = Augmentation(flip=True, randaugment=RandAugment(2, 10), mixup=0.2)
 DECODERS = max(1, min(24, (os.cpu_count() or 1) - 2))
 
 

@@ -27,9 +27,10 @@ from tests.conftest import REAL_DATA
 from vitrail.model.families.architecture import describe
 from vitrail.model.families.cost import cost
 from vitrail.model.families.init import initial_tensors
+from vitrail.model.objectives.classify import Classify
 from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.parallel import place, whole
-from vitrail.model.training.settings import Execution, Objective, Optimization
+from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import decode
@@ -64,7 +65,7 @@ def work(rank, case, optimizer, folder):
     settings = Optimization(
         2, optimizer, lr=1e-4 if optimizer == "adamw" else 0.03, weight_decay=0, schedule="constant"
     )
-    learner = Learner(replica, settings, Objective(), BATCH)
+    learner = Learner(replica, settings, Classify(), BATCH)
     images, targets = (tensor.chunk(workers)[rank] for tensor in photographs())
     first_layer = next(tensor for tensor in replica.network.state_dict().values() if tensor.ndim == 4)
     before, losses = whole(first_layer).clone(), []

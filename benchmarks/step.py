@@ -13,8 +13,9 @@ from benchmarks.compare import Row, alternate, publish
 from tests.jobs.local import alone
 from vitrail.model.families.architecture import describe
 from vitrail.model.families.init import initial_tensors
+from vitrail.model.objectives.classify import Classify
 from vitrail.model.training.parallel import place
-from vitrail.model.training.settings import Execution, Objective, Optimization
+from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
 
 OPTIMIZATION = Optimization(steps=10**6, lr=1e-4)
@@ -28,7 +29,7 @@ def random_batch(architecture, count, device):
 def our_step(architecture, count, world, compiled=False):
     """A function that takes one step on a fixed batch: in bf16 on a GPU, in fp32 on a CPU."""
     replica = place(architecture, initial_tensors(architecture, 0), Execution(compile=compiled), world)
-    learner, steps = Learner(replica, OPTIMIZATION, Objective(), count), itertools.count(1)
+    learner, steps = Learner(replica, OPTIMIZATION, Classify(), count), itertools.count(1)
     images, targets = random_batch(architecture, count, world.device)
     weights = torch.ones(count, device=world.device)
     return lambda: learner.step(next(steps), images, targets, weights)

@@ -96,8 +96,9 @@ class Bench:
         from tests.jobs.local import alone
         from vitrail.model.families.architecture import describe
         from vitrail.model.families.init import initial_tensors
+        from vitrail.model.objectives.classify import Classify
         from vitrail.model.training.parallel import place
-        from vitrail.model.training.settings import Execution, Objective, Optimization
+        from vitrail.model.training.settings import Execution, Optimization
         from vitrail.model.training.step import Learner
 
         size, steps = 16, 6 if self.quick else 20
@@ -106,7 +107,7 @@ class Bench:
             architecture = describe("ViT-Ti/16", classes=10, pre_logits=True)
             with alone() as world:
                 replica = place(architecture, initial_tensors(architecture, 0), Execution(), world)
-                learner = Learner(replica, Optimization(steps), Objective(), size)
+                learner = Learner(replica, Optimization(steps), Classify(), size)
                 batch = torch.randn(size, 3, 224, 224), torch.eye(10)[torch.arange(size) % 10], torch.ones(size)
                 times = [(learner.step(step, *batch), time.time())[1] for step in range(1, steps // 2 + 3)][2:]
             return size * (len(times) - 1) / (times[-1] - times[0])

@@ -5,6 +5,7 @@ from typing import Any
 
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.settings.trials import Trial
+from vitrail.model.training.optimizers import MOMENTS
 from vitrail.model.training.settings import shard_count
 from vitrail.pipeline.loading.chunks import requests_per_step
 from vitrail.pipeline.sampling.order import worker_slots
@@ -77,7 +78,7 @@ def _memory(trial: Trial, workers: int) -> int:
         images = execution.scoring_batch_size
         return 4 * cost.parameters // shards + images * cost.activation_bytes(value_bytes, checkpointing=True) // 2
     optimization = task.training.optimization
-    copies = 1 if optimization.freeze_backbone else 3 + (optimization.name == "adamw") + bool(optimization.ema)
+    copies = 1 if optimization.freeze_backbone else 2 + len(MOMENTS[optimization.name]) + bool(optimization.ema)
     held = len(worker_slots(task.training.sampler.batch_size, 0, workers))
     images = math.ceil(held / execution.passes(held))
     activations = cost.activation_bytes(value_bytes, execution.activation_checkpointing or optimization.freeze_backbone)

@@ -1,10 +1,13 @@
 """What the driver hands to the workers, and what comes back. Plain values: no pydantic, Ray or torch."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any
 
 from vitrail.cluster.errors import RunError
-from vitrail.model.training.settings import Execution, Objective, Optimization
+from vitrail.cluster.fields import INCIDENTAL, Count, Positive
+from vitrail.model.objectives.classify import Classify
+from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import Weights
 from vitrail.pipeline.batch import Batch
@@ -12,35 +15,40 @@ from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.sampling.sampler import EvalSampler, TrainSampler
 from vitrail.pipeline.transforms.settings import Augmentation
 
+if TYPE_CHECKING:
+    from vitrail.jobs.worker.scoring import Scorer
+
 Reader = Callable[[TrainSampler | EvalSampler, range, range], Generator[Batch, None, None]]  # sampler, steps, slots
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """Accuracy and loss on one dataset."""
+class Scoring:
+    """Something that is measured on a network, and stored for each of `queries`."""
 
-    dataset: Dataset
-    predictions: bool = False
-
-
-@dataclass(frozen=True)
-class Probe:
-    """Few-shot accuracy on some datasets, from support sets drawn from another."""
-
-    support: Dataset
     queries: tuple[Dataset, ...]
-    shots: tuple[int, ...]
-    repeats: int
     every: int | None = None  # steps between runs while training; it always runs at the end
+    support: Dataset | None = None  # what it is fitted to, if anything
+
+    def decided_by(self, task: "Task") -> list[Any]:
+        """What names a stored score, beside the dataset and how its images are resized."""
+        raise NotImplementedError
+
+    def metrics(self) -> dict[str, int]:
+        """Those that a stage can be judged by, each with 1 if higher is better and -1 if lower is."""
+        raise NotImplementedError
+
+    def run(self, scorer: "Scorer") -> Iterator[dict[str, float]]:
+        """Every worker runs this to its end. On rank 0 it yields the metrics of each query in turn."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Cadence:
-    log_every: int = 10
-    eval_every: int | None = None
-    checkpoint_every: int = 1000
-    checkpoint_minutes: float = 30
-    keep_checkpoints: int = 2
+    log_every: Annotated[Count, INCIDENTAL] = 10
+    eval_every: Annotated[Count | None, INCIDENTAL] = None
+    checkpoint_every: Annotated[Count, INCIDENTAL] = 1000
+    checkpoint_minutes: Annotated[Positive, INCIDENTAL] = 30
+    keep_checkpoints: Annotated[Count, INCIDENTAL] = 2
 
 
 @dataclass(frozen=True)
@@ -61,12 +69,19 @@ class Task:
     seed: int = 0
     source: Weights | None = None  # None: random weights. Training a source gives it a new head.
     training: Training | None = None
-    objective: Objective = field(default_factory=Objective)
-    evaluations: tuple[Evaluation, ...] = ()
-    probes: tuple[Probe, ...] = ()
+    objective: Classify = field(default_factory=Classify)
+    scorings: tuple[Scoring, ...] = ()
     steps: int = 0  # the step that final scores are logged at
     max_bad_samples: int | None = None
     execution: Execution = field(default_factory=Execution)
+
+    @property
+    def metrics(self) -> list[tuple[str, int]]:
+        """Those of its scorings, by their full names."""
+        pairs = (
+            (query, metric) for each in self.scorings for query in each.queries for metric in each.metrics().items()
+        )
+        return [(f"{query.name}/{name}", sign) for query, (name, sign) in pairs]
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ def of_recipe(name, data, folder):
     pins, source, keys = {}, open_weights(WEIGHTS), {}
     for stage, trials in resolve(job, Assets(job)).items():
         tasks = [dataclasses.replace(each.task, source=source) if each.parent else each.task for each in trials]
-        identities = [plain(identify(job.stages[stage].kind, task)) for task in tasks]
+        identities = [plain(identify(each.settings, task)) for each, task in zip(trials, tasks, strict=True)]
         pins[stage] = {
             "trials": len(tasks),
             "first": identities[0],
@@ -128,8 +128,7 @@ def of_recipe(name, data, folder):
 
 
 def score_names(task):
-    names = [scores.of_evaluation(task, each) for each in task.evaluations]
-    return names + [scores.of_probe(task, probe, query) for probe in task.probes for query in probe.queries]
+    return [scores.location_of(task, each, query) for each in task.scorings for query in each.queries]
 
 
 def checkpoint_keys(task, known):

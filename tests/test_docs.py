@@ -1,5 +1,6 @@
 """The manual agrees with the product."""
 
+import dataclasses
 import re
 import typing
 from pathlib import Path
@@ -7,9 +8,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from vitrail.cluster import fields
 from vitrail.jobs.commands.main import app
 from vitrail.jobs.settings import schema
+from vitrail.jobs.settings.job import JobSettings
 from vitrail.jobs.settings.jobfile import load_job
+from vitrail.jobs.stages import KINDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,7 +30,7 @@ def test_a_job_example_loads(block, tmp_path):
     given = yaml.safe_load(block)
     if not {"name", "datasets", "stages"} <= given.keys():
         plain = {"kind": "pretrain", "model": "ViT-B/16", "train": "train", "steps": 1}
-        if not given.keys() <= set(schema.JobFile.known_keys()):
+        if not given.keys() <= set(schema.known_keys(JobSettings)):
             given = {"stages": {"pretrain": plain | given}}
         given = {"name": "example", "stages": {"pretrain": plain}} | given
         named = (
@@ -42,13 +46,24 @@ def listed(value):
     return [value] if isinstance(value, str) else list(value or ())
 
 
-def test_every_job_key_is_documented():
-    words = {
-        word for code in re.findall("`([^`\n]+)`", (ROOT / "docs/job-file.md").read_text()) for word in code.split(".")
+def keys_of(annotation, prefix=""):
+    """The full paths of the keys under a type. What lies under a name of the user's choosing starts afresh."""
+    if not dataclasses.is_dataclass(annotation):
+        prefix = "" if typing.get_origin(annotation) is dict else prefix
+        inner = [each for each in typing.get_args(annotation) if not dataclasses.is_dataclass(type(each))]
+        return {key for each in inner for key in keys_of(each, prefix)}
+    return {
+        path
+        for key, field, _ in fields.keys(annotation)
+        for path in keys_of(field.type, f"{prefix}{key}.") or [prefix + key]
     }
-    sections = [each for each in vars(schema).values() if typing.get_origin(each) is None and isinstance(each, type)]
-    keys = {key for section in sections if issubclass(section, schema.Section) for key in section.known_keys()}
-    assert len(keys) > 70 and keys - words == set()
+
+
+def test_every_job_key_has_a_row_in_a_table():
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/job-file.md").read_text(), re.MULTILINE)
+    listed = {key for row in rows for key in re.findall("`([^`]+)`", row)}
+    keys = {key for section in (JobSettings, *KINDS.values()) for key in keys_of(section)}
+    assert len(keys) > 70 and keys - listed == set()
 
 
 def test_every_command_is_documented():

@@ -7,7 +7,7 @@ import uuid
 from typing import Any
 
 import vitrail
-from vitrail.cluster import storage
+from vitrail.cluster import fields, storage
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.driver.identity import Identity, differences
 from vitrail.jobs.output import journal, trial_file
@@ -69,16 +69,9 @@ class StageFolders:
 
     def describe(self, trial: Trial, task: Task, identity: Identity) -> None:
         """Record what a trial is, for reuse, MLflow and reports."""
-        settings: dict[str, Any] = trial.settings.model_dump(mode="json", by_alias=True) | {"seed": task.seed}
-        settings["resolution"] = task.card.architecture.resolution
-        datasets = [each.dataset for each in task.evaluations]
-        datasets += [dataset for probe in task.probes for dataset in (probe.support, *probe.queries)]
-        if task.training:
-            datasets += task.training.sampler.datasets
-            settings["steps"] = task.steps
-            settings["optimizer"] |= {
-                key: getattr(task.training.optimization, key) for key in ("warmup_steps", "end_lr")
-            }
+        settings = fields.plain(trial.settings) | trial.settings.resolved(task)
+        datasets = [dataset for each in task.scorings for dataset in (each.support, *each.queries) if dataset]
+        datasets += task.training.sampler.datasets if task.training else ()
         source = task.source and task.source.location
         if source and trial.parent:
             source = source.removeprefix(f"{self._output}/").removesuffix("/weights")

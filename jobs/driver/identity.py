@@ -1,53 +1,55 @@
 """What decides a trial's result. Workers, strategy, micro-batches, cadences, `eval` and locations are no part of it.
 
-An identity is flat, and a key that is missing counts as null. So a setting added in a later release must be null, or
-left out, when it has the value that earlier releases behaved by.
+An identity is flat, and a key that is missing counts as null. The first release's settings are in it as that release
+wrote them. Any later one joins it when it is off its default, unless it is marked INCIDENTAL: so an old stage keeps its
+identity, and a new setting cannot be forgotten.
 """
 
 import dataclasses
 import json
+import re
+from collections.abc import Iterator
 from typing import Any
 
+from vitrail.cluster import fields
 from vitrail.jobs.settings.document import flattened
+from vitrail.jobs.stages.stage import Stage
 from vitrail.jobs.task import Task
 
 Identity = dict[str, Any]
 
+# Keys that an identity holds by what they lead to, and not as they were given.
+_WORKED_OUT = re.compile(
+    r"(from|model|train|seed|resolution|epochs|head_bias|dropout|stochastic_depth|augment\.randaugment)\b"
+)
 
-def identify(kind: str, task: Task) -> Identity:
+
+def identify(stage: Stage, task: Task) -> Identity:
     """The task's source must be filled in, if it has one."""
     model = task.card.architecture.to_dict()
-    settings: dict[str, Any] = {
-        "kind": kind,
+    settings = {
+        "kind": stage.kind,
         "from": task.source and task.source.digest,
         "resolution": model.pop("resolution"),
         "model": model | {"mean": task.card.mean, "std": task.card.std},
         "precision": task.execution.precision,
         "loss": task.objective.loss,
     }
-    if training := task.training:
-        optimizer, augment = dataclasses.asdict(training.optimization), training.augmentation
-        sampler = training.sampler.identity()
-        settings |= {key: optimizer.pop(key) for key in ("steps", "ema", "freeze_backbone")}
-        settings |= {
-            "seed": task.seed,
-            "train": sampler | {"datasets": dict(enumerate(sampler["datasets"]))},
-            "batch_size": training.sampler.batch_size,
-            "label_smoothing": task.objective.label_smoothing,
-            "optimizer": optimizer,
-            "augment": {
-                "crop": training.sampler.crop.mode,
-                "flip": augment.flip,
-                "randaugment": {"ops": augment.randaugment_ops, "magnitude": augment.randaugment_magnitude},
-                "mixup": augment.mixup,
-            },
-        }
-    else:
-        settings["eval_resize"] = task.card.resize
-        for probe in task.probes:
-            settings |= {"seed": task.seed, "train": probe.support.identity(), "repeats": probe.repeats}
-    return flattened(json.loads(json.dumps(settings)))
+    later = {key: value for key, value in _off_default(stage) if not _WORKED_OUT.match(key)}
+    identity: Identity = json.loads(json.dumps(later | flattened(settings | stage.identity(task))))
+    return identity
 
 
 def differences(old: Identity, new: Identity) -> dict[str, tuple[Any, Any]]:
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def _off_default(settings: Any, default: Any = None, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, field, marks in fields.keys(settings):
+        value, usual = getattr(settings, field.name), getattr(default, field.name, field.default)
+        if fields.INCIDENTAL in marks or value == usual:
+            continue
+        if dataclasses.is_dataclass(value):
+            yield from _off_default(value, usual, f"{prefix}{key}.")
+        if not dataclasses.is_dataclass(usual):
+            yield prefix + key, dataclasses.is_dataclass(value) or value

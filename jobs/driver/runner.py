@@ -18,12 +18,12 @@ from vitrail.jobs.driver.stopping import Stop, Stopped
 from vitrail.jobs.output import lease, scores
 from vitrail.jobs.output.summary import Entry, Summary, entries, pending
 from vitrail.jobs.settings.assets import Assets
-from vitrail.jobs.settings.jobfile import Job, Stage, dump_job
+from vitrail.jobs.settings.jobfile import Job, SweptStage, dump_job
 from vitrail.jobs.settings.trials import Trial, resolve
 from vitrail.jobs.task import Diverged, Task
 from vitrail.jobs.tracking.mirror import mirrored
 from vitrail.jobs.tracking.store import tracking_uri
-from vitrail.model.weights.store import Weights, adaptation_notes, open_weights
+from vitrail.model.weights.store import Weights, adaptation_notes, open_weights, update_card
 
 if TYPE_CHECKING:
     from vitrail.jobs.driver.supervisor import Supervisor
@@ -98,7 +98,7 @@ class _Placed:
                 return task
             task = dataclasses.replace(task, training=None, source=open_weights(weights))
         _, task = scores.stored(task)
-        return task if task.evaluations or task.probes else None
+        return task if task.scorings else None
 
 
 class _Run:
@@ -133,10 +133,10 @@ class _Run:
                 self._scheduler.run(work, self._display.tick)
             self._conclude(stage, placed)
 
-    def _place(self, stage: Stage, folders: StageFolders, restart: bool) -> list[_Placed]:
+    def _place(self, stage: SweptStage, folders: StageFolders, restart: bool) -> list[_Placed]:
         trials = [trial for trial in self._trials[stage.name] if trial.parent is None or trial.parent in self._results]
         tasks = [dataclasses.replace(t.task, source=self._results[t.parent]) if t.parent else t.task for t in trials]
-        identities = [identify(stage.kind, task) for task in tasks]
+        identities = [identify(trial.settings, task) for trial, task in zip(trials, tasks, strict=True)]
         assigned = folders.assign(list(zip(trials, identities, strict=True)), restart)
         tasks = [dataclasses.replace(task, folder=folder) for task, folder in zip(tasks, assigned, strict=True)]
         for trial, task, identity in zip(trials, tasks, identities, strict=True):
@@ -183,14 +183,17 @@ class _Run:
             self._finish(placed, reused=trained_before)
 
     def _finish(self, placed: _Placed, reused: bool) -> None:
-        weights = {"weights": weights_of(placed.task.folder)} if placed.task.training else {}
+        weights = {}
+        if placed.task.training and (location := weights_of(placed.task.folder)):
+            weights["weights"] = location
+            update_card(location, placed.task.card)  # `eval_resize` may have changed since they were saved
         self._update(placed, status="finished", reused=reused, metrics=scores.stored(placed.task)[0], **weights)
 
     def _update(self, placed: _Placed, **fields: Any) -> None:
         with self._summary.edit():
             placed.entry.update(fields)
 
-    def _conclude(self, stage: Stage, placed: list[_Placed]) -> None:
+    def _conclude(self, stage: SweptStage, placed: list[_Placed]) -> None:
         """Pick a sweep's winner, and note whose weights the later stages start from."""
         kept = [each for each in placed if each.entry["status"] == "finished"]
         if not kept:
@@ -198,7 +201,7 @@ class _Run:
         if placed[0].trial.swept:
             result = {"status": "finished", "reused": all(each.entry["reused"] for each in placed)}
             if select := stage.select:
-                sign = -1 if select.endswith("/loss") else 1
+                sign = dict(kept[0].task.metrics)[select]
                 kept = [max(kept, key=lambda each: sign * each.entry["metrics"][select])]
                 winner = kept[0].entry
                 result |= {key: winner[key] for key in ("metrics", "weights", "steps") if key in winner}

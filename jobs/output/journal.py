@@ -19,6 +19,11 @@ class Record:
     metrics: dict[str, float]
 
 
+def beside_training(scores: Mapping[str, float]) -> dict[str, float]:
+    """Scores as they are charted, so that a dataset called `train` keeps off the training curve."""
+    return {"train/eval_loss" if name == "train/loss" else name: value for name, value in scores.items()}
+
+
 def segments(folder: str) -> list[str]:
     """The locations of a trial's segments, oldest first."""
     journal = storage.join(folder, "journal")

@@ -3,21 +3,18 @@
 import dataclasses
 import hashlib
 import json
-from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.jobs.task import Evaluation, Probe, Task
+from vitrail.jobs.task import Scoring, Task
 from vitrail.pipeline.dataset import Dataset
 
 FORMAT = 1
 
 
-def of_evaluation(task: Task, evaluation: Evaluation) -> str:
-    return _location(task, evaluation.dataset, task.objective.loss, evaluation.predictions)
-
-
-def of_probe(task: Task, probe: Probe, query: Dataset) -> str:
-    return _location(task, query, probe.support.identity(), probe.shots, probe.repeats)
+def location_of(task: Task, scoring: Scoring, query: Dataset) -> str:
+    decided_by = json.dumps([query.identity(), task.card.resize, *scoring.decided_by(task)], sort_keys=True)
+    digest = hashlib.sha256(decided_by.encode()).hexdigest()[:16]
+    return storage.join(task.folder, "scores", f"{query.name}-{digest}.json")
 
 
 def write(location: str, metrics: dict[str, float]) -> None:
@@ -33,15 +30,15 @@ def stored(task: Task) -> tuple[dict[str, float], Task]:
             metrics.update(storage.read_json(location, FORMAT)["metrics"])
         return not found
 
-    evaluations = tuple(each for each in task.evaluations if is_missing(of_evaluation(task, each)))
-    probes = []
-    for probe in task.probes:
-        if queries := tuple(query for query in probe.queries if is_missing(of_probe(task, probe, query))):
-            probes.append(dataclasses.replace(probe, queries=queries))
-    return metrics, dataclasses.replace(task, evaluations=evaluations, probes=tuple(probes))
+    left = []
+    for scoring in task.scorings:
+        if queries := tuple(query for query in scoring.queries if is_missing(location_of(task, scoring, query))):
+            left.append(dataclasses.replace(scoring, queries=queries))
+    return metrics, dataclasses.replace(task, scorings=tuple(left))
 
 
-def _location(task: Task, dataset: Dataset, *settings: Any) -> str:
-    decided_by = json.dumps([dataset.identity(), task.card.resize, *settings], sort_keys=True)
-    digest = hashlib.sha256(decided_by.encode()).hexdigest()[:16]
-    return storage.join(task.folder, "scores", f"{dataset.name}-{digest}.json")
+def forget(task: Task, query: Dataset, metric: str) -> None:
+    """Remove the stored scores that have this metric, whatever their settings."""
+    for name in storage.names(folder := storage.join(task.folder, "scores")):
+        if f"{query.name}/{metric}" in storage.read_json(storage.join(folder, name), FORMAT)["metrics"]:
+            storage.remove(storage.join(folder, name))

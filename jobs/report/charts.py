@@ -18,8 +18,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from numpy.typing import NDArray
 
 from vitrail.jobs.report.naming import grouped
-from vitrail.jobs.report.results import KINDS, Model, Result
+from vitrail.jobs.report.results import Model, Result
 from vitrail.jobs.report.tables import FAMILIES, metric_name, scientific, short_number
+from vitrail.jobs.stages import KINDS
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart, and three of Paul Tol's.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222", "#882255", "#999933", "#888888")
@@ -142,7 +143,7 @@ def accuracy_against(cost: Cost, results: Sequence[Result], models: Sequence[Mod
         axes.set(xlabel=cost.label, ylabel=f"{metric_name(first.metric).capitalize()} accuracy (%)")
         axes.grid()
         _legend(figure, lines)
-        return _picture(figure, f"{first.dataset}: {KINDS[first.kind].lower()}, {metric_name(first.metric)}")
+        return _picture(figure, f"{first.dataset}: {KINDS[first.kind].title.lower()}, {metric_name(first.metric)}")
 
 
 def _mosaic(chunks: NDArray[np.float32], fill: float) -> NDArray[np.float32]:

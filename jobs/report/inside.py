@@ -54,7 +54,7 @@ def _view(output: Output, trial: Trial, model: Model) -> Inside:
     from vitrail.model.evaluation.prediction import normalised
     from vitrail.model.families.vit import VisionTransformer
 
-    link = next((link for link in reversed(trial.chain) if link.kind in ("pretrain", "finetune")), None)
+    link = next((link for link in reversed(trial.chain) if link.kind.trains), None)
     location = storage.join(link.folder, "weights") if link else trial.facts["source"]
     settings = model.settings + (f", after {link.stage}" if link and not model.trials else "")
     pictures: list[charts.Picture] = []

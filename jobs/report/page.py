@@ -98,7 +98,7 @@ def _losses(trials: Sequence[Trial], *, with_output: bool) -> tuple[list[charts.
         return ": ".join(filter(None, (trial.output if with_output else "", phrase(trial.swept, keys))))
 
     panels = []
-    for stage in grouped((trial for trial in trials if trial.kind in ("pretrain", "finetune")), lambda t: t.stage):
+    for stage in grouped((trial for trial in trials if trial.kind.trains), lambda t: t.stage):
         settings = grouped(stage, label)
         by_model = grouped(settings, lambda seeds: seeds[0].facts["model"]["name"])
         for part in by_model if len(settings) >= 3 * len(by_model) else [settings]:

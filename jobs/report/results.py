@@ -9,8 +9,8 @@ from typing import Any
 from vitrail.cluster import storage
 from vitrail.jobs.report.naming import fingerprint, grouped, phrase, telling_keys
 from vitrail.jobs.report.trials import Trial
+from vitrail.jobs.stages import KINDS
 
-KINDS = {"pretrain": "Pretrained", "finetune": "Fine-tuned", "fewshot": "Few-shot", "evaluate": "Evaluated"}
 _ACCURACY = re.compile(r"(.+)/(top1|\d+shot)")
 
 
@@ -58,7 +58,7 @@ def models(trials: Iterable[Trial]) -> dict[Trial, Model]:
     roots = list(dict.fromkeys(trial.chain[0] for trial in finished))
     recipes = {root: _origin(root) for root in roots}
     by_name = grouped(roots, lambda root: root.facts["model"]["name"])
-    swept = [key for root in roots if root.kind == "pretrain" for key in root.swept]
+    swept = [key for root in roots if root.kind.pretrains for key in root.swept]
 
     def differ(group: Sequence[Trial]) -> bool:
         return len({fingerprint(recipes[root]) for root in group}) > 1
@@ -67,7 +67,7 @@ def models(trials: Iterable[Trial]) -> dict[Trial, Model]:
     found: dict[Trial, Model] = {}
     for group in grouped(roots, lambda root: fingerprint(recipes[root])):
         first, facts = group[0], group[0].facts
-        name, own = facts["model"]["name"], first.kind == "pretrain"
+        name, own = facts["model"]["name"], first.kind.pretrains
         shape = phrase(recipes[first], [key for key in keys if key.startswith("model.")])
         hours = [root.device_hours for root in group if root.device_hours is not None]
         cost = (
@@ -90,7 +90,7 @@ def models(trials: Iterable[Trial]) -> dict[Trial, Model]:
 
 
 def _origin(root: Trial) -> dict[str, Any]:
-    return root.recipe() if root.kind == "pretrain" else {"from": storage.redact(root.facts["source"])}
+    return root.recipe() if root.kind.pretrains else {"from": storage.redact(root.facts["source"])}
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,8 @@ class _Score:
 
 def results(model_of: Mapping[Trial, Model]) -> list[Result]:
     """Of a stage that selects, only the winner counts; but every pretrained model is shown."""
-    shown = [trial for trial in model_of if trial.selected is not False or trial.kind == "pretrain"]
-    return [result for kind in KINDS for result in _of_kind([t for t in shown if t.kind == kind], model_of)]
+    shown = [trial for trial in model_of if trial.selected is not False or trial.kind.pretrains]
+    return [result for kind in KINDS.values() for result in _of_kind([t for t in shown if t.kind == kind], model_of)]
 
 
 def _of_kind(trials: list[Trial], model_of: Mapping[Trial, Model]) -> list[Result]:
@@ -131,7 +131,7 @@ def _of_kind(trials: list[Trial], model_of: Mapping[Trial, Model]) -> list[Resul
     for group in grouped(scores, lambda score: (cell(score), variants[score.trial])):
         trial, (model, dataset, metric) = group[0].trial, cell(group[0])
         by_seeds = {score.trial.seeds: score.value for score in group}
-        found.append(Result(trial.kind, model, variants[trial], dataset, metric, by_seeds))
+        found.append(Result(trial.facts["kind"], model, variants[trial], dataset, metric, by_seeds))
     return found
 
 
@@ -139,7 +139,7 @@ def _after_pretraining(trial: Trial) -> dict[str, Any]:
     """The settings of what was done to the pretrained model. Those of an earlier stage carry its name."""
     settings: dict[str, Any] = {}
     for link in reversed(trial.chain):
-        if link.kind != "pretrain":
+        if not link.kind.pretrains:
             prefix = "" if link is trial else f"{link.stage}: "
             settings |= {prefix + key: value for key, value in link.recipe().items()}
     return settings

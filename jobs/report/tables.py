@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from vitrail.cluster import storage
 from vitrail.jobs.report import vtab
 from vitrail.jobs.report.naming import grouped, text
-from vitrail.jobs.report.results import KINDS, Model, Result
+from vitrail.jobs.report.results import Model, Result
 from vitrail.jobs.report.trials import Output, Trial
 from vitrail.jobs.settings.document import flattened
+from vitrail.jobs.stages import KINDS
 
 FAMILIES = {"vit": "ViT", "resnet": "ResNet", "hybrid": "Hybrid", "custom": "Custom"}
 _NONE = "\N{EN DASH}"
@@ -92,7 +93,7 @@ def result_tables(results: Sequence[Result]) -> list[Table]:
             table = _table("Dataset", models, datasets, cells)
         else:
             table = _table("Model", datasets, models, zip(*cells, strict=True))
-        tables.append(Table(table.head, table.rows, KINDS[of_kind[0].kind]))
+        tables.append(Table(table.head, table.rows, KINDS[of_kind[0].kind].title))
     return tables
 
 
@@ -112,7 +113,7 @@ def vtab_tables(scores: Sequence[vtab.Vtab]) -> list[Table]:
             cells += [_accuracies([score.tasks.get(task) for score in alike]) for task in tasks]
         table, first = _table("Task", [_model_cell(_any(score)) for score in alike], names, cells), _any(alike[0])
         tables.append(
-            Table(table.head, table.rows, f"VTAB-1k: {KINDS[first.kind].lower()}, {metric_name(first.metric)}")
+            Table(table.head, table.rows, f"VTAB-1k: {KINDS[first.kind].title.lower()}, {metric_name(first.metric)}")
         )
     return tables
 
@@ -146,7 +147,7 @@ def trial_table(trials: Iterable[Trial], *, with_output: bool) -> Table:
             [
                 Cell(f"{trial.output} / {trial.stage}" if with_output else trial.stage, trial.label, "name"),
                 Cell("selected" if trial.selected else trial.status, style="best" if trial.selected else trial.status),
-                _number(trial.facts["steps"] if trial.kind in ("pretrain", "finetune") else None, "{:,}".format),
+                _number(trial.facts["steps"] if trial.kind.trains else None, "{:,}".format),
                 _number(trial.device_hours, _hours),
                 Cell(_shortened(trial.error) if trial.error else ", ".join(scores), style="prose"),
             ]

@@ -9,19 +9,19 @@ from typing import Any
 
 import yaml
 
-from vitrail.cluster import storage
+from vitrail.cluster import fields, storage
 from vitrail.jobs.output import journal, lease, trial_file
 from vitrail.jobs.output.summary import Summary, has_started, trial_folder
 from vitrail.jobs.report.naming import phrase
 from vitrail.jobs.settings import sweep
 from vitrail.jobs.settings.document import flattened
+from vitrail.jobs.stages import KINDS
+from vitrail.jobs.stages.stage import Stage
 
 # Settings that say how a trial is run or what it is scored on, and not what it learns.
-_INCIDENTAL = frozenset(
-    {"seed", "kind", "from", "workers", "parallel", "compile", "micro_batch_size", "activation_checkpointing"}
-    | {"log_every", "eval_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "max_bad_samples"}
-    | {"eval", "probes", "shots", "predictions", "log_model", "register"}
-)
+_INCIDENTAL = {"seed", "kind", "from"} | {
+    key for kind in KINDS.values() for key, _, marks in fields.keys(kind) if fields.INCIDENTAL in marks
+} - {"eval_resize"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +39,8 @@ class Trial:
     upstream: Trial | None
 
     @property
-    def kind(self) -> str:
-        return str(self.facts["kind"])
+    def kind(self) -> type[Stage]:
+        return KINDS[self.facts["kind"]]
 
     @property
     def label(self) -> str:

@@ -5,16 +5,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import pydantic
 import yaml
 
-from vitrail.cluster import storage
+from vitrail.cluster import fields, storage
 from vitrail.cluster.errors import UserError, nearest
 from vitrail.jobs.settings import document, schema, sweep
-
-SectionT = TypeVar("SectionT", bound=schema.Section)
+from vitrail.jobs.settings.job import FORMAT, JobSettings
+from vitrail.jobs.stages import KINDS
+from vitrail.jobs.stages.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -23,28 +23,20 @@ class Variant:
 
     swept: dict[str, Any]
     brief: dict[str, Any]  # the same, as its label has it
-    settings: schema.Stage
+    settings: Stage
 
 
 @dataclass(frozen=True)
-class Stage:
+class SweptStage:
     name: str
     kind: str
     variants: tuple[Variant, ...]  # one, with nothing swept, if the stage has no sweep
     select: str | None
 
 
-@dataclass(frozen=True)
-class Job:
-    name: str
-    output: str
-    seed: int
-    workers: schema.Workers | None
-    max_restarts: int
-    resources: schema.Resources
-    tracking: schema.Tracking
-    datasets: dict[str, schema.Dataset]
-    stages: dict[str, Stage]
+@dataclass(frozen=True, kw_only=True)
+class Job(JobSettings):
+    stages: dict[str, SweptStage]  # type: ignore[assignment]
     folder: Path  # where relative paths start
     relative_keys: tuple[str, ...]  # the keys that were given as relative paths
     resolved: dict[str, Any]  # the file's content with overrides applied and locations absolute
@@ -57,7 +49,7 @@ class Job:
     def factories(self) -> list[str]:
         """The import paths of the user's own networks."""
         stages = (variant.settings for stage in self.stages.values() for variant in stage.variants)
-        return sorted({s.model.factory for s in stages if isinstance(s, schema.Pretrain) and s.model.factory})
+        return sorted({factory for stage in stages for factory in stage.factories()})
 
 
 def is_stage_name(source: str) -> bool:
@@ -95,12 +87,11 @@ def _redacted(value: Any) -> Any:
 
 
 def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) -> Job:
-    if isinstance(content.get("format"), int) and content["format"] > schema.FORMAT:
-        raise UserError(f"format is {content['format']}, and this Vitrail reads up to {schema.FORMAT}. Upgrade.")
-    top = _validate(schema.JobFile, content, "")
-    resolved = document.unshared(top.model_dump(mode="json", exclude_none=True, exclude={"stages"}))
+    if isinstance(content.get("format"), int) and content["format"] > FORMAT:
+        raise UserError(f"format is {content['format']}, and this Vitrail reads up to {FORMAT}. Upgrade.")
+    top = schema.validate(JobSettings, content, "")
+    resolved = document.unshared(_given(fields.plain(top)) | {"output": top.output or f"runs/{top.name}"})
     resolved["stages"] = document.unshared(top.stages)
-    resolved.setdefault("output", f"runs/{top.name}")
     relative = []
     for key, holder, at in _locations(resolved):
         parts = holder[at].split("::") if key.startswith("datasets.") else [holder[at]]  # as webdataset joins patterns
@@ -109,23 +100,18 @@ def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) ->
         holder[at] = "::".join(storage.resolve(part, folder) for part in parts)
     if (uri := top.tracking.uri) and re.match(r"sqlite:///[^/]", uri):
         resolved["tracking"]["uri"] = "sqlite:///" + storage.resolve(uri.removeprefix("sqlite:///"), folder)
-    top = _validate(schema.JobFile, resolved, "")
-    stages: dict[str, Stage] = {}
+    top = schema.validate(JobSettings, resolved, "")
+    stages: dict[str, SweptStage] = {}
     for name, given in top.stages.items():
         stages[name] = _stage(name, given)
         for variant in stages[name].variants:
             _check_names(name, variant.settings, top, stages)
-    shared = {key: getattr(top, key) for key in ("name", "seed", "workers", "max_restarts", "resources", "tracking")}
-    return Job(
-        **shared,
-        output=resolved["output"],
-        datasets=top.datasets,
-        stages=stages,
-        folder=folder,
-        relative_keys=tuple(relative),
-        resolved=resolved,
-        arguments=arguments,
-    )
+    checked = vars(top) | {"stages": stages}
+    return Job(**checked, folder=folder, relative_keys=tuple(relative), resolved=resolved, arguments=arguments)
+
+
+def _given(value: Any) -> Any:
+    return {key: _given(item) for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
 def _locations(resolved: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
@@ -150,13 +136,13 @@ def _locations(resolved: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
                 yield f"stages.{name}.{key}", holder, at
 
 
-def _stage(name: str, given: dict[str, Any]) -> Stage:
+def _stage(name: str, given: dict[str, Any]) -> SweptStage:
     where = f"stages.{name}"
     base = {key: value for key, value in given.items() if key not in ("sweep", "select")}
     kind, select = base.get("kind"), given.get("select")
-    if not isinstance(kind, str) or kind not in schema.KINDS:
+    if not isinstance(kind, str) or kind not in KINDS:
         problem = "is missing" if kind is None else f"cannot be `{kind}`"
-        raise UserError(f"{where}.kind {problem}. {nearest(str(kind or ''), schema.KINDS)}")
+        raise UserError(f"{where}.kind {problem}. {nearest(str(kind or ''), KINDS)}")
     if select is not None and not isinstance(select, str):
         raise UserError(f"{where}.select must name a metric, such as holdout/top1.")
     variants, combinations = [], sweep.combinations(given.get("sweep") or {}, f"{where}.sweep")
@@ -165,54 +151,29 @@ def _stage(name: str, given: dict[str, Any]) -> Stage:
         for key, value in sorted(swept.items(), key=lambda item: item[0].count(".")):  # `model`, then `model.depth`
             document.assign(filled, key, value)
         _check_kind(filled, where)
-        variants.append(Variant(swept, sweep.brief(swept, combinations), _validate(schema.KINDS[kind], filled, where)))
-    return Stage(name, kind, tuple(variants), select)
+        variants.append(Variant(swept, sweep.brief(swept, combinations), schema.validate(KINDS[kind], filled, where)))
+    return SweptStage(name, kind, tuple(variants), select)
 
 
 def _check_kind(filled: dict[str, Any], where: str) -> None:
-    keys = [*schema.KINDS[filled["kind"]].known_keys(), "sweep", "select"]
+    keys = [*schema.known_keys(KINDS[filled["kind"]]), "sweep", "select"]
     for key in filled.keys() - keys:
-        others = [kind for kind, section in schema.KINDS.items() if key in section.known_keys()]
+        others = [kind for kind, section in KINDS.items() if key in schema.known_keys(section)]
         if others:
             raise UserError(f"{where}.{key} is for {' and '.join(others)} stages, and this one is {filled['kind']}.")
         raise UserError(f"{where}: unknown key `{key}`. {nearest(key, keys)}")
 
 
-def _check_names(name: str, stage: schema.Stage, top: schema.JobFile, stages: dict[str, Stage]) -> None:
-    uses = {"eval": list(stage.eval)}
-    if isinstance(stage, schema.Fewshot):
-        uses["train"] = [stage.train]
-    if isinstance(stage, schema.TrainStage):
-        uses["train"] = list(stage.train)
-        uses |= {f"probes.{key}": [probe.train, *probe.eval] for key, probe in stage.probes.items()}
-    for key, datasets in uses.items():
+def _check_names(name: str, stage: Stage, top: JobSettings, stages: dict[str, SweptStage]) -> None:
+    for key, datasets in stage.uses().items():
         for dataset in datasets:
             if dataset not in top.datasets:
                 hint = nearest(dataset, top.datasets)
                 raise UserError(f"stages.{name}.{key}: there is no dataset `{dataset}`. {hint}")
-    if isinstance(stage, schema.Sourced) and is_stage_name(stage.source):
-        trained = [key for key, other in stages.items() if key != name and other.kind in ("pretrain", "finetune")]
+    if is_stage_name(stage.source):
+        trained = [key for key, other in stages.items() if key != name and KINDS[other.kind].trains]
         if stage.source not in trained:
             raise UserError(
                 f"stages.{name}.from: no pretrain or finetune stage `{stage.source}` comes before this one. "
                 f"{nearest(stage.source, trained)} For a folder, write ./{stage.source}"
             )
-
-
-def _validate(section: type[SectionT], given: Any, where: str) -> SectionT:
-    try:
-        return section.model_validate(given)
-    except pydantic.ValidationError as error:
-        problems: dict[str, None] = {}
-        for found in error.errors():
-            key = ".".join(str(part) for part in (where, *found["loc"]) if part not in ("", "[key]"))
-            key = re.sub(r"(?<=workers)\.(min|max)$", "", key) if found["type"] != "missing" else key
-            message = found["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            if found["type"] == "missing":
-                message = "is missing"
-            elif found["type"] == "model_type":
-                message = f"should be a mapping of keys to values, not {found['input']!r:.60}"
-            elif found["type"] != "value_error":
-                message += f", not {found['input']!r:.60}"
-            problems[f"{key}: {message}" if key else message] = None
-        raise UserError("\n".join(list(problems)[:10])) from None

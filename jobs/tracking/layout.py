@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.jobs.output import trial_file
+from vitrail.jobs.output import journal, trial_file
 from vitrail.jobs.output.summary import has_started, trial_folder
 
 REPORT_FILES = ("report.html", "report.csv")
@@ -104,7 +104,8 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
 
 
 def _scores(entry: Mapping[str, Any]) -> dict[str, float]:
-    return dict(entry.get("metrics") or {}) if entry["status"] == "finished" else {}
+    scores = dict(entry.get("metrics") or {}) if entry["status"] == "finished" else {}
+    return journal.beside_training(scores) if entry.get("steps") else scores
 
 
 def _stage_tags(entry: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class BadSamples:
         return len(batch.bad)
 
     def add(self, count: int, read: int) -> None:
-        """Add the whole world's count for a step. Every worker calls this with the same numbers."""
+        """Add all workers' count for a step. Every worker calls this with the same numbers."""
         self.count += count
         budget = max(10, read // 1000) if self._limit is None else self._limit
         if self.count > budget:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vitrail.cluster import storage
 from vitrail.jobs.output.journal import Journal
-from vitrail.jobs.task import Paused, Task, Training
+from vitrail.jobs.task import Diverged, Paused, Task, Training
 from vitrail.jobs.worker import scoring
 from vitrail.jobs.worker.bad_samples import BadSamples
 from vitrail.jobs.worker.context import WorkerContext
@@ -23,12 +23,7 @@ from vitrail.pipeline.transforms.picture import picture
 
 
 def train(task: Task, training: Training, learner: Learner, context: WorkerContext, journal: Journal) -> None:
-    world, cadence, sampler, steps = (
-        context.world,
-        training.cadence,
-        training.sampler,
-        training.optimization.steps,
-    )
+    world, cadence, sampler, steps = context.world, training.cadence, training.sampler, training.optimization.steps
     folder = storage.join(task.folder, "checkpoints")
     start = _resume(folder, learner, context)
     meter = Meter(task, training, context, journal, start.step, start.counters.get("device_hours", 0))
@@ -39,7 +34,7 @@ def train(task: Task, training: Training, learner: Learner, context: WorkerConte
         sampler, range(start.step + 1, steps + 1), training.augmentation, task.card.architecture.classes
     )
 
-    with closing(stream):
+    with closing(stream), saver.closing(after=Diverged):
         for inputs in stream:
             step = inputs.batch.step
             noise = _randomise(task.seed, inputs, learner, world.rank)
@@ -55,9 +50,9 @@ def train(task: Task, training: Training, learner: Learner, context: WorkerConte
             bad.add(int(new_bad), read=step * sampler.batch_size)
             meter.record(step, result, inputs.waited, bad.count)
 
-            if step < steps and (due := scoring.due(task, step, cadence.eval_every)):
+            if step < steps and (due := scoring.due(task, step)):
                 with meter.aside(), learner.final_weights():
-                    scoring.during_training(due, step, learner.replica, context, journal)
+                    scoring.Scorer(due, learner.replica, context, final=False).run(step, journal)
 
             saver.check()
             if pause or timed_save or step % cadence.checkpoint_every == 0:
@@ -69,7 +64,6 @@ def train(task: Task, training: Training, learner: Learner, context: WorkerConte
                 if world.is_main:
                     context.reporter.say(logging.INFO, f"Saved a checkpoint at step {step}.")
                 raise Paused
-    saver.close()
 
 
 def _resume(folder: str, learner: Learner, context: WorkerContext) -> checkpoint_store.Commit:

@@ -7,9 +7,9 @@ from torch import Tensor
 from vitrail.cluster import storage
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Task
-from vitrail.jobs.worker import scoring
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.loop import train
+from vitrail.jobs.worker.scoring import Scorer
 from vitrail.model.families.adapt import adapted_tensors
 from vitrail.model.families.init import initial_tensors
 from vitrail.model.training.parallel import place
@@ -21,9 +21,10 @@ def run_task(task: Task, context: WorkerContext) -> None:
     training = task.training
     trainable = "none" if training is None else "head" if training.optimization.freeze_backbone else "all"
     replica = place(task.card.architecture, _starting_tensors(task), task.execution, context.world, trainable)
+    scorer = Scorer(task, replica, context, final=True)
     with Journal(task.folder) as journal:
         if training is None:
-            scoring.at_the_end(task, replica, context, journal)
+            scorer.run(task.steps, journal)
             return
         learner = Learner(replica, training.optimization, task.objective, training.sampler.batch_size)
         train(task, training, learner, context, journal)
@@ -33,7 +34,7 @@ def run_task(task: Task, context: WorkerContext) -> None:
                 journal.flush()  # saved weights mean that training is over, so its metrics must be stored by then
                 save_weights(storage.join(task.folder, "weights"), task.card, tensors)
             del tensors
-            scoring.at_the_end(task, replica, context, journal)
+            scorer.run(task.steps, journal)
 
 
 def _starting_tensors(task: Task) -> Iterator[tuple[str, Tensor]]:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 PENALTY = 1024.0
@@ -18,13 +20,16 @@ class Ridge:
     def scores(self, features: Tensor) -> Tensor:
         return _standardised(features, self.mean, self.deviation) @ self.kernel
 
-    def predict(self, features: Tensor) -> Tensor:
-        return torch.cat([self.scores(part).argmax(1) for part in features.split(4096)])
+    def accuracy(self, features: NDArray[np.float32], labels: NDArray[np.int32]) -> float:
+        """Of the images that have labels, [n, most] padded with -1."""
+        parts = torch.as_tensor(features, device=self.kernel.device).split(4096)
+        guesses = torch.cat([self.scores(part).argmax(1) for part in parts]).cpu().numpy()
+        return float((labels == guesses[:, None]).any(1)[(labels >= 0).any(1)].mean())
 
 
-def fit(features: Tensor, labels: Tensor, classes: int) -> Ridge:
+def fit(support: ArrayLike, answers: ArrayLike, classes: int, device: torch.device | None = None) -> Ridge:
     """Solve for a support set: features [n, width] and labels [n]."""
-    features = features.double()
+    features, labels = torch.as_tensor(support, device=device).double(), torch.as_tensor(answers, device=device)
     mean, deviation = features.mean(0), features.std(0, correction=0) + 1e-5
     x = _standardised(features, mean, deviation)
     n, width = x.shape

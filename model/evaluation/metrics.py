@@ -1,27 +1,52 @@
-"""Losses and accuracies, one value for each image. Targets are multi-hot, [n, classes]."""
+"""The metrics of an evaluation. Targets are multi-hot, [n, classes], and a guess is right if it is among them."""
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+from __future__ import annotations
 
-from vitrail.model.training.settings import Objective
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from vitrail.model.objectives.classify import Classify
 
-def losses(logits: Tensor, targets: Tensor, objective: Objective) -> Tensor:
-    logits, smoothing = logits.float(), objective.label_smoothing
-    if objective.loss == "sigmoid":
-        targets = targets * (1 - smoothing) + smoothing / targets.shape[1] if smoothing else targets
-        return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
-    shares = targets / targets.sum(1, keepdim=True).clamp(min=1)  # several labels share the probability
-    return functional.cross_entropy(logits, shares, reduction="none", label_smoothing=smoothing)
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from vitrail.model.training.distributed import Distributed
 
 
-def tally(logits: Tensor, targets: Tensor, weights: Tensor, objective: Objective) -> Tensor:
-    """The sums of top-1 hits, top-5 hits, losses and images, in that order.
+@dataclass(frozen=True)
+class Mean:
+    """A metric that is the mean of one value for each image."""
 
-    A guess is right if it is among the image's labels. Images with no label or no weight are left out.
-    """
-    hits = targets.gather(1, logits.topk(min(5, logits.shape[1])).indices) > 0
-    counted = (weights > 0) & (targets.sum(1) > 0)
-    columns = [hits[:, 0], hits.any(1), losses(logits, targets, objective), counted]
-    return torch.stack([torch.where(counted, column.double(), 0) for column in columns]).sum(1)
+    values: Callable[[Tensor, Tensor, Classify], Tensor]
+    sign: int = 1  # -1 if lower is better
+
+
+def _hits(guesses: int) -> Mean:
+    return Mean(lambda logits, targets, _: targets.gather(1, logits.topk(min(guesses, logits.shape[1]))[1]).any(1))
+
+
+METRICS = {
+    "top1": _hits(1),
+    "top5": _hits(5),
+    "loss": Mean(lambda logits, targets, objective: objective.losses(logits, targets), sign=-1),
+}
+
+
+class Tally:
+    """One worker's sums for every metric. Images with no label or no weight are left out."""
+
+    def __init__(self, objective: Classify) -> None:
+        self._objective = objective
+        self._sums: dict[str, Tensor] = {}
+
+    def update(self, logits: Tensor, targets: Tensor, weights: Tensor) -> None:
+        counted = (weights > 0) & (targets.sum(1) > 0)
+        columns = {name: metric.values(logits, targets, self._objective) for name, metric in METRICS.items()}
+        for name, column in (columns | {"count": counted}).items():
+            self._sums[name] = self._sums.get(name, 0) + column.double().where(counted, 0).sum()
+
+    def result(self, world: Distributed) -> dict[str, float]:
+        """Over all workers. It is empty if no image counted."""
+        *sums, count = world.all_reduce([total.item() for total in self._sums.values()])
+        return dict(zip(METRICS, (total / count for total in sums), strict=True), count=int(count)) if count else {}

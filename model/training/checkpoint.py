@@ -1,8 +1,9 @@
 """Distributed checkpoints, written in the background. They load on any worker count and under any strategy."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,16 @@ class Saver:
         self.wait()
         self._thread.shutdown()
         self._stager.close()
+
+    @contextmanager
+    def closing(self, after: type[Exception]) -> Iterator[None]:
+        """Close at the block's end, or `after` an error that all workers raise. After any other, a write may hang."""
+        try:
+            yield
+        except after:
+            self.close()
+            raise
+        self.close()
 
     def _write(self, location: str, step: int, staged: Any, counters: dict[str, float]) -> None:
         remote = storage.is_remote(location)

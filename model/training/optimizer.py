@@ -1,15 +1,13 @@
-"""AdamW and SGD, with weight decay on kernels only and a learning rate for each layer."""
+"""An optimiser with clipping, weight decay on kernels only and a learning rate for each layer."""
 
-from typing import Any
+from importlib import import_module
 
 import torch
 from torch import Tensor, nn
 
 from vitrail.model.families.networks import layer_depths
-from vitrail.model.training.parallel import is_sharded
+from vitrail.model.training.optimizers import MOMENTS
 from vitrail.model.training.settings import Optimization
-
-_MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
 
 
 class Optimizer:
@@ -25,27 +23,18 @@ class Optimizer:
             groups.setdefault(key, []).append(parameter)
         listed = [{"params": group, "scale": scale, "weight_decay": decay} for (scale, decay), group in groups.items()]
 
-        first = next(iter(self.parameters.values()))
-        fused = not first.is_meta and not (settings.name == "sgd" and is_sharded(first))  # SGD has no sharded kernel
-        kernels: dict[str, Any] = {"fused": True} if fused else {"foreach": True}
-        self._inner: torch.optim.Optimizer
-        if settings.name == "adamw":
-            self._inner = torch.optim.AdamW(listed, betas=settings.betas, **kernels)
-        else:
-            self._inner = torch.optim.SGD(listed, momentum=settings.momentum, **kernels)
-        # torch makes these at the first step. Made now, they are there for a checkpoint to be loaded into.
-        for parameter in self.parameters.values():
-            state = self._inner.state[parameter]
-            state.update({moment: torch.zeros_like(parameter) for moment in _MOMENTS[settings.name]})
-            if settings.name == "adamw":
-                state["step"] = torch.zeros((), device=parameter.device if fused else "cpu")
+        self._inner: torch.optim.Optimizer = import_module(f"{__package__}.optimizers.{settings.name}").build(
+            listed, settings
+        )
+        for parameter in self.parameters.values():  # torch would wait for a step; a checkpoint must be loaded sooner
+            self._inner.state[parameter] |= {moment: torch.zeros_like(parameter) for moment in MOMENTS[settings.name]}
 
     def state(self) -> dict[str, Tensor]:
         """The live moments, as `<parameter>.<moment>`."""
         return {
             f"{name}.{moment}": self._inner.state[parameter][moment]
             for name, parameter in self.parameters.items()
-            for moment in _MOMENTS[self.settings.name]
+            for moment in MOMENTS[self.settings.name]
         }
 
     def resume_after(self, step: int) -> None:

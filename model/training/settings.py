@@ -1,49 +1,78 @@
 """How a network is trained. Plain values, so that a driver can plan a job without importing torch."""
 
+import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from vitrail.cluster.fields import (
+    DERIVED,
+    INCIDENTAL,
+    Amount,
+    Before,
+    Count,
+    Off,
+    Positive,
+    Rate,
+    Whole,
+    Within,
+    one_of,
+)
+from vitrail.model.training.optimizers import MOMENTS
+
+# The share of the way from `end_lr` to `lr`, once this share of the steps after the warm-up is done.
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "constant": lambda done: 1,
+}
 
 
 @dataclass(frozen=True)
 class Optimization:
-    steps: int
-    name: str = "adamw"  # or sgd
-    lr: float = 1e-3
-    weight_decay: float = 0.1
-    schedule: str = "linear"  # or cosine, constant
-    warmup_steps: int = 0
-    end_lr: float = 0.0
-    clip: float | None = 1.0
-    betas: tuple[float, float] = (0.9, 0.999)
-    momentum: float = 0.9
-    layer_decay: float = 1.0
-    freeze_backbone: bool = False
-    ema: float | None = None
+    steps: Annotated[int, DERIVED] = 0
+    name: Annotated[str, one_of(MOMENTS)] = "adamw"
+    lr: Amount = 1e-3
+    weight_decay: Amount = 0.1
+    schedule: Annotated[str, one_of(SCHEDULES)] = "linear"
+    warmup_steps: Whole | None = None
+    end_lr: Amount | None = None
+    clip: Annotated[Positive | None, Off] = 1.0
+    betas: tuple[Rate, Rate] = (0.9, 0.999)
+    momentum: Rate = 0.9
+    layer_decay: Annotated[float, Within(gt=0, le=1)] = 1.0
+    freeze_backbone: Annotated[bool, DERIVED] = False
+    ema: Annotated[float | None, DERIVED] = None
+
+    def over(self, steps: int, longest_warmup: int) -> Self:
+        """For a stage of this length, with the defaults that depend on it."""
+        warmup = min(longest_warmup, steps // 5) if self.warmup_steps is None else self.warmup_steps
+        end_lr = min(1e-5, self.lr) * (self.schedule == "linear") if self.end_lr is None else self.end_lr
+        return dataclasses.replace(self, steps=steps, warmup_steps=warmup, end_lr=end_lr)
+
+    def identity(self) -> dict[str, Any]:
+        """Of the first release's keys."""
+        keys = "name", "lr", "weight_decay", "schedule", "warmup_steps", "end_lr", "clip", "betas", "momentum"
+        return {key: getattr(self, key) for key in (*keys, "layer_decay")}
 
     def learning_rate(self, step: int) -> float:
         """A linear warm-up that ends at `lr`, then a decay that would reach `end_lr` one step past the last."""
-        if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
-        done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
-        left = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}[self.schedule]
-        return self.end_lr + (self.lr - self.end_lr) * left
-
-
-@dataclass(frozen=True)
-class Objective:
-    loss: str = "softmax"  # or sigmoid
-    label_smoothing: float = 0.0
+        warmup, end_lr = self.warmup_steps or 0, self.end_lr or 0
+        if step <= warmup:
+            return self.lr * step / warmup
+        return end_lr + (self.lr - end_lr) * SCHEDULES[self.schedule]((step - 1 - warmup) / (self.steps - warmup))
 
 
 @dataclass(frozen=True)
 class Execution:
     """How the work is laid out on devices. Precision aside, none of it changes the result."""
 
-    precision: str = "auto"  # or fp32, bf16
-    parallel: str = "ddp"  # or fsdp, hsdp
-    compile: bool | None = None  # None: on a GPU
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    parallel: Annotated[Literal["ddp", "fsdp", "hsdp"], INCIDENTAL] = "ddp"
+    compile: Annotated[bool | None, Before(lambda on: None if on == "auto" else on), INCIDENTAL] = None  # on a GPU
     activation_checkpointing: bool = False
-    micro_batch_size: int | None = None
+    micro_batch_size: Annotated[Count | None, INCIDENTAL] = None
 
     @property
     def scoring_batch_size(self) -> int:

@@ -6,17 +6,17 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from vitrail.model.evaluation.metrics import losses
+from vitrail.model.objectives.classify import Classify
 from vitrail.model.training.ema import MovingAverage
 from vitrail.model.training.optimizer import Optimizer
 from vitrail.model.training.parallel import Replica, whole
-from vitrail.model.training.settings import Objective, Optimization
+from vitrail.model.training.settings import Optimization
 
 
 class Learner:
     """A replica with its optimiser and, if asked for, its moving average."""
 
-    def __init__(self, replica: Replica, optimization: Optimization, objective: Objective, batch_size: int) -> None:
+    def __init__(self, replica: Replica, optimization: Optimization, objective: Classify, batch_size: int) -> None:
         self.replica = replica
         self.optimizer = Optimizer(replica.network, optimization)
         self.average = MovingAverage(self.optimizer.parameters, optimization.ema) if optimization.ema else None
@@ -37,7 +37,7 @@ class Learner:
             with replica.accumulating(more_to_come=i < passes - 1):
                 with replica.autocast():
                     logits = replica.module(*inputs)
-                loss = (losses(logits, target, self._objective) * weight).sum()
+                loss = (self._objective.losses(logits, target) * weight).sum()
                 (loss * self._scale).backward()
             total += loss.detach()
         norm = whole(self.optimizer.update(step))

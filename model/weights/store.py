@@ -67,6 +67,12 @@ def open_weights(location: str, revision: str | None = None) -> Weights:
     return Weights(location, revision, contents.card, contents.has_head, digest or files.sha256(files.local_path(file)))
 
 
+def update_card(location: str, card: Card) -> None:
+    record = storage.read_json(file := storage.join(location, CARD_FILE), FORMAT)
+    if Card.from_dict(record).cropping != card.cropping:
+        storage.write_json(file, FORMAT, record | card.to_dict())
+
+
 def _find(location: str, revision: str | None) -> tuple[str, str | None]:
     """The file of tensors, and the hub's commit."""
     if location.startswith("hf://"):

@@ -1,16 +1,32 @@
 """What is done to a batch on the device. Settings only, so that reading a job does not import torch."""
 
 from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from vitrail.cluster.fields import DERIVED, Before, Off, Positive, Within
+
+TRANSFORM = "transform"  # marks a key that, when it is on, is given to `apply` in the module of its name
+
+
+@dataclass(frozen=True)
+class RandAugment:
+    ops: Annotated[int, Within(ge=0, le=16)] = 2
+    magnitude: Annotated[float, Within(ge=0, le=30)] = 10  # as in big_vision and timm: 10 turns by 30 degrees
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The defaults are evaluation's: normalise only."""
+    """Transforms are done in this order. The defaults are evaluation's: normalise only."""
 
-    seed: int = 0
-    flip: bool = False
-    randaugment_ops: int = 0
-    randaugment_magnitude: float = 0  # as in big_vision and timm: 10 turns by 30 degrees
-    mixup: float = 0  # alpha of Beta(alpha, alpha)
-    mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    seed: Annotated[int, DERIVED] = 0
+    crop: Annotated[Literal["inception", "none"], Before(lambda value: value or "none")] = "inception"  # by the decoder
+    flip: Annotated[bool, TRANSFORM] = False
+    randaugment: Annotated[RandAugment | None, Off, Before(lambda on: {} if on is True else on), TRANSFORM] = None
+    mixup: Annotated[Positive | None, Off, TRANSFORM] = None
+    mean: Annotated[tuple[float, float, float], DERIVED] = (0.5, 0.5, 0.5)
+    std: Annotated[tuple[float, float, float], DERIVED] = (0.5, 0.5, 0.5)
+
+    def identity(self) -> dict[str, Any]:
+        """Of the first release's keys, as it wrote them."""
+        randaugment = vars(self.randaugment or RandAugment(0, 0))
+        return {"crop": self.crop, "flip": self.flip, "randaugment": randaugment, "mixup": self.mixup or 0}

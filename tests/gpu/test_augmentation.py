@@ -6,7 +6,7 @@ import torch
 
 from tests.pipeline.pictures import EVERYTHING, batch_of
 from vitrail.pipeline.loading.prefetch import to_device
-from vitrail.pipeline.transforms.augment import randaugment_choices
+from vitrail.pipeline.transforms import randaugment
 
 pytestmark = pytest.mark.gpu
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 def test_each_operation_gives_the_cpus_pixels(magnitude, device="cuda"):
     images = torch.from_numpy(batch_of(6, side=224).images).permute(0, 3, 1, 2).contiguous()
     images[0], images[1] = 90, torch.randint(256, images.shape[1:], generator=torch.Generator().manual_seed(0))
-    for operation, amount in filter(None, randaugment_choices(magnitude)):
+    for operation, amount in filter(None, randaugment.choices(magnitude)):
         assert torch.equal(operation(images.to(device), amount).cpu(), operation(images, amount)), operation.__name__
 
 

@@ -10,7 +10,9 @@ import torch.distributed as dist
 from tests.jobs.local import Reporter, alone, run
 from tests.pipeline.pictures import saved, scene
 from vitrail.jobs.output.journal import history
-from vitrail.jobs.task import Cadence, Evaluation, Paused, Probe, Task, Training
+from vitrail.jobs.stages.evaluate import Evaluation
+from vitrail.jobs.stages.fewshot import Probe
+from vitrail.jobs.task import Cadence, Paused, Task, Training
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.run import run_task
 from vitrail.model.families.architecture import describe
@@ -22,7 +24,7 @@ from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.pack.writer import write_shards
 from vitrail.pipeline.sampling.sampler import TrainSampler
-from vitrail.pipeline.transforms.settings import Augmentation
+from vitrail.pipeline.transforms.settings import Augmentation, RandAugment
 
 STEPS, SAMPLES = 12, 101
 PLAIN = Execution(precision="fp32", compile=False)
@@ -48,11 +50,11 @@ def task_for(dataset, folder, execution, optimizer="adamw", log_every=1):
     architecture = describe("ViT-Ti/8", classes=4, resolution=32, width=64, depth=2, heads=2, stochastic_depth=0.1)
     training = Training(
         TrainSampler((dataset,), (1,), 16, 0, 32, Crop("none")),
-        Augmentation(flip=True, randaugment_ops=1, randaugment_magnitude=2, mixup=0.2),
+        Augmentation(flip=True, randaugment=RandAugment(1, 2), mixup=0.2),
         Optimization(STEPS, optimizer, lr=2e-3 if optimizer == "adamw" else 0.05, ema=0.5),
         Cadence(log_every=log_every),
     )
-    scoring = {"evaluations": (Evaluation(dataset),), "probes": (Probe(dataset, (dataset,), (5,), 1),)}
+    scoring = {"scorings": (Evaluation((dataset,)), Probe((dataset,), None, dataset, (5,), 1))}
     return Task(str(folder), Card(architecture), training=training, steps=STEPS, execution=execution, **scoring)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import shutil
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -217,6 +218,15 @@ def test_a_loss_that_is_not_finite_names_its_step_and_is_never_saved(digits, tmp
         found.append(str(error.value))
         assert checkpoint_store.latest(str(tmp_path / str(log_every) / "checkpoints")) is None
     assert found[0] == found[1]
+
+
+def test_no_checkpoint_write_outlives_a_trial_that_diverges(digits, tmp_path, monkeypatch):
+    commit = checkpoint_store.commit
+    monkeypatch.setattr(checkpoint_store, "commit", lambda *given: time.sleep(0.5) or commit(*given))  # slow storage
+    optimizer = {"name": "sgd", "lr": 1e30, "clip": "off", "warmup_steps": 0}
+    with pytest.raises(Diverged, match="at step") as error:
+        run_here(task_of(digits_job(digits, tmp_path, optimizer=optimizer, checkpoint_every=1), tmp_path))
+    assert f"at step {checkpoint_store.latest(str(tmp_path / 'checkpoints')).step + 1} " in str(error.value)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 
 import pytest
 from PIL import Image
@@ -52,8 +53,10 @@ def test_a_recipe_is_listed_copied_out_and_loads(tmp_path, capsys, name):
 def test_a_recipe_resolves_on_data_in_its_published_layout(downloads, name):
     recipes(name, downloads)
     file = downloads / f"{name}.yaml"
-    assert all(words in file.read_text() for words in ("# Data:", "# Published:", "Not reproduced here"))
     job = load_job(file, ["stages.finetune.from=./weights"] if name in TRANSFERS else [])
+    read = [shards for dataset in job.datasets.values() for shards in dataset.shards]
+    for folder in re.findall(r"--local-dir ([-a-z0-9/]+)", file.read_text()):
+        assert any(shards.startswith(f"{downloads}/{folder}") for shards in read), f"{folder} is downloaded in vain"
     for stage, trials in resolve(job, Assets(job)).items():
         sweeps = job.stages[stage].kind == "finetune"
         rates = {trial.task.training.optimization.lr for trial in trials if sweeps}

@@ -1,8 +1,10 @@
 """Reuse, identity, restarts and sweeps: the real runner and loop, with the worker in this process."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
+from typing import Annotated
 
 import pyarrow.parquet as pq
 import pytest
@@ -11,7 +13,13 @@ from safetensors.torch import load_file
 
 from tests.jobs.samples import TINY, curve, digits_job, finetune, summary_of
 from vitrail.cluster.errors import RunError, UserError
+from vitrail.cluster.fields import INCIDENTAL
+from vitrail.jobs.driver.identity import differences, identify
 from vitrail.jobs.driver.stopping import Stopped
+from vitrail.jobs.output import journal
+from vitrail.jobs.settings.assets import Assets
+from vitrail.jobs.settings.jobfile import load_job
+from vitrail.jobs.settings.trials import resolve
 from vitrail.pipeline.pack.writer import write_shards
 
 
@@ -62,7 +70,7 @@ def test_adding_an_evaluation_set_only_evaluates_it(local_run, job):
     local_run(job)
     summary = local_run(job, "stages.pre.eval=[test, train]")
     (task,) = local_run.tasks
-    assert task.training is None and [each.dataset.name for each in task.evaluations] == ["train"]
+    assert task.training is None and [query.name for each in task.scorings for query in each.queries] == ["train"]
     assert summary["stages"]["pre"]["reused"] and summary["stages"]["pre"]["metrics"]["train/count"] == 1400
 
 
@@ -223,3 +231,48 @@ def test_a_swept_model_goes_by_its_name_unless_another_has_it(local_run, digits,
     trials = local_run(job)["stages"]["pre"]["trials"]
     assert [trial["settings"]["model"] for trial in trials] == models
     assert trials[0]["label"] == "model=ViT-Ti/4" and '"depth": 1' in trials[2]["label"]
+
+
+def test_weights_are_scored_with_their_own_resize_and_their_card_follows_the_setting(local_run, job):
+    job["stages"]["tune"]["eval_resize"] = "center"
+    stages = local_run(job)["stages"]
+    predicted = Path(stages["score"]["folder"], "predictions/test.parquet")
+    centred, centred_rows = stages["tune"]["metrics"], pq.read_table(predicted)
+    assert stages["score"]["metrics"] == pytest.approx(centred)
+
+    job["stages"]["tune"]["eval_resize"] = "squash"
+    stages = local_run(job)["stages"]
+    card = json.loads(Path(stages["tune"]["weights"], "model.json").read_text())
+    assert stages["tune"]["reused"] and card["preprocessing"]["resize"] == "squash"
+    assert (
+        stages["score"]["metrics"] == pytest.approx(stages["tune"]["metrics"]) and stages["tune"]["metrics"] != centred
+    )
+
+    job["stages"]["tune"]["eval_resize"] = "center"
+    local_run(job)
+    assert pq.read_table(predicted).equals(centred_rows)
+
+
+def test_scoring_a_dataset_named_train_leaves_the_training_curve_alone(local_run, digits, tmp_path):
+    stage = local_run(digits_job(digits, tmp_path, eval="train", eval_every=5, log_every=4))["stages"]["pre"]
+    history = journal.history(stage["folder"])
+    assert (list(history["train/loss"]), list(history["train/eval_loss"])) == ([4, 8, 12], [5, 10, 12])
+    assert history["train/eval_loss"][12] == stage["metrics"]["train/loss"] != history["train/loss"][12]
+
+
+def test_a_later_setting_is_in_an_identity_only_when_it_is_off_its_default(digits, tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Blur:
+        radius: float = 2
+
+    job = load_job(digits_job(digits, tmp_path))
+    [trial] = resolve(job, Assets(job))["pre"]
+    later = [("blur", Blur | None, None), ("colour", Annotated[str, INCIDENTAL], "red")]
+    newer = dataclasses.make_dataclass("Newer", later, bases=(type(trial.settings),), frozen=True, kw_only=True)
+
+    def changes(**settings):
+        identity = identify(newer(**vars(trial.settings), **settings), trial.task)
+        return {key: new for key, (_, new) in differences(identify(trial.settings, trial.task), identity).items()}
+
+    assert changes() == changes(colour="blue") == {}
+    assert (changes(blur=Blur()), changes(blur=Blur(3))) == ({"blur": True}, {"blur": True, "blur.radius": 3})

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,12 +11,13 @@ from sklearn.linear_model import Ridge
 from torch.nn import functional
 
 from vitrail.model.evaluation import fewshot
-from vitrail.model.evaluation.metrics import losses, tally
+from vitrail.model.evaluation.metrics import Tally
 from vitrail.model.families.architecture import describe
 from vitrail.model.families.init import initial_tensors
+from vitrail.model.objectives.classify import Classify
 from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.parallel import place
-from vitrail.model.training.settings import Execution, Objective, Optimization
+from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner, infer
 
 TINY = describe("ViT-Ti/4", classes=5, resolution=8, width=16, depth=3, heads=2, mlp=32, pre_logits=True)
@@ -24,7 +26,7 @@ TINY = describe("ViT-Ti/4", classes=5, resolution=8, width=16, depth=3, heads=2,
 def learner(optimization, architecture=TINY, device="cpu", **execution):
     world = Distributed(0, 1, 1, torch.device(device), None, None)
     replica = place(architecture, initial_tensors(architecture, 0), Execution(**execution), world)
-    return Learner(replica, optimization, Objective(), batch_size=6)
+    return Learner(replica, optimization, Classify(), batch_size=6)
 
 
 def batch(seed):
@@ -104,9 +106,9 @@ def test_the_step_runs_on_the_meta_device(name):
 def test_losses_match_their_definitions():
     logits, targets = torch.randn(6, 5, generator=torch.Generator().manual_seed(0)), batch(0)[1]
     smoothed = functional.cross_entropy(logits, targets.argmax(1), reduction="none", label_smoothing=0.1)
-    torch.testing.assert_close(losses(logits, targets, Objective(label_smoothing=0.1)), smoothed)
+    torch.testing.assert_close(Classify(label_smoothing=0.1).losses(logits, targets), smoothed)
     summed = -(targets * functional.logsigmoid(logits) + (1 - targets) * functional.logsigmoid(-logits)).sum(1)
-    torch.testing.assert_close(losses(logits, targets, Objective("sigmoid")), summed)
+    torch.testing.assert_close(Classify("sigmoid").losses(logits, targets), summed)
 
 
 def test_a_guess_is_right_if_it_is_among_the_labels():
@@ -114,8 +116,10 @@ def test_a_guess_is_right_if_it_is_among_the_labels():
     targets = torch.zeros(5, 7)
     for row, labels in enumerate([[0, 6], [2], [1], [], [6]]):
         targets[row, labels] = 1
-    top1, top5, _, count = tally(logits, targets, torch.tensor([1.0, 1, 1, 1, 0]), Objective()).tolist()
-    assert (top1, top5, count) == (1, 2, 3)
+    tally = Tally(Classify())
+    tally.update(logits, targets, torch.tensor([1.0, 1, 1, 1, 0]))
+    found = tally.result(SimpleNamespace(all_reduce=list))
+    assert (found["top1"], found["top5"], found["count"]) == (1 / 3, 2 / 3, 3)
 
 
 @pytest.mark.parametrize(("samples", "width"), [(12, 40), (90, 8)])

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from vitrail.pipeline.batch import Batch
-from vitrail.pipeline.transforms.settings import Augmentation
+from vitrail.pipeline.transforms.settings import Augmentation, RandAugment
 
-EVERYTHING = Augmentation(seed=3, flip=True, randaugment_ops=2, randaugment_magnitude=7, mixup=0.4)
+EVERYTHING = Augmentation(seed=3, flip=True, randaugment=RandAugment(2, 7), mixup=0.4)
 
 
 def scene(width, height, seed=0):

@@ -17,9 +17,10 @@ from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import CROP_DRAWS, decode
 from vitrail.pipeline.loading.prefetch import to_device
 from vitrail.pipeline.rng import uniform
-from vitrail.pipeline.transforms.augment import mixup_pairs, randaugment_choices
+from vitrail.pipeline.transforms import mixup, randaugment
+from vitrail.pipeline.transforms.augment import Augmenting
 from vitrail.pipeline.transforms.picture import picture
-from vitrail.pipeline.transforms.settings import Augmentation
+from vitrail.pipeline.transforms.settings import Augmentation, RandAugment
 
 
 def inputs_of(batch, augmentation, device="cpu"):
@@ -61,8 +62,8 @@ def test_about_half_of_the_images_are_flipped():
 
 
 def test_each_image_gets_the_operations_that_its_draws_pick_in_turn():
-    batch, choices = batch_of(100, step=5), randaugment_choices(6)
-    raw = Augmentation(seed=2, randaugment_ops=3, randaugment_magnitude=6, mean=(0, 0, 0), std=(1 / 255,) * 3)
+    batch, choices = batch_of(100, step=5), randaugment.choices(6)
+    raw = Augmentation(seed=2, randaugment=RandAugment(3, 6), mean=(0, 0, 0), std=(1 / 255,) * 3)
     picks = (uniform(2, "randaugment", 5, batch.slots, 3) * len(choices)).astype(int)
     assert len(np.unique(picks)) == len(choices)
     for ours, pixels, row in zip(inputs_of(batch, raw).images, batch.images, picks, strict=True):
@@ -74,13 +75,13 @@ def test_each_image_gets_the_operations_that_its_draws_pick_in_turn():
 
 def test_magnitude_zero_leaves_only_the_operations_that_have_none():
     images = torch.arange(768).to(torch.uint8).view(1, 3, 16, 16)
-    for operation, amount in filter(None, randaugment_choices(0)):
+    for operation, amount in filter(None, randaugment.choices(0)):
         assert operation.__name__ in ("autocontrast", "equalize") or torch.equal(operation(images, amount), images)
 
 
 @pytest.mark.parametrize(("side", "magnitude"), [(1, 10), (7, 30), (30, 7), (161, 10)])
 def test_a_slice_is_to_the_bit_that_part_of_the_whole_batch(side, magnitude):
-    settings = dataclasses.replace(EVERYTHING, randaugment_magnitude=magnitude, std=(0.229, 0.224, 0.225))
+    settings = dataclasses.replace(EVERYTHING, randaugment=RandAugment(2, magnitude), std=(0.229, 0.224, 0.225))
     batch = batch_of(61, side)
     batch.weights[[4, 31]] = 0
     whole = inputs_of(batch, settings)
@@ -122,7 +123,7 @@ def test_mixup_mixes_images_and_targets_alike_but_not_with_a_bad_or_absent_partn
 @pytest.mark.parametrize("alpha", [0.1, 0.2, 1.0, 8.0])
 def test_mixups_shares_follow_the_beta_distribution(alpha):
     batch = dataclasses.replace(batch_of(0), slots=range(20_000), weights=np.ones(20_000, np.float32))
-    _, shares = mixup_pairs(batch, Augmentation(mixup=alpha))
+    _, shares = mixup.pairs(Augmenting(batch, 0, None, None), alpha)
     points = np.array([1e-4, 0.01, 0.1, 0.25, 0.4, 0.5])
     np.testing.assert_allclose((shares[:, None] <= points).mean(0), 2 * stats.beta.cdf(points, alpha, alpha), atol=0.01)
 

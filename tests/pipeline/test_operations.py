@@ -6,7 +6,7 @@ import torch
 from torchvision.transforms.v2 import functional as vision
 
 from tests.pipeline.pictures import scene
-from vitrail.pipeline.transforms import operations
+from vitrail.pipeline.transforms import randaugment as operations
 
 
 def affine(image, translate=(0, 0), shear=(0.0, 0.0)):

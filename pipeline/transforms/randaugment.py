@@ -1,4 +1,4 @@
-"""RandAugment's operations. Each maps uint8 images [n, 3, H, W] to new ones, on any device.
+"""RandAugment. Each operation maps uint8 images [n, 3, H, W] to new ones, on any device.
 
 An image's result does not depend on the others, to the bit. So sums are of integers, and floats are multiplied and
 added in separate calls: a fused multiply-add rounds differently in a kernel's vector body and in its scalar tail.
@@ -13,10 +13,42 @@ from torch import Tensor
 from torch.nn import functional
 
 from vitrail.pipeline.loading.transfer import send
+from vitrail.pipeline.transforms.augment import Augmenting, Choice
+from vitrail.pipeline.transforms.settings import RandAugment
 
 FILL = 128  # the grey of pixels that come from outside the image
 
 Affine = tuple[float, float, float, float, float, float]  # (x, y) is taken from (ax + by + c, dx + ey + f)
+
+
+def apply(batch: Augmenting, settings: RandAugment) -> None:
+    for draws in batch.draws("randaugment", settings.ops).T:
+        batch.apply_one_of(choices(settings.magnitude), draws)
+
+
+def choices(magnitude: float) -> list[Choice]:
+    """Fourteen operations in two directions each, all equally likely. Some are the same in both directions."""
+    strength = magnitude / 10
+    listed: list[Choice] = []
+    for signed in (strength, -strength):
+        factor = max(0.1, 1 + 0.9 * signed)
+        listed += [
+            None,
+            (shear_x, 0.3 * signed),
+            (shear_y, 0.3 * signed),
+            (translate_x, 0.45 * signed),
+            (translate_y, 0.45 * signed),
+            (rotate, 30 * signed),
+            (brightness, factor),
+            (color, factor),
+            (contrast, factor),
+            (sharpness, factor),
+            (posterize, max(1, round(8 - 4 * strength))),
+            (solarize, max(0, 256 * (1 - strength))),
+            (autocontrast, 0),
+            (equalize, 0),
+        ]
+    return listed
 
 
 def shear_x(images: Tensor, slope: float) -> Tensor:

@@ -1,0 +1,90 @@
+"""What every kind of stage takes, beside `sweep` and `select`, and what each kind must provide."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+from vitrail.cluster.fields import DERIVED, INCIDENTAL, Count, Key, Names, Text, Whole, Within, part, short_for
+from vitrail.jobs.task import Task
+from vitrail.model.families.architecture import retarget
+from vitrail.model.training.settings import Execution
+from vitrail.model.weights.card import Card
+from vitrail.model.weights.store import Weights
+from vitrail.pipeline.dataset import Dataset
+
+From = Annotated[Text, Key("from")]
+Resolution = Annotated[int, Within(ge=1, le=4096)]
+
+
+@dataclass(frozen=True)
+class Workers:
+    min: Count
+    max: Count
+
+    def __post_init__(self) -> None:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+
+
+WorkerCount = Annotated[Workers | None, short_for("min", "max"), INCIDENTAL]
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the rest of the job gives a stage."""
+
+    dataset: Callable[[str], Dataset]
+    seed: int
+    card: Card | None  # of the weights that `from` names
+    source: Weights | None  # those weights, unless an earlier stage has yet to make them
+    peek: str  # the command that shows a batch, less its --step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage(Execution):
+    title: ClassVar[str]  # of its results, in a report
+    trains: ClassVar[bool] = False  # so it leaves weights
+    pretrains: ClassVar[bool] = False
+
+    kind: str
+    source: Annotated[str, DERIVED] = ""  # a kind that starts from weights declares it as `From`
+    seed: Whole | None = None
+    workers: WorkerCount = None
+    eval: Annotated[Names, INCIDENTAL] = ()
+    eval_resize: Annotated[Literal["squash", "center"] | None, INCIDENTAL] = None  # None: the weights' own
+    resolution: Resolution | None = None
+    max_bad_samples: Annotated[Whole | None, INCIDENTAL] = None
+    activation_checkpointing: Annotated[bool, DERIVED] = False
+
+    def uses(self) -> dict[str, list[str]]:
+        """The datasets that it names, by key. It learns from those under `train`."""
+        return {"eval": list(self.eval)}
+
+    def factories(self) -> list[str]:
+        """The import paths of the user's own code."""
+        return []
+
+    def task(self, given: Given) -> Task:
+        raise NotImplementedError
+
+    def identity(self, task: Task) -> dict[str, Any]:
+        """What decides its result, beside the network and the settings that `identify` finds by itself."""
+        return {"eval_resize": self.eval_resize or "squash"}
+
+    def resolved(self, task: Task) -> dict[str, Any]:
+        """The settings whose value was worked out, for the record."""
+        return {"seed": task.seed, "resolution": task.card.architecture.resolution, "eval_resize": task.card.resize}
+
+    def _card(self, given: Given) -> Card:
+        """The weights of `from` as they are, at this stage's resolution."""
+        assert given.card
+        before = given.card.architecture
+        architecture = retarget(before, resolution=self.resolution or before.resolution, classes=None)
+        return dataclasses.replace(given.card, architecture=architecture)
+
+    def _task(self, given: Given, card: Card, **rest: Any) -> Task:
+        if self.eval_resize not in (None, card.resize):
+            card = dataclasses.replace(card, resize=self.eval_resize, crop_share=None)
+        execution, limit = part(Execution, self), self.max_bad_samples
+        return Task("", card, given.seed, given.source, execution=execution, max_bad_samples=limit, **rest)

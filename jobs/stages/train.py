@@ -1,0 +1,175 @@
+"""The stages that train. Pretraining and fine-tuning differ in their defaults, and in where the network comes from."""
+
+import dataclasses
+import functools
+import logging
+import math
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Annotated, Any, ClassVar
+
+from vitrail.cluster.fields import (
+    INCIDENTAL,
+    Before,
+    Count,
+    Filled,
+    Key,
+    Name,
+    Off,
+    Positive,
+    Rate,
+    Text,
+    Within,
+    part,
+    plain,
+    short_for,
+)  # fmt: skip
+from vitrail.jobs.stages.evaluate import Evaluation, numbered_for
+from vitrail.jobs.stages.fewshot import Shots
+from vitrail.jobs.stages.stage import From, Given, Resolution, Stage
+from vitrail.jobs.task import Cadence, Scoring, Task, Training
+from vitrail.model.families.architecture import describe, retarget
+from vitrail.model.families.settings import ModelSettings
+from vitrail.model.objectives.classify import Classify
+from vitrail.model.training.settings import Optimization
+from vitrail.model.weights.card import Card
+from vitrail.pipeline.dataset import shared_numbering
+from vitrail.pipeline.decoding.crop import Crop
+from vitrail.pipeline.sampling.sampler import TrainSampler
+from vitrail.pipeline.transforms.settings import Augmentation
+
+SIGMOID_HEAD_BIAS = -10.0  # every class starts as unlikely, as nearly all of 20,000 are
+
+_warn_once = functools.cache(logging.getLogger(__name__).warning)  # a sweep resolves a stage many times
+
+
+def _mix(value: Any) -> Any:
+    """A dataset, or a list of them, is short for a mix with no weights."""
+    if isinstance(value, dict | None):
+        return value
+    return {str(name): None for name in (value if isinstance(value, list) else [value])}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeSettings(Shots):
+    every: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainStage(Stage, Cadence, Classify):
+    trains = True
+    longest_warmup: ClassVar[int]
+
+    train: Annotated[dict[Name, Positive | None], Filled, Before(_mix)]
+    epochs: Positive | None = None
+    steps: Count | None = None
+    batch_size: Count
+    optimizer: Optimization
+    head_bias: Annotated[float, Within()] | None = None
+    dropout: Rate = 0
+    stochastic_depth: Rate = 0
+    ema: Annotated[Rate | None, Off] = None
+    augment: Augmentation = Augmentation(flip=True)
+    activation_checkpointing: Annotated[bool, INCIDENTAL] = False
+    probes: Annotated[dict[Name, ProbeSettings], INCIDENTAL] = field(default_factory=dict)
+    predictions: Annotated[bool, INCIDENTAL] = False
+    log_model: Annotated[bool, INCIDENTAL] = False
+    register_as: Annotated[Text | None, Key("register"), INCIDENTAL] = None
+
+    def __post_init__(self) -> None:
+        if (self.epochs is None) == (self.steps is None):
+            raise ValueError("give either `epochs` or `steps`")
+        if len({weight is None for weight in self.train.values()}) > 1:
+            raise ValueError("give every dataset in `train` a weight, or none")
+
+    def uses(self) -> dict[str, list[str]]:
+        probes = {f"probes.{key}": [probe.train, *probe.eval] for key, probe in self.probes.items()}
+        return super().uses() | {"train": list(self.train)} | probes
+
+    def task(self, given: Given) -> Task:
+        datasets, classes, class_names = shared_numbering([given.dataset(name) for name in self.train])
+        card = self._network(given, classes, dropout=self.dropout, stochastic_depth=self.stochastic_depth)
+        card = dataclasses.replace(card, class_names=class_names, loss=self.loss)
+        weights = tuple(weight or each.samples for weight, each in zip(self.train.values(), datasets, strict=True))
+        resolution, crop = card.architecture.resolution, Crop(self.augment.crop)
+        sampler = TrainSampler(datasets, weights, self.batch_size, given.seed, resolution, crop)
+        steps = self.steps or math.ceil(Fraction(str(self.epochs)) * sampler.samples / self.batch_size)  # 0.1 x 30 is 3
+        augmentation = dataclasses.replace(self.augment, seed=given.seed, mean=card.mean, std=card.std)
+        training = Training(sampler, augmentation, self._optimization(steps), part(Cadence, self), given.peek)
+        scorings: list[Scoring] = [probe.scoring(given, probe.every) for probe in self.probes.values()]
+        if queries := numbered_for(card, self.eval, given):
+            scorings.insert(0, Evaluation(queries, self.eval_every, predictions=self.predictions))
+        objective = part(Classify, self)
+        return self._task(given, card, training=training, objective=objective, scorings=tuple(scorings), steps=steps)
+
+    def identity(self, task: Task) -> dict[str, Any]:
+        assert task.training
+        sampler, optimization = task.training.sampler.identity(), task.training.optimization
+        return {
+            **{key: getattr(optimization, key) for key in ("steps", "ema", "freeze_backbone")},
+            "seed": task.seed,
+            "train": sampler | {"datasets": dict(enumerate(sampler["datasets"]))},
+            "batch_size": self.batch_size,
+            "label_smoothing": self.label_smoothing,
+            "optimizer": optimization.identity(),
+            "augment": self.augment.identity(),
+        }
+
+    def resolved(self, task: Task) -> dict[str, Any]:
+        assert task.training
+        return super().resolved(task) | {"steps": task.steps, "optimizer": plain(task.training.optimization)}
+
+    def _network(self, given: Given, classes: int, **changes: Any) -> Card:
+        raise NotImplementedError
+
+    def _optimization(self, steps: int) -> Optimization:
+        return dataclasses.replace(self.optimizer.over(steps, self.longest_warmup), ema=self.ema)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretrain(TrainStage):
+    title, pretrains, longest_warmup = "Pretrained", True, 10_000
+
+    model: Annotated[ModelSettings, short_for("name")]
+    resolution: Resolution = 224
+    batch_size: Count = 4096
+    optimizer: Optimization = Optimization()
+
+    def factories(self) -> list[str]:
+        return [self.model.factory] if self.model.factory else []
+
+    def _network(self, given: Given, classes: int, **changes: Any) -> Card:
+        changes |= dataclasses.asdict(self.model)
+        architecture = describe(classes=classes, resolution=self.resolution, head_bias=self._bias(classes), **changes)
+        if self.model.pre_logits is None and architecture.family in ("vit", "hybrid"):
+            architecture = dataclasses.replace(architecture, pre_logits=True)
+        return Card(architecture)
+
+    def _bias(self, classes: int) -> float:
+        if self.head_bias is not None or self.loss != "sigmoid":
+            return self.head_bias or 0.0
+        if classes < 1000:  # the tanh layer saturates to make up the difference, and then passes little gradient
+            _warn_once(
+                f"The sigmoid head's bias starts at {SIGMOID_HEAD_BIAS:g}, which suits thousands of classes. With "
+                f"{classes}, learning may stall: try `head_bias: {-math.log(classes):.1f}`."
+            )
+        return SIGMOID_HEAD_BIAS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetune(TrainStage):
+    title, longest_warmup = "Fine-tuned", 500
+
+    source: From = field()
+    resolution: Resolution = 384
+    batch_size: Count = 512
+    optimizer: Optimization = Optimization(name="sgd", lr=0.01, weight_decay=0, schedule="cosine")
+    freeze_backbone: bool = False
+
+    def _network(self, given: Given, classes: int, **changes: Any) -> Card:
+        assert given.card
+        changes |= {"resolution": self.resolution, "classes": classes, "head_bias": self.head_bias or 0.0}
+        return dataclasses.replace(given.card, architecture=retarget(given.card.architecture, **changes))
+
+    def _optimization(self, steps: int) -> Optimization:
+        return dataclasses.replace(super()._optimization(steps), freeze_backbone=self.freeze_backbone)

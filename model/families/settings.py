@@ -1,0 +1,22 @@
+"""A new network, as a job file gives it. None leaves a size as the name has it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from vitrail.cluster.fields import Count
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    name: str | None = None
+    width: Count | None = None
+    depth: Count | None = None
+    heads: Count | None = None
+    mlp: Count | None = None
+    pool: Literal["token", "mean"] | None = None
+    positions: Literal["learned", "sincos"] | None = None
+    pre_logits: bool | None = None
+    stages: tuple[Count, ...] | None = None
+    stem_width: Count | None = None
+    factory: str | None = None
+    args: dict[str, Any] | None = None
