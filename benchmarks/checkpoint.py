@@ -10,8 +10,8 @@ import torch.distributed.checkpoint as dcp
 
 from benchmarks.compare import Row, alternate, publish
 from tests.jobs.local import alone
-from vitrail.model.families.architecture import describe
-from vitrail.model.families.init import initial_tensors
+from vitrail.model.families import describe
+from vitrail.model.families.networks import initial_tensors
 from vitrail.model.objectives.classify import Classify
 from vitrail.model.training.checkpoint import Saver
 from vitrail.model.training.parallel import place

@@ -34,8 +34,8 @@ from vitrail.jobs.task import Cadence, Task, Training
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.meter import peak_flops
 from vitrail.jobs.worker.run import run_task
-from vitrail.model.families.architecture import Architecture, describe
-from vitrail.model.families.cost import cost
+from vitrail.model.families import cost, describe
+from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop

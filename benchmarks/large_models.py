@@ -24,9 +24,8 @@ import torch.distributed as dist
 
 from benchmarks.compare import Row, publish
 from tests.conftest import REAL_DATA
-from vitrail.model.families.architecture import describe
-from vitrail.model.families.cost import cost
-from vitrail.model.families.init import initial_tensors
+from vitrail.model.families import cost, describe
+from vitrail.model.families.networks import initial_tensors
 from vitrail.model.objectives.classify import Classify
 from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.parallel import place, whole

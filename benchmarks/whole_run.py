@@ -94,8 +94,8 @@ class Bench:
         import torch
 
         from tests.jobs.local import alone
-        from vitrail.model.families.architecture import describe
-        from vitrail.model.families.init import initial_tensors
+        from vitrail.model.families import describe
+        from vitrail.model.families.networks import initial_tensors
         from vitrail.model.objectives.classify import Classify
         from vitrail.model.training.parallel import place
         from vitrail.model.training.settings import Execution, Optimization

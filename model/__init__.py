@@ -17,12 +17,11 @@ def create(
     name: str | None = None, *, classes: int = 1000, resolution: int = 224, seed: int = 0, **settings: Any
 ) -> nn.Module:
     """A newly initialised network, such as `create("ViT-B/16")`. `settings` are the keys of a job's `model`."""
-    from vitrail.model.families.architecture import describe
-    from vitrail.model.families.init import initial_tensors
-    from vitrail.model.families.networks import assemble
+    from vitrail.model.families import describe
+    from vitrail.model.families.networks import assemble, initial_tensors
 
     architecture = describe(name, classes=classes, resolution=resolution, **settings)
-    return assemble(architecture, initial_tensors(architecture, seed))
+    return assemble(architecture, initial_tensors(architecture, seed)).network
 
 
 def load(weights: str | os.PathLike[str], *, resolution: int | None = None, classes: int | None = None) -> nn.Module:
@@ -30,11 +29,8 @@ def load(weights: str | os.PathLike[str], *, resolution: int | None = None, clas
 
     `classes` puts a new, zero head on it. Without that, weights that have no head give features in place of logits.
     """
-    from torch import nn
-
-    from vitrail.model.families.adapt import adapted_tensors
-    from vitrail.model.families.architecture import retarget
-    from vitrail.model.families.networks import assemble
+    from vitrail.model.families import retarget
+    from vitrail.model.families.networks import adapted_tensors, assemble
     from vitrail.model.weights.store import adaptation_notes, open_weights
 
     source, new_head = open_weights(os.fspath(weights)), classes is not None
@@ -42,9 +38,7 @@ def load(weights: str | os.PathLike[str], *, resolution: int | None = None, clas
     target = retarget(stored, resolution=stored.resolution if resolution is None else resolution, classes=classes)
     for level, note in adaptation_notes(source, target, new_head):
         logging.getLogger(__name__).log(level, note)
-    network: Any = assemble(target, adapted_tensors(source, target, new_head))
-    if not (source.has_head or new_head):
-        network.head = nn.Identity()
+    network: Any = assemble(target, adapted_tensors(source, target, new_head)).network
     names = None if new_head else source.card.class_names
     network.card = dataclasses.replace(source.card, architecture=target, class_names=names)
     loaded: nn.Module = network.eval()

@@ -1,7 +1,6 @@
 """`vitrail export` and `vitrail predict`."""
 
 import enum
-import itertools
 from typing import Annotated
 
 import typer
@@ -27,12 +26,10 @@ def export(
 ) -> None:
     """Write weights as a folder that transformers or timm loads."""
     from vitrail.cluster import storage
+    from vitrail.model.weights import export as exporting
     from vitrail.model.weights.store import open_weights
 
     source, folder = open_weights(weights), storage.resolve(dest)
-
-    from vitrail.model.weights import export as exporting
-
     try:
         exporting.export(source, folder, library.value)
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
@@ -56,16 +53,13 @@ def predict(
         raise UserError(f"{weights} has no classification head. Fine-tune it first, or score it with a fewshot stage.")
 
     from vitrail.jobs.commands.tables import print_row
+    from vitrail.model import load
     from vitrail.model.evaluation import prediction
-    from vitrail.model.families.adapt import adapted_tensors
-    from vitrail.model.families.networks import assemble
     from vitrail.pipeline.decoding.crop import Crop
     from vitrail.pipeline.decoding.decode import BadImage, decode
 
-    card, side = source.card, source.card.architecture.resolution
-    network = assemble(card.architecture, adapted_tensors(source, card.architecture, new_head=False))
-    waiting = iter(images)
-    while group := list(itertools.islice(waiting, IMAGES_A_PASS)):
+    network, card, side = load(weights), source.card, source.card.architecture.resolution
+    for group in (images[start : start + IMAGES_A_PASS] for start in range(0, len(images), IMAGES_A_PASS)):
         pixels = np.empty((len(group), side, side, 3), np.uint8)
         for image, out in zip(group, pixels, strict=True):
             try:

@@ -13,6 +13,7 @@ from vitrail.jobs.driver.identity import Identity, differences
 from vitrail.jobs.output import journal, trial_file
 from vitrail.jobs.settings.trials import Trial
 from vitrail.jobs.task import Task
+from vitrail.model.families.external import source_digests
 from vitrail.model.training import checkpoint_store
 from vitrail.model.weights.store import CARD_FILE
 
@@ -46,7 +47,7 @@ class StageFolders:
             for i, (trial, identity) in enumerate(wanted):
                 for folder in free if i not in found else ():
                     record = self._records[folder]
-                    if same_label <= (record["label"] == trial.label) and not differences(record["identity"], identity):
+                    if same_label <= (record["label"] == trial.label) and not _changes(record, trial, identity):
                         found[i] = folder
                         free.remove(folder)
                         break
@@ -82,6 +83,7 @@ class StageFolders:
             kind=trial.settings.kind,
             label=trial.label,
             identity=identity,
+            code=source_digests(architecture.factory),
             settings=settings,
             data={dataset.name: dataset.index.digest for dataset in datasets},
             versions=self._records.get(task.folder, {}).get("versions") or _versions(),
@@ -104,7 +106,7 @@ class StageFolders:
     def _refuse_to_abandon(self, trial: Trial, identity: Identity, free: list[str]) -> None:
         for folder in free:
             record = self._records[folder]
-            changes = differences(record["identity"], identity)
+            changes = _changes(record, trial, identity)
             follows_a_change = trial.parent is not None and "from" in changes
             if record["label"] == trial.label and not follows_a_change and self._is_unfinished(folder):
                 lines = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
@@ -113,6 +115,13 @@ class StageFolders:
                     f"Undo the change to resume it, or start it afresh with --restart {self._stage}. "
                     f"What it has done stays in {folder}."
                 )
+
+
+def _changes(record: dict[str, Any], trial: Trial, identity: Identity) -> dict[str, tuple[Any, Any]]:
+    """A user's code is on record beside the identity, so a trial that has no such record still matches."""
+    old, new = record.get("code", {}), source_digests(trial.task.card.architecture.factory)
+    edits = {f"the code of {name}": (old[name], new[name]) for name in new if old.get(name, new[name]) != new[name]}
+    return differences(record["identity"], identity) | edits
 
 
 def _versions() -> dict[str, str]:

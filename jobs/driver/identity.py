@@ -26,7 +26,7 @@ _WORKED_OUT = re.compile(
 
 def identify(stage: Stage, task: Task) -> Identity:
     """The task's source must be filled in, if it has one."""
-    model = task.card.architecture.to_dict()
+    model = task.card.architecture.to_dict() | {"classes": task.card.architecture.classes or 1}  # no head counts as 1
     settings = {
         "kind": stage.kind,
         "from": task.source and task.source.digest,

@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 
 from vitrail.jobs.report.naming import grouped
 from vitrail.jobs.report.results import Model, Result
-from vitrail.jobs.report.tables import FAMILIES, metric_name, scientific, short_number
+from vitrail.jobs.report.tables import metric_name, scientific, short_number
 from vitrail.jobs.stages import KINDS
+from vitrail.model.families import FAMILIES
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart, and three of Paul Tol's.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222", "#882255", "#999933", "#888888")
@@ -136,7 +137,8 @@ def accuracy_against(cost: Cost, results: Sequence[Result], models: Sequence[Mod
             x, y, spread = np.array([(cost.of(r.model), 100 * r.mean, 100 * (r.deviation or 0)) for r in series]).T
             axes.errorbar(x, y, spread if spread.any() else None, color=colour, marker=marker, linestyle="", capsize=2)
             axes.plot(*frontier(cost, series).T, color=colour)
-            label = model.network if model.family == "vit" else f"{model.network} ({FAMILIES[model.family]})"
+            family = FAMILIES[model.family].title
+            label = model.network if model.network.startswith(family) else f"{model.network} ({family})"
             lines[label] = Line2D([], [], color=colour, marker=marker)
         _log_scale(axes, "x", cost.show)
         first = results[0]

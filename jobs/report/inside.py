@@ -16,7 +16,7 @@ from vitrail.jobs.report.results import Model
 from vitrail.jobs.report.trials import Output, Trial
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
-from vitrail.model.families.cost import cost
+from vitrail.model.families import FAMILIES, cost
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
@@ -41,7 +41,7 @@ def inside_views(outputs: Sequence[Output], model_of: Mapping[Trial, Model]) -> 
     trained = [
         trial
         for trial, model in model_of.items()
-        if model.family in ("vit", "hybrid") and (trial in model.trials or not model.trials)
+        if FAMILIES[model.family].is_vit and (trial in model.trials or not model.trials)
     ]
     trained.sort(key=lambda trial: (-(model_of[trial].flops or 0), -(model_of[trial].images or 0), not trial.selected))
     chosen = [alike[0] for alike in grouped(trained, lambda trial: model_of[trial].network)][:MOST_NETWORKS]
@@ -52,7 +52,7 @@ def _view(output: Output, trial: Trial, model: Model) -> Inside:
     from vitrail.model import load
     from vitrail.model.evaluation import visualise
     from vitrail.model.evaluation.prediction import normalised
-    from vitrail.model.families.vit import VisionTransformer
+    from vitrail.model.families.vit.network import VisionTransformer
 
     link = next((link for link in reversed(trial.chain) if link.kind.trains), None)
     location = storage.join(link.folder, "weights") if link else trial.facts["source"]
@@ -63,7 +63,7 @@ def _view(output: Output, trial: Trial, model: Model) -> Inside:
         card = cast(Card, network.card)
         assert isinstance(network, VisionTransformer)
         pictures.append(charts.position_grid(visualise.position_similarity(network).numpy()))
-        if card.architecture.family == "vit":  # a hybrid's filters see features, not colours
+        if not card.architecture.stem_width:  # a hybrid's filters see features, not colours
             pictures.append(charts.filter_grid(visualise.filter_components(network, 30).numpy()))
         dataset = [*trial.facts["settings"].get("eval", ()), *trial.training_sets][0]
         images = normalised(card, _some_images(output, dataset, card))

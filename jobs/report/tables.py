@@ -12,8 +12,8 @@ from vitrail.jobs.report.results import Model, Result
 from vitrail.jobs.report.trials import Output, Trial
 from vitrail.jobs.settings.document import flattened
 from vitrail.jobs.stages import KINDS
+from vitrail.model.families import FAMILIES
 
-FAMILIES = {"vit": "ViT", "resnet": "ResNet", "hybrid": "Hybrid", "custom": "Custom"}
 _NONE = "\N{EN DASH}"
 _LONGEST = 300
 
@@ -127,7 +127,7 @@ def cost_table(models: Iterable[Model]) -> Table:
     rows = [
         [
             Cell(model.name, model.settings, "name"),
-            Cell(FAMILIES[model.family]),
+            Cell(FAMILIES[model.family].title),
             *map(_number, (model.parameters, model.images, model.images_seen)),
             _number(model.flops, scientific),
             _number(model.device_hours, _hours),

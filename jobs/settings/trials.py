@@ -13,7 +13,8 @@ from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job, SweptStage, Variant, is_stage_name
 from vitrail.jobs.stages.stage import Given, Stage
 from vitrail.jobs.task import Task
-from vitrail.model.families.cost import Cost, cost
+from vitrail.model.families import cost
+from vitrail.model.families.architecture import Cost
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +50,8 @@ class Trial:
 
 def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list[Trial]]:
     """Each stage's trials. After a sweep with `select` there is a set for each possible winner, with equal labels."""
-    if job.factories() and str(job.folder) not in sys.path:
-        sys.path.insert(0, str(job.folder))  # so that a network can lie beside its job file
+    if str(job.folder) not in sys.path:  # a network may lie beside the job file, even if only stored weights name it
+        sys.path.insert(0 if job.factories() else len(sys.path), str(job.folder))
     trials: dict[str, list[Trial]] = {}
     for name, stage in job.stages.items():
         trials[name] = []

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from vitrail.cluster.fields import DERIVED, INCIDENTAL, Count, Key, Names, Text, Whole, Within, part, short_for
 from vitrail.jobs.task import Task
-from vitrail.model.families.architecture import retarget
+from vitrail.model.families import retarget
 from vitrail.model.training.settings import Execution
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import Weights

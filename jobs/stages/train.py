@@ -28,7 +28,7 @@ from vitrail.jobs.stages.evaluate import Evaluation, numbered_for
 from vitrail.jobs.stages.fewshot import Shots
 from vitrail.jobs.stages.stage import From, Given, Resolution, Stage
 from vitrail.jobs.task import Cadence, Scoring, Task, Training
-from vitrail.model.families.architecture import describe, retarget
+from vitrail.model.families import describe, retarget
 from vitrail.model.families.settings import ModelSettings
 from vitrail.model.objectives.classify import Classify
 from vitrail.model.training.settings import Optimization
@@ -139,11 +139,8 @@ class Pretrain(TrainStage):
         return [self.model.factory] if self.model.factory else []
 
     def _network(self, given: Given, classes: int, **changes: Any) -> Card:
-        changes |= dataclasses.asdict(self.model)
-        architecture = describe(classes=classes, resolution=self.resolution, head_bias=self._bias(classes), **changes)
-        if self.model.pre_logits is None and architecture.family in ("vit", "hybrid"):
-            architecture = dataclasses.replace(architecture, pre_logits=True)
-        return Card(architecture)
+        changes |= dataclasses.asdict(self.model) | {"head_bias": self._bias(classes)}
+        return Card(describe(classes=classes, resolution=self.resolution, pretraining=True, **changes))
 
     def _bias(self, classes: int) -> float:
         if self.head_bias is not None or self.loss != "sigmoid":

@@ -83,6 +83,6 @@ def _randomise(seed: int, inputs: Inputs, learner: Learner, rank: int) -> Tensor
     step, device = inputs.batch.step, inputs.images.device
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     generator.manual_seed(int(rng.key(seed, "dropout", step, rank)))
-    if not (count := getattr(learner.replica.network, "noise_draws", 0)):
+    if not (count := learner.replica.backbone.noise_draws):
         return None
     return send(rng.uniform(seed, "depth", step, inputs.batch.slots, count).astype("float32"), device)

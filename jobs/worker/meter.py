@@ -11,7 +11,7 @@ from torch import Tensor
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Progress, Task, Training
 from vitrail.jobs.worker.context import WorkerContext
-from vitrail.model.families.cost import cost
+from vitrail.model.families import cost
 
 LONGEST_UNCHECKED = 100  # steps that a non-finite loss may go unnoticed
 

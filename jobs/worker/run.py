@@ -10,8 +10,7 @@ from vitrail.jobs.task import Task
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.loop import train
 from vitrail.jobs.worker.scoring import Scorer
-from vitrail.model.families.adapt import adapted_tensors
-from vitrail.model.families.init import initial_tensors
+from vitrail.model.families.networks import adapted_tensors, initial_tensors
 from vitrail.model.training.parallel import place
 from vitrail.model.training.step import Learner
 from vitrail.model.weights.store import save_weights

@@ -18,7 +18,4 @@ def normalised(card: Card, images: NDArray[np.uint8], device: torch.device | str
 def predict(network: nn.Module, card: Card, images: NDArray[np.uint8]) -> NDArray[np.float32]:
     """[n, classes] for images [n, H, W, 3]. A row sums to 1, unless the network was trained with the sigmoid loss."""
     logits = network.eval()(normalised(card, images, next(network.parameters()).device))
-    probabilities: NDArray[np.float32] = (
-        (logits.sigmoid() if card.loss == "sigmoid" else logits.softmax(1)).cpu().numpy()
-    )
-    return probabilities
+    return np.asarray((logits.sigmoid() if card.loss == "sigmoid" else logits.softmax(1)).cpu())

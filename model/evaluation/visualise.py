@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vitrail.model.families.vit import VisionTransformer, sincos_positions
+from vitrail.model.families.vit.network import VisionTransformer, sincos_positions
 
 
 @torch.no_grad()

@@ -1,1 +1,67 @@
-"""The kinds of network."""
+"""The table of network families, and all that planning asks of them. Torch is imported only to build a network."""
+
+import dataclasses
+from typing import Any
+
+from vitrail.cluster.errors import UserError, nearest
+from vitrail.model.families import external, resnet, vit
+from vitrail.model.families.architecture import Architecture, Cost, Shapes
+
+FAMILIES = {"vit": vit.VIT, "resnet": resnet.RESNET, "hybrid": vit.HYBRID, "custom": external.FACTORY}
+MAX_BLOCKS = 1000
+
+
+def describe(
+    name: str | None, *, classes: int = 1000, resolution: int = 224, pretraining: bool = False, **overrides: Any
+) -> Architecture:
+    """The architecture that a name such as `ViT-B/16`, `R50x1` or `R50+ViT-B/16` stands for, with any overrides."""
+    if overrides.get("factory") is not None:
+        named = Architecture(name or overrides["factory"], "custom")
+    elif name is None:
+        raise UserError("The model needs a name, such as ViT-B/16, or a factory, such as my_package.nets:build.")
+    elif found := [a for family in FAMILIES.values() if (a := family.named(name.strip().lower()))]:
+        named = found[0]
+    else:
+        raise UserError(
+            f"Unknown model {name!r}. {nearest(name.lower(), vit.PAPERS + resnet.PAPERS)} Names are "
+            "ViT-<size>/<patch>, R<depth>x<width factor> or R<depth>+ViT-<size>/<patch>, "
+            f"with size {', '.join(vit.SIZES)} and depth {', '.join(map(str, resnet.STAGES))}."
+        )
+    pre_logits = pretraining and FAMILIES[named.family].is_vit
+    return _with(dataclasses.replace(named, classes=classes, resolution=resolution, pre_logits=pre_logits), overrides)
+
+
+def retarget(source: Architecture, *, resolution: int, classes: int | None, **overrides: Any) -> Architecture:
+    """`source` at another resolution. With `classes`, one linear layer takes the place of its whole head."""
+    head: dict[str, Any] = {} if classes is None else {"classes": classes, "pre_logits": False, "head_bias": 0.0}
+    return _with(dataclasses.replace(source, resolution=resolution, **head), overrides)
+
+
+def cost(a: Architecture) -> Cost:
+    return FAMILIES[a.family].cost(a)
+
+
+def tensor_shapes(a: Architecture) -> Shapes:
+    """Each tensor's stored name and shape. Empty where only building the network can tell."""
+    return FAMILIES[a.family].shapes(a)
+
+
+def checked(a: Architecture) -> Architecture:
+    """`a`, if such a network can be built."""
+    a.require_choice("family", *FAMILIES)
+    a.require_counts("resolution", *["classes"] * (a.classes != 0))
+    for key in ("dropout", "stochastic_depth"):
+        a.require(0 <= getattr(a, key) < 1, f"`{key}` must be at least 0 and below 1, not {getattr(a, key)}")
+    FAMILIES[a.family].check(a)
+    blocks = a.depth + sum(a.stages)
+    a.require(blocks <= MAX_BLOCKS, f"`depth` and `stages` make {blocks:,} blocks, and the limit is {MAX_BLOCKS:,}")
+    return a
+
+
+def _with(base: Architecture, overrides: dict[str, Any]) -> Architecture:
+    allowed = FAMILIES[base.family].settings
+    changes = {key: tuple(v) if key == "stages" else v for key, v in overrides.items() if v is not None}
+    for key in (key for key, value in changes.items() if key not in allowed and value != getattr(base, key, None)):
+        advice = " Pass your own network's settings under `args`." * ("factory" in allowed)
+        raise UserError(f"{base.name} has no setting `{key}`. It has: {', '.join(allowed)}.{advice}")
+    return checked(dataclasses.replace(base, **{key: changes[key] for key in allowed if key in changes}))

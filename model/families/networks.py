@@ -1,44 +1,84 @@
-"""From an architecture to a module.
+"""From an architecture to a module, and the tensors that fill it: new ones, or stored ones made to fit."""
 
-Every network, ours or a user's, maps images [n, 3, H, W] to logits [n, classes]. Its `head` is an `nn.Linear` that is
-called once, on the features. Its optional `blocks`, an `nn.ModuleList`, are the units of compilation, sharding,
-activation checkpointing and layer-wise decay.
-"""
-
-from collections.abc import Iterable
+import hashlib
+import math
+import pkgutil
+from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from vitrail.cluster.errors import UserError
+from vitrail.model.families import FAMILIES
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.families.factory import call_factory
-from vitrail.model.families.resnet import BigTransferResNet
-from vitrail.model.families.vit import VisionTransformer
+from vitrail.model.families.backbone import Backbone
+from vitrail.model.weights.store import Weights
 
 
-def build(architecture: Architecture) -> nn.Module:
-    """The network on the default device, with its tensors still to be filled. A factory's is always on the CPU."""
-    if architecture.family == "custom":
-        return call_factory(architecture)
-    return BigTransferResNet(architecture) if architecture.family == "resnet" else VisionTransformer(architecture)
+def build(a: Architecture, seed: int = 0) -> Backbone:
+    """Ours is on the meta device, with its tensors to be filled. Anyone else's is on the CPU, drawn from `seed`."""
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        backbone: Backbone = pkgutil.resolve_name(FAMILIES[a.family].backbone)(a)
+    return backbone
 
 
-def assemble(architecture: Architecture, tensors: Iterable[tuple[str, Tensor]]) -> nn.Module:
+def assemble(a: Architecture, tensors: Iterable[tuple[str, Tensor]]) -> Backbone:
     """The whole network on the CPU, made of `tensors`."""
-    with torch.device("meta"):
-        network = build(architecture)
-    network.load_state_dict(dict(tensors), assign=architecture.family != "custom")  # assigning would untie weights
-    return network
+    backbone = build(a)
+    backbone.network.load_state_dict(dict(tensors), assign=next(backbone.parameters()).is_meta)  # assigning unties
+    return backbone
 
 
-def layer_depths(network: nn.Module) -> dict[str, int]:
-    """Each parameter's depth: 0 before the blocks, i + 1 in block i, and len(blocks) + 1 after them."""
-    last = len(getattr(network, "blocks", ())) + 1
-    depths, past_blocks = {}, False
-    for name, _ in network.named_parameters():  # in the order of their definition
-        first, _, rest = name.partition(".")
-        if first == "blocks":
-            depths[name], past_blocks = int(rest.partition(".")[0]) + 1, True
-        else:
-            depths[name] = last if past_blocks or first == "head" else 0
-    return depths
+def adapted_tensors(weights: Weights, target: Architecture, new_head: bool) -> Iterator[tuple[str, Tensor]]:
+    """Every entry of `target`'s state dict. A new head is zero."""
+    source, backbone = weights.card.architecture, build(target)
+    wanted = {name: tensor.shape for name, tensor in backbone.network.state_dict().items()}
+    dropped = ("head.",) * new_head + ("pre_logits.",) * (source.pre_logits > target.pre_logits)
+    for name, tensor in weights.tensors():
+        if name.startswith(dropped):
+            continue
+        tensor, shape = backbone.resized(name, tensor, source), wanted.pop(name, None)
+        if shape != tensor.shape:
+            has = "no such tensor" if shape is None else f"it as {list(shape)}"
+            found = f"{weights.location} holds {name} as {list(tensor.shape)}"
+            raise UserError(f"{found}, but {target.name} at {target.resolution} px has {has}.")
+        yield name, tensor
+
+    for name, shape in wanted.items():
+        if not name.startswith(dropped):
+            raise UserError(f"{weights.location} lacks the tensor {name}, which {target.name} needs.")
+        yield name, torch.full(shape, float(target.head_bias) if name == "head.bias" else 0.0, device="cpu")
+
+
+def initial_tensors(architecture: Architecture, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """Every entry of the state dict, on the CPU. Someone else's network comes initialised.
+
+    Ours are drawn as the paper's authors do, each from a generator keyed by the seed and its name. So a worker that
+    keeps only a shard of each never holds the whole network, and the result does not depend on how it is sharded.
+    """
+    for name, tensor in build(architecture, _key(seed, "")).network.state_dict().items():
+        if tensor.is_meta or (name == "head.bias" and architecture.head_bias):
+            generator = torch.Generator().manual_seed(_key(seed, name))
+            tensor = _fill(torch.empty(tensor.shape, device="cpu"), name, architecture, generator)
+        yield name, tensor
+
+
+def _key(seed: int, name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:8])
+
+
+def _fill(tensor: Tensor, name: str, architecture: Architecture, generator: torch.Generator) -> Tensor:
+    if name == "head.bias":
+        return tensor.fill_(architecture.head_bias)
+    if name == "positions":
+        return tensor.normal_(0, 0.02, generator=generator)
+    if name in ("class_token", "head.weight") or name.endswith(".bias"):
+        return tensor.zero_()
+    if tensor.ndim == 1:  # a norm's scale; each unit of a hybrid's stem starts as its shortcut
+        return tensor.fill_(0 if name.startswith("stem.") and name.endswith(".norm3.weight") else 1)
+    fan_out, fan_in = tensor.shape[0], math.prod(tensor.shape[1:])
+    if ".attention." in name or ".mlp." in name:  # Xavier uniform, with q, k and v each a layer of its own
+        bound = math.sqrt(6 / (fan_in + (fan_out // 3 if ".qkv." in name else fan_out)))
+        return tensor.uniform_(-bound, bound, generator=generator)
+    return tensor.normal_(0, fan_in**-0.5, generator=generator)  # LeCun normal

@@ -5,16 +5,16 @@ from importlib import import_module
 import torch
 from torch import Tensor, nn
 
-from vitrail.model.families.networks import layer_depths
+from vitrail.model.families.backbone import Backbone
 from vitrail.model.training.optimizers import MOMENTS
 from vitrail.model.training.settings import Optimization
 
 
 class Optimizer:
-    def __init__(self, network: nn.Module, settings: Optimization) -> None:
+    def __init__(self, backbone: Backbone, settings: Optimization) -> None:
         self.settings = settings
-        self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        depths = layer_depths(network) if settings.layer_decay < 1 else dict.fromkeys(self.parameters, 0)
+        self.parameters = {name: p for name, p in backbone.network.named_parameters() if p.requires_grad}
+        depths = backbone.layer_depths() if settings.layer_decay < 1 else dict.fromkeys(self.parameters, 0)
         top = max(depths.values())
         groups: dict[tuple[float, float], list[Tensor]] = {}
         for name, parameter in self.parameters.items():

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from vitrail.model.families.architecture import Architecture
+from vitrail.model.families.backbone import Backbone
 from vitrail.model.families.networks import build
 from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.settings import Execution, shard_count
@@ -19,12 +20,16 @@ from vitrail.model.training.settings import Execution, shard_count
 
 @dataclass(frozen=True)
 class Replica:
-    """This worker's part of a network. `network` has the parameters under their own names; `module` is called."""
+    """This worker's part of a network. `module` is what training calls."""
 
-    network: nn.Module
+    backbone: Backbone
     module: nn.Module
     execution: Execution
     world: Distributed
+
+    @property
+    def network(self) -> nn.Module:
+        return self.backbone.network
 
     def autocast(self) -> torch.autocast | nullcontext[None]:
         device = self.world.device.type
@@ -36,11 +41,8 @@ class Replica:
         if hasattr(self.module, "set_requires_all_reduce"):
             # Shards are still reduced at each pass: holding that back would keep whole gradients on every worker.
             self.module.set_requires_all_reduce(not more_to_come or self.execution.parallel == "fsdp")  # type: ignore[operator]
-        with (
-            self.module.no_sync()
-            if more_to_come and isinstance(self.module, DistributedDataParallel)
-            else nullcontext()
-        ):
+        module = self.module
+        with module.no_sync() if more_to_come and isinstance(module, DistributedDataParallel) else nullcontext():
             yield
 
     def whole_tensors(self) -> dict[str, Tensor]:
@@ -60,11 +62,11 @@ def place(
 
     `trainable` is `all`, `head` or `none`.
     """
-    with torch.device("meta"):
-        network = build(architecture)
+    network = build(architecture)
     if trainable != "all":
-        network.requires_grad_(False).get_submodule("head").requires_grad_(trainable == "head")
-    blocks = list(getattr(network, "blocks", ()))
+        network.requires_grad_(False).head.requires_grad_(trainable == "head")
+        network.keeps_statistics = True
+    blocks = list(network.blocks)
     compiles = world.device.type == "cuda" if execution.compile is None else execution.compile
     if compiles:
         _reset_compiler()
@@ -79,10 +81,10 @@ def place(
         network.to_empty(device=world.device)
     else:
         network.to(world.device)
-    state = network.state_dict()
+    state = network.network.state_dict()
     for name, tensor in tensors:
         _fill(state[name], tensor)
-    module = network
+    module: nn.Module = network.train()
     if execution.parallel == "ddp" and world.size > 1 and trainable != "none":
         module = DistributedDataParallel(network, gradient_as_bucket_view=True, init_sync=False)
     return Replica(network, module, execution, world)
@@ -108,7 +110,7 @@ def _reset_compiler() -> None:
 
 def _shard(network: nn.Module, blocks: list[nn.Module], parallel: str, world: Distributed) -> None:
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     if parallel == "hsdp":
         shards = shard_count(parallel, world.size, world.node_size)
@@ -119,6 +121,7 @@ def _shard(network: nn.Module, blocks: list[nn.Module], parallel: str, world: Di
         fully_shard(block, mesh=mesh)
     # Left whole after an evaluation, the root's parameters would be missing from checkpoints and averages.
     fully_shard(network, mesh=mesh, reshard_after_forward=True)
+    register_fsdp_forward_method(network, "outputs")
 
 
 def _fill(target: Any, tensor: Tensor) -> None:

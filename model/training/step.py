@@ -18,7 +18,7 @@ class Learner:
 
     def __init__(self, replica: Replica, optimization: Optimization, objective: Classify, batch_size: int) -> None:
         self.replica = replica
-        self.optimizer = Optimizer(replica.network, optimization)
+        self.optimizer = Optimizer(replica.backbone, optimization)
         self.average = MovingAverage(self.optimizer.parameters, optimization.ema) if optimization.ema else None
         self._objective = objective
         # Gradients are averaged over workers, so this makes them the mean over the global batch, however it is cut.
@@ -63,11 +63,10 @@ class Learner:
 def infer(replica: Replica, images: Tensor, passes: int = 1) -> tuple[Tensor, Tensor]:
     """The features [n, width] and logits [n, classes] of some images, in fp32."""
     replica.module.eval()
-    features: list[Tensor] = []
-    head = replica.network.get_submodule("head")
-    with head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])), replica.autocast():
-        logits = [replica.network(part) for (part,) in _micro_batches([images], passes)]
-    return torch.cat(features)[: len(images)].float(), torch.cat(logits)[: len(images)].float()
+    with replica.autocast():
+        parts = [replica.backbone.outputs(part) for (part,) in _micro_batches([images], passes)]
+    features, logits = (torch.cat(column)[: len(images)].float() for column in zip(*parts, strict=True))
+    return features, logits
 
 
 def _micro_batches(columns: Sequence[Tensor], passes: int) -> Iterator[list[Tensor]]:

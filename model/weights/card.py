@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from vitrail.model.families import checked
 from vitrail.model.families.architecture import Architecture
 
 CENTER_FRACTION = 0.875  # of the short side, which the `center` resize keeps
@@ -37,7 +38,7 @@ class Card:
     def from_dict(cls, stored: Mapping[str, Any]) -> "Card":
         preprocessing, names = stored["preprocessing"], stored["class_names"]
         return cls(
-            Architecture.from_dict(stored["architecture"]),
+            checked(Architecture.from_dict(stored["architecture"])),
             channels(preprocessing["mean"]),
             channels(preprocessing["std"]),
             preprocessing["resize"],

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.families.vit import sincos_positions
+from vitrail.model.families.vit.network import sincos_positions
 from vitrail.model.weights.formats import files, timm, transformers
 from vitrail.model.weights.formats.layout import NUMERICS
 from vitrail.model.weights.store import CARD_FILE, TENSOR_FILE, Weights
@@ -21,13 +21,13 @@ _WRITERS = {"transformers": transformers.write, "timm": timm.write}
 
 def export(weights: Weights, folder: str, library: str) -> None:
     a = weights.card.architecture
-    if a.family == "custom":
+    if a.factory:
         raise UserError(f"The {library} format cannot hold your own network {a.name}. Use vitrail.model.load.")
     file = storage.join(folder, TENSOR_FILE)
     if weights.location in (folder, file) or CARD_FILE in storage.names(folder):
         raise UserError(f"{folder} holds weights that the export would overwrite. Give another folder.")
     card = dataclasses.replace(weights.card, architecture=dataclasses.replace(a, positions="learned"))
-    layout, configs = _WRITERS[library](card, weights.has_head)
+    layout, configs = _WRITERS[library](card)
 
     # Both libraries fix their epsilons, at our defaults, but for that of transformers' LayerNorm.
     fixed = [key for key in NUMERICS if (library, key) != ("transformers", "layer_norm_eps")]

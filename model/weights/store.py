@@ -26,6 +26,7 @@ FORMAT = 1
 CARD_FILE = "model.json"
 TENSOR_FILE = "model.safetensors"
 CONFIG_FILE = "config.json"
+_SETTINGS_FILES = (CARD_FILE, CONFIG_FILE, transformers.PREPROCESSOR_FILE)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".pth.tar")
 _NO_PICKLES = "Pickles could run code, so they are never loaded: save the model as safetensors."
 
@@ -35,8 +36,11 @@ class Weights:
     location: str
     revision: str | None  # the commit, for hf://
     card: Card
-    has_head: bool  # if not, the card's class count means nothing
     digest: str  # SHA-256 of the file of tensors
+
+    @property
+    def has_head(self) -> bool:
+        return self.card.architecture.classes > 0
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor, under our name and in our shape, one at a time."""
@@ -45,10 +49,7 @@ class Weights:
         if files.sha256(files.local_path(file)) != self.digest:
             raise UserError(f"{file} is damaged or was changed: its SHA-256 is no longer {self.digest}.")
         with files.tensor_reader(file) as read:
-            if self.card.architecture.family == "custom":
-                yield from ((name, read(name)) for name in contents.layout)
-            else:
-                yield from contents.tensors(read)
+            yield from contents.tensors(read)
 
 
 def open_weights(location: str, revision: str | None = None) -> Weights:
@@ -59,12 +60,9 @@ def open_weights(location: str, revision: str | None = None) -> Weights:
         contents, digest = _inspect(file, warn=True)
     except PermissionError as error:
         raise UserError(f"{storage.redact(location)} cannot be read: {error}") from None
-    if revision and contents.card.architecture.factory:
-        raise UserError(
-            f"{location} asks to run the function {contents.card.architecture.factory}. "
-            "If you trust it, download the repository and give its folder."
-        )
-    return Weights(location, revision, contents.card, contents.has_head, digest or files.sha256(files.local_path(file)))
+    if revision and (factory := contents.card.architecture.factory):
+        raise UserError(f"{location} asks to run the function {factory}. If you trust it, download it to a folder.")
+    return Weights(location, revision, contents.card, digest or files.sha256(files.local_path(file)))
 
 
 def update_card(location: str, card: Card) -> None:
@@ -76,7 +74,7 @@ def update_card(location: str, card: Card) -> None:
 def _find(location: str, revision: str | None) -> tuple[str, str | None]:
     """The file of tensors, and the hub's commit."""
     if location.startswith("hf://"):
-        folder = hub.snapshot(location, revision, (TENSOR_FILE, CARD_FILE, CONFIG_FILE, transformers.PREPROCESSOR_FILE))
+        folder = hub.snapshot(location, revision, (TENSOR_FILE, *_SETTINGS_FILES))
         if not (folder / TENSOR_FILE).exists():
             raise UserError(f"{location} has no {TENSOR_FILE}. {_NO_PICKLES}")
         return str(folder / TENSOR_FILE), folder.name
@@ -102,30 +100,25 @@ def _find(location: str, revision: str | None) -> tuple[str, str | None]:
 
 def _inspect(file: str, warn: bool = False) -> tuple[Contents, str | None]:
     """What the file holds, and its digest if that is on record."""
-    stored = files.read_shapes(file)
+    stored = files.read_header(file)
     folder = file.rpartition("/")[0]
-    card, config, preprocessor = (
-        storage.join(folder, name) for name in (CARD_FILE, CONFIG_FILE, transformers.PREPROCESSOR_FILE)
-    )
+    card, config, preprocessor = (storage.join(folder, name) for name in _SETTINGS_FILES)
     try:
         if file.endswith(".npz"):
-            return npz.read(file, stored), None
+            return npz.read(stored), None
         if storage.exists(card):
             record = storage.read_json(card, FORMAT)
-            a = (ours := Card.from_dict(record)).architecture
-            if a.family == "custom":  # its tensors are checked against the network, once that is built
-                return Contents(ours, True, {name: (name,) for name in stored}), record["sha256"]
-            contents = Contents(ours, True, lay_out(a, True, ()))
-            contents.check(file, stored)
-            return contents, record["sha256"]
+            ours = Card.from_dict(record)
+            layout = lay_out(ours.architecture, ()) or {name: (name,) for name in stored}
+            return Contents(ours, layout).check(stored), record["sha256"]
         if not storage.exists(config):
             raise UserError(f"{file} has no {CARD_FILE} or {CONFIG_FILE} beside it to say what network it is.")
         settings = files.read_config(config)
         if "architecture" in settings:
-            return timm.read(file, stored, settings), None
+            return timm.read(stored, settings), None
         if storage.exists(preprocessor):
-            return transformers.read(file, stored, settings, files.read_config(preprocessor)), None
-        contents = transformers.read(file, stored, settings, {})
+            return transformers.read(stored, settings, files.read_config(preprocessor)), None
+        contents = transformers.read(stored, settings, {})
         if warn:
             log.warning(f"{folder} has no {transformers.PREPROCESSOR_FILE}, so pixels are taken to be in [-1, 1].")
         return contents, None
@@ -145,11 +138,9 @@ def adaptation_notes(weights: Weights, target: Architecture, new_head: bool) -> 
     if source.patch_size and source.grid != target.grid:
         how = f"resized ({source.position_resize})" if source.positions == "learned" else "recomputed"
         change = f"Position grid {how} from {source.grid}x{source.grid} to {target.grid}x{target.grid}"
-        if 2 * target.grid <= source.grid:
-            advice = f"So sharp a shrink costs accuracy: these weights were trained at {source.resolution} px."
-            notes.append((logging.WARNING, f"{change} for {target.resolution} px. {advice}"))
-        else:
-            notes.append((logging.INFO, f"{change} for {target.resolution} px."))
+        sharp = 2 * target.grid <= source.grid
+        advice = f" So sharp a shrink costs accuracy: these weights were trained at {source.resolution} px." * sharp
+        notes.append((logging.WARNING if sharp else logging.INFO, f"{change} for {target.resolution} px.{advice}"))
     if source.pre_logits and not target.pre_logits:
         notes.append((logging.INFO, "Pre-logits layer dropped."))
     if new_head:

@@ -15,7 +15,7 @@ from vitrail.jobs.stages.fewshot import Probe
 from vitrail.jobs.task import Cadence, Paused, Task, Training
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.run import run_task
-from vitrail.model.families.architecture import describe
+from vitrail.model.families import describe
 from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.weights.card import Card

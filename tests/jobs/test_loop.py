@@ -17,7 +17,7 @@ from vitrail.cluster.errors import UserError
 from vitrail.jobs.output import journal, scores
 from vitrail.jobs.task import Diverged, Paused
 from vitrail.jobs.worker import loop
-from vitrail.model.families.init import initial_tensors
+from vitrail.model.families.networks import initial_tensors
 from vitrail.model.training import checkpoint_store
 from vitrail.model.training.parallel import place
 from vitrail.model.training.settings import Execution

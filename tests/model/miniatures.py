@@ -2,9 +2,8 @@
 
 import torch
 
-from vitrail.model.families.architecture import describe
+from vitrail.model.families import describe, tensor_shapes
 from vitrail.model.families.networks import assemble
-from vitrail.model.families.shapes import tensor_shapes
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import save_weights
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from vitrail.cluster.errors import UserError
-from vitrail.model.families.architecture import Architecture, describe, retarget
-from vitrail.model.families.cost import cost
+from vitrail.model.families import cost, describe, retarget
+from vitrail.model.families.architecture import Architecture
 
 # name: parameters at 224 px with 1,000 classes, GMACs, and the paper's epochs and exaFLOPs on 303M images
 PAPER = {
@@ -90,5 +90,5 @@ def test_a_new_head_replaces_the_whole_old_one():
 
 
 def test_planning_needs_no_torch():
-    code = "import sys, vitrail.model.families.cost, vitrail.model.weights.store; sys.exit('torch' in sys.modules)"
+    code = "import sys, vitrail.model.families, vitrail.model.weights.store; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -7,13 +7,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import vitrail.model
 from tests.model.miniatures import MINIATURES, images, miniature, random_network
-from vitrail.model.families.architecture import describe
-from vitrail.model.families.cost import cost
-from vitrail.model.families.init import initial_tensors
-from vitrail.model.families.networks import assemble, build, layer_depths
-from vitrail.model.families.shapes import tensor_shapes
-from vitrail.model.families.stochastic_depth import branch_scales
-from vitrail.model.families.vit import sincos_positions
+from vitrail.model.families import cost, describe, tensor_shapes
+from vitrail.model.families.backbone import branch_scales
+from vitrail.model.families.networks import assemble, build, initial_tensors
+from vitrail.model.families.vit.network import sincos_positions
 
 
 @pytest.mark.parametrize("name", ["ViT-H/14", "R152x2", "R50+ViT-B/16"])
@@ -112,7 +109,7 @@ def test_a_new_network_learns_a_batch(kind):
 
 
 def test_layer_depths_run_from_stem_to_head():
-    depths = layer_depths(random_network(miniature("hybrid", pre_logits=True)))
+    depths = random_network(miniature("hybrid", pre_logits=True)).layer_depths()
     expected = {"positions": 0, "stem.norm.bias": 0, "embedding.bias": 0, "blocks.0.norm1.bias": 1}
     expected |= {"blocks.1.mlp.out.weight": 2, "norm.bias": 3, "pre_logits.bias": 3, "head.weight": 3}
     assert {name: depths[name] for name in expected} == expected

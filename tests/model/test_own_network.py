@@ -1,15 +1,21 @@
 import json
+import sys
+from collections import OrderedDict
 
 import pytest
 import torch
 from torch import nn
 
 import vitrail.model
+from tests.jobs.conftest import local_run  # noqa: F401
 from tests.model.miniatures import images
+from tests.pins import write_data
 from vitrail.cluster.errors import UserError
-from vitrail.model.families.architecture import describe
-from vitrail.model.families.cost import cost
-from vitrail.model.families.networks import layer_depths
+from vitrail.model.families import cost, describe
+from vitrail.model.families.networks import build, initial_tensors
+from vitrail.model.training.distributed import Distributed
+from vitrail.model.training.parallel import place
+from vitrail.model.training.settings import Execution
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import save_weights
 
@@ -67,7 +73,7 @@ def test_the_seed_decides_its_weights_and_leaves_torchs_generator_alone():
     assert torch.equal(create(1).head.weight, create(1).head.weight)
     assert not torch.equal(create(1).head.weight, create(2).head.weight)
     assert torch.equal(state, torch.get_rng_state())
-    assert list(layer_depths(create()).values()) == [0, 0, 1, 1, 2, 3, 3]
+    assert list(build(own(width=6)).layer_depths().values()) == [0, 0, 1, 1, 2, 3, 3]
 
 
 def test_it_is_saved_loaded_and_given_a_new_head(tmp_path):
@@ -110,3 +116,82 @@ def test_code_that_lies_beside_weights_is_not_imported(tmp_path):
     (tmp_path / "model.json").write_text(json.dumps(card))
     with pytest.raises(UserError, match="Cannot import the factory bundled_nets:build"):
         vitrail.model.load(tmp_path)
+
+
+class Wrapper(nn.Module):
+    """Its blocks are another module's, and have names."""
+
+    def __init__(self, classes, resolution):
+        super().__init__()
+        blocks = nn.Sequential(OrderedDict(first=nn.Conv2d(4, 4, 1), second=nn.BatchNorm2d(4)))
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 1), blocks, nn.Conv2d(4, 4, 8), nn.Flatten())
+        self.blocks, self.head = blocks, nn.Linear(4, classes)
+
+    def forward(self, images):
+        return self.head(self.body(images))
+
+
+def test_layer_depths_come_from_the_modules():
+    assert list(build(own("Wrapper")).layer_depths().values()) == [0, 0, 1, 1, 2, 2, 3, 3, 3, 3]
+
+
+def test_a_frozen_backbone_keeps_its_statistics():
+    world = Distributed(0, 1, 1, torch.device("cpu"), None, None)
+    replica = place(own("Wrapper"), initial_tensors(own("Wrapper"), 0), Execution(), world, trainable="head")
+    before = replica.whole_tensors()
+    replica.module.eval().train()(images(8))
+    torch.testing.assert_close(replica.whole_tensors(), before, atol=0, rtol=0)
+
+
+NETWORK = """
+from torch import nn
+from own_layers import activation
+
+class Net(nn.Module):
+    def __init__(self, classes, resolution):
+        super().__init__()
+        self.head = nn.Linear(3, classes)
+
+    def forward(self, images):
+        return self.head(activation(images).mean((2, 3)))
+"""
+
+
+@pytest.fixture
+def beside_the_job(tmp_path, monkeypatch):
+    """Runs stages from a job file that has its network's code beside it, each time as a new process would find it."""
+    (tmp_path / "own_nets.py").write_text(NETWORK)
+    (tmp_path / "own_layers.py").write_text("def activation(x): return x.relu()")
+    data, path = write_data(tmp_path / "data"), sys.path[:]
+
+    def job(**stages):
+        monkeypatch.setattr(sys, "path", path[:])
+        for name in ("own_nets", "own_layers"):
+            sys.modules.pop(name, None)
+        (tmp_path / "job.yaml").write_text(json.dumps({"name": "own", "datasets": {"all": data}, "stages": stages}))
+        return tmp_path / "job.yaml"
+
+    return job
+
+
+TRAIN = {"kind": "pretrain", "model": {"factory": "own_nets:Net"}, "train": "all", "resolution": 8, "steps": 1}
+TRAIN |= {"batch_size": 2}
+
+
+def test_edited_code_is_trained_again_unless_the_trial_has_no_record_of_it(local_run, beside_the_job, tmp_path):  # noqa: F811
+    def reused_with(code):
+        (tmp_path / "own_layers.py").write_text(code)
+        return local_run(beside_the_job(first=TRAIN))["stages"]["first"]["reused"]
+
+    assert not reused_with("def activation(x): return x.relu()")
+    assert reused_with("def activation(x):\n    return x.relu()  # a comment")
+    assert not reused_with("def activation(x): return x.sigmoid()")
+    for file in tmp_path.glob("runs/own/stages/first/*/trial.json"):
+        file.write_text(json.dumps({key: v for key, v in json.loads(file.read_text()).items() if key != "code"}))
+    assert reused_with("def activation(x): return x")
+
+
+def test_stored_weights_find_their_factory_beside_the_job(local_run, beside_the_job):  # noqa: F811
+    weights = local_run(beside_the_job(first=TRAIN))["stages"]["first"]["weights"]
+    summary = local_run(beside_the_job(score={"kind": "evaluate", "from": weights, "eval": ["all"]}))
+    assert summary["stages"]["score"]["metrics"]["all/count"] == 200

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from vitrail.model.evaluation import fewshot
 from vitrail.model.evaluation.metrics import Tally
-from vitrail.model.families.architecture import describe
-from vitrail.model.families.init import initial_tensors
+from vitrail.model.families import describe
+from vitrail.model.families.networks import initial_tensors
 from vitrail.model.objectives.classify import Classify
 from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.parallel import place
@@ -98,7 +98,7 @@ def test_the_step_runs_on_the_meta_device(name):
     """Meta tensors have no values, so any wait for a value, or any stray CPU tensor, raises."""
     settings = Optimization(steps=2, name=name, ema=0.9)
     trained = learner(settings, dataclasses.replace(TINY, stochastic_depth=0.1, dropout=0.1), device="meta")
-    noise = torch.empty(6, trained.replica.network.noise_draws, device="meta")
+    noise = torch.empty(6, trained.replica.backbone.noise_draws, device="meta")
     result = trained.step(1, *(tensor.to("meta") for tensor in batch(0)), noise, passes=2)
     assert result.is_meta and result.shape == (3,)
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.model.families.shapes import Shapes
+from vitrail.model.families.architecture import Shapes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,10 +25,24 @@ if TYPE_CHECKING:
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
-def read_shapes(file: str) -> Shapes:
-    """The name and shape of each tensor."""
+class Header(Shapes):
+    """The name and shape of each tensor of a file."""
+
+    def __init__(self, file: str, shapes: Shapes) -> None:
+        super().__init__(shapes)
+        self.file = file
+
+    def __missing__(self, key: str) -> tuple[int, ...]:
+        raise UserError(f"{self.file} lacks tensor {key}.")
+
+    def layers(self, pattern: str, first: int = 0) -> int:
+        """How many there are, going by the highest number that `pattern` captures."""
+        return max((int(match[1]) + 1 - first for key in self if (match := re.match(pattern, key))), default=0)
+
+
+def read_header(file: str) -> Header:
     try:
-        return _npz_shapes(file) if file.endswith(".npz") else _safetensors_shapes(file)
+        return Header(file, _npz_shapes(file) if file.endswith(".npz") else _safetensors_shapes(file))
     except (ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{file} is damaged or cut short: {error}. Fetch or save it again.") from None
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from vitrail.cluster.errors import UserError
-from vitrail.model.families.architecture import RESNET_STAGES, VIT_SIZES, Architecture, checked
-from vitrail.model.families.shapes import Shapes, tensor_shapes
+from vitrail.model.families import checked, tensor_shapes, vit
+from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card
+from vitrail.model.weights.formats.files import Header
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,24 +31,24 @@ class Contents:
     """What a file of weights holds, going by its header and configuration."""
 
     card: Card
-    has_head: bool
     layout: Layout
     inputs_first: bool = False  # kernels lie as JAX and TensorFlow have them: (in, out) and (height, width, in, out)
 
-    def check(self, file: str, stored: Shapes) -> None:
-        """Every tensor must be there, with its shape, and no other."""
+    def check(self, stored: Header) -> Contents:
+        """Itself, if every tensor is there, with its shape, and no other."""
         a = self.card.architecture
         wanted = {key for keys in self.layout.values() for key in keys}
         differences = (("lacks", wanted - stored.keys()), ("has the unexpected", stored.keys() - wanted))
         if problems := [f"{verb} {_some(keys)}" for verb, keys in differences if keys]:
-            raise UserError(f"{file} is not a whole, plain {a.name}: it {', and '.join(problems)}.")
-        shapes = tensor_shapes(a)
-        for name, keys in self.layout.items():
-            part = (shapes[name][0] // len(keys), *shapes[name][1:])
+            raise UserError(f"{stored.file} is not a whole, plain {a.name}: it {', and '.join(problems)}.")
+        for name, shape in tensor_shapes(a).items():  # anyone else's network is checked once it is built
+            keys = self.layout[name]
+            part = (shape[0] // len(keys), *shape[1:])
             for key in keys:
                 if not self._fits(name, part, stored[key]):
-                    needed = self._stored_order(name, part)
-                    raise UserError(f"{file} holds {key} as {list(stored[key])}, but {a.name} needs {list(needed)}.")
+                    needs = f"{a.name} needs {list(self._stored_order(name, part))}"
+                    raise UserError(f"{stored.file} holds {key} as {list(stored[key])}, but {needs}.")
+        return self
 
     def _stored_order(self, name: str, part: tuple[int, ...]) -> tuple[int, ...]:
         is_kernel = self.inputs_first and name.endswith(".weight") and len(part) > 1
@@ -62,7 +63,8 @@ class Contents:
         import torch
 
         shapes = tensor_shapes(self.card.architecture)
-        for name, keys in self.layout.items():
+        yield from ((name, read(name)) for name in self.layout if name not in shapes)
+        for name, keys in ((name, self.layout[name]) for name in shapes):
             shape = (shapes[name][0] // len(keys), *shapes[name][1:])
             parts = [read(key).float().reshape(self._stored_order(name, shape)) for key in keys]
             if self.inputs_first and name.endswith(".weight") and len(shape) > 1:
@@ -71,22 +73,17 @@ class Contents:
             yield name, torch.cat([part.flatten() for part in parts]).view(shapes[name])
 
 
-def _some(keys: Iterable[str]) -> str:
-    first, *rest = sorted(keys)
-    if not rest:
-        return f"tensor {first}"
-    return f"tensors {', '.join([first, *rest[:3]])}" + f" and {len(rest) - 3} more" * (len(rest) > 3)
+def _some(keys: set[str]) -> str:
+    more = f" and {len(keys) - 4} more" * (len(keys) > 4)
+    return f"tensor{'s' * (len(keys) > 1)} {', '.join(sorted(keys)[:4])}{more}"
 
 
-def lay_out(a: Architecture, has_head: bool, rules: Rules) -> Layout:
+def lay_out(a: Architecture, rules: Rules) -> Layout:
     """Each name rewritten by the first rule that matches it."""
     layout: Layout = {}
     for name in tensor_shapes(a):
-        if has_head or not name.startswith("head."):
-            pattern, new = next((rule for rule in rules if re.match(rule[0], name)), ("", ""))
-            layout[name] = tuple(
-                re.sub(pattern, part, name, count=1) for part in ([new] if isinstance(new, str) else new)
-            )
+        pattern, new = next((rule for rule in rules if re.match(rule[0], name)), ("", ""))
+        layout[name] = tuple(re.sub(pattern, part, name, count=1) for part in ([new] if isinstance(new, str) else new))
     return layout
 
 
@@ -96,17 +93,6 @@ def unit_places(a: Architecture) -> Iterator[tuple[int, int, int]]:
     return ((number, *place) for number, place in enumerate(places))
 
 
-def count_numbered(stored: Shapes, pattern: str, first: int = 0) -> int:
-    """How many layers there are, going by the highest number that `pattern` captures."""
-    return max((int(match[1]) + 1 - first for key in stored if (match := re.match(pattern, key))), default=0)
-
-
-def shape_of(file: str, stored: Shapes, key: str) -> tuple[int, ...]:
-    if key not in stored:
-        raise UserError(f"{file} lacks tensor {key}.")
-    return stored[key]
-
-
 def extras(a: Architecture) -> dict[str, Any]:
     """What an export keeps under a key of our own, since the format has no place for it."""
     return {key: getattr(a, key) for key in _KEPT}
@@ -114,11 +100,10 @@ def extras(a: Architecture) -> dict[str, Any]:
 
 def named(a: Architecture, kept: Mapping[str, Any]) -> Architecture:
     """`a` under the paper's name for it, or the nearest thing, and with what an export of ours kept."""
-    depth = next(
-        (depth for depth, stages in RESNET_STAGES.items() if sum(stages) == sum(a.stages)), 3 * sum(a.stages) + 2
-    )
-    sizes = {settings: size for size, settings in VIT_SIZES.items()}
-    vit = f"ViT-{sizes.get((a.depth, a.width, a.mlp, a.heads), f'{a.depth}x{a.width}')}/{a.patch_size}"
-    names = {"vit": vit, "hybrid": f"R{depth if a.stages else ''}+{vit}", "resnet": f"R{depth}x{a.stem_width / 64:g}"}
-    a = dataclasses.replace(a, name=names[a.family])
+    depth = 3 * sum(a.stages) + 2
+    sizes = {settings: size for size, settings in vit.SIZES.items()}
+    name = f"ViT-{sizes.get((a.depth, a.width, a.mlp, a.heads), f'{a.depth}x{a.width}')}/{a.patch_size}"
+    if a.stem_width:
+        name = f"R{depth if a.stages else ''}+{name}" if a.depth else f"R{depth}x{a.stem_width / 64:g}"
+    a = dataclasses.replace(a, name=name)
     return checked(dataclasses.replace(a, **{key: kept[key] for key in _KEPT if key in kept}))

@@ -8,19 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from vitrail.cluster.errors import UserError
-from vitrail.model.families.architecture import RESNET_STAGES, Architecture
-from vitrail.model.families.shapes import Shapes
+from vitrail.model.families import resnet
+from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import CENTER_FRACTION, Card, channels
-from vitrail.model.weights.formats.layout import (
-    Contents,
-    Layout,
-    count_numbered,
-    extras,
-    lay_out,
-    named,
-    shape_of,
-    unit_places,
-)
+from vitrail.model.weights.formats.files import Header
+from vitrail.model.weights.formats.layout import Contents, Layout, extras, lay_out, named, unit_places
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +26,7 @@ _HYBRIDS = {
     (3, 4, 9): "vit_base_r50_s16_224",
     (3, 4, 6, 3): "vit_large_r50_s32_224",
 }
-_BITS = {RESNET_STAGES[depth]: (depth, factor) for depth, factor in ((50, 1), (101, 1), (152, 2))}
-_FIRST_KERNELS = {"vit": "embedding.weight", "hybrid": "stem.root.weight", "resnet": "root.weight"}
+_BITS = {resnet.STAGES[depth]: (depth, factor) for depth, factor in ((50, 1), (101, 1), (152, 2))}
 # Arguments that show in the tensors' names and shapes, that matter only in training, or that are read below.
 _KNOWN_ARGUMENTS = re.compile(
     r"num_classes|in_chans|img_size|patch_size|embed_dim|depth|mlp_ratio|class_token|fc_norm|channels|stem_chs"
@@ -43,26 +34,28 @@ _KNOWN_ARGUMENTS = re.compile(
 )
 
 
-def read(file: str, stored: Shapes, config: Mapping[str, Any]) -> Contents:
+def read(stored: Header, config: Mapping[str, Any]) -> Contents:
     name, arguments = config["architecture"], config.get("model_args") or {}
     settings = config.get("pretrained_cfg", config)
     for key in arguments:
         if not _KNOWN_ARGUMENTS.fullmatch(key):
-            raise UserError(f"{file} was made with timm's {key} = {arguments[key]!r}, which Vitrail's networks lack.")
+            raise UserError(
+                f"{stored.file} was made with timm's {key} = {arguments[key]!r}, which Vitrail's networks lack."
+            )
     has_head = bool(config.get("num_classes")) or any(key.startswith("head.") for key in stored)
 
     if match := _VIT.fullmatch(name):
-        a = _vit(file, stored, arguments, _HEADS[match[1]])
+        a = _vit(stored, arguments, _HEADS[match[1]])
     elif _BIT.fullmatch(name) and arguments.get("global_pool", "avg") == "avg" and "act_layer" not in arguments:
-        stem_width, resolution = shape_of(file, stored, "stem.conv.weight")[0], settings.get("input_size", [224])[-1]
+        stem_width, resolution = stored["stem.conv.weight"][0], settings.get("input_size", [224])[-1]
         a = Architecture("", "resnet", resolution=resolution, stages=_stages(stored, ""), stem_width=stem_width)
     else:
         raise UserError(
-            f"{file} is timm's {name}, which is not one of Vitrail's networks. It reads plain ViTs "
+            f"{stored.file} is timm's {name}, which is not one of Vitrail's networks. It reads plain ViTs "
             "(vit_base_patch16_224, deit_*), the authors' hybrids (vit_base_r50_s16_224) and BiT (resnetv2_50x1_bit)."
         )
-    head = "head.fc.weight" if a.family == "resnet" else "head.weight"
-    classes = shape_of(file, stored, head)[0] if has_head else 1
+    head = "head.weight" if a.depth else "head.fc.weight"
+    classes = stored[head][0] if has_head else 0
     a = named(dataclasses.replace(a, classes=classes), config.get("vitrail", {}))
 
     labels, descriptions = config.get("label_names") or (), config.get("label_descriptions") or {}
@@ -76,48 +69,46 @@ def read(file: str, stored: Shapes, config: Mapping[str, Any]) -> Contents:
         tuple(str(descriptions.get(label, label)) for label in labels) if has_head and len(labels) == classes else None,
         config.get("vitrail", {}).get("loss", "softmax"),
     )
-    contents = Contents(card, has_head, _layout(a, has_head))
-    contents.check(file, stored)
-    return contents
+    return Contents(card, _layout(a)).check(stored)
 
 
-def _stages(stored: Shapes, prefix: str) -> tuple[int, ...]:
-    stages = range(count_numbered(stored, rf"{prefix}stages\.(\d)\."))
-    return tuple(count_numbered(stored, rf"{prefix}stages\.{stage}\.blocks\.(\d{{1,3}})\.") for stage in stages)
+def _stages(stored: Header, prefix: str) -> tuple[int, ...]:
+    stages = range(stored.layers(rf"{prefix}stages\.(\d)\."))
+    return tuple(stored.layers(rf"{prefix}stages\.{stage}\.blocks\.(\d{{1,3}})\.") for stage in stages)
 
 
-def _vit(file: str, stored: Shapes, arguments: Mapping[str, Any], heads: int) -> Architecture:
+def _vit(stored: Header, arguments: Mapping[str, Any], heads: int) -> Architecture:
     def choice(key: str, ours: dict[str, str]) -> str:
         value = arguments.get(key, next(iter(ours)))
         if value not in ours:
-            raise UserError(f"{file} was made with timm's {key} = {value!r}, and Vitrail reads {' or '.join(ours)}.")
+            raise UserError(f"{stored.file} was made with timm's {key} = {value!r}, not {' or '.join(ours)}.")
         return ours[value]
 
-    width, _, side, _ = shape_of(file, stored, "patch_embed.proj.weight")
+    width, _, side, _ = stored["patch_embed.proj.weight"]
     a = Architecture(
         "",
         "vit",
         width=width,
-        depth=count_numbered(stored, r"blocks\.(\d{1,3})\."),
+        depth=stored.layers(r"blocks\.(\d{1,3})\."),
         heads=arguments.get("num_heads", heads),
-        mlp=shape_of(file, stored, "blocks.0.mlp.fc1.weight")[0],
+        mlp=stored["blocks.0.mlp.fc1.weight"][0],
         pool=choice("global_pool", {"token": "token", "avg": "mean"}),
         gelu=choice("act_layer", {"gelu": "exact", "gelu_tanh": "tanh"}),
         position_resize="antialiased",
     )
     if any(key.startswith("patch_embed.backbone.") for key in stored):
         stages = _stages(stored, r"patch_embed\.backbone\.")
-        stem_width = shape_of(file, stored, f"patch_embed.backbone.{'stem.' * bool(stages)}conv.weight")[0]
+        stem_width = stored[f"patch_embed.backbone.{'stem.' * bool(stages)}conv.weight"][0]
         a = dataclasses.replace(a, family="hybrid", stages=stages, stem_width=stem_width)
-    patch_size, grid = side * a.stem_stride, math.isqrt(shape_of(file, stored, "pos_embed")[1] - (a.pool == "token"))
+    patch_size, grid = side * a.stem_stride, math.isqrt(stored["pos_embed"][1] - (a.pool == "token"))
     size = arguments.get("img_size", 0)
     if not isinstance(size, int) and size[0] != size[1]:
-        raise UserError(f"{file} was made with timm's img_size = {size}, and Vitrail reads only squares.")
+        raise UserError(f"{stored.file} was made with timm's img_size = {size}, and Vitrail reads only squares.")
     return dataclasses.replace(a, patch_size=patch_size, resolution=grid * patch_size)
 
 
-def _layout(a: Architecture, has_head: bool) -> Layout:
-    if a.family == "resnet":
+def _layout(a: Architecture) -> Layout:
+    if not a.depth:
         rules, units, backbone = [("root", "stem.conv"), ("head", "head.fc")], r"blocks\.", ""
     else:
         units, backbone = r"stem\.units\.", "patch_embed.backbone."
@@ -137,20 +128,20 @@ def _layout(a: Architecture, has_head: bool) -> Layout:
     for number, stage, unit in unit_places(a):
         ours, theirs = rf"{units}{number}\.", f"{backbone}stages.{stage}.blocks.{unit}."
         rules += [(ours + old, theirs + new) for old, new in layers.items()]
-    return lay_out(a, has_head, rules)
+    return lay_out(a, rules)
 
 
-def write(card: Card, has_head: bool) -> tuple[Layout, dict[str, dict[str, Any]]]:
+def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
     """Where each tensor goes, and the JSON file to put beside them."""
     a = card.architecture
-    name, arguments = _bit_arguments(a) if a.family == "resnet" else _vit_arguments(a)
+    name, arguments = _vit_arguments(a) if a.depth else _bit_arguments(a)
     if a.pre_logits:
         log.warning(
             "timm's models have no pre-logits layer, so this is the backbone, without that layer or a head. "
             "To export a classifier, fine-tune first, or pretrain with `pre_logits: false`."
         )
-        a, has_head = dataclasses.replace(a, pre_logits=False), False
-    classes = a.classes if has_head else 0
+        a = dataclasses.replace(a, pre_logits=False, classes=0)
+    classes, layout = a.classes, _layout(a)
     config = {
         "architecture": name,
         "num_classes": classes,
@@ -159,20 +150,20 @@ def write(card: Card, has_head: bool) -> tuple[Layout, dict[str, dict[str, Any]]
         "pretrained_cfg": {
             "num_classes": classes,
             "input_size": [3, a.resolution, a.resolution],
-            "fixed_input_size": a.family != "resnet",
+            "fixed_input_size": bool(a.depth),
             "interpolation": "bilinear",
             "crop_mode": card.resize,
             "crop_pct": CENTER_FRACTION if card.resize == "center" else 1.0,
             "mean": card.mean,
             "std": card.std,
-            "first_conv": _layout(a, False)[_FIRST_KERNELS[a.family]][0].removesuffix(".weight"),
-            "classifier": "head.fc" if a.family == "resnet" else "head",
+            "first_conv": next(key for key, *_ in layout.values() if key.endswith(".weight")).rpartition(".")[0],
+            "classifier": "head" if a.depth else "head.fc",
         },
         "vitrail": {**extras(a), "loss": card.loss},
     }
-    if has_head and card.class_names:
+    if classes and card.class_names:
         config["label_names"] = card.class_names
-    return _layout(a, has_head), {"config.json": config}
+    return layout, {"config.json": config}
 
 
 def _bit_arguments(a: Architecture) -> tuple[str, dict[str, Any]]:
@@ -187,7 +178,7 @@ def _bit_arguments(a: Architecture) -> tuple[str, dict[str, Any]]:
 
 
 def _vit_arguments(a: Architecture) -> tuple[str, dict[str, Any]]:
-    if a.family == "hybrid" and (a.stages not in _HYBRIDS or a.stem_width != 64):
+    if a.stem_width and (a.stages not in _HYBRIDS or a.stem_width != 64):
         stages = ", ".join(str(list(stages)) for stages in _HYBRIDS)
         raise UserError(
             f"The timm format cannot hold this {a.name}: timm's hybrids have `stem_width` 64 and the `stages` "
@@ -205,4 +196,4 @@ def _vit_arguments(a: Architecture) -> tuple[str, dict[str, Any]]:
         arguments |= {"global_pool": "avg", "class_token": False, "fc_norm": False}
     if a.gelu == "tanh":
         arguments["act_layer"] = "gelu_tanh"
-    return _HYBRIDS[a.stages] if a.family == "hybrid" else "vit_base_patch16_224", arguments
+    return _HYBRIDS[a.stages] if a.stem_width else "vit_base_patch16_224", arguments

@@ -8,9 +8,9 @@ from typing import Any
 
 from vitrail.cluster.errors import UserError
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.families.shapes import Shapes
 from vitrail.model.weights.card import CENTER_FRACTION, Card, channels
-from vitrail.model.weights.formats.layout import Contents, Layout, Rules, extras, lay_out, named, shape_of, unit_places
+from vitrail.model.weights.formats.files import Header
+from vitrail.model.weights.formats.layout import Contents, Layout, Rules, extras, lay_out, named, unit_places
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ _FIXED: dict[str, dict[str, Any]] = {
 }
 
 
-def read(file: str, stored: Shapes, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Contents:
-    kind = config["model_type"]
+def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Contents:
+    file, kind = stored.file, config["model_type"]
     if kind not in _FIXED:
         raise UserError(f"{file} is a `{kind}` model. Of transformers' models, Vitrail reads `vit` and `bit`.")
     for key, value in _FIXED[kind].items():
@@ -41,25 +41,18 @@ def read(file: str, stored: Shapes, config: Mapping[str, Any], preprocessor: Map
     classifies = any(name.endswith("ForImageClassification") for name in config.get("architectures") or ())
     has_head = classifies or any(key.startswith("classifier.") for key in stored)
     head = "classifier.weight" if kind == "vit" else "classifier.1.weight"
-    classes = shape_of(file, stored, head)[0] if has_head else 1
+    classes = stored[head][0] if has_head else 0
 
     if kind == "vit":
         pre_logits = not has_head and any(re.match(r"(vit\.)?pooler\.", key) for key in stored)
         a = dataclasses.replace(_vit(file, config), classes=classes, pre_logits=pre_logits)
     else:
         size = preprocessor.get("crop_size" if preprocessor.get("do_center_crop") else "size", 224)
-        a = Architecture(
-            "",
-            "resnet",
-            classes=classes,
-            resolution=size if isinstance(size, int) else size.get("height") or size["shortest_edge"],
-            stages=tuple(config.get("depths", (3, 4, 6, 3))),
-            stem_width=config.get("embedding_size", 64),
-        )
+        resolution = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
+        stages = tuple(config.get("depths", (3, 4, 6, 3)))
+        a = Architecture("", "resnet", classes, resolution, stages=stages, stem_width=config.get("embedding_size", 64))
         if (groups := config.get("num_groups", 32)) != a.norm_groups:
-            raise UserError(
-                f"{file}: its config.json has num_groups = {groups}, and Vitrail reads only {a.norm_groups}."
-            )
+            raise UserError(f"{file}: its config.json has num_groups = {groups}, and Vitrail needs {a.norm_groups}.")
     a = named(a, config.get("vitrail", {}))
 
     labels = config.get("id2label") or {}
@@ -68,9 +61,7 @@ def read(file: str, stored: Shapes, config: Mapping[str, Any], preprocessor: Map
     loss = "sigmoid" if config.get("problem_type") == "multi_label_classification" else "softmax"
     card = dataclasses.replace(_preprocessing(a, preprocessor), class_names=names if is_named else None, loss=loss)
     prefix = f"{kind}." if any(key.startswith(f"{kind}.") for key in stored) else ""
-    contents = Contents(card, has_head, _layout(a, has_head, prefix, any(".q_proj." in key for key in stored)))
-    contents.check(file, stored)
-    return contents
+    return Contents(card, _layout(a, prefix, any(".q_proj." in key for key in stored))).check(stored)
 
 
 def _vit(file: str, config: Mapping[str, Any]) -> Architecture:
@@ -108,15 +99,15 @@ def _preprocessing(a: Architecture, preprocessor: Mapping[str, Any]) -> Card:
     return Card(a, channels([value / scale for value in mean]), channels([value / scale for value in std]), resize)
 
 
-def _layout(a: Architecture, has_head: bool, prefix: str, renamed: bool = False) -> Layout:
+def _layout(a: Architecture, prefix: str, renamed: bool = False) -> Layout:
     """`renamed`: as the modules of transformers 5 are called. Its `save_pretrained` writes the older names."""
     rules: Rules
-    if a.family == "resnet":
+    if not a.depth:
         rules = [("head", "classifier.1"), ("root", f"{prefix}embedder.convolution"), ("norm", f"{prefix}norm")]
         for number, stage, unit in unit_places(a):
             ours, theirs = rf"blocks\.{number}\.", f"{prefix}encoder.stages.{stage}.layers.{unit}."
             rules = [*rules, (f"{ours}shortcut", f"{theirs}downsample.conv"), (ours, theirs)]
-        return lay_out(a, has_head, rules)
+        return lay_out(a, rules)
 
     ours, theirs = r"blocks\.(\d+)\.", prefix + (r"layers.\1." if renamed else r"encoder.layer.\1.")
     qkv = ("q_proj", "k_proj", "v_proj") if renamed else ("attention.query", "attention.key", "attention.value")
@@ -134,27 +125,27 @@ def _layout(a: Architecture, has_head: bool, prefix: str, renamed: bool = False)
         ("pre_logits", f"{prefix}pooler.dense"),
         ("head", "classifier"),
     ]
-    return lay_out(a, has_head, rules)
+    return lay_out(a, rules)
 
 
-def write(card: Card, has_head: bool) -> tuple[Layout, dict[str, dict[str, Any]]]:
+def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
     """Where each tensor goes, and the JSON files to put beside them."""
     a = card.architecture
-    if a.family == "hybrid" or a.pool == "mean":
-        lacks = "hybrid ViT" if a.family == "hybrid" else "ViT with mean pooling"
+    if (a.depth and a.stem_width) or a.pool == "mean":
+        lacks = "hybrid ViT" if a.stem_width else "ViT with mean pooling"
         raise UserError(f"The transformers format cannot hold {a.name}: it has no {lacks}. Use --format timm.")
     if len(a.stages) > 4:
         raise UserError(f"The transformers format cannot hold {a.name}: its BiT has at most 4 strided stages.")
-    if a.pre_logits and has_head:
-        kept = "; the pre-logits layer is its pooler" if a.family == "vit" else ""
+    if a.pre_logits and a.classes:
+        kept = "; the pre-logits layer is its pooler" if a.depth else ""
         log.warning(
             f"A transformers classifier has no pre-logits layer, so the head is left out and this loads with AutoModel"
             f"{kept}. To export a classifier, fine-tune first, or pretrain with `pre_logits: false`."
         )
-        has_head = False
+        a = dataclasses.replace(a, classes=0)
 
     config: dict[str, Any]
-    if a.family == "vit":
+    if a.depth:
         kind, model = "vit", "ViT"
         config = {
             "image_size": a.resolution,
@@ -175,8 +166,8 @@ def write(card: Card, has_head: bool) -> tuple[Layout, dict[str, dict[str, Any]]
             "num_groups": a.norm_groups,
         }
     config |= _FIXED[kind] | {"model_type": kind, "vitrail": extras(a)}
-    config["architectures"] = [model + ("ForImageClassification" if has_head else "Model")]
-    if has_head:
+    config["architectures"] = [model + ("ForImageClassification" if a.classes else "Model")]
+    if a.classes:
         names = card.class_names or [f"LABEL_{i}" for i in range(a.classes)]
         config |= {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
         if card.loss == "sigmoid":
@@ -188,4 +179,4 @@ def write(card: Card, has_head: bool) -> tuple[Layout, dict[str, dict[str, Any]]
     if card.resize == "center":  # the ViT's own processor cannot crop in transformers 4
         preprocessor |= {"image_processor_type": "BitImageProcessor", "do_center_crop": True, "crop_size": square}
         preprocessor["size"] = {"shortest_edge": round(a.resolution / CENTER_FRACTION)}
-    return _layout(a, has_head, f"{kind}." * has_head), {PREPROCESSOR_FILE: preprocessor, "config.json": config}
+    return _layout(a, f"{kind}." * bool(a.classes)), {PREPROCESSOR_FILE: preprocessor, "config.json": config}

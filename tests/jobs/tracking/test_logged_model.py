@@ -62,7 +62,7 @@ def test_the_winner_of_a_sweep_is_registered_once_and_predicts(bucket, server, e
         "import mlflow, numpy, sys\n"
         f"model = mlflow.pyfunc.load_model('models:/{experiment}/1', dst_path='.')\n"
         "model.predict(numpy.load('images.npy')).to_csv('found.csv', index=False)\n"
-        "print(sys.modules['vitrail.model.families.vit'].__file__)"
+        "print(sys.modules['vitrail.model.families.vit.network'].__file__)"
     )
     environment = os.environ | {"MLFLOW_TRACKING_URI": server}
     used = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)

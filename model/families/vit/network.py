@@ -5,16 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.families.resnet import HybridStem
-from vitrail.model.families.stochastic_depth import add_branch, branch_scales
+from vitrail.model.families.backbone import Backbone, add_branch, branch_scales
+from vitrail.model.families.resnet.network import HybridStem
 
 
-class VisionTransformer(nn.Module):
+class VisionTransformer(Backbone):
     """A ViT, or a hybrid: a ViT whose patches are cut from a ResNet's feature map."""
 
     def __init__(self, a: Architecture) -> None:
-        super().__init__()
-        self.architecture = a
+        super().__init__(a)
         self.noise_draws = 2 * a.depth if a.stochastic_depth else 0
         self.class_token = nn.Parameter(torch.empty(1, 1, a.width)) if a.pool == "token" else None
         self.positions = nn.Parameter(torch.empty(1, a.tokens, a.width)) if a.positions == "learned" else None
@@ -24,19 +23,15 @@ class VisionTransformer(nn.Module):
         self.blocks = nn.ModuleList(Block(a, a.pool == "token" and i == a.depth - 1) for i in range(a.depth))
         self.norm = nn.LayerNorm(a.width, a.layer_norm_eps)
         self.pre_logits = nn.Linear(a.width, a.width) if a.pre_logits else None
-        self.head = nn.Linear(a.width, a.classes)
+        self.head = nn.Linear(a.width, a.classes) if a.classes else nn.Identity()
 
-    def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Logits [n, classes] of images [n, 3, H, W]. `noise` [n, noise_draws] decides the stochastic depth."""
+    def features(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
         z = self.dropout(self.embed(images))
         rate = self.architecture.stochastic_depth if self.training else 0
         for block, scales in zip(self.blocks, branch_scales(images, noise, rate, len(self.blocks), 2), strict=True):
             z = block(z, scales)
-        y = self.norm(z).mean(1)  # (4). With a class token, that token is all that the last block leaves.
-        if self.pre_logits is not None:
-            y = torch.tanh(self.pre_logits(y))
-        logits: Tensor = self.head(y)
-        return logits
+        y: Tensor = self.norm(z).mean(1)  # (4). With a class token, that token is all that the last block leaves.
+        return y if self.pre_logits is None else torch.tanh(self.pre_logits(y))
 
     def embed(self, images: Tensor) -> Tensor:
         """z0 = [class; patches E] + E_pos (1), as [n, T, D]."""
@@ -49,6 +44,20 @@ class VisionTransformer(nn.Module):
         if self.class_token is not None:
             z = torch.cat([self.class_token.expand(z.shape[0], -1, -1), z], 1)
         return z if self.positions is None else z + self.positions
+
+    def resized(self, name: str, tensor: Tensor, source: Architecture) -> Tensor:
+        """The positions [1, T, D] are interpolated, by the rule that the weights came with."""
+        if name != "positions" or source.grid == self.architecture.grid:
+            return tensor
+        class_slot, patches = tensor.split([source.tokens - source.grid**2, source.grid**2], 1)
+        resized = F.interpolate(
+            patches.unflatten(1, (source.grid, source.grid)).permute(0, 3, 1, 2),
+            size=self.architecture.grid,
+            mode="bilinear" if source.position_resize == "bilinear" else "bicubic",
+            align_corners=source.position_resize == "bilinear",
+            antialias=source.position_resize == "antialiased",
+        )
+        return torch.cat([class_slot, resized.flatten(2).mT], 1)
 
 
 class PatchEmbedding(nn.Module):

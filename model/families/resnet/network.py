@@ -5,33 +5,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.families.stochastic_depth import add_branch, branch_scales
+from vitrail.model.families.backbone import Backbone, add_branch, branch_scales
 
 
-class BigTransferResNet(nn.Module):
+class BigTransferResNet(Backbone):
     def __init__(self, a: Architecture) -> None:
-        super().__init__()
-        self.architecture = a
+        super().__init__(a)
         self.noise_draws = sum(a.stages) if a.stochastic_depth else 0
         self.root = StandardisedConv(a, 3, a.stem_width, 7, stride=2)
         self.blocks = nn.ModuleList(PreActivationUnit(a, *unit) for unit in a.units())
         self.norm = group_norm(a, a.features)
         self.dropout = nn.Dropout(a.dropout)
         self.pre_logits = nn.Linear(a.features, a.features) if a.pre_logits else None
-        self.head = nn.Linear(a.features, a.classes)
+        self.head = nn.Linear(a.features, a.classes) if a.classes else nn.Identity()
 
-    def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Logits [n, classes] of images [n, 3, H, W]. `noise` [n, noise_draws] decides the stochastic depth."""
+    def features(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
         # BiT pads with zeros, which can win the maximum; max_pool2d's own padding cannot.
         x = F.max_pool2d(F.pad(self.root(images), (1, 1, 1, 1)), 3, stride=2)
         rate = self.architecture.stochastic_depth if self.training else 0
         for block, scales in zip(self.blocks, branch_scales(images, noise, rate, len(self.blocks), 1), strict=True):
             x = block(x, scales)
-        y = self.dropout(self.norm(x).relu_().mean((2, 3)))
-        if self.pre_logits is not None:
-            y = torch.tanh(self.pre_logits(y))
-        logits: Tensor = self.head(y)
-        return logits
+        y: Tensor = self.dropout(self.norm(x).relu_().mean((2, 3)))
+        return y if self.pre_logits is None else torch.tanh(self.pre_logits(y))
 
 
 class HybridStem(nn.Module):
@@ -41,7 +36,7 @@ class HybridStem(nn.Module):
         super().__init__()
         self.root = StandardisedConv(a, 3, a.stem_width, 7, stride=2)
         self.norm = group_norm(a, a.stem_width)
-        self.units = nn.Sequential(*(WorkerContextActivationUnit(a, *unit) for unit in a.units()))
+        self.units = nn.Sequential(*(PostActivationUnit(a, *unit) for unit in a.units()))
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.norm(self.root(images)).relu_()
@@ -74,7 +69,7 @@ class PreActivationUnit(Bottleneck):
         return add_branch(x, self.conv3(y), scales, 0)
 
 
-class WorkerContextActivationUnit(Bottleneck):
+class PostActivationUnit(Bottleneck):
     def __init__(self, a: Architecture, inputs: int, middle: int, stride: int) -> None:
         super().__init__(a, inputs, middle, stride)
         self.norm1 = group_norm(a, middle)

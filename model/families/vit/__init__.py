@@ -1,0 +1,90 @@
+"""ViTs and hybrids in numbers: their names, limits, tensors and cost."""
+
+import dataclasses
+import re
+
+from vitrail.model.families import resnet
+from vitrail.model.families.architecture import TRAINING, Architecture, Cost, Family, Shapes, layer, tally
+
+SIZES = {  # depth, width, MLP, heads
+    "Ti": (12, 192, 768, 3),
+    "S": (12, 384, 1536, 6),
+    "B": (12, 768, 3072, 12),
+    "L": (24, 1024, 4096, 16),
+    "H": (32, 1280, 5120, 16),
+}
+_LARGE = ("ViT-B/32", "ViT-B/16", "ViT-L/32", "ViT-L/16")
+PAPERS = ("ViT-Ti/16", "ViT-S/16", *_LARGE, "ViT-H/14", *(f"R50+{name}" for name in _LARGE))
+
+
+def named(text: str) -> Architecture | None:
+    if not (match := re.fullmatch(rf"(?:r({resnet.DEPTHS})\+)?vit-({'|'.join(SIZES).lower()})/([1-9]\d{{0,3}})", text)):
+        return None
+    size, patch = match[2].title(), int(match[3])
+    depth, width, mlp, heads = SIZES[size]
+    vit = Architecture(f"ViT-{size}/{patch}", "vit", patch_size=patch, width=width, depth=depth, heads=heads, mlp=mlp)
+    if match[1] is None:
+        return vit
+    # Each stage after the first halves the map, so finer patches move the later stages' units into an earlier one.
+    units, count = resnet.STAGES[int(match[1])], 1 + sum(patch % stride == 0 for stride in (8, 16, 32))
+    stages = (*units[: count - 1], sum(units[count - 1 :]))
+    return dataclasses.replace(vit, name=f"R{match[1]}+{vit.name}", family="hybrid", stages=stages, stem_width=64)
+
+
+def check(a: Architecture) -> None:
+    if a.family == "hybrid":
+        resnet.check(a)
+    a.require_counts("patch_size", "width", "depth", "heads", "mlp")
+    a.require_choice("pool", "token", "mean")
+    a.require_choice("positions", "learned", "sincos")
+    a.require_choice("gelu", "exact", "tanh")
+    a.require_choice("position_resize", "bilinear", "bicubic", "antialiased")
+    a.require(a.width % a.heads == 0, f"{a.heads} heads do not divide the width {a.width}. Set `heads`")
+    quarters = a.width % 4 == 0 and a.width >= 8
+    a.require(a.positions == "learned" or quarters, "sincos positions need a width of 8, 12, 16 and so on")
+    a.require(
+        a.patch_size % a.stem_stride == 0,
+        f"a stem with `stages` {list(a.stages)} shrinks the image {a.stem_stride} times, "
+        f"so the patch size must be a multiple of {a.stem_stride}, not {a.patch_size}",
+    )
+    near = " or ".join(str(side * a.patch_size) for side in (a.grid, a.grid + 1) if side)
+    a.require(
+        a.resolution % a.patch_size == 0,
+        f"the patch size {a.patch_size} does not divide the resolution {a.resolution}. Use resolution {near}",
+    )
+
+
+def shapes(a: Architecture) -> Shapes:
+    found: Shapes = {"class_token": (1, 1, a.width)} if a.pool == "token" else {}
+    if a.positions == "learned":
+        found["positions"] = (1, a.tokens, a.width)
+    if a.family == "hybrid":
+        found |= {"stem.root.weight": (a.stem_width, 3, 7, 7), **layer("stem.norm", a.stem_width)}
+    for i, (inputs, middle, _) in enumerate(a.units()):
+        found |= resnet.unit_shapes(f"stem.units.{i}", inputs, middle, (middle, middle, 4 * middle))
+        found |= layer(f"stem.units.{i}.shortcut_norm", 4 * middle) if inputs != 4 * middle else {}
+    side, width = a.patch_size // a.stem_stride, a.width
+    found |= layer("embedding", width, a.stem_channels, side, side)
+    for block in (f"blocks.{i}" for i in range(a.depth)):
+        found |= layer(f"{block}.norm1", width) | layer(f"{block}.attention.qkv", 3 * width, width)
+        found |= layer(f"{block}.attention.out", width, width) | layer(f"{block}.norm2", width)
+        found |= layer(f"{block}.mlp.hidden", a.mlp, width) | layer(f"{block}.mlp.out", width, a.mlp)
+    return found | layer("norm", width) | a.head_shapes()
+
+
+def cost(a: Architecture) -> Cost:
+    macs, root, units = resnet.convolution_cost(a)  # nothing, without a stem
+    tokens, width, saved = a.tokens, a.width, 0
+    dense = 4 * width**2 + 2 * width * a.mlp  # for each token
+    block = tokens * (dense + 2 * tokens * width)
+    macs += a.grid**2 * a.stem_channels * (a.patch_size // a.stem_stride) ** 2 * width + a.depth * block
+    blocks = [(tokens * width, tokens * (8 * width + 2 * a.mlp))] * a.depth
+    if a.pool == "token":
+        saved = block - dense - 2 * tokens * a.heads * width
+        blocks[-1] = (tokens * width, 2 * tokens * width)
+    return tally(a, shapes(a), macs, root + sum(stored for _, stored in units), blocks, saved)
+
+
+_SETTINGS = ("width", "depth", "heads", "mlp", "pool", "positions", "pre_logits", *TRAINING)
+VIT = Family("ViT", f"{__name__}.network:VisionTransformer", _SETTINGS, check, cost, shapes, named, is_vit=True)
+HYBRID = dataclasses.replace(VIT, title="Hybrid", settings=(*_SETTINGS, "stages", "stem_width"))
