@@ -106,7 +106,7 @@ def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) ->
         stages[name] = _stage(name, given)
         for variant in stages[name].variants:
             _check_names(name, variant.settings, top, stages)
-    checked = vars(top) | {"stages": stages}
+    checked: dict[str, Any] = vars(top) | {"stages": stages}
     return Job(**checked, folder=folder, relative_keys=tuple(relative), resolved=resolved, arguments=arguments)
 
 
