@@ -1,4 +1,4 @@
-"""The two failures that are reported as a message, with no traceback, and the phrases that messages share."""
+"""The failures that are reported as a message, those that new workers mend, and the phrases that messages share."""
 
 import difflib
 import errno
@@ -14,8 +14,16 @@ class RunError(Exception):
     """A failure whose cause is known and is no mistake of the user's, such as a full disk. Exit status 1."""
 
 
+class WorkersLost(Exception):
+    """A worker or its node is gone. New workers can carry on from the last checkpoint."""
+
+
+class NotPlaced(Exception):
+    """The cluster had no free room for the workers in time."""
+
+
 def explained(error: BaseException) -> UserError | RunError:
-    """Any error as one of the two. Only a bug keeps its traceback. The message may hold a URL's password."""
+    """Any error as one to report. Only a bug keeps its traceback. The message may hold a URL's password."""
     if isinstance(error, UserError | RunError):
         return (UserError if isinstance(error, UserError) else RunError)(str(error).strip())
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

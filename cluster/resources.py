@@ -5,9 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from vitrail.cluster.errors import RunError, UserError, counted
+from vitrail.cluster.nodes import Node
 from vitrail.cluster.ray import autoscaler
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ _ACCELERATOR = "accelerator_type:"  # Ray gives a node one unit of this resource
 
 @dataclass(frozen=True)
 class Request:
-    """What a stage asks for. With neither bound it gets every GPU, or else one worker."""
+    """What a stage asks for. With neither bound it gets every free GPU, or else one worker."""
 
     min_workers: int | None
     max_workers: int | None
@@ -43,25 +44,6 @@ class Grant:
     room: int  # how many such groups fit side by side
 
 
-@dataclass(frozen=True)
-class Node:
-    resources: Mapping[str, float]  # totals, whether in use or not
-    labels: Mapping[str, str] = field(default_factory=dict)
-
-    def holds(self, bundle: Mapping[str, float]) -> int:
-        # Ray counts in ten-thousandths, so 0.3 CPUs hold three workers of 0.1.
-        return min(round(self.resources.get(name, 0) * 1e4) // max(1, round(n * 1e4)) for name, n in bundle.items())
-
-    def matches(self, selector: Mapping[str, str]) -> bool:
-        """A selector's values are `x`, `!x`, `in(x,y)` or `!in(x,y)`."""
-        for label, rule in selector.items():
-            wanted = rule.removeprefix("!")
-            values = wanted[3:-1].split(",") if wanted.startswith("in(") else [wanted]
-            if (self.labels.get(label) in [value.strip() for value in values]) == rule.startswith("!"):
-                return False
-        return True
-
-
 def worker_bundle(request: Request, nodes: Sequence[Node], *, expect_gpus: bool = False) -> dict[str, float]:
     """What one worker holds. With `expect_gpus`, `auto` means a GPU even while none is up."""
     bundle = {"CPU": max(float(request.cpus), 0.01)}  # Ray refuses an empty bundle
@@ -74,14 +56,14 @@ def worker_bundle(request: Request, nodes: Sequence[Node], *, expect_gpus: bool 
 
 
 def fit(request: Request, bundle: Mapping[str, float], nodes: Sequence[Node]) -> Grant:
-    """As many workers as the nodes hold, up to the most that were asked for. That may be too few, or none."""
+    """As many workers as there is free room for, within the bounds. The fewest may have to wait for other work."""
     gpu = "GPU" in bundle
-    places = sum(node.holds(bundle) for node in nodes)
+    places = sum(node.holds(bundle, now=True) for node in nodes)
     only_one = not gpu and request.min_workers is None
-    workers = min(places, request.max_workers or (1 if only_one else places))
+    workers = max(request.fewest, min(places, request.max_workers or (1 if only_one else places)))
     if not gpu:  # a CPU worker's decoding needs a core too
-        places = sum(node.holds({"CPU": max(bundle["CPU"], 2)}) for node in nodes)
-    return Grant(workers, gpu, dict(bundle), room=max(1, places // max(1, workers)))
+        places = sum(node.holds({"CPU": max(bundle["CPU"], 2)}, now=True) for node in nodes)
+    return Grant(workers, gpu, dict(bundle), room=max(1, places // workers))
 
 
 def shortfall(request: Request, bundle: Mapping[str, float], nodes: Sequence[Node]) -> str | None:
@@ -122,55 +104,34 @@ def _describe(resources: Mapping[str, float]) -> str:
     return ", ".join([*gpus, counted(resources.get("CPU", 0), "CPU")])
 
 
-def draining_nodes() -> set[str]:
-    """The ids of nodes that have been given notice, such as spot instances about to be taken back."""
-    from ray._private.state import state
-
-    return set(state.get_draining_nodes())
-
-
-def _usable_nodes() -> list[Node]:
-    import ray
-
-    leaving = draining_nodes()
-    staying = (node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in leaving)
-    return [Node(node["Resources"], node["Labels"]) for node in staying]
-
-
-def capacity(request: Request) -> int:
+def capacity(request: Request, nodes: Sequence[Node]) -> int:
     """The workers that would fit now. If that is short of the most asked for, an autoscaler is told of the rest."""
-    nodes = _usable_nodes()
-    fits = fit(request, worker_bundle(request, nodes), nodes)
-    if fits.workers < (request.max_workers or 0) and autoscaler.is_running():
+    fits = fit(request, worker_bundle(request, nodes), [node for node in nodes if not node.draining])
+    if fits.workers < (request.max_workers or 0) and any(node.launched for node in nodes):
         autoscaler.wish_for(fits.resources, (request.max_workers or 0) - fits.workers)
     return fits.workers
 
 
-def grant(request: Request, *, recovering: bool = False, cancelled: Callable[[], bool] = lambda: False) -> Grant:
+def grant(request: Request, survey: Callable[[], Sequence[Node]], *, recovering: bool = False) -> Grant:
     """The workers to start. Too few is an error at once, unless an autoscaler or a returning node may add some."""
+
+    def staying() -> list[Node]:
+        return [node for node in survey() if not node.draining]
+
     autoscaler.withdraw_wishes()
-    scales = autoscaler.is_running()
-    nodes = _usable_nodes()
+    nodes = staying()
+    scales = any(node.launched for node in nodes)
     # A cluster that scales from zero shows no GPU until one is asked for.
     bundle = worker_bundle(request, nodes, expect_gpus=scales)
-    if problem := shortfall(request, bundle, nodes):
-        if not (scales or recovering):
-            raise UserError(problem)
-        nodes = _wait(request, bundle, scales, recovering, cancelled)
-    return fit(request, bundle, nodes)
-
-
-def _wait(
-    request: Request, bundle: dict[str, float], scales: bool, recovering: bool, cancelled: Callable[[], bool]
-) -> list[Node]:
-    limit = request.wait_minutes * 60
-    started, reminded = time.monotonic(), -float(REMINDER_SECONDS)
+    if not (problem := shortfall(request, bundle, nodes)):
+        return fit(request, bundle, nodes)
+    if not (scales or recovering):
+        raise UserError(problem)
+    limit, started, reminded = request.wait_minutes * 60, time.monotonic(), -float(REMINDER_SECONDS)
     asking = autoscaler.demand(bundle, request.fewest, request.decode_nodes) if scales else nullcontext(lambda: False)
     with asking as is_refused:
-        while problem := shortfall(request, bundle, nodes := _usable_nodes()):
+        while problem := shortfall(request, bundle, nodes := staying()):
             waited = time.monotonic() - started
-            if cancelled():
-                raise RunError("Stopped while waiting for nodes.")
             if is_refused() and not recovering:
                 raise UserError(f"{problem} The autoscaler's node types and limits do not allow that many.")
             if waited >= limit:
@@ -181,4 +142,4 @@ def _wait(
                 source = "the autoscaler" if scales else "nodes to come back"
                 log.info("Waiting for %s (%.0f of %.0f s). %s", source, waited, limit, problem.partition(". ")[0])
             time.sleep(POLL_SECONDS)
-    return nodes
+    return fit(request, bundle, nodes)

@@ -103,15 +103,10 @@ class Paused(Exception):
     """The driver asked for a pause, and the work so far is saved. Every worker raises this at the same step."""
 
 
-class WorkersLost(Exception):
-    """A worker or its node is gone. New workers can carry on from the last checkpoint."""
-
-
 @dataclass(frozen=True)
 class WorkerConfig:
-    """How the workers of a group use their nodes. None leaves it to each worker's share of its node's cores."""
+    """How workers use their nodes during a task. None leaves it to each worker's share of its node's cores."""
 
-    gpu: bool
     groups: int  # side by side on the cluster
     threads: int | None
     readers: int | None

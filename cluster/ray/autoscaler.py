@@ -1,4 +1,4 @@
-"""Ask Ray's autoscaler for nodes.
+"""The nodes as Ray's autoscaler sees them, and how to ask it for more.
 
 `request_resources` is one slot for the whole cluster, which Ray Train and Ray Data overwrite and which outlives a
 killed driver. Work that is waiting for a place says the same, belongs to this job alone, and ends with it.
@@ -8,22 +8,35 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from vitrail.cluster.nodes import Node
+
+STALE_SECONDS = 1.5  # the head asks the nodes what they have free once a second
+
+_DEAD, _DRAINING = 2, 4  # of the enum NodeStatus
 _wishes: list[Any] = []
 
 
 def _status() -> Any:
+    """No public call tells what each node has free, which are being drained, or what an autoscaler has refused."""
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
     from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
     return GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status())
 
 
-def is_running() -> bool:
-    """Whether something adds nodes on demand, as under KubeRay or `ray up`.
-
-    A plain `ray start --head` runs an autoscaler too, which only watches. Only one that launches nodes names them.
-    """
-    return any(node.instance_id for node in _status().cluster_resource_state.node_states)
+def nodes() -> list[Node]:
+    return [
+        Node(
+            dict(node.total_resources),
+            dict(node.labels),
+            node.node_id.hex(),
+            busy={name: total - node.available_resources.get(name, 0) for name, total in node.total_resources.items()},
+            draining=node.status == _DRAINING,
+            launched=bool(node.instance_id),  # a plain `ray start --head` has one that only watches, and names none
+        )
+        for node in _status().cluster_resource_state.node_states
+        if node.status != _DEAD
+    ]
 
 
 @contextmanager
@@ -61,7 +74,7 @@ def wish_for(bundle: Mapping[str, float], workers: int) -> None:
 
 
 def withdraw_wishes() -> None:
-    import ray
-
     while _wishes:
+        import ray
+
         ray.cancel(_wishes.pop())

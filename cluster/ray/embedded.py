@@ -13,11 +13,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
-from unittest.mock import patch
 
 import psutil
 
 import vitrail
+from vitrail.cluster.patching import replaced
 
 _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's name for "loopback only", on any system
@@ -56,8 +56,8 @@ def started(min_cpus: int, log: TextIO) -> Iterator[None]:
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
         stack.callback(Config.initialize, "")
         stack.enter_context(_environment(_SETTINGS | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
-        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        Config.initialize("")  # Ray reads its variables once, on import
+        stack.enter_context(replaced(ray_constants, ENABLE_RAY_CLUSTER=False))
+        Config.initialize("")  # Ray reads its variables and its token once, perhaps before ours were set
         AuthenticationTokenLoader.instance().reset_cache()
 
         node = _start_node(min_cpus)
@@ -73,7 +73,7 @@ def started(min_cpus: int, log: TextIO) -> Iterator[None]:
 
 @contextmanager
 def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set some variables for a while. Unlike `patch.dict`, keep what other threads set meanwhile."""
+    """Set some variables for a while. Keep what other threads set meanwhile."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -103,9 +103,9 @@ def _start_node(min_cpus: int) -> Any:
     )
     with (
         _environment({"PYTHONPATH": os.pathsep.join(import_path())}),
-        patch.object(Node, "start_api_server", lambda *_, **__: None),
+        replaced(Node, start_api_server=lambda *_, **__: None),
         # As on a minimal install: the node's agent then loads none of the dashboard's modules, and serves nothing.
-        patch.object(utils, "get_dashboard_dependency_error", ImportError),
+        replaced(utils, get_dashboard_dependency_error=ImportError),
     ):
         return Node(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True)
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
-from unittest.mock import patch
+
+from vitrail.cluster.patching import replaced
 
 
 class _Lossy(io.FileIO):
@@ -39,11 +40,9 @@ def diverted(log_file: Path) -> Iterator[TextIO]:
                 file.writelines(f"{source} {line}\n" for line in lines)
 
         # Train and Data rebuild their handlers on import and at each run, always of this class: so patch the class.
-        logger = logging.getLogger("ray")
         with (
-            patch.object(ray_log.PlainRayHandler, "emit", lambda _, record: handler.handle(record)),
-            patch.object(worker, "print_to_stdstream", relay),
-            patch.object(worker, "setup_logger", lambda *_: None),
-            patch.object(logger, "handlers", [handler]),
+            replaced(ray_log.PlainRayHandler, emit=lambda _, record: handler.handle(record)),
+            replaced(worker, print_to_stdstream=relay, setup_logger=lambda *_: None),  # neither has a setting
+            replaced(logging.getLogger("ray"), handlers=[handler]),
         ):
             yield file

@@ -12,7 +12,6 @@ from typing import Any, Self
 import rich.console
 import rich.progress
 
-from vitrail.cluster.ray.usage import node_usage
 from vitrail.jobs.output import journal
 from vitrail.jobs.output.summary import Summary, entries
 from vitrail.jobs.task import Progress
@@ -90,7 +89,7 @@ class ProgressDisplay:
             self._progress.pop(folder, None)
             self._bars.remove_task(bar)
 
-    def tick(self) -> None:
+    def tick(self, node_usage: Callable[[], dict[str, float]]) -> None:
         now = time.monotonic()
         if now - self._status_at > STATUS_SECONDS:
             self._status_at = now

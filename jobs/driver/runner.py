@@ -4,17 +4,19 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError, nearest
+from vitrail.jobs.driver.executor import Executor, RayExecutor
 from vitrail.jobs.driver.folders import StageFolders, weights_of
 from vitrail.jobs.driver.identity import identify
 from vitrail.jobs.driver.progress import ProgressDisplay
 from vitrail.jobs.driver.scheduler import Scheduler
 from vitrail.jobs.driver.stopping import Stop, Stopped
+from vitrail.jobs.driver.supervisor import Supervisor
 from vitrail.jobs.output import lease, scores
 from vitrail.jobs.output.summary import Entry, Summary, entries, pending
 from vitrail.jobs.settings.assets import Assets
@@ -25,9 +27,6 @@ from vitrail.jobs.tracking.mirror import mirrored
 from vitrail.jobs.tracking.store import tracking_uri
 from vitrail.model.weights.store import Weights, adaptation_notes, open_weights, update_card
 
-if TYPE_CHECKING:
-    from vitrail.jobs.driver.supervisor import Supervisor
-
 logger = logging.getLogger(__name__)
 
 
@@ -37,8 +36,10 @@ def run_job(
     address: str | None = None,
     restart: Sequence[str] = (),
     on_status: Callable[[dict[str, Any]], None] | None = None,
+    executor: Executor | None = None,
+    tracked: bool = True,
 ) -> dict[str, Any]:
-    """Run or resume a job, and return its summary."""
+    """Run or resume a job, on Ray at `address` or else on `executor`, and return its summary."""
     for name in restart:
         if name not in job.stages:
             raise UserError(f"--restart: the job has no stage `{name}`. {nearest(name, job.stages)}")
@@ -48,8 +49,9 @@ def run_job(
             stack.enter_context(lease.hold(job.output, stop.supersede))
         except OSError as error:
             raise UserError(storage.redact(f"output: cannot write to {job.output}: {error}")) from None
-        scheduler = stack.enter_context(Scheduler(job, address, stop))
-        assets = Assets(job, scheduler.start)
+        executor = executor or RayExecutor(job, address, stack.enter_context(ExitStack()))
+        scheduler = stack.enter_context(closing(Scheduler(job, executor, stop)))
+        assets = Assets(job, executor.start_ray)
         trials = resolve(job, assets)
         assets.pin()
         storage.write(storage.join(job.output, "job.yaml"), dump_job(job).encode())
@@ -57,7 +59,7 @@ def run_job(
         summary = Summary.begin(job.output, job.name, kinds, uri, job.tracking.experiment)
         summary.is_ours = lambda: not stop.superseded
         with (
-            mirrored(summary, uri, job.tracking.experiment),
+            mirrored(summary, uri, job.tracking.experiment) if tracked else nullcontext(),
             ProgressDisplay(summary, on_status) as display,
             stop.on_signals(),
         ):
@@ -129,7 +131,7 @@ class _Run:
                 else:
                     work.append((each.trial.request, functools.partial(self._perform, each, folders)))
             if work:
-                self._start_cluster(name)
+                self._check_cluster(name)
                 self._scheduler.run(work, self._display.tick)
             self._conclude(stage, placed)
 
@@ -151,16 +153,15 @@ class _Run:
             whole["status"] = "running"
         return [_Placed(*each) for each in zip(trials, tasks, parts, strict=True)]
 
-    def _start_cluster(self, stage: str) -> None:
+    def _check_cluster(self, stage: str) -> None:
         """Before the first worker starts, see that the cluster can hold the later stages too."""
-        self._scheduler.start()
         if not self._checked:
             self._checked = True
             names = list(self._trials)
             later = [trial.request for name in names[names.index(stage) :] for trial in self._trials[name]]
             self._scheduler.check(later)
 
-    def _perform(self, placed: _Placed, folders: StageFolders, supervisor: "Supervisor", groups: int) -> None:
+    def _perform(self, placed: _Placed, folders: StageFolders, supervisor: Supervisor, groups: int) -> None:
         trial, task = placed.trial, placed.task
         trained_before = bool(task.training and weights_of(task.folder))
         self._update(placed, status="running")

@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Literal
 
 from vitrail.cluster.errors import RunError
 
@@ -41,11 +40,10 @@ class Stop:
     def is_urgent(self) -> bool:
         return time.monotonic() >= self._deadline
 
-    def check(self) -> Literal[False]:
+    def check(self) -> None:
         """Raise if a stop has been asked for."""
         if self._message:
             raise Stopped(self._message)
-        return False
 
     @contextmanager
     def on_signals(self) -> Iterator[None]:

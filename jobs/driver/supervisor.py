@@ -3,27 +3,27 @@
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from vitrail.cluster import resources
-from vitrail.cluster.errors import RunError, counted
-from vitrail.cluster.resources import Request
-from vitrail.jobs.driver.group import NotPlaced, WorkerGroup
+from vitrail.cluster.errors import NotPlaced, RunError, WorkersLost, counted
+from vitrail.cluster.nodes import Node
+from vitrail.cluster.resources import Grant, Request
+from vitrail.jobs.driver.executor import Executor, Group
 from vitrail.jobs.driver.stopping import Stop
 from vitrail.jobs.settings.jobfile import Job
-from vitrail.jobs.task import Diverged, Paused, Progress, Task, WorkerConfig, WorkersLost
-
-SURVEY_SECONDS = 2  # between looks at the cluster's nodes
-SETTLE_SECONDS = 10  # that new room must last before a job grows into it, since nodes tend to come in bunches
+from vitrail.jobs.task import Diverged, Paused, Progress, Task, WorkerConfig
 
 logger = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(self, job: Job, stop: Stop, restarts: Iterator[int]) -> None:
+    def __init__(self, job: Job, executor: Executor, stop: Stop, restarts: Iterator[int]) -> None:
         """`restarts` counts from 1, and all of a command's supervisors share it."""
-        self._job, self._stop, self._restarts = job, stop, restarts
-        self._group: WorkerGroup | None = None
+        self._job, self._executor, self._stop, self._restarts = job, executor, stop, restarts
+        self._group: Group | None = None
         self._recovering = False
 
     def perform(
@@ -35,11 +35,13 @@ class Supervisor:
         groups: int = 1,
     ) -> None:
         """See a trial through. `remaining` gives what is left of it, which changes as it goes."""
+        wanted, threads = self._job.resources, int(os.environ.get("VITRAIL_THREADS", 0)) or None
+        config = WorkerConfig(groups, threads, wanted.readers, wanted.buffer_mb, wanted.decode_nodes)
         unplaced_since = None
         while task := remaining():
-            self._stop.check()
             try:
-                self._follow(self._staffed(request, groups), task, title, request, on_progress)
+                group = self._group_for(self.grant(request))
+                group.perform(task, config, _Reporter(title, request, on_progress, group, self._executor, self._stop))
                 return
             except Paused:
                 self.close(wait=not self._stop.is_set())
@@ -73,41 +75,67 @@ class Supervisor:
         if group:
             group.close(wait)
 
-    def _staffed(self, request: Request, groups: int) -> WorkerGroup:
-        grant = resources.grant(request, recovering=self._recovering, cancelled=self._stop.check)
+    def grant(self, request: Request) -> Grant:
+        def survey() -> list[Node]:
+            self._stop.check()
+            return _nodes_without(self._group, self._executor)
+
+        return resources.grant(request, survey, recovering=self._recovering)
+
+    def _group_for(self, grant: Grant) -> Group:
         if self._group and (self._group.grant.workers, self._group.grant.resources) != (grant.workers, grant.resources):
             self.close()
         if not self._group:
-            wanted = self._job.resources
             logger.info("Starting %s.", counted(grant.workers, "GPU worker" if grant.gpu else "CPU worker"))
-            threads = int(os.environ.get("VITRAIL_THREADS", 0)) or None
-            config = WorkerConfig(grant.gpu, groups, threads, wanted.readers, wanted.buffer_mb, wanted.decode_nodes)
-            self._group = WorkerGroup(grant, config)
+            self._group = self._executor.group(grant)
         return self._group
 
-    def _follow(
-        self, group: WorkerGroup, task: Task, title: str, request: Request, on_progress: Callable[[Progress], None]
-    ) -> None:
-        surveyed = no_room_at = time.monotonic()
-        pausing = False
-        for news in group.perform(task):
-            for kind, content in news:
-                if kind == "progress":
-                    on_progress(Progress(**content))
-                elif kind == "said":
-                    logger.log(content[0], "%s: %s", title, content[1])
-            if self._stop.is_set() and (self._stop.is_urgent() or not group.is_up):
-                self._stop.check()  # there is nothing to save, or no time to
-            if pausing:
-                continue
-            pausing, now = self._stop.is_set(), time.monotonic()
-            if not pausing and group.is_up and now - surveyed > SURVEY_SECONDS:
-                surveyed = now
-                if (room := resources.capacity(request)) <= group.grant.workers:
-                    no_room_at = now
-                if pausing := bool(resources.draining_nodes() & set(group.nodes.values())):
-                    logger.warning("%s: a node has been given notice. Saving, to carry on without it.", title)
-                elif pausing := now - no_room_at > SETTLE_SECONDS:
-                    logger.info("%s: there is room for %d workers. Saving, to grow.", title, room)
-            if pausing:
-                group.pause()
+
+def _nodes_without(group: Group | None, executor: Executor) -> list[Node]:
+    """What a group holds is free for the one that replaces it."""
+    bundle, workers = (group.grant.resources, Counter(group.nodes.values())) if group else ({}, Counter())
+    return [node.without(bundle, workers[node.id]) for node in executor.nodes()]
+
+
+@dataclass
+class _Reporter:
+    """The driver's side of a running task: it shows what the workers report, and decides when they are to pause."""
+
+    title: str
+    request: Request
+    on_progress: Callable[[Progress], None]
+    group: Group
+    executor: Executor
+    stop: Stop
+    pausing: bool = False
+    surveyed: float = field(default_factory=time.monotonic)
+    no_room_at: float = field(default_factory=time.monotonic)
+
+    def report(self, progress: Progress) -> None:
+        self.on_progress(progress)
+
+    def say(self, level: int, message: str) -> None:
+        logger.log(level, "%s: %s", self.title, message)
+
+    def pause_wanted(self) -> bool:
+        is_up = len(self.group.nodes) == self.group.grant.workers
+        if self.stop.is_urgent() or not is_up:
+            self.stop.check()  # there is no time to save, or nothing to
+        self.pausing |= self.stop.is_set()
+        if not self.pausing and is_up and time.monotonic() - self.surveyed >= self.executor.survey_seconds:
+            self.pausing = self._should_regroup()
+        return self.pausing
+
+    def _should_regroup(self) -> bool:
+        self.surveyed = now = time.monotonic()
+        nodes = {node.id: node for node in _nodes_without(self.group, self.executor)}
+        if lost := [rank for rank, node in self.group.nodes.items() if node not in nodes]:
+            raise WorkersLost(f"worker {min(lost)} or its node died")
+        if any(nodes[node].draining for node in self.group.nodes.values()):
+            logger.warning("%s: a node has been given notice. Saving, to carry on without it.", self.title)
+            return True
+        if (room := resources.capacity(self.request, list(nodes.values()))) <= self.group.grant.workers:
+            self.no_room_at = now
+        if grows := now - self.no_room_at > self.executor.settle_seconds:
+            logger.info("%s: there is room for %d workers. Saving, to grow.", self.title, room)
+        return grows

@@ -10,10 +10,10 @@ import sysconfig
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from unittest.mock import patch
 
 import vitrail
 from vitrail.cluster.errors import UserError
+from vitrail.cluster.patching import replaced
 
 MOST_BYTES = 50 * 2**20  # Ray takes 100 MiB
 
@@ -32,7 +32,7 @@ def named_code(factories: Sequence[str], folder: Path) -> dict[str, Path]:
     roots = {factory.partition(":")[0].partition(".")[0]: factory for factory in factories}
     waiting = dict(roots)
     seen = {"vitrail", "__main__", ""}
-    with patch.object(sys, "path", [str(folder), *sys.path]):
+    with replaced(sys, path=[str(folder), *sys.path]):
         while waiting:
             name, factory = waiting.popitem()
             if name in seen:

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError, explained
-from vitrail.jobs.task import Task, WorkersLost
+from vitrail.cluster.errors import RunError, UserError, WorkersLost, explained
+from vitrail.jobs.task import Task
 
 
 def explain(error: BaseException, rank: int, task: Task | None) -> Exception:

@@ -5,13 +5,15 @@ import sys
 import pytest
 
 from tests import nodes
+from vitrail.cluster.nodes import Node
 from vitrail.cluster.ray import usage
-from vitrail.cluster.resources import Node, Request, fit, shortfall, worker_bundle
+from vitrail.cluster.resources import Request, fit, shortfall, worker_bundle
 
 HEAD = Node({"memory": 1e9})
 H100 = Node({"CPU": 96, "GPU": 8, "accelerator_type:H100": 1})
 T4 = Node({"CPU": 4, "GPU": 1, "accelerator_type:T4": 1})
 CPUS = Node({"CPU": 16}, {"role": "decode"})
+HALF_TAKEN = dataclasses.replace(H100, busy={"CPU": 4, "GPU": 4})
 MIXED = [HEAD, H100, H100, T4, CPUS]
 
 
@@ -24,6 +26,11 @@ MIXED = [HEAD, H100, H100, T4, CPUS]
         (Request(4, 64, accelerator="H100"), MIXED, 16, True, 1),
         (Request(4, 64, cpus=16), MIXED, 12, True, 1),  # six on each large node, and none on the small one
         (Request(2, 2, device="cpu"), [T4, CPUS], 2, False, 5),
+        (Request(1, 8), [HALF_TAKEN], 4, True, 1),
+        (Request(None, None), [HALF_TAKEN], 4, True, 1),
+        (Request(2, 2), [HALF_TAKEN], 2, True, 2),
+        (Request(6, 8), [HALF_TAKEN], 6, True, 1),  # they wait for the other work to end
+        (Request(1, 8), [HALF_TAKEN.without({"CPU": 1, "GPU": 1}, 3)], 7, True, 1),
         (Request(1, 9, cpus=0.1), [Node({"CPU": 0.3})], 3, False, 1),
     ],
 )
@@ -95,28 +102,30 @@ import logging, sys, time
 from pathlib import Path
 from vitrail.cluster.ray.connect import connect
 from vitrail.cluster.errors import UserError
-from vitrail.cluster.resources import Request, capacity, draining_nodes, grant
+from vitrail.cluster.ray.autoscaler import nodes
+from vitrail.cluster.resources import Request, capacity, grant
 
 logging.basicConfig(level="INFO")
 with connect(sys.argv[1], log_file=Path(sys.argv[2])):
     import ray
     for request in Request(9, 9), Request(1, 1, wait_minutes=0):
         try:
-            grant(request)
+            grant(request, nodes)
         except UserError as error:
             print(error)
     elastic = Request(1, 2, wait_minutes=2)
-    print(grant(elastic).workers)
+    print(grant(elastic, nodes).workers)
     worker = ray.remote(num_gpus=1)(type("Worker", (), {"node": lambda _: ray.get_runtime_context().get_node_id()}))
     held = worker.remote()
     node = ray.get(held.node.remote())
-    while capacity(elastic) < 2:
+    beside_ours = lambda: [each.without({"CPU": 1, "GPU": 1}, each.id == node) for each in nodes()]
+    while capacity(elastic, beside_ours()) < 2:
         time.sleep(0.5)
-    print(grant(elastic).workers)
+    print(grant(elastic, beside_ours).workers)
     ray._private.worker.global_worker.gcs_client.drain_node(node, 2, "", int(time.time() + 600) * 1000)  # preemption
-    while draining_nodes() != {node}:
+    while [each.id for each in nodes() if each.draining] != [node]:
         time.sleep(0.5)
-    print(grant(elastic).workers)
+    print(grant(elastic, beside_ours).workers)
 """
 
 

@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 
 import pytest
@@ -29,42 +28,9 @@ def cifar(tmp_path_factory, cifar_folders):
     return folder
 
 
-class InProcess:
-    """Stands in for the cluster: the real loop does each task here, and `tasks` lists them."""
-
-    def __init__(self):
-        self.tasks, self.pause_after, self.pause_in_task = [], None, 1
-
-    def __call__(self, job, *overrides, restart=()):
-        from vitrail import jobs
-
-        self.tasks.clear()
-        return jobs.run(job, overrides, restart=restart)
-
-    def perform(self, title, request, remaining, on_progress, groups):
-        from tests.jobs import local
-        from vitrail.jobs.driver.stopping import Stopped
-        from vitrail.jobs.task import Paused
-
-        self.tasks.append(remaining())
-        pause_after = self.pause_after if len(self.tasks) == self.pause_in_task else None
-        try:
-            with local.alone() as world:
-                local.run(self.tasks[-1], world, pause_after)
-        except Paused:
-            self.pause_after = None
-            raise Stopped("Stopped.") from None
-
-
 @pytest.fixture
-def local_run(monkeypatch):
-    """`jobs.run` with the real runner and loop, but no Ray and no MLflow, which take seconds to start."""
-    from vitrail.jobs.driver import runner
-    from vitrail.jobs.driver.scheduler import Scheduler
+def local_run():
+    """`jobs.run` with the real driver and loop, but no Ray and no MLflow, which take seconds to start."""
+    from tests.jobs.executor import LocalRun
 
-    supervisor = InProcess()
-    monkeypatch.setattr(runner, "mirrored", lambda *_: contextlib.nullcontext())
-    monkeypatch.setattr(Scheduler, "start", lambda _: None)
-    monkeypatch.setattr(Scheduler, "check", lambda *_: None)
-    monkeypatch.setattr(Scheduler, "run", lambda _, work, tick: [each(supervisor, 1) for _, each in work])
-    return supervisor
+    return LocalRun()

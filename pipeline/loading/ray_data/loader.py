@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
-from unittest.mock import patch
 
 import ray
 import ray.data
@@ -24,6 +23,7 @@ from ray.data._internal.execution.backpressure_policy import (
 )
 from ray.data._internal.execution.metadata_fetcher import InlineMetadataFetcher
 
+from vitrail.cluster.patching import replaced
 from vitrail.pipeline.loading.chunks import Chunk, Pace
 from vitrail.pipeline.loading.local import Decoded
 from vitrail.pipeline.loading.ray_data.datasource import ChunkSource, from_block
@@ -137,26 +137,20 @@ class _Executor(streaming_executor.StreamingExecutor):
 
     def execute(self, *args: Any, **kwargs: Any) -> Any:
         self._metadata_fetcher = InlineMetadataFetcher()  # the threaded one frees a reader a whole loop later
-        self._last_debug_log_time = math.inf  # type: ignore[assignment]
-        with (
-            _starting,
-            patch.object(streaming_executor, "_StatsManager"),
-            patch.object(streaming_executor, "create_cluster_autoscaler", lambda *_, **__: _FixedCluster()),
-        ):
+        self._last_debug_log_time = math.inf  # type: ignore[assignment]  # or it logs its state every five seconds
+        absent = {"_StatsManager": _NoActor(), "create_cluster_autoscaler": lambda *_, **__: _NoActor()}
+        with _starting, replaced(streaming_executor, **absent):
             return super().execute(*args, **kwargs)
 
     def _update_stats_metrics(self, state: str, force_update: bool = False) -> None:
         pass
 
 
-class _FixedCluster:
-    """An autoscaler that sets no limit and asks for nothing."""
+class _NoActor:
+    """In the place of either: it sets no limit, and does nothing that it is told."""
 
     def get_total_resources(self) -> ray.data.ExecutionResources:
         return ray.data.ExecutionResources(cpu=2**20, gpu=0, memory=2**60, object_store_memory=2**60)
 
-    def try_trigger_scaling(self) -> None:
-        pass
-
-    def on_executor_shutdown(self) -> None:
-        pass
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *_, **__: None

@@ -2,18 +2,19 @@
 
 import gc
 import os
+import pkgutil
 import tempfile
 import uuid
 from typing import Any
 
 import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.execution.scaling_policy.fixed import FixedScalingPolicy
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from vitrail.cluster.ray.mailbox import CONTROLLER
 from vitrail.cluster.resources import Grant
-from vitrail.jobs.task import WorkerConfig
 
 _SETTINGS = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",  # to find room; then the supervisor looks at the cluster again
@@ -22,7 +23,7 @@ _SETTINGS = {
 }
 
 
-def fit(grant: Grant, worker_config: WorkerConfig, mailbox: Any) -> None:
+def fit(grant: Grant, main: str, mailbox: Any) -> None:
     """Run workers that serve `mailbox`, until it is closed or one of them fails."""
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
@@ -36,7 +37,7 @@ def fit(grant: Grant, worker_config: WorkerConfig, mailbox: Any) -> None:
     no_retries = FailureConfig(max_failures=0, controller_failure_limit=0)
     with tempfile.TemporaryDirectory(prefix="vitrail-train-") as scratch:
         run: Any = RunConfig(name=uuid.uuid4().hex, storage_path=scratch, failure_config=no_retries)
-        config = {"mailbox": mailbox, "config": worker_config}
+        config = {"main": main, "mailbox": mailbox, "gpu": grant.gpu}
         _Trainer(
             _serve, train_loop_config=config, backend_config=_Config(), scaling_config=scaling, run_config=run
         ).fit()
@@ -62,7 +63,7 @@ class _AsGranted(FixedScalingPolicy):
         self._mailbox = mailbox
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        self._mailbox.register.remote(ray.get_runtime_context().current_actor)  # so that the driver can end the run
+        self._mailbox.post.remote(ray.get_runtime_context().current_actor, CONTROLLER)  # Ray Train has no way to stop
 
     def _maybe_send_resource_request(self) -> None:
         pass
@@ -70,6 +71,7 @@ class _AsGranted(FixedScalingPolicy):
 
 class _Trainer(DataParallelTrainer):
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+        """Ray Train takes no scaling policy but its own."""
         assert self.train_loop_config is not None
         arguments["scaling_policy"] = _AsGranted(self.scaling_config, self.train_loop_config["mailbox"])
         return super()._initialize_and_run_controller(**arguments)
@@ -82,10 +84,7 @@ class _Trainer(DataParallelTrainer):
 def _serve(config: dict[str, Any]) -> None:
     # torch's many objects live for ever. Left to look at them, the collector adds seconds to each worker's start.
     gc.disable()
-    import torch._dynamo  # noqa: F401 (every optimiser imports it)
-
-    from vitrail.jobs.worker.main import main
-
+    main = pkgutil.resolve_name(config["main"])
     gc.freeze()
     gc.enable()
-    main(**config)
+    main(config["mailbox"], config["gpu"])

@@ -1,0 +1,79 @@
+"""Whole jobs in this process: the real runner, scheduler, supervisor and loop, on nodes that a test makes up."""
+
+from vitrail.cluster.nodes import Node
+from vitrail.jobs.driver.in_process import InProcessExecutor, InProcessGroup
+from vitrail.jobs.driver.runner import run_job
+from vitrail.jobs.driver.stopping import Stopped
+from vitrail.jobs.settings.jobfile import load_job
+from vitrail.jobs.task import Paused
+
+
+def small_nodes(count):
+    """With one CPU each, so that trials run one after another."""
+    return [Node({"CPU": 1}, id=f"node-{number}") for number in range(count)]
+
+
+class LocalRun(InProcessExecutor):
+    """Call it as `jobs.run`. Afterwards `tasks`, `configs` and `grants` list what the driver asked for.
+
+    With `pause_after`, task number `pause_in_task` saves at that step and the job raises `Stopped`.
+    `after_step` maps a step to a function, which is called once, when a task has trained that far.
+    """
+
+    def __init__(self):
+        super().__init__(small_nodes(8))
+        self.tasks, self.configs, self.grants = [], [], []
+        self.pause_after, self.pause_in_task, self.after_step, self.groups = None, 1, {}, {}
+
+    def __call__(self, job, *overrides, restart=(), tracked=False):
+        self.tasks, self.configs, self.grants = [], [], []
+        return run_job(load_job(job, overrides), restart=restart, executor=self, tracked=tracked)
+
+    def nodes(self):
+        """As on a real cluster, the job's own workers count as busy."""
+        nodes = self.cluster
+        for group in list(self.groups.values()):
+            nodes = [node.without(group.grant.resources, -[*group.nodes.values()].count(node.id)) for node in nodes]
+        return nodes
+
+    def group(self, grant):
+        self.grants.append(grant)
+        return _Group(self, super().group(grant))
+
+
+class _Group(InProcessGroup):
+    def __init__(self, run, group):
+        super().__init__(group.grant, group.nodes)
+        self.run = run
+        run.groups[id(self)] = self
+
+    def close(self, wait):
+        del self.run.groups[id(self)]
+
+    def perform(self, task, config, reporter):
+        run = self.run
+        run.tasks.append(task)
+        run.configs.append(config)
+        pause_after = run.pause_after if len(run.tasks) == run.pause_in_task else None
+        try:
+            super().perform(task, config, _Reporter(reporter, pause_after, run.after_step))
+        except Paused:
+            if pause_after is None:
+                raise
+            run.pause_after = None
+            raise Stopped("Stopped.") from None
+
+
+class _Reporter:
+    def __init__(self, driver, pause_after, after_step):
+        self.driver, self.pause_after, self.after_step, self.step = driver, pause_after, after_step, 0
+        self.say = driver.say
+
+    def report(self, progress):
+        self.step = progress.step
+        self.driver.report(progress)
+        if progress.activity == "training" and progress.step in self.after_step:
+            self.after_step.pop(progress.step)()
+
+    def pause_wanted(self):
+        return self.driver.pause_wanted() or (self.pause_after is not None and self.step + 1 >= self.pause_after)
