@@ -37,6 +37,10 @@ class Scoring:
         """Those that a stage can be judged by, each with 1 if higher is better and -1 if lower is."""
         raise NotImplementedError
 
+    def gives(self, task: "Task", query: Dataset, metric: str) -> bool:
+        """Whether one of `metrics` is measured on this dataset."""
+        return True
+
     def run(self, scorer: "Scorer") -> Iterator[dict[str, float]]:
         """Every worker runs this to its end. On rank 0 it yields the metrics of each query in turn."""
         raise NotImplementedError
@@ -72,16 +76,18 @@ class Task:
     objective: Classify = field(default_factory=Classify)
     scorings: tuple[Scoring, ...] = ()
     steps: int = 0  # the step that final scores are logged at
+    wanted: tuple[str, ...] = ()  # metrics that it is judged by: stored scores that lack one are measured again
     max_bad_samples: int | None = None
     execution: Execution = field(default_factory=Execution)
 
     @property
     def metrics(self) -> list[tuple[str, int]]:
         """Those of its scorings, by their full names."""
-        pairs = (
-            (query, metric) for each in self.scorings for query in each.queries for metric in each.metrics().items()
-        )
-        return [(f"{query.name}/{name}", sign) for query, (name, sign) in pairs]
+        return [pair for each in self.scorings for query in each.queries for pair in self.metrics_of(each, query)]
+
+    def metrics_of(self, scoring: Scoring, query: Dataset) -> list[tuple[str, int]]:
+        given = (metric for metric in scoring.metrics().items() if scoring.gives(self, query, metric[0]))
+        return [(f"{query.name}/{name}", sign) for name, sign in given]
 
 
 @dataclass(frozen=True)
@@ -89,10 +95,13 @@ class Progress:
     activity: str  # "training", or what is being scored
     step: int
     steps: int
-    loss: float | None = None
+    loss: float | None = None  # of this very step, so only where it is logged
     images_per_second: float | None = None
     seconds_left: float | None = None
     data_wait: float | None = None
+    epochs: float | None = None  # in all the steps
+    lr: float | None = None
+    scores: dict[str, float] | None = None  # as an evaluation ends
 
 
 class Diverged(RunError):

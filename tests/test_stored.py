@@ -49,4 +49,6 @@ def test_the_finished_stage_is_reused_and_the_other_resumes(sample, expected, lo
     pretrain, finetune = local_run(sample / "job.yaml")["stages"].values()
     assert pretrain["reused"] and len(local_run.tasks) == 1 and finetune["folder"].endswith("finetune/1")
     assert list(curve(finetune["folder"]).values()) == pytest.approx(expected["losses"], abs=1e-4)
-    assert finetune["metrics"] == pytest.approx(expected["metrics"], abs=1e-4)
+    assert {name: finetune["metrics"][name] for name in expected["metrics"]} == pytest.approx(
+        expected["metrics"], abs=1e-4
+    )

@@ -184,7 +184,7 @@ class _Run:
             self._finish(placed, reused=trained_before)
 
     def _finish(self, placed: _Placed, reused: bool) -> None:
-        weights = {}
+        weights: Entry = {"breakdowns": found} if (found := scores.breakdowns(placed.task)) else {}
         if placed.task.training and (location := weights_of(placed.task.folder)):
             weights["weights"] = location
             update_card(location, placed.task.card)  # `eval_resize` may have changed since they were saved

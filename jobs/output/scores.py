@@ -5,16 +5,17 @@ import hashlib
 import json
 
 from vitrail.cluster import storage
+from vitrail.jobs.output import breakdown
 from vitrail.jobs.task import Scoring, Task
 from vitrail.pipeline.dataset import Dataset
 
 FORMAT = 1
 
 
-def location_of(task: Task, scoring: Scoring, query: Dataset) -> str:
+def location_of(task: Task, scoring: Scoring, query: Dataset, folder: str = "scores") -> str:
     decided_by = json.dumps([query.identity(), task.card.resize, *scoring.decided_by(task)], sort_keys=True)
     digest = hashlib.sha256(decided_by.encode()).hexdigest()[:16]
-    return storage.join(task.folder, "scores", f"{query.name}-{digest}.json")
+    return storage.join(task.folder, folder, f"{query.name}-{digest}.json")
 
 
 def write(location: str, metrics: dict[str, float]) -> None:
@@ -22,19 +23,27 @@ def write(location: str, metrics: dict[str, float]) -> None:
 
 
 def stored(task: Task) -> tuple[dict[str, float], Task]:
-    """The task's metrics that are stored, and the task with only the scores that are not."""
+    """The task's metrics that are stored, and the task with only the scores that are missing or lack a wanted one."""
     metrics: dict[str, float] = {}
 
-    def is_missing(location: str) -> bool:
-        if found := storage.exists(location):
-            metrics.update(storage.read_json(location, FORMAT)["metrics"])
-        return not found
+    def is_missing(scoring: Scoring, query: Dataset) -> bool:
+        if not storage.exists(location := location_of(task, scoring, query)):
+            return True
+        metrics.update(found := storage.read_json(location, FORMAT)["metrics"])
+        return any(name in task.wanted and name not in found for name, _ in task.metrics_of(scoring, query))
 
     left = []
     for scoring in task.scorings:
-        if queries := tuple(query for query in scoring.queries if is_missing(location_of(task, scoring, query))):
+        if queries := tuple(query for query in scoring.queries if is_missing(scoring, query)):
             left.append(dataclasses.replace(scoring, queries=queries))
     return metrics, dataclasses.replace(task, scorings=tuple(left))
+
+
+def breakdowns(task: Task) -> dict[str, str]:
+    """By dataset, the locations of those that go with the task's stored scores."""
+    pairs = ((scoring, query) for scoring in task.scorings for query in scoring.queries)
+    places = ((query.name, location_of(task, scoring, query, breakdown.FOLDER)) for scoring, query in pairs)
+    return {name: location for name, location in places if storage.exists(location)}
 
 
 def forget(task: Task, query: Dataset, metric: str) -> None:

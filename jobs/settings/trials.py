@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vitrail.cluster import storage
@@ -81,6 +81,7 @@ def _trial(job: Job, stage: SweptStage, variant: Variant, parent: Trial | None, 
         seed = job.seed if settings.seed is None else settings.seed
         task = settings.task(Given(assets.dataset, seed, card, source, storage.redact(shlex.join(peek))))
         _check_select(stage.select, task)
+        task = replace(task, wanted=(*task.wanted, stage.select)) if stage.select else task
         price = cost(task.card.architecture)
     except UserError as error:
         if str(error).startswith("datasets."):

@@ -1,23 +1,29 @@
-"""Accuracy and loss of a network's own head. Each sample counts exactly once, on any number of workers."""
+"""The metrics of a network's own head. Each sample counts exactly once, on any number of workers."""
 
 import dataclasses
-from collections.abc import Iterator
+import logging
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.cluster.fields import INCIDENTAL, Filled, Names
-from vitrail.jobs.output import scores
+from vitrail.jobs.output import breakdown, scores
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Scoring, Task
-from vitrail.model.evaluation.metrics import METRICS, Tally
+from vitrail.model.evaluation.metrics import METRICS, Outputs, Problem, Score, Tally
 from vitrail.model.objectives.classify import Classify, Loss
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import Dataset
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from vitrail.jobs.worker.scoring import Scorer
+    from vitrail.model.evaluation.mistakes import Mistakes
+    from vitrail.pipeline.loading.prefetch import Inputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,24 +58,53 @@ class Evaluation(Scoring):
     def metrics(self) -> dict[str, int]:
         return {name: metric.sign for name, metric in METRICS.items()}
 
+    def gives(self, task: Task, query: Dataset, metric: str) -> bool:
+        return METRICS[metric].applies(_problem(task, query))
+
     def run(self, scorer: "Scorer") -> Iterator[dict[str, float]]:
         return (self._evaluate(dataset, scorer) for dataset in self.queries)
 
     def _evaluate(self, dataset: Dataset, scorer: "Scorer") -> dict[str, float]:
-        task, rows = scorer.task, []
-        tally = Tally(dataclasses.replace(task.objective, label_smoothing=0))
+        from vitrail.model.evaluation.mistakes import Mistakes
+
+        task, world, rows = scorer.task, scorer.context.world, []
+        problem = _problem(task, dataset, world.size)
+        tally, mistakes = Tally(problem), Mistakes(problem)
         for inputs, _, logits in scorer.outputs(dataset):
-            tally.update(logits, inputs.targets, inputs.weights)
+            tally.update(outputs := _outputs(inputs, logits))
+            if scorer.final:
+                mistakes.update(outputs, inputs.batch.ids, inputs.batch.labels)
             if self.predictions and scorer.final:
                 chances = logits.sigmoid() if task.objective.loss == "sigmoid" else logits.softmax(1)
-                best = chances.topk(min(5, logits.shape[1]))
-                rows.append(scorer.kept(inputs, best.indices, best.values))
-        if not (metrics := tally.result(scorer.context.world)):
+                rows.append(scorer.kept(inputs, outputs.guesses, chances.gather(1, outputs.guesses)))
+        again = (_outputs(inputs, logits) for inputs, _, logits in scorer.outputs(dataset))
+        if not (found := tally.result(world, again)):
             raise UserError(f"The dataset {dataset.name} has no sample with a label and an image that decodes.")
+        if scorer.final:
+            self._break_down(dataset, scorer, found, mistakes)
         if rows and (table := scorer.collect(rows)):
             from vitrail.jobs.worker.predictions import write_predictions
 
             scores.forget(task, dataset, "top1")  # or those of other settings would vouch for this file
             location = storage.join(task.folder, "predictions", f"{dataset.name}.parquet")
             write_predictions(location, dataset, task.card.class_names, *table)
-        return metrics
+        return {name: score.value for name, score in found.items()}
+
+    def _break_down(self, dataset: Dataset, scorer: "Scorer", found: Mapping[str, Score], mistakes: "Mistakes") -> None:
+        from vitrail.jobs.worker.breakdown import assemble, never_predicted
+
+        confusions, worst = mistakes.result(scorer.context.world)
+        if scorer.context.world.is_main:
+            details = assemble(dataset, found, confusions, worst)
+            breakdown.write(scores.location_of(scorer.task, self, dataset, breakdown.FOLDER), details)
+            if warning := never_predicted(dataset, details):
+                scorer.context.reporter.say(logging.WARNING, warning)
+
+
+def _problem(task: Task, dataset: Dataset, workers: int = 1) -> Problem:
+    objective = dataclasses.replace(task.objective, label_smoothing=0)
+    return Problem(objective, dataset.classes, dataset.index.multi_label, math.ceil(dataset.samples / workers))
+
+
+def _outputs(inputs: "Inputs", logits: "Tensor") -> Outputs:
+    return Outputs(logits, inputs.targets, inputs.weights, most_labels=inputs.batch.labels.shape[1])

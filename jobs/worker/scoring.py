@@ -1,6 +1,7 @@
 """Runs a task's scorings, and gives them the network's outputs: for each sample once, on any number of workers."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import closing
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vitrail.jobs.output import scores
+from vitrail.jobs.output import scores, wording
 from vitrail.jobs.output.journal import Journal, beside_training
 from vitrail.jobs.task import Paused, Progress, Task
 from vitrail.jobs.worker.bad_samples import BadSamples
@@ -44,9 +45,16 @@ class Scorer:
                 metrics = {f"{query.name}/{name}": value for name, value in found.items()}
                 if self.context.world.is_main:
                     journal.log(step, beside_training(metrics) if step else metrics)
+                    self._announce(step, query, metrics)
                     if self.final:
                         journal.flush()
                         scores.write(scores.location_of(self.task, scoring, query), metrics)
+
+    def _announce(self, step: int, query: Dataset, metrics: dict[str, float]) -> None:
+        if metrics:
+            when = "" if self.final else f"at step {step}, "
+            self.context.reporter.say(logging.INFO, when + wording.sentence(metrics))
+            self.context.reporter.report(Progress(f"scoring {query.name}", 1, 1, scores=metrics))
 
     def features(self, dataset: Dataset, ids: NDArray[np.int64] | None = None) -> list[NDArray[Any]]:
         return self.collect([self.kept(inputs, features) for inputs, features, _ in self.outputs(dataset, ids)])

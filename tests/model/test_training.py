@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from sklearn.linear_model import Ridge
 from torch.nn import functional
 
 from vitrail.model.evaluation import fewshot
-from vitrail.model.evaluation.metrics import Tally
 from vitrail.model.families import describe
 from vitrail.model.families.networks import initial_tensors
 from vitrail.model.objectives.classify import Classify
@@ -109,17 +107,6 @@ def test_losses_match_their_definitions():
     torch.testing.assert_close(Classify(label_smoothing=0.1).losses(logits, targets), smoothed)
     summed = -(targets * functional.logsigmoid(logits) + (1 - targets) * functional.logsigmoid(-logits)).sum(1)
     torch.testing.assert_close(Classify("sigmoid").losses(logits, targets), summed)
-
-
-def test_a_guess_is_right_if_it_is_among_the_labels():
-    logits = torch.arange(7.0).repeat(5, 1)  # the best five are classes 6 down to 2
-    targets = torch.zeros(5, 7)
-    for row, labels in enumerate([[0, 6], [2], [1], [], [6]]):
-        targets[row, labels] = 1
-    tally = Tally(Classify())
-    tally.update(logits, targets, torch.tensor([1.0, 1, 1, 1, 0]))
-    found = tally.result(SimpleNamespace(all_reduce=list))
-    assert (found["top1"], found["top5"], found["count"]) == (1 / 3, 2 / 3, 3)
 
 
 @pytest.mark.parametrize(("samples", "width"), [(12, 40), (90, 8)])

@@ -1,0 +1,65 @@
+"""A final evaluation in detail: its scores by class, its confusions and its most confident mistakes."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vitrail.cluster import storage
+
+FORMAT = 1
+FOLDER = "breakdowns"
+
+
+@dataclass(frozen=True)
+class Example:
+    """An image that the network got wrong."""
+
+    shard: str
+    key: str
+    labels: Sequence[int]
+    guess: int
+    probability: float
+    jpeg: str  # a small copy in base64, so that a report needs no access to the data
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    multi_label: bool
+    class_names: Sequence[str] | None
+    by_class: Mapping[str, Sequence[Any]]  # columns, with a value for each class; None where it is undefined
+    confusions: Sequence[Sequence[int]]  # label, best guess and images; the commonest first
+    mistakes: Sequence[Example]
+
+    def name(self, number: int) -> str:
+        return self.class_names[number] if self.class_names else str(number)
+
+    def names(self, numbers: Iterable[int]) -> str:
+        return ", ".join(map(self.name, numbers))
+
+    @property
+    def present(self) -> list[int]:
+        return [number for number, images in enumerate(self.by_class["images"]) if images]
+
+    @property
+    def never_predicted(self) -> list[int]:
+        """Of the classes present, the largest first."""
+        missed = (number for number in self.present if not self.by_class["predicted"][number])
+        return sorted(missed, key=lambda number: -self.by_class["images"][number])
+
+
+def write(location: str, breakdown: Breakdown) -> None:
+    mistakes = [dataclasses.asdict(each) for each in breakdown.mistakes]
+    storage.write_json(location, FORMAT, vars(breakdown) | {"mistakes": mistakes})
+
+
+def read(location: str) -> Breakdown:
+    content = storage.read_json(location, FORMAT)
+    content["mistakes"] = [Example(**each) for each in content["mistakes"]]
+    return Breakdown(*(content[field.name] for field in dataclasses.fields(Breakdown)))
+
+
+def locations(folder: str, entry: Mapping[str, Any]) -> dict[str, str]:
+    """By dataset, those that a trial's entry in the summary names. `folder` is where the trial lies now."""
+    named = entry.get("breakdowns") or {}
+    return {name: storage.join(folder, FOLDER, location.rpartition("/")[2]) for name, location in named.items()}

@@ -1,0 +1,59 @@
+"""Puts an evaluation's breakdown together, on rank 0."""
+
+import base64
+import io
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from vitrail.cluster.errors import counted
+from vitrail.jobs.output.breakdown import Breakdown, Example
+from vitrail.model.evaluation.metrics import Score
+from vitrail.model.evaluation.mistakes import Mistake
+from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.decoding.decode import open_image
+from vitrail.pipeline.loading.ranges import fetch
+
+_THUMBNAIL = (160, 160)
+_MOST_NAMED = 8
+
+
+def assemble(
+    dataset: Dataset, scores: Mapping[str, Score], confusions: Sequence[Sequence[int]], mistakes: Sequence[Mistake]
+) -> Breakdown:
+    by_class = {
+        name: [None if math.isnan(value) else value for value in column.tolist()]
+        for score in scores.values()
+        for name, column in score.by_class.items()
+    }
+    examples = _examples(dataset, mistakes) if mistakes else []
+    return Breakdown(dataset.index.multi_label, dataset.class_names, by_class, confusions, examples)
+
+
+def never_predicted(dataset: Dataset, breakdown: Breakdown) -> str | None:
+    """A warning, if there are such classes. Top-1 can be high all the same."""
+    if not (missed := breakdown.never_predicted):
+        return None
+    names = ", ".join(repr(breakdown.name(number)[:60]) for number in missed[:_MOST_NAMED])
+    rest = f" and {len(missed) - _MOST_NAMED:,} more" if len(missed) > _MOST_NAMED else ""
+    return (
+        f"{len(missed):,} of the {counted(len(breakdown.present), 'class')} in {dataset.name} "
+        f"{'is' if len(missed) == 1 else 'are'} never predicted: {names}{rest}."
+    )
+
+
+def _examples(dataset: Dataset, mistakes: Sequence[Mistake]) -> list[Example]:
+    ids = np.array([mistake.id for mistake in mistakes], np.int64)
+    jpegs = {place: _thumbnail(data) for place, data in fetch(dataset.index, ids)}
+    return [
+        Example(*dataset.index.origin(each.id), labels[labels >= 0].tolist(), each.guess, each.probability, jpegs[i])
+        for i, (each, labels) in enumerate(zip(mistakes, dataset.labels(ids), strict=True))
+    ]
+
+
+def _thumbnail(data: memoryview) -> str:
+    image, file = open_image(data), io.BytesIO()
+    image.thumbnail(_THUMBNAIL)
+    image.save(file, "JPEG", quality=90, subsampling=0)
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,39 @@
+"""The metrics of an evaluation. Each is a file here and a line in the table. Importing them needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from vitrail.model.evaluation.metrics import average_precision, balanced, f1, mean
+from vitrail.model.evaluation.metrics.metric import Metric, Outputs, Problem, Score
+
+if TYPE_CHECKING:
+    from vitrail.model.training.distributed import Distributed
+
+METRICS = {
+    "top1": Metric("top-1", mean.Top1),
+    "balanced_top1": Metric("balanced top-1", balanced.BalancedTop1),
+    "top5": Metric("top-5", mean.Top5),
+    "macro_f1": Metric("macro F1", f1.MacroF1),
+    "map": Metric("mAP", average_precision.MeanAveragePrecision, applies=average_precision.applies),
+    "loss": Metric("loss", mean.Loss, sign=-1, is_share=False),
+}
+
+
+class Tally:
+    """One worker's part of every metric that applies to a problem."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._count = mean.Count(problem)
+        self._parts = {name: metric.start(problem) for name, metric in METRICS.items() if metric.applies(problem)}
+
+    def update(self, outputs: Outputs) -> None:
+        for part in (self._count, *self._parts.values()):
+            part.update(outputs)
+
+    def result(self, world: Distributed, again: Iterable[Outputs]) -> dict[str, Score]:
+        """The same on every worker, and empty if no image has a label. `again` gives the same outputs once more."""
+        if not (count := self._count.result(world, again)).value:
+            return {}
+        return {name: part.result(world, again) for name, part in self._parts.items()} | {"count": count}

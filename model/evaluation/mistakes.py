@@ -1,0 +1,78 @@
+"""Which classes a network takes for which, and the images that it gets wrong with the most confidence."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vitrail.model.evaluation.metrics.metric import Outputs, Problem
+from vitrail.model.training.distributed import Distributed
+
+MOST_MISTAKES = 24
+MOST_PAIRS = 1000  # which is every pair of up to 32 classes
+_MOST_WAITING = 2**16  # images whose results wait on the device
+
+
+@dataclass(frozen=True)
+class Mistake:
+    id: int
+    guess: int
+    probability: float
+
+
+class Mistakes:
+    """A mistake is a best guess that is not among an image's labels. It counts against each of the labels."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._waiting: list[tuple[NDArray[np.int64], NDArray[np.int32], Tensor]] = []
+        self._images_waiting = 0
+        self._pairs: Counter[int] = Counter()  # label x classes + guess
+        self._worst = np.empty((0, 3))  # score, id and guess
+
+    def update(self, outputs: Outputs, ids: NDArray[np.int64], labels: NDArray[np.int32]) -> None:
+        """`labels` is [n, most labels on an image], padded with -1."""
+        guess, wrong = outputs.guesses[:, :1], (outputs.labelled & ~outputs.hits[:, 0])[:, None]
+        logits = outputs.logits.double()  # many a softmax is 1 in float32
+        score = (logits.log_softmax(1) if self._problem.objective.loss == "softmax" else logits).gather(1, guess)
+        self._waiting.append((ids, labels, torch.cat([score, guess.where(wrong, -1).double()], 1)))
+        self._images_waiting += len(ids)
+        if self._images_waiting >= _MOST_WAITING:
+            self._fetch()
+
+    def result(self, world: Distributed) -> tuple[list[tuple[int, int, int]], list[Mistake]]:
+        """On rank 0, the commonest (label, guess, images) and the most confident mistakes, the worst first."""
+        self._fetch()
+        pairs: Counter[int] = Counter()
+        worst = self._worst[:0]
+        for their_pairs, their_worst in world.gather((self._pairs, self._worst)):
+            pairs.update(their_pairs)
+            worst = _most_confident(worst, their_worst)
+        commonest = sorted(pairs.items(), key=lambda pair: (-pair[1], pair[0]))[:MOST_PAIRS]
+        scores = torch.from_numpy(worst[:, 0])
+        chances = scores.exp() if self._problem.objective.loss == "softmax" else scores.sigmoid()
+        return (
+            [(*divmod(pair, self._problem.classes), images) for pair, images in commonest],
+            [Mistake(int(id), int(guess), p) for (_, id, guess), p in zip(worst, chances.tolist(), strict=True)],
+        )
+
+    def _fetch(self) -> None:
+        if not self._waiting:
+            return
+        all_ids, all_labels, found = zip(*self._waiting, strict=True)
+        scores, guesses = torch.cat(found).cpu().numpy().T
+        wrong = guesses >= 0
+        ids, labels = np.concatenate(all_ids)[wrong], np.concatenate(all_labels)[wrong].astype(np.int64)
+        pairs = labels * self._problem.classes + guesses[wrong, None].astype(np.int64)
+        self._pairs.update(pairs[labels >= 0].tolist())
+        rows = np.column_stack([scores[wrong], ids, guesses[wrong]])
+        self._worst = _most_confident(self._worst, rows[np.isfinite(rows[:, 0])])
+        self._waiting, self._images_waiting = [], 0
+
+
+def _most_confident(*parts: NDArray[np.float64]) -> NDArray[np.float64]:
+    rows = np.concatenate(parts)
+    return rows[np.lexsort((rows[:, 1], -rows[:, 0]))[:MOST_MISTAKES]]
