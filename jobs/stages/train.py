@@ -91,7 +91,7 @@ class TrainStage(Stage, Cadence, Classify):
         card = self._network(given, classes, dropout=self.dropout, stochastic_depth=self.stochastic_depth)
         card = dataclasses.replace(card, class_names=class_names, loss=self.loss)
         weights = tuple(weight or each.samples for weight, each in zip(self.train.values(), datasets, strict=True))
-        resolution, crop = card.architecture.resolution, Crop(self.augment.crop)
+        resolution, crop = card.architecture.resolution, Crop(self.augment.crop, area=self.augment.crop_area)
         sampler = TrainSampler(datasets, weights, self.batch_size, given.seed, resolution, crop)
         steps = self.steps or math.ceil(Fraction(str(self.epochs)) * sampler.samples / self.batch_size)  # 0.1 x 30 is 3
         augmentation = dataclasses.replace(self.augment, seed=given.seed, mean=card.mean, std=card.std)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from vitrail.cluster.fields import DERIVED, Before, Off, Positive, Within
+from vitrail.cluster.fields import DERIVED, Before, Off, Positive, Share, Within
+from vitrail.pipeline.decoding.crop import Crop
 
 TRANSFORM = "transform"  # marks a key that, when it is on, is given to `apply` in the module of its name
 
@@ -20,11 +21,18 @@ class Augmentation:
 
     seed: Annotated[int, DERIVED] = 0
     crop: Annotated[Literal["inception", "none"], Before(lambda value: value or "none")] = "inception"  # by the decoder
+    crop_area: tuple[Share, Share] = Crop.area
     flip: Annotated[bool, TRANSFORM] = False
     randaugment: Annotated[RandAugment | None, Off, Before(lambda on: {} if on is True else on), TRANSFORM] = None
     mixup: Annotated[Positive | None, Off, TRANSFORM] = None
     mean: Annotated[tuple[float, float, float], DERIVED] = (0.5, 0.5, 0.5)
     std: Annotated[tuple[float, float, float], DERIVED] = (0.5, 0.5, 0.5)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.crop_area[0] <= self.crop_area[1]:
+            raise ValueError(f"crop_area is {list(self.crop_area)}: it needs 0 < least <= most")
+        if self.crop == "none" and self.crop_area != Crop.area:
+            raise ValueError("crop_area sizes a random crop, and `crop: none` takes none. Remove one of the two")
 
     def identity(self) -> dict[str, Any]:
         """Of the first release's keys, as it wrote them."""

@@ -1,5 +1,6 @@
 """Small jobs, and ways to read what they leave."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -36,16 +37,18 @@ def save(job, path):
     return path
 
 
-def task_of(job, folder, stage="pre"):
-    """The task that the driver would hand to workers for a stage with no source."""
-    import dataclasses
-
+def trial_of(job, stage="pre"):
     from vitrail.jobs.settings.assets import Assets
     from vitrail.jobs.settings.jobfile import load_job
     from vitrail.jobs.settings.trials import resolve
 
     loaded = load_job(job)
-    return dataclasses.replace(resolve(loaded, Assets(loaded))[stage][0].task, folder=str(folder))
+    return resolve(loaded, Assets(loaded))[stage][0]
+
+
+def task_of(job, folder, stage="pre"):
+    """The task that the driver would hand to workers for a stage with no source."""
+    return dataclasses.replace(trial_of(job, stage).task, folder=str(folder))
 
 
 def summary_of(output):
