@@ -47,6 +47,13 @@ class Key:
     name: str
 
 
+class ByKind:
+    """Picks the member of a union that a mapping is checked against, by the mapping's `kind`."""
+
+    def __init__(self, **sections: type) -> None:
+        self.sections = sections
+
+
 def _name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,100}", text):
         raise ValueError(f"`{text}` is not a name: use up to 100 letters, digits, - and _")
