@@ -103,7 +103,7 @@ def _trial(job: Job, stage: SweptStage, variant: Variant, parent: Trial | None, 
 
 def _check_select(select: str | None, task: Task) -> None:
     metrics = [name for name, _ in task.metrics]
-    if len(set(metrics)) < len(metrics):
-        raise UserError("two of its probes score the same dataset at the same shots, so their metrics would clash.")
+    if twice := [name for name in metrics if metrics.count(name) > 1]:
+        raise UserError(f"two of its probes give {twice[0]}, and would clash. Name the dataset twice under `datasets`.")
     if select and select not in metrics:
         raise UserError(f"select: the stage has no metric `{select}`. {nearest(select, metrics)}")

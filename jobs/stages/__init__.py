@@ -1,10 +1,11 @@
 """The kinds of stage. Each has its keys, makes its task, and says what a worker runs."""
 
-from vitrail.jobs.stages import evaluate, fewshot, stage, train
+from vitrail.jobs.stages import evaluate, fewshot, knn, stage, train
 
 KINDS: dict[str, type[stage.Stage]] = {
     "pretrain": train.Pretrain,
     "finetune": train.Finetune,
     "fewshot": fewshot.Fewshot,
+    "knn": knn.Knn,
     "evaluate": evaluate.Evaluate,
 }

@@ -25,7 +25,7 @@ from vitrail.cluster.fields import (
     short_for,
 )  # fmt: skip
 from vitrail.jobs.stages.evaluate import Evaluation, numbered_for
-from vitrail.jobs.stages.fewshot import Shots
+from vitrail.jobs.stages.probes import ProbeSettings
 from vitrail.jobs.stages.stage import From, Given, Resolution, Stage
 from vitrail.jobs.task import Cadence, Scoring, Task, Training
 from vitrail.model.families import describe, retarget
@@ -48,11 +48,6 @@ def _mix(value: Any) -> Any:
     if isinstance(value, dict | None):
         return value
     return {str(name): None for name in (value if isinstance(value, list) else [value])}
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProbeSettings(Shots):
-    every: Count | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,103 @@
+"""Accuracy of a vote among each image's nearest neighbours in another dataset: as a stage, or while training."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vitrail.cluster.errors import UserError
+from vitrail.cluster.fields import INCIDENTAL, Filled, Name, Names, Positive, Within
+from vitrail.jobs.stages.stage import From, Given, Stage
+from vitrail.jobs.task import Scoring, Task
+from vitrail.model.objectives.classify import Classify
+from vitrail.pipeline.batch import Batch
+from vitrail.pipeline.dataset import Dataset
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from vitrail.jobs.worker.scoring import Scorer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Neighbours:
+    train: Name
+    eval: Annotated[Names, Filled, INCIDENTAL]
+    k: Annotated[int, Within(ge=1, le=1000)] = 20
+    temperature: Positive = 0.07
+
+    def scoring(self, given: Given, every: int | None = None, metric: str = "knn_top1") -> "Vote":
+        bank = given.dataset(self.train)
+        if self.k > bank.samples:
+            raise UserError(f"k is {self.k}, and {bank.name} has only {bank.samples} images. Lower k.")
+        queries = tuple(given.dataset(name).numbered_as(bank.classes, bank.class_names) for name in self.eval)
+        return Vote(queries, every, bank, k=self.k, temperature=self.temperature, metric=metric)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knn(Neighbours, Stage):
+    title = "Nearest neighbours"
+
+    source: From = field()
+
+    def uses(self) -> dict[str, list[str]]:
+        return super().uses() | {"train": [self.train]}
+
+    def task(self, given: Given) -> Task:
+        card = self._card(given)
+        return self._task(given, card, objective=Classify(card.loss), scorings=(self.scoring(given, metric="top1"),))
+
+    def identity(self, task: Task) -> dict[str, Any]:
+        [bank] = [each.support.identity() for each in task.scorings if each.support]
+        return super().identity(task) | {"train": bank, "k": self.k, "temperature": self.temperature}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vote(Scoring):
+    k: int
+    temperature: float
+    metric: str  # while training, `top1` is the head's
+
+    def decided_by(self, task: Task) -> list[Any]:
+        return [self.support and self.support.identity(), self.metric, self.k, self.temperature]
+
+    def metrics(self) -> dict[str, int]:
+        return {self.metric: 1}
+
+    def run(self, scorer: "Scorer") -> Iterator[dict[str, float]]:
+        from vitrail.model.evaluation import knn
+
+        assert self.support
+        bank = knn.Bank(scorer.context.world, self.support.labels(np.zeros(1, np.int64)).shape[1])
+        for batch, usable, features in _labelled(self.support, scorer, self.k):
+            bank.add(features[usable], batch.ids[usable], batch.labels[usable])
+        for query in self.queries:
+            right = count = 0
+            for batch, usable, features in _labelled(query, scorer, 1):
+                guesses = knn.vote(bank.nearest(features, self.k), self.support.classes, self.temperature)
+                right += int((batch.labels == guesses[:, None]).any(1)[usable].sum())
+                count += int(usable.sum())
+            all_right, all_count = scorer.context.world.all_reduce([right, count])
+            yield {self.metric: all_right / all_count}
+
+
+def _labelled(dataset: Dataset, scorer: "Scorer", fewest: int) -> Iterator[tuple[Batch, NDArray[np.bool_], "Tensor"]]:
+    """This worker's batches, which of their samples decode and have a label, and their features."""
+    count = broken = 0
+    for inputs, features, _ in scorer.outputs(dataset):
+        usable = (inputs.batch.weights > 0) & (inputs.batch.labels >= 0).any(1)
+        count += int(usable.sum())
+        broken += int((~features[usable].isfinite().all(1)).sum())
+        yield inputs.batch, usable, features
+    all_count, all_broken = scorer.context.world.all_reduce([count, broken])
+    if all_broken:
+        raise UserError(
+            f"The features of {all_broken:,.0f} images of {dataset.name} are not finite. Check the weights."
+        )
+    if all_count < fewest:
+        raise UserError(
+            f"The dataset {dataset.name} has {all_count:,.0f} samples with a label and an image that decodes, and kNN "
+            f"needs {fewest}. Use a dataset with more labels{', or lower k' if all_count else ''}."
+        )
