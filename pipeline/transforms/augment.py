@@ -5,7 +5,7 @@ and runs it once on that group with nothing to read back from the device.
 """
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,35 +30,55 @@ class Augmenting:
     """A batch on its way through the transforms, which change it in place."""
 
     source: Batch
-    seed: int
+    settings: Augmentation
     images: Tensor  # uint8 [n, 3, H, W]
     targets: Tensor  # float32 [n, classes]
     blend: tuple[Tensor, Tensor] | None = None  # each image's partner and its share, mixed in while normalising
+    mixed: NDArray[np.bool_] | bool = False  # [n]: the images whose pair has been mixed already
 
     def draws(self, purpose: str, count: int) -> NDArray[np.float64]:
         """[n, count] numbers in [0, 1)."""
-        return uniform(self.seed, purpose, self.source.step, self.source.slots, count)
+        return uniform(self.settings.seed, purpose, self.source.step, self.source.slots, count)
 
     def apply_one_of(self, choices: Sequence[Choice], draws: NDArray[np.float64]) -> None:
-        """Change each image, in place, by the choice that its draw picks."""
-        images, first_equal = self.images, np.array([choices.index(choice) for choice in choices])
-        picks = first_equal[(draws * len(choices)).astype(np.int64)]
-        sizes = np.bincount(picks, minlength=len(choices)).tolist()
-        order = np.argsort(picks, kind="stable")
-        forth, back = send(np.stack([order, np.argsort(order)]), images.device)
-        grouped = torch.index_select(images, 0, forth, out=empty(images.shape, images.dtype, images.device))
-        for choice, group in zip(choices, grouped.split(sizes), strict=True):
-            if choice and len(group):
+        """Change each image by the choice that its draw picks."""
+        first_equal = np.array([choices.index(choice) for choice in choices])
+        for pick, _, group in self.grouped(first_equal[(draws * len(choices)).astype(np.int64)]):
+            if choice := choices[pick]:
                 operation, amount = choice
                 group.copy_(operation(group, amount))
+
+    def grouped(self, picks: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64], Tensor]]:
+        """Each pick, its places in the batch, and its images side by side. Changes to them are put back at the end."""
+        images, order = self.images, np.argsort(picks, kind="stable")
+        forth, back = send(np.stack([order, np.argsort(order)]), images.device)
+        grouped = torch.index_select(images, 0, forth, out=empty(images.shape, images.dtype, images.device))
+        for pick, start, size in np.column_stack(np.unique(picks[order], True, return_counts=True)).tolist():
+            yield pick, order[start : start + size], grouped[start : start + size]
         torch.index_select(grouped, 0, back, out=images)
+
+    def partners(self) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """The place of the other image of each one's pair of slots, and whether the two may still be mixed."""
+        weights, places = self.source.weights, np.arange(len(self.source.slots))
+        partners = np.minimum(places ^ 1, len(places) - 1)
+        return partners, (partners != places) & (weights > 0) & (weights[partners] > 0) & np.logical_not(self.mixed)
+
+    def mix_targets(self, partners: Tensor, shares: Tensor) -> None:
+        own = self.targets * (1 - shares[:, None])
+        self.targets = own.add_(self.targets.index_select(0, partners).mul_(shares[:, None]))
+
+    def inside(self, boxes: NDArray[np.int64]) -> Tensor:
+        """A mask [n, 1, H, W] of each image's box: left, top, right, bottom."""
+        left, top, right, bottom = send(boxes, self.images.device).T[..., None, None, None]
+        y, x = (torch.arange(size, device=self.images.device) for size in self.images.shape[2:])
+        return ((left <= x) & (x < right)) & ((top <= y[:, None]) & (y[:, None] < bottom))
 
 
 def augment(batch: Batch, pixels: Tensor, settings: Augmentation, classes: int) -> tuple[Tensor, Tensor]:
     """Images [n, 3, H, W] and targets [n, classes] in float32, from `pixels`, which is batch.images on a device."""
     device, planar = pixels.device, pixels.permute(0, 3, 1, 2)
     images = empty(planar.shape, torch.uint8, device).copy_(planar)
-    work = Augmenting(batch, settings.seed, images, _multi_hot(batch.labels, classes, device))
+    work = Augmenting(batch, settings, images, _multi_hot(batch.labels, classes, device))
     for key, _, marks in fields.keys(settings):
         if TRANSFORM in marks and (setting := getattr(settings, key)):
             importlib.import_module(f"{__package__}.{key}").apply(work, setting)

@@ -18,6 +18,7 @@ from vitrail.pipeline.transforms.settings import RandAugment
 
 FILL = 128  # the grey of pixels that come from outside the image
 
+Factor = float | Tensor  # for all images, or [n, 1, 1, 1]
 Affine = tuple[float, float, float, float, float, float]  # (x, y) is taken from (ax + by + c, dx + ey + f)
 
 
@@ -74,16 +75,16 @@ def rotate(images: Tensor, degrees: float) -> Tensor:
     return _warp(images, (cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y))
 
 
-def brightness(images: Tensor, factor: float) -> Tensor:
+def brightness(images: Tensor, factor: Factor) -> Tensor:
     return _pixels(images.float().mul_(factor))
 
 
-def color(images: Tensor, factor: float) -> Tensor:
+def color(images: Tensor, factor: Factor) -> Tensor:
     values = images.float()
     return _blend(values, _grey(values), factor)
 
 
-def contrast(images: Tensor, factor: float) -> Tensor:
+def contrast(images: Tensor, factor: Factor) -> Tensor:
     values = images.float()
     total = _grey(values).int().sum((1, 2, 3), keepdim=True)
     return _blend(values, total.float().mul_(1 / (images.shape[2] * images.shape[3])), factor)
@@ -156,7 +157,7 @@ def _grey(values: Tensor) -> Tensor:
     return (red * 0.2989).add_(green * 0.587).add_(blue * 0.114).floor_()
 
 
-def _blend(values: Tensor, plain: Tensor, factor: float) -> Tensor:
+def _blend(values: Tensor, plain: Tensor, factor: Factor) -> Tensor:
     """`plain` at factor 0, `values` at 1, and beyond them above 1. Both arguments are overwritten."""
     return _pixels(values.mul_(factor).add_(plain.mul_(1 - factor)))
 

@@ -123,7 +123,7 @@ def test_mixup_mixes_images_and_targets_alike_but_not_with_a_bad_or_absent_partn
 @pytest.mark.parametrize("alpha", [0.1, 0.2, 1.0, 8.0])
 def test_mixups_shares_follow_the_beta_distribution(alpha):
     batch = dataclasses.replace(batch_of(0), slots=range(20_000), weights=np.ones(20_000, np.float32))
-    _, shares = mixup.pairs(Augmenting(batch, 0, None, None), alpha)
+    _, shares = mixup.pairs(Augmenting(batch, Augmentation(), None, None), alpha)
     points = np.array([1e-4, 0.01, 0.1, 0.25, 0.4, 0.5])
     np.testing.assert_allclose((shares[:, None] <= points).mean(0), 2 * stats.beta.cdf(points, alpha, alpha), atol=0.01)
 
