@@ -24,6 +24,7 @@ class Augmentation:
     crop_area: tuple[Share, Share] = Crop.area
     flip: Annotated[bool, TRANSFORM] = False
     randaugment: Annotated[RandAugment | None, Off, Before(lambda on: {} if on is True else on), TRANSFORM] = None
+    color_jitter: Annotated[Positive | None, Off, TRANSFORM] = None
     erasing: Annotated[Share | None, Off, TRANSFORM] = None
     cutmix: Annotated[Positive | None, Off, TRANSFORM] = None
     mixup: Annotated[Positive | None, Off, TRANSFORM] = None
