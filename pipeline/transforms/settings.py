@@ -23,6 +23,7 @@ class Augmentation:
     crop: Annotated[Literal["inception", "none"], Before(lambda value: value or "none")] = "inception"  # by the decoder
     crop_area: tuple[Share, Share] = Crop.area
     flip: Annotated[bool, TRANSFORM] = False
+    three_augment: Annotated[bool, TRANSFORM] = False
     randaugment: Annotated[RandAugment | None, Off, Before(lambda on: {} if on is True else on), TRANSFORM] = None
     color_jitter: Annotated[Positive | None, Off, TRANSFORM] = None
     erasing: Annotated[Share | None, Off, TRANSFORM] = None
