@@ -5,7 +5,7 @@ from typing import Any
 
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.settings.trials import Trial
-from vitrail.model.training.optimizers import MOMENTS
+from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.settings import shard_count
 from vitrail.pipeline.loading.chunks import requests_per_step
 from vitrail.pipeline.sampling.order import worker_slots
@@ -78,10 +78,13 @@ def _memory(trial: Trial, workers: int) -> int:
         images = execution.scoring_batch_size
         return 4 * cost.parameters // shards + images * cost.activation_bytes(value_bytes, checkpointing=True) // 2
     optimization = task.training.optimization
-    copies = 1 if optimization.freeze_backbone else 2 + len(MOMENTS[optimization.name]) + bool(optimization.ema)
+    moments = OPTIMIZERS[optimization.name].state_values(cost.parameters, cost.block_matrices)
+    state = (
+        cost.parameters if optimization.freeze_backbone else (2 + bool(optimization.ema)) * cost.parameters + moments
+    )
     held = len(worker_slots(task.training.sampler.batch_size, 0, workers))
     images = math.ceil(held / execution.passes(held))
     activations = cost.activation_bytes(value_bytes, execution.activation_checkpointing or optimization.freeze_backbone)
     casts = 2 * cost.parameters * (value_bytes == 2)  # autocast keeps a bf16 copy of each kernel for the backward pass
     inputs = held * (pixels * (2 + 4) + 4 * task.card.architecture.classes)  # two batches as uint8, one as fp32
-    return 4 * copies * cost.parameters // shards + casts + images * activations + inputs
+    return 4 * state // shards + casts + images * activations + inputs

@@ -118,7 +118,9 @@ class TrainStage(Stage, Cadence, Classify):
         raise NotImplementedError
 
     def _optimization(self, steps: int) -> Optimization:
-        return dataclasses.replace(self.optimizer.over(steps, self.longest_warmup), ema=self.ema)
+        return dataclasses.replace(
+            self.optimizer.over(steps, self.longest_warmup), ema=self.ema, precision=self.precision
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -114,13 +114,14 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Cost:
-    """All but `parameters` are for one image."""
+    """All but the counts of parameters are for one image."""
 
     parameters: int
     macs: int  # multiply-adds of the full network's forward pass, as papers count them
     macs_done: int  # those that we do: the last block computes only the class token
     stored: int  # values that the backward pass needs
     stored_with_checkpointing: int  # each block's input, and the inside of the largest block
+    block_matrices: int = 0  # the parameters that are in the blocks' matrices
 
     def activation_bytes(self, bytes_per_value: int, checkpointing: bool) -> int:
         """An estimate of the memory that one image takes while training."""
@@ -145,7 +146,13 @@ def tally(a: Architecture, shapes: Shapes, macs: int, outside: int, blocks: list
     outside += 3 * a.resolution**2 + 2 * a.classes
     inputs, insides = zip(*blocks, strict=True)
     parameters = sum(map(math.prod, shapes.values()))
-    return Cost(parameters, macs, macs - saved, outside + sum(insides), outside + sum(inputs) + max(insides))
+    matrices = sum(math.prod(s) for name, s in shapes.items() if name.startswith("blocks.") and is_matrix(name, s))
+    return Cost(parameters, macs, macs - saved, outside + sum(insides), outside + sum(inputs) + max(insides), matrices)
+
+
+def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether a parameter maps several channels to several: not a depthwise kernel, a table of biases or a scale."""
+    return name.endswith("weight") and len(shape) > 1 and min(shape[:2]) > 1
 
 
 def layer(name: str, *shape: int) -> Shapes:

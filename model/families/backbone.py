@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from vitrail.model.families.architecture import Architecture
+from vitrail.model.families.architecture import Architecture, is_matrix
 
 
 class Backbone(nn.Module):
@@ -45,6 +45,9 @@ class Backbone(nn.Module):
         for module in self.modules() if self.keeps_statistics else ():
             module.training &= not getattr(module, "track_running_stats", False)
         return self
+
+    def block_matrices(self) -> set[Tensor]:
+        return {p for block in self.blocks for name, p in block.named_parameters() if is_matrix(name, p.shape)}
 
     def layer_depths(self) -> dict[str, int]:
         """Each parameter's depth: 0 before the blocks, i + 1 in block i, and len(blocks) + 1 after them."""

@@ -5,8 +5,9 @@ from importlib import import_module
 import torch
 from torch import Tensor, nn
 
+from vitrail.cluster.errors import UserError
 from vitrail.model.families.backbone import Backbone
-from vitrail.model.training.optimizers import MOMENTS
+from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.settings import Optimization
 
 
@@ -16,30 +17,32 @@ class Optimizer:
         self.parameters = {name: p for name, p in backbone.network.named_parameters() if p.requires_grad}
         depths = backbone.layer_depths() if settings.layer_decay < 1 else dict.fromkeys(self.parameters, 0)
         top = max(depths.values())
-        groups: dict[tuple[float, float], list[Tensor]] = {}
+        self._kinds = _kinds(backbone, self.parameters, settings.name)
+        groups: dict[str, dict[tuple[float, float], list[Tensor]]] = {kind: {} for kind in self._kinds.values()}
         for name, parameter in self.parameters.items():
             is_kernel = parameter.ndim > 1 and name.endswith("weight")
             key = (settings.layer_decay ** (top - depths[name]), settings.weight_decay if is_kernel else 0.0)
-            groups.setdefault(key, []).append(parameter)
-        listed = [{"params": group, "scale": scale, "weight_decay": decay} for (scale, decay), group in groups.items()]
+            groups[self._kinds[name]].setdefault(key, []).append(parameter)
 
-        self._inner: torch.optim.Optimizer = import_module(f"{__package__}.optimizers.{settings.name}").build(
-            listed, settings
-        )
-        for parameter in self.parameters.values():  # torch would wait for a step; a checkpoint must be loaded sooner
-            self._inner.state[parameter] |= {moment: torch.zeros_like(parameter) for moment in MOMENTS[settings.name]}
+        self._inner: dict[str, torch.optim.Optimizer] = {}
+        for kind, own in groups.items():
+            listed = [{"params": group, "scale": scale, "weight_decay": decay} for (scale, decay), group in own.items()]
+            self._inner[kind] = import_module(f"{__package__}.optimizers.{kind}").build(listed, settings)
+        for name, kind in self._kinds.items():  # torch would wait for a step; a checkpoint must be loaded sooner
+            parameter, moments = self.parameters[name], OPTIMIZERS[kind].moments
+            self._inner[kind].state[parameter] |= {moment: torch.zeros_like(parameter) for moment in moments}
 
     def state(self) -> dict[str, Tensor]:
         """The live moments, as `<parameter>.<moment>`."""
         return {
-            f"{name}.{moment}": self._inner.state[parameter][moment]
-            for name, parameter in self.parameters.items()
-            for moment in MOMENTS[self.settings.name]
+            f"{name}.{moment}": self._inner[kind].state[self.parameters[name]][moment]
+            for name, kind in self._kinds.items()
+            for moment in OPTIMIZERS[kind].moments
         }
 
     def resume_after(self, step: int) -> None:
         """Set the count that Adam's bias correction uses."""
-        for state in self._inner.state.values():
+        for state in (state for inner in self._inner.values() for state in inner.state.values()):
             if "step" in state:
                 state["step"].fill_(step)
 
@@ -49,8 +52,22 @@ class Optimizer:
         norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
         if self.settings.clip is not None:
             nn.utils.clip_grads_with_norm_(parameters, self.settings.clip, norm)
-        for group in self._inner.param_groups:
-            group["lr"] = self.settings.learning_rate(step) * group["scale"]
-        self._inner.step()
-        self._inner.zero_grad()
+        for inner in self._inner.values():
+            for group in inner.param_groups:
+                group.update(lr=self.settings.learning_rate(step) * group["scale"], step=step)
+            inner.step()
+            inner.zero_grad()
         return norm
+
+
+def _kinds(backbone: Backbone, parameters: dict[str, nn.Parameter], name: str) -> dict[str, str]:
+    """The optimiser of each parameter."""
+    if not (rest := OPTIMIZERS[name].rest):
+        return dict.fromkeys(parameters, name)
+    matrices = backbone.block_matrices()
+    if matrices.isdisjoint(parameters.values()):
+        raise UserError(
+            f"optimizer.name: {name} is for the matrices in a network's `blocks`, and this stage trains none: the "
+            f"backbone is frozen, or has no `blocks`. Use {rest}."
+        )
+    return {key: name if parameter in matrices else rest for key, parameter in parameters.items()}

@@ -19,7 +19,7 @@ from vitrail.cluster.fields import (
     Within,
     one_of,
 )
-from vitrail.model.training.optimizers import MOMENTS
+from vitrail.model.training.optimizers import OPTIMIZERS
 
 # The share of the way from `end_lr` to `lr`, once this share of the steps after the warm-up is done.
 SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -32,7 +32,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 @dataclass(frozen=True)
 class Optimization:
     steps: Annotated[int, DERIVED] = 0
-    name: Annotated[str, one_of(MOMENTS)] = "adamw"
+    name: Annotated[str, one_of(OPTIMIZERS)] = "adamw"
     lr: Amount = 1e-3
     weight_decay: Amount = 0.1
     schedule: Annotated[str, one_of(SCHEDULES)] = "linear"
@@ -40,16 +40,23 @@ class Optimization:
     end_lr: Amount | None = None
     clip: Annotated[Positive | None, Off] = 1.0
     betas: tuple[Rate, Rate] = (0.9, 0.999)
-    momentum: Rate = 0.9
+    momentum: Annotated[Rate | None, Before(lambda value: value or 0)] = None  # left out: the optimiser's own
     layer_decay: Annotated[float, Within(gt=0, le=1)] = 1.0
     freeze_backbone: Annotated[bool, DERIVED] = False
     ema: Annotated[float | None, DERIVED] = None
+    precision: Annotated[str, DERIVED] = "auto"
+
+    @property
+    def resolved_momentum(self) -> float:
+        return OPTIMIZERS[self.name].momentum if self.momentum is None else self.momentum
 
     def over(self, steps: int, longest_warmup: int) -> Self:
         """For a stage of this length, with the defaults that depend on it."""
         warmup = min(longest_warmup, steps // 5) if self.warmup_steps is None else self.warmup_steps
         end_lr = min(1e-5, self.lr) * (self.schedule == "linear") if self.end_lr is None else self.end_lr
-        return dataclasses.replace(self, steps=steps, warmup_steps=warmup, end_lr=end_lr)
+        return dataclasses.replace(
+            self, steps=steps, warmup_steps=warmup, end_lr=end_lr, momentum=self.resolved_momentum
+        )
 
     def identity(self) -> dict[str, Any]:
         """Of the first release's keys."""

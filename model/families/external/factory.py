@@ -85,4 +85,5 @@ def measure(a: Architecture) -> Cost:
         problem = f"the network does not use its parameter {name}. Remove it, or set its requires_grad to False"
         a.require(parameter.grad is not None or not parameter.requires_grad, problem)  # workers would wait for it
     macs, values = counter.get_total_flops() // 4, sum(stored.values()) // 2
-    return Cost(sum(parameter.numel() for parameter in backbone.parameters()), macs, macs, values, values)
+    matrices = sum(map(Tensor.numel, backbone.block_matrices()))
+    return Cost(sum(parameter.numel() for parameter in backbone.parameters()), macs, macs, values, values, matrices)

@@ -1,6 +1,20 @@
-"""Each optimiser, with the tensors that it keeps for a parameter. The module of its name has its `build`."""
+"""The table of optimisers. The module of each one's name has its `build`; this one needs no torch."""
 
-MOMENTS = {
-    "adamw": ("exp_avg", "exp_avg_sq"),
-    "sgd": ("momentum_buffer",),
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kind:
+    moments: tuple[str, ...]  # the tensors that it keeps for a parameter
+    momentum: float = 0.9  # the default
+    rest: str | None = None  # if it takes only the blocks' matrices, the optimiser of the other parameters
+
+    def state_values(self, parameters: int, block_matrices: int) -> int:
+        rest = OPTIMIZERS[self.rest] if self.rest else self
+        return len(self.moments) * block_matrices + len(rest.moments) * (parameters - block_matrices)
+
+
+OPTIMIZERS = {
+    "adamw": Kind(("exp_avg", "exp_avg_sq")),
+    "sgd": Kind(("momentum_buffer",)),
 }

@@ -11,4 +11,4 @@ from vitrail.model.training.settings import Optimization
 def build(groups: list[dict[str, Any]], settings: Optimization) -> torch.optim.Optimizer:
     first = groups[0]["params"][0]
     fused = not first.is_meta and not is_sharded(first)  # there is no fused kernel for shards
-    return torch.optim.SGD(groups, momentum=settings.momentum, fused=fused, foreach=not fused)
+    return torch.optim.SGD(groups, momentum=settings.resolved_momentum, fused=fused, foreach=not fused)
