@@ -17,4 +17,5 @@ class Kind:
 OPTIMIZERS = {
     "adamw": Kind(("exp_avg", "exp_avg_sq")),
     "sgd": Kind(("momentum_buffer",)),
+    "lamb": Kind(("exp_avg", "exp_avg_sq")),
 }
