@@ -83,7 +83,7 @@ def place(
         network.to(world.device)
     state = network.network.state_dict()
     for name, tensor in tensors:
-        _fill(state[name], tensor)
+        state[name].copy_(shard_like(state[name], tensor))
     module: nn.Module = network.train()
     if execution.parallel == "ddp" and world.size > 1 and trainable != "none":
         module = DistributedDataParallel(network, gradient_as_bucket_view=True, init_sync=False)
@@ -97,6 +97,15 @@ def is_sharded(tensor: Tensor) -> bool:
 def whole(tensor: Any) -> Tensor:
     gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return gathered
+
+
+def shard_like(target: Any, tensor: Tensor) -> Tensor:
+    """A tensor that every worker has whole, split as `target` is. Each cuts its own shard, and nothing is sent."""
+    if not is_sharded(target):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor.to(target.dtype), target.device_mesh, target.placements, src_data_rank=None)
 
 
 def _reset_compiler() -> None:
@@ -122,12 +131,3 @@ def _shard(network: nn.Module, blocks: list[nn.Module], parallel: str, world: Di
     # Left whole after an evaluation, the root's parameters would be missing from checkpoints and averages.
     fully_shard(network, mesh=mesh, reshard_after_forward=True)
     register_fsdp_forward_method(network, "outputs")
-
-
-def _fill(target: Any, tensor: Tensor) -> None:
-    if is_sharded(target):
-        from torch.distributed.tensor import distribute_tensor
-
-        # Every worker has the same tensor, so each cuts its own shard and nothing is sent.
-        tensor = distribute_tensor(tensor.to(target.dtype), target.device_mesh, target.placements, src_data_rank=None)
-    target.copy_(tensor)

@@ -18,4 +18,5 @@ OPTIMIZERS = {
     "adamw": Kind(("exp_avg", "exp_avg_sq")),
     "sgd": Kind(("momentum_buffer",)),
     "lamb": Kind(("exp_avg", "exp_avg_sq")),
+    "muon": Kind(("momentum_buffer",), momentum=0.95, rest="adamw"),
 }
