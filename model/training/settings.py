@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
+from vitrail.cluster.errors import UserError
 from vitrail.cluster.fields import (
     DERIVED,
     INCIDENTAL,
@@ -21,11 +22,12 @@ from vitrail.cluster.fields import (
 )
 from vitrail.model.training.optimizers import OPTIMIZERS
 
-# The share of the way from `end_lr` to `lr`, once this share of the steps after the warm-up is done.
+# The share of the way from `end_lr` to `lr`, once this share of the decay is done.
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "constant": lambda done: 1,
+    "wsd": lambda done: 1 - math.sqrt(done),  # constant until its cooldown
 }
 
 
@@ -37,6 +39,7 @@ class Optimization:
     weight_decay: Amount = 0.1
     schedule: Annotated[str, one_of(SCHEDULES)] = "linear"
     warmup_steps: Whole | None = None
+    cooldown_steps: Count | None = None
     end_lr: Amount | None = None
     clip: Annotated[Positive | None, Off] = 1.0
     betas: tuple[Rate, Rate] = (0.9, 0.999)
@@ -46,29 +49,54 @@ class Optimization:
     ema: Annotated[float | None, DERIVED] = None
     precision: Annotated[str, DERIVED] = "auto"
 
+    def __post_init__(self) -> None:
+        if self.cooldown_steps and self.schedule != "wsd":
+            raise ValueError(f"cooldown_steps is for `schedule: wsd`, and this schedule is {self.schedule}")
+
+    @property
+    def cooldown_after(self) -> int | None:
+        """The last step whose result does not depend on the run's length."""
+        return self.cooldown_steps and self.steps - self.cooldown_steps
+
     @property
     def resolved_momentum(self) -> float:
         return OPTIMIZERS[self.name].momentum if self.momentum is None else self.momentum
 
     def over(self, steps: int, longest_warmup: int) -> Self:
         """For a stage of this length, with the defaults that depend on it."""
-        warmup = min(longest_warmup, steps // 5) if self.warmup_steps is None else self.warmup_steps
-        end_lr = min(1e-5, self.lr) * (self.schedule == "linear") if self.end_lr is None else self.end_lr
+        warmup, cooldown = steps // 5, None
+        if self.schedule == "wsd":
+            cooldown = self.cooldown_steps or max(1, steps // 5)
+            if cooldown + (self.warmup_steps or 0) > steps:
+                raise UserError(
+                    f"{steps} steps do not hold a warm-up of {self.warmup_steps or 0} and a cooldown of {cooldown}. "
+                    "Lower optimizer.warmup_steps or optimizer.cooldown_steps, or train for longer."
+                )
+            warmup = min(cooldown, steps - cooldown)  # so that a longer run with this cooldown starts alike
         return dataclasses.replace(
-            self, steps=steps, warmup_steps=warmup, end_lr=end_lr, momentum=self.resolved_momentum
+            self,
+            steps=steps,
+            warmup_steps=min(longest_warmup, warmup) if self.warmup_steps is None else self.warmup_steps,
+            cooldown_steps=cooldown,
+            end_lr=min(1e-5, self.lr) * (self.schedule == "linear") if self.end_lr is None else self.end_lr,
+            momentum=self.resolved_momentum,
         )
 
     def identity(self) -> dict[str, Any]:
-        """Of the first release's keys."""
+        """Of the first release's keys, and of later ones whose default is worked out."""
         keys = "name", "lr", "weight_decay", "schedule", "warmup_steps", "end_lr", "clip", "betas", "momentum"
-        return {key: getattr(self, key) for key in (*keys, "layer_decay")}
+        later = ["cooldown_steps"] if self.cooldown_steps else []
+        return {key: getattr(self, key) for key in (*keys, "layer_decay", *later)}
 
     def learning_rate(self, step: int) -> float:
         """A linear warm-up that ends at `lr`, then a decay that would reach `end_lr` one step past the last."""
         warmup, end_lr = self.warmup_steps or 0, self.end_lr or 0
         if step <= warmup:
             return self.lr * step / warmup
-        return end_lr + (self.lr - end_lr) * SCHEDULES[self.schedule]((step - 1 - warmup) / (self.steps - warmup))
+        peak = warmup + 1 if self.cooldown_after is None else self.cooldown_after  # the last step at `lr`
+        if self.cooldown_steps and step <= peak:
+            return self.lr
+        return end_lr + (self.lr - end_lr) * SCHEDULES[self.schedule]((step - peak) / (self.steps + 1 - peak))
 
 
 @dataclass(frozen=True)
