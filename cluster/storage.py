@@ -231,6 +231,16 @@ def create(location: str, data: bytes) -> None:
             os.link(draft, location)
 
 
+def copy(source: str, location: str) -> None:
+    """Copy a file within one file system, atomically. A store does it without sending the bytes here."""
+    if is_remote(location):
+        (fs, path), (_, source_path) = filesystem(location), filesystem(source)
+        retry(location, lambda: fs.cp_file(source_path, path))
+    else:
+        with staged(location) as draft:
+            shutil.copyfile(source, draft)
+
+
 def remove(location: str) -> None:
     """Remove a file or a whole folder, if it is there."""
     fs, path = filesystem(location)

@@ -1,6 +1,7 @@
 """Where each trial's results lie: `stages/<stage>/<n>`, found again by identity and never overwritten."""
 
 import importlib.metadata
+import logging
 import platform
 import time
 import uuid
@@ -9,6 +10,7 @@ from typing import Any
 import vitrail
 from vitrail.cluster import fields, storage
 from vitrail.cluster.errors import UserError
+from vitrail.jobs.driver import extension
 from vitrail.jobs.driver.identity import Identity, differences
 from vitrail.jobs.output import journal, trial_file
 from vitrail.jobs.settings.trials import Trial
@@ -16,6 +18,8 @@ from vitrail.jobs.task import Task
 from vitrail.model.families.external import source_digests
 from vitrail.model.training import checkpoint_store
 from vitrail.model.weights.store import CARD_FILE
+
+logger = logging.getLogger(__name__)
 
 
 def weights_of(folder: str) -> str | None:
@@ -34,6 +38,7 @@ class StageFolders:
         self._next = max(numbers, default=0) + 1
         newest_first = (storage.join(self._root, str(number)) for number in numbers)
         self._records = {folder: trial_file.read(folder) for folder in newest_first if trial_file.exists(folder)}
+        self._assigned: list[str] = []
 
     def assign(self, wanted: list[tuple[Trial, Identity]], restart: bool) -> list[str]:
         """Each trial's folder: the one that it had before, or else a new name."""
@@ -41,6 +46,8 @@ class StageFolders:
             for folder, record in self._records.items():
                 if any(not differences(record["identity"], each) for _, each in wanted) or self._is_unfinished(folder):
                     self.note(folder, retired=True)
+                elif any(extension.begins_alike(each, _changes(record, trial, each)) for trial, each in wanted):
+                    self.note(folder, extendable=False)
         free = [folder for folder, record in self._records.items() if not record.get("retired")]
         found: dict[int, str] = {}
         for same_label in (True, False):  # two trials may differ only in what is no part of an identity
@@ -56,7 +63,35 @@ class StageFolders:
                 self._refuse_to_abandon(trial, identity, free)
                 found[i] = storage.join(self._root, str(self._next))
                 self._next += 1
-        return [found[i] for i in range(len(wanted))]
+        self._assigned = [found[i] for i in range(len(wanted))]
+        return self._assigned
+
+    def extend(self, trial: Trial, folder: str) -> None:
+        """Start a trial that has yet to finish training from as far as an earlier `wsd` run takes it."""
+        identity = self._records[folder]["identity"]
+        if "extends" in self._records[folder] or not extension.begins_alike(identity, ()):
+            return
+        changes = {
+            other: _changes(record, trial, identity)
+            for other, record in self._records.items()
+            if other != folder and not record.get("retired") and record.get("extendable", True)
+        }
+        alike = {
+            other: self._records[other]["identity"]
+            for other in changes
+            if extension.begins_alike(identity, changes[other])
+        }
+        if found := extension.start(folder, identity, alike, busy=self._assigned):
+            source, step = found
+            logger.info("%s: going on from step %d of %s.", trial.title, step, source)
+            extension.copy_start(source, step, folder)
+            self.note(folder, extends={"folder": source.removeprefix(f"{self._output}/"), "step": step})
+        elif not journal.segments(folder):
+            for other, changed in changes.items():
+                if "steps" in changed and changed.keys() - extension.ENDING == {key := "optimizer.warmup_steps"}:
+                    message = "%s: starting from step 1, and not from %s, because %s was %d there and is %d here."
+                    logger.warning(message, trial.title, other, key, *changed[key])
+                    break
 
     def divergence(self, folder: str) -> str | None:
         """The message that a trial diverged with. It would only do so again."""
@@ -99,7 +134,8 @@ class StageFolders:
 
     def _is_unfinished(self, folder: str) -> bool:
         """Whether it holds training that could be carried on."""
-        if not self._records[folder]["steps"] or self.divergence(folder) or weights_of(folder):
+        record = self._records[folder]
+        if not record["steps"] or record.get("taken_over") or self.divergence(folder) or weights_of(folder):
             return False
         return bool(checkpoint_store.latest(storage.join(folder, "checkpoints")) or journal.segments(folder))
 
@@ -109,6 +145,11 @@ class StageFolders:
             changes = _changes(record, trial, identity)
             follows_a_change = trial.parent is not None and "from" in changes
             if record["label"] == trial.label and not follows_a_change and self._is_unfinished(folder):
+                if extension.begins_alike(identity, changes) and extension.takes_over(
+                    identity, folder, record["identity"]
+                ):
+                    self.note(folder, taken_over=True)
+                    continue
                 lines = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
                 raise UserError(
                     f"Stage {trial.title} is unfinished, and its settings or data have changed:{lines}\n"

@@ -165,6 +165,8 @@ class _Run:
         trial, task = placed.trial, placed.task
         trained_before = bool(task.training and weights_of(task.folder))
         self._update(placed, status="running")
+        if not trained_before:
+            folders.extend(trial, task.folder)
         if task.source and not trained_before:
             for level, note in adaptation_notes(task.source, task.card.architecture, task.training is not None):
                 logger.log(level, "%s: %s", trial.title, note)

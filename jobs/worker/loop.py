@@ -28,7 +28,8 @@ def train(task: Task, training: Training, learner: Learner, context: WorkerConte
     start = _resume(folder, learner, context)
     meter = Meter(task, training, context, journal, start.step, start.counters.get("device_hours", 0))
     bad = BadSamples(context, task.max_bad_samples, int(start.counters.get("bad_samples", 0)))
-    saver = checkpoint.Saver(folder, cadence.keep_checkpoints, world, before_commit=journal.flush)
+    spared = training.optimization.cooldown_after  # a longer run goes on from there
+    saver = checkpoint.Saver(folder, cadence.keep_checkpoints, world, before_commit=journal.flush, spared=spared)
     passes, saved_at = context.passes(task, sampler.batch_size), time.monotonic()
     stream = context.inputs(
         sampler, range(start.step + 1, steps + 1), training.augmentation, task.card.architecture.classes
@@ -55,7 +56,7 @@ def train(task: Task, training: Training, learner: Learner, context: WorkerConte
                     scoring.Scorer(due, learner.replica, context, final=False).run(step, journal)
 
             saver.check()
-            if pause or timed_save or step % cadence.checkpoint_every == 0:
+            if pause or timed_save or step % cadence.checkpoint_every == 0 or step == spared:
                 meter.fetch()  # never save weights that have diverged
                 saver.save(step, learner.state(), {"bad_samples": bad.count, "device_hours": meter.device_hours})
                 saved_at = time.monotonic()

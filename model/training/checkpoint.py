@@ -37,8 +37,14 @@ class Saver:
     """Every worker calls `save` at the same steps. Training waits only for a copy to host memory."""
 
     def __init__(
-        self, folder: str, keep: int, world: Distributed, before_commit: Callable[[], None] = lambda: None
+        self,
+        folder: str,
+        keep: int,
+        world: Distributed,
+        before_commit: Callable[[], None] = lambda: None,
+        spared: int | None = None,
     ) -> None:
+        self._spared = spared  # the step whose checkpoint is never pruned
         self._folder, self._keep, self._world, self._before_commit = folder, keep, world, before_commit
         pinned = world.device.type == "cuda"
         self._stager = DefaultStager(
@@ -92,7 +98,7 @@ class Saver:
                 "cause and run the same command to resume."
             ) from None
         if self._world.is_main:
-            checkpoint_store.prune(self._folder, self._keep, upto=step)
+            checkpoint_store.prune(self._folder, self._keep, upto=step, spared=self._spared)
 
 
 class _DiskWriter(dcp.FileSystemWriter):

@@ -26,19 +26,26 @@ def commit(location: str, step: int, counters: dict[str, float]) -> None:
     storage.write_json(storage.join(location, MARKER), FORMAT, {"step": step, "counters": counters})
 
 
-def latest(folder: str) -> Commit | None:
-    for _, location in _newest_first(folder):
-        if storage.exists(marker := storage.join(location, MARKER)):
+def latest(folder: str, upto: int | None = None) -> Commit | None:
+    for step, location in _newest_first(folder):
+        if (upto is None or step <= upto) and storage.exists(marker := storage.join(location, MARKER)):
             content = storage.read_json(marker, FORMAT)
             return Commit(location, content["step"], content["counters"])
     return None
 
 
-def prune(folder: str, keep: int, upto: int) -> None:
-    """Of the checkpoints up to a step, keep the newest `keep` that are complete."""
+def copy(commit: Commit, folder: str) -> None:
+    (fs, path), location = storage.filesystem(commit.location), new_location(folder, commit.step)
+    names = [file.rpartition("/")[2] for file in storage.retry(commit.location, lambda: fs.find(path))]
+    for name in sorted(names, key=lambda name: name == MARKER):
+        storage.copy(storage.join(commit.location, name), storage.join(location, name))
+
+
+def prune(folder: str, keep: int, upto: int, spared: int | None = None) -> None:
+    """Of the checkpoints up to a step, keep the newest `keep` that are complete, and the one of step `spared`."""
     for step, location in _newest_first(folder):
         marker = storage.join(location, MARKER)
-        if step > upto:
+        if step > upto or (step == spared and storage.exists(marker)):
             continue
         if keep and storage.exists(marker):
             keep -= 1
