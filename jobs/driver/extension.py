@@ -1,4 +1,4 @@
-"""A `wsd` run is the same as a longer one until its cooldown, so the longer one starts with its checkpoint and curve."""
+"""A `wsd` run equals a longer one until its cooldown, so the longer one starts with its checkpoint and curve."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -36,7 +36,7 @@ def start(
 
 
 def copy_start(source: str, step: int, folder: str) -> None:
-    """Give a folder what it would hold had it been trained to that step. The checkpoint, which vouches for it, is last."""
+    """Give a folder what training to that step would leave. The checkpoint vouches for the rest, so it is last."""
     logged, records = journal.history(folder), []
     for record in (record for segment in journal.segments(source) for record in journal.read_segment(segment)):
         missing = {name: value for name, value in record.metrics.items() if record.step not in logged.get(name, ())}
