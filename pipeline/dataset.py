@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline.index.reader import Index
-from vitrail.pipeline.sampling.slices import Blocks, stored_order
-
-Names = tuple[str, ...] | None
+from vitrail.pipeline.numbering import Names, label_map
+from vitrail.pipeline.sampling.slices import CHUNK, POSITION, Blocks, Hashed
 
 
 @dataclass(frozen=True)
@@ -26,28 +25,56 @@ class Dataset:
     read_run: int | None = None
     label_map: tuple[int, ...] | None = None  # the index's label -> ours
     numbering: tuple[int, Names] | None = None  # the class count and names, where they are not the index's
+    slice_by: str = POSITION
+    limit: int | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.slice[0] < self.slice[1] <= 1:
             raise UserError(f"datasets.{self.name}.slice is {list(self.slice)}: it needs 0 <= start < end <= 1.")
         if self.read_run is not None and self.read_run < 1:
             raise UserError(f"datasets.{self.name}.read_run is {self.read_run}: it must be at least 1.")
-        if not self._blocks.kept:
+        try:
+            samples = self.samples
+        except UserError as error:
+            raise UserError(f"datasets.{self.name}.slice_by: {error}") from None
+        if not samples:
+            groups = "" if self.slice_by == POSITION else ", or slice by something that takes more values"
             raise UserError(
-                f"datasets.{self.name}.slice {list(self.slice)} keeps none of {self.index.samples} samples. Widen it."
+                f"datasets.{self.name}.slice {list(self.slice)} keeps none of {self.index.samples} samples. "
+                f"Widen it{groups}."
             )
 
     @functools.cached_property
-    def _blocks(self) -> Blocks:
-        size = max(1, self.index.samples // 2**20)
-        count = -(-self.index.samples // size)
-        return Blocks(self.index.samples, size, count, range(*(round(bound * count) for bound in self.slice)))
+    def kept(self) -> Blocks | Hashed:
+        if self.slice_by == POSITION or (self.slice == (0, 1) and not self.limit):
+            return Blocks.of(self.index.samples, self._bounds)
+        return Hashed(self.index, self.index.manifest["check"], self.slice_by, self.slice, self.limit)
+
+    @property
+    def _bounds(self) -> tuple[float, float]:
+        (start, end), total = self.slice, self.index.samples
+        if self.limit and self.slice_by == POSITION:
+            end = min(end, (round(start * total) + self.limit) / total)
+        return start, end
 
     @functools.cached_property
     def samples(self) -> int:
-        blocks = self._blocks
-        last_is_kept = blocks.holds(np.array([blocks.count - 1]))[0]
-        return len(blocks.kept) * blocks.size - (blocks.count * blocks.size - blocks.total if last_is_kept else 0)
+        return self.kept.samples
+
+    @property
+    def labelled(self) -> bool:
+        return self.index.classes > 0
+
+    @property
+    def multi_label(self) -> bool:
+        return self.index.multi_label
+
+    def expect_labels(self) -> None:
+        if not self.labelled:
+            raise UserError(
+                f"Dataset {self.name} has no labels (`label: none`), and this stage needs them. Give it labels, or "
+                "use it where none are needed."
+            )
 
     @property
     def classes(self) -> int:
@@ -58,10 +85,22 @@ class Dataset:
         return self.numbering[1] if self.numbering else self.index.class_names
 
     def ids(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.kept.ids(positions)
+
+    def chunks(self) -> Iterator[NDArray[np.int64]]:
+        """Every id, in stored order, a few at a time."""
+        return (self.ids(np.arange(start, min(start + CHUNK, self.samples))) for start in range(0, self.samples, CHUNK))
+
+    def class_counts(self) -> NDArray[np.int64]:
+        """[classes]: how many samples carry each label. A slice takes one pass over its labels."""
+        counts = np.zeros(self.classes, np.int64)
         if self.samples == self.index.samples:
-            return positions
-        block, within = np.divmod(positions, self._blocks.size)
-        return np.asarray(stored_order(self._blocks)[block].astype(np.int64) * self._blocks.size + within)
+            own = self.index.class_counts
+            np.add.at(counts, np.array(self.label_map or range(len(own)), np.int64), own)
+        else:
+            for labels in map(self.labels, self.chunks()):
+                np.add.at(counts, labels[labels >= 0], 1)
+        return counts
 
     def labels(self, ids: NDArray[np.int64]) -> NDArray[np.int32]:
         """[len(ids), most labels on a sample] in this dataset's numbering, padded with -1."""
@@ -74,41 +113,23 @@ class Dataset:
 
     def identity(self) -> dict[str, Any]:
         """What decides which samples and labels this is: no name and no location."""
-        label_map = self.label_map and hashlib.sha256(",".join(map(str, self.label_map)).encode()).hexdigest()
-        return {"digest": self.index.digest, "slice": [float(bound) for bound in self.slice], "label_map": label_map}
+        mapped = self.label_map and hashlib.sha256(",".join(map(str, self.label_map)).encode()).hexdigest()
+        identity = {"digest": self.index.digest, "slice": list(map(float, self._bounds)), "label_map": mapped}
+        if isinstance(self.kept, Hashed):  # names are no part of the digest, and decide this slice
+            identity |= {"slice_by": self.slice_by, "kept": self.kept.digest}
+        return identity
 
     def numbered_as(self, classes: int, class_names: Sequence[str] | None) -> "Dataset":
-        """This dataset in a model's or a training set's numbering: by name where the names agree, else by number."""
+        """This dataset in a model's or a training set's numbering."""
+        self.expect_labels()
         names = None if class_names is None else tuple(class_names)
-        own = self.index.class_names
-        if own and names and own != names[: len(own)]:
-            numbers = {name: number for number, name in enumerate(names)}
-            unknown = [name for name in own if name not in numbers]
-            if not unknown:
-                return replace(self, label_map=tuple(numbers[name] for name in own), numbering=(classes, names))
-            # Numbered labels may have names from another vocabulary (n01440764, tench). The same vocabulary in
-            # other places means that the numbers differ too.
-            moved = sum(numbers.get(name, number) != number for number, name in enumerate(own))
-            if self.index.string_labels or moved > 0.1 * len(own):
-                raise UserError(
-                    f"Dataset {self.name} has the class {unknown[0]!r}, which is not among the model's {classes} "
-                    f"classes ({', '.join(names[:3])}, ...). Use data with the same classes, or fine-tune on this data."
-                )
-        if self.index.string_labels and not names and self.index.classes != classes:
-            raise UserError(
-                f"Dataset {self.name} has {self.index.classes} named classes, and the model's {classes} have no names "
-                "to match them with. Give the dataset numbers as labels."
-            )
-        if self.index.classes > classes:
-            raise UserError(
-                f"Dataset {self.name} has labels up to {self.index.classes - 1}, but the model has {classes} classes "
-                f"(0 to {classes - 1}). Check datasets.{self.name}.label, or fine-tune on this data."
-            )
-        return replace(self, label_map=None, numbering=(classes, names))
+        return replace(self, label_map=label_map(self.name, self.index, classes, names), numbering=(classes, names))
 
 
 def shared_numbering(datasets: Sequence[Dataset]) -> tuple[tuple[Dataset, ...], int, Names]:
     """One numbering for a mix: the union of the classes if every dataset names its own, else the plain numbers."""
+    for dataset in datasets:
+        dataset.expect_labels()
     named = [dataset.index.class_names for dataset in datasets if dataset.index.class_names]
     names: Names
     if len(named) == len(datasets) and len(set(named)) > 1:

@@ -1,5 +1,6 @@
 """`vitrail inspect`: what a dataset holds, what it looks like, and which of its images cannot be decoded."""
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.cluster import storage
+from vitrail.cluster.errors import counted
 from vitrail.pipeline.decoding.crop import Crop
-from vitrail.pipeline.decoding.decode import BadImage, decode, open_image
+from vitrail.pipeline.decoding.decode import DOUBT, BadImage, decode, open_image
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.loading.ranges import fetch_or_none
 from vitrail.pipeline.preview import contact_sheet
-from vitrail.pipeline.tasks import StartRay, progress, run_tasks
+from vitrail.pipeline.progress import progress
+from vitrail.pipeline.sources.account import Account, some
+from vitrail.pipeline.tasks import StartRay, run_tasks
 
 SHOWN = 64
 IN_PROCESS_BYTES = 256 << 20  # less is decoded sooner than Ray starts
@@ -86,28 +90,39 @@ def draw(index: Index) -> bytes:
     return contact_sheet(list(cells), captions)
 
 
-def verify(index: Index, start_ray: StartRay | None = None, always_ray: bool = False) -> list[BadSample]:
-    """Decode every image."""
+def verify(
+    index: Index, start_ray: StartRay | None = None, always_ray: bool = False, account: Account | None = None
+) -> list[BadSample]:
+    """Decode every image. Those that decode, but look wrongly stored, become doubts in `account`."""
     step = int(min(_TASK_SAMPLES, max(1, _TASK_BYTES // max(index.mean_bytes, 1))))
     pieces = (range(start, min(start + step, index.samples)) for start in range(0, index.samples, step))
     large = always_ray or index.samples * index.mean_bytes > IN_PROCESS_BYTES
     reasons: dict[int, str] = {}
+    doubts, examples = Counter[str](), defaultdict[str, list[int]](list)
     with progress("Decoding", index.samples, "images") as advance:
-        for count, found in run_tasks(partial(_verify_piece, index), pieces, start_ray if large else None):
+        for count, found, odd in run_tasks(partial(_verify_piece, index), pieces, start_ray if large else None):
             reasons |= found
+            doubts.update(odd.values())
+            for i, doubt in odd.items():
+                examples[doubt] = sorted([*examples[doubt], i])[:5]
             advance(count)
+    for doubt, count in doubts.items():
+        (account or Account()).doubt(
+            f"Each of {counted(count, 'image')} ({some(index.keys(examples[doubt]), count)}) {doubt}."
+        )
     ids = sorted(reasons)
     places = zip(ids, index.locate(ids).shard, index.keys(ids), strict=True)
     return [BadSample(storage.redact(index.shard_url(shard)), key, reasons[i]) for i, shard, key in places]
 
 
-def _verify_piece(index: Index, ids: range) -> tuple[int, dict[int, str]]:
-    reasons = {}
+def _verify_piece(index: Index, ids: range) -> tuple[int, dict[int, str], dict[int, str]]:
+    reasons, doubts = {}, {}
     for i, data in fetch_or_none(index, np.arange(ids.start, ids.stop)):
         try:
             if data is None:
                 raise BadImage("its bytes changed after the shard was indexed")
-            open_image(data)
+            if doubt := open_image(data).info.get(DOUBT):
+                doubts[ids[i]] = doubt
         except BadImage as error:
             reasons[ids[i]] = str(error)
-    return len(ids), reasons
+    return len(ids), reasons, doubts

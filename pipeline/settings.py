@@ -3,21 +3,33 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from vitrail.cluster.fields import Count, Filled, Listed, Share, Text
+from vitrail.cluster.fields import After, Count, Listed, Share, Text
+from vitrail.pipeline.sampling.slices import POSITION, check_slice_by
 
 
 @dataclass(frozen=True)
 class DatasetSettings:
-    shards: Annotated[tuple[Text, ...], Filled, Listed]
+    shards: Annotated[tuple[Text, ...], Listed] = ()
+    images: Text | None = None  # a source for `pack`
     image: str | None = None
-    label: str | None = None
+    label: str | tuple[Text, ...] | None = None
     split: str | None = None
     labels: str | None = None
+    key: Text | None = None
+    label_separator: Text | None = None
+    layout: Text | None = None
     skip_bad_shards: bool = False
     slice: tuple[Share, Share] = (0, 1)
+    slice_by: Annotated[str, After(check_slice_by)] = POSITION
     limit: Count | None = None
     read_run: Count | None = None
 
     def __post_init__(self) -> None:
+        if bool(self.shards) == bool(self.images):
+            raise ValueError("give either `shards`, or `images` to pack")
+        if self.shards and self.layout:
+            raise ValueError("`layout` is for the folders of `images`, and this dataset has `shards`")
+        if self.images and self.skip_bad_shards:
+            raise ValueError("`skip_bad_shards` is for `shards`, and this dataset has `images`")
         if self.slice[0] >= self.slice[1]:
             raise ValueError(f"slice {list(self.slice)} is empty: its start must be below its end")

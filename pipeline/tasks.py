@@ -1,22 +1,14 @@
-"""Running a batch of independent pieces of work, here or as Ray tasks, and showing how far it is."""
+"""Running a batch of independent pieces of work, here or as Ray tasks."""
 
-import logging
-import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any, TypeVar
 
 from vitrail.cluster.errors import RunError, UserError
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 R = TypeVar("R")
 StartRay = Callable[[], None]
-
-_SECONDS_BETWEEN_LINES = 10
 
 
 def run_tasks(work: Callable[[T], R], items: Iterable[T], start_ray: StartRay | None) -> Iterator[R]:
@@ -51,27 +43,3 @@ def run_tasks(work: Callable[[T], R], items: Iterable[T], start_ray: StartRay | 
     finally:
         for reference in running:
             ray.cancel(reference)
-
-
-@contextmanager
-def progress(what: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each amount done. A bar on a terminal, else a line now and then."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
-
-        columns = Progress.get_default_columns()
-        with Progress(*columns, MofNCompleteColumn(), unit, console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(what, total=total)
-            yield lambda amount: bar.advance(task, amount)
-        return
-    done, shown = 0, time.monotonic()
-
-    def advance(amount: int) -> None:
-        nonlocal done, shown
-        done += amount
-        if time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
-            shown = time.monotonic()
-            log.info("%s: %s of %s %s", what, f"{done:,}", f"{total:,}", unit)
-
-    yield advance

@@ -14,15 +14,27 @@ from vitrail.cluster.errors import UserError, counted
 
 if TYPE_CHECKING:
     from vitrail.pipeline.index.reader import Index
+    from vitrail.pipeline.pack.options import PackOptions
     from vitrail.pipeline.sources.shards import Source
 
+PackSource = Annotated[str, typer.Argument(help="A folder of images, archives, WebDataset shards or Parquet files.")]
 Shards = Annotated[list[str], typer.Argument(help="A folder, a file, a glob or a brace pattern; a path or a URL.")]
 ImageField = Annotated[
     str | None, typer.Option("--image", help="The image's field. Default: jpg, png, webp and so on.")
 ]
-LabelField = Annotated[str | None, typer.Option("--label", help="The label's field: cls, npy or json:<field>.")]
+LabelField = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--label", help="none, or the label's field (cls, npy, json:<field>) or column. One-hot columns as a,b,c."
+    ),
+]
 Split = Annotated[str | None, typer.Option("--split", help="One split of a folder that holds several.")]
-LabelFile = Annotated[str | None, typer.Option("--labels", help="A Parquet, CSV or JSON file of labels by key.")]
+LabelFile = Annotated[str | None, typer.Option("--labels", help="A CSV, JSON or Parquet file of labels by image.")]
+KeyColumn = Annotated[str | None, typer.Option("--key", help="The label file's column that names the images.")]
+LabelSeparator = Annotated[
+    str | None, typer.Option("--label-separator", help="What parts several names in one label: '|', space or none.")
+]
+Layout = Annotated[str | None, typer.Option("--layout", help="Which folders are what, such as '{split}/*/{class}'.")]
 SkipBad = Annotated[bool, typer.Option("--skip-bad-shards", help="Go on without missing and damaged shards.")]
 Address = Annotated[str | None, typer.Option("--address", help="A Ray cluster to work on: auto or host:port.")]
 
@@ -45,14 +57,36 @@ def _ray_on_demand(address: str | None) -> Iterator[Callable[[], None]]:
         yield start
 
 
-def _source(
-    shards: list[str], image: str | None, label: str | None, split: str | None, labels: str | None, skip: bool
-) -> "Source":
+def reading_options(
+    image: str | None = None,
+    label: list[str] | None = None,
+    labels: str | None = None,
+    key: str | None = None,
+    label_separator: str | None = None,
+    layout: str | None = None,
+) -> "PackOptions":
+    """The options for reading a source, as they were typed."""
     from vitrail.cluster import storage
+    from vitrail.pipeline.pack.options import PackOptions
+
+    if label_separator == "":
+        raise UserError("--label-separator is empty. Give the character, or the word space or none.")
+    return PackOptions(
+        image=image,
+        label=(label[0] if len(label) == 1 else tuple(label)) if label else None,
+        labels=storage.resolve(labels) if labels else None,
+        key=key,
+        label_separator=label_separator,
+        layout=layout,
+    )
+
+
+def _source(shards: list[str], split: str | None, skip: bool, read: "PackOptions") -> "Source":
     from vitrail.pipeline.sources.files import resolve_patterns
     from vitrail.pipeline.sources.shards import Source
 
-    return Source(resolve_patterns(shards), image, label, split, storage.resolve(labels) if labels else None, skip)
+    patterns = resolve_patterns(shards)
+    return Source(patterns, read.image, read.label, split, read.labels, skip, read.key, read.label_separator)
 
 
 def _counts(index: "Index") -> str:
@@ -60,22 +94,42 @@ def _counts(index: "Index") -> str:
 
 
 def pack(
-    src: Annotated[str, typer.Argument(help="Class folders, archives of them, WebDataset shards or Parquet files.")],
-    dest: Annotated[str, typer.Argument(help="The folder for the shards; a path or a URL.")],
+    src: PackSource,
+    dest: Annotated[str | None, typer.Argument(help="The folder for the shards; a path or a URL.")] = None,
     max_side: Annotated[int | None, typer.Option(min=1, help="Shrink larger images to this longer side.")] = None,
     shard_size: Annotated[int, typer.Option(min=1, max=1_000_000, help="Most samples in a shard.")] = 10_000,
     seed: Annotated[int, typer.Option(help="The shuffle's seed.")] = 0,
     image: ImageField = None,
     label: LabelField = None,
+    labels: LabelFile = None,
+    key: KeyColumn = None,
+    label_separator: LabelSeparator = None,
+    layout: Layout = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only show the splits and classes. Needs no DEST.")
+    ] = False,
     address: Address = None,
 ) -> None:
     """Pack images into shuffled, indexed shards. After a kill, the same command carries on."""
     from vitrail.cluster import storage
-    from vitrail.pipeline.pack import packing
+    from vitrail.jobs.commands.facts import print_survey
+    from vitrail.pipeline.pack import packing, survey
+    from vitrail.pipeline.sources.files import resolve_patterns
 
-    options = packing.PackOptions(max_side, shard_size, seed, image, label)
+    read = reading_options(image, label, labels, key, label_separator, layout)
+    options = replace(read, max_side=max_side, shard_samples=shard_size, seed=seed)
+    source = storage.resolve(src)
+    if not storage.exists(source):
+        source = "::".join(resolve_patterns([src]))
+    if dry_run:
+        found = survey.survey(source, options, [storage.resolve(dest)] if dest else [])
+        print_survey(found, most=None)
+        found.account.warn(source)
+        return
+    if dest is None:
+        raise UserError("Give DEST, the folder for the shards, or --dry-run.")
     with _ray_on_demand(address) as start_ray:
-        packed = packing.pack(storage.resolve(src), storage.resolve(dest), options, start_ray, address is not None)
+        packed = packing.pack(source, storage.resolve(dest), options, start_ray, address is not None, print_survey)
     for folder, packed_index in packed.items():
         print(f"{storage.redact(folder)}: {_counts(packed_index)}")
 
@@ -86,6 +140,8 @@ def index(
     label: LabelField = None,
     split: Split = None,
     labels: LabelFile = None,
+    key: KeyColumn = None,
+    label_separator: LabelSeparator = None,
     skip_bad_shards: SkipBad = False,
     address: Address = None,
 ) -> None:
@@ -94,7 +150,7 @@ def index(
     from vitrail.pipeline.index.indexing import open_index
     from vitrail.pipeline.sources.shards import splits_in
 
-    source = _source(shards, image, label, split, labels, skip_bad_shards)
+    source = _source(shards, split, skip_bad_shards, reading_options(image, label, labels, key, label_separator))
     splits = splits_in(source.shards[0]) if len(source.shards) == 1 and not split else []
     with _ray_on_demand(address) as start_ray:
         for name in splits if len(splits) > 1 else [split]:
@@ -108,6 +164,8 @@ def inspect(
     label: LabelField = None,
     split: Split = None,
     labels: LabelFile = None,
+    key: KeyColumn = None,
+    label_separator: LabelSeparator = None,
     skip_bad_shards: SkipBad = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the facts as JSON.")] = False,
     png: Annotated[str | None, typer.Option(help="Draw a contact sheet into this file.")] = None,
@@ -116,16 +174,18 @@ def inspect(
 ) -> None:
     """Show what shards hold: counts, class balance, fields, sizes and mixing. Writes nothing beside them."""
     from vitrail.cluster import storage
-    from vitrail.jobs.commands.tables import print_facts
+    from vitrail.jobs.commands.facts import print_facts
     from vitrail.pipeline import inspection
-    from vitrail.pipeline.index.indexing import open_index
+    from vitrail.pipeline.index.indexing import find_index
 
-    source = _source(shards, image, label, split, labels, skip_bad_shards)
+    source = _source(shards, split, skip_bad_shards, reading_options(image, label, labels, key, label_separator))
     with _ray_on_demand(address) as start_ray:
-        found = open_index(source, write_under=str(storage.cache_folder() / "indexes"), start_ray=start_ray)
+        found, account = find_index(source, write_under=str(storage.cache_folder() / "indexes"), start_ray=start_ray)
         facts = inspection.describe(found)
         if verify:
-            facts["bad_samples"] = [asdict(bad) for bad in inspection.verify(found, start_ray, address is not None)]
+            facts["bad_samples"] = [asdict(bad) for bad in inspection.verify(found, start_ray, bool(address), account)]
+    account.warn(source)
+    facts["warnings"] = account.warnings
     if as_json:
         print(json.dumps(facts))
     else:

@@ -1,10 +1,9 @@
-"""What the commands print for people to read: results, plans, a dataset's facts and rows of samples."""
+"""What the commands print for people to read: results, plans and rows of samples."""
 
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.filesize import decimal
 from rich.table import Column, Table
 
 
@@ -64,38 +63,6 @@ def print_plan(plan: dict[str, Any]) -> None:
         "Memory is an estimate for each worker; micro_batch_size lowers it. With `workers` unset it is for one.",
         "Requests/s and MB/s are what storage must serve if each worker is an H100 at 40% of its peak.",
     )
-
-
-def print_facts(facts: dict[str, Any]) -> None:
-    def spread(name: str) -> str:
-        return "{min:,} to {max:,}, median {median:,}".format(**facts[name])
-
-    counts = facts["class_counts"]
-    ranked = sorted((count, number) for number, count in enumerate(counts) if count)
-    names = facts["class_names"] or range(len(counts))
-    sizes = {name: decimal(size) for name, size in facts["image_bytes"].items()}
-    rows = {
-        "samples": f"{facts['samples']:,}",
-        "left out": facts["left_out"] and f"{facts['left_out']:,} with a negative label",
-        "shards": f"{facts['shards']:,}, {decimal(facts['bytes'])} in all; samples in each: {spread('shard_samples')}",
-        "classes": f"{facts['classes']:,}"
-        + (", multi-label" if facts["multi_label"] else "")
-        + (f", of which {counts.count(0):,} have no sample" if 0 in counts else ""),
-        "largest": ", ".join(f"{names[number]} ({count:,})" for count, number in ranked[:-6:-1]),
-        "smallest": ", ".join(f"{names[number]} ({count:,})" for count, number in ranked[:-5][:5]),
-        "fields": ", ".join(f"{field} ({count:,})" for field, count in facts["fields"].items()),
-        "image size": "{min} to {max}, mean {mean}".format(**sizes),
-        "pixels": facts["width"] and f"width {spread('width')}; height {spread('height')} (from a sample)",
-        "mixing": f"{facts['mixing']:.2f} (1 is shuffled, 0 is sorted by class)"
-        + ("; training will read these samples one by one" if facts["class_sorted"] else ""),
-        "digest": facts["digest"],
-        "bad images": "bad_samples" in facts and f"{len(facts['bad_samples']):,}",
-    }
-    for name, text in rows.items():
-        if text:
-            print(f"{name:<11} {printable(text)}")
-    for bad in facts.get("bad_samples", ()):
-        print_row(*bad.values())
 
 
 def print_row(*cells: str) -> None:

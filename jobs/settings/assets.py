@@ -2,15 +2,22 @@
 
 import functools
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
+from vitrail.cluster.fields import part
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.model.weights.store import Weights, open_weights
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.index.reader import Index
+from vitrail.pipeline.pack.options import READING, PackOptions
+from vitrail.pipeline.settings import DatasetSettings
 from vitrail.pipeline.sources.shards import Source
+
+if TYPE_CHECKING:
+    from vitrail.pipeline.pack.on_demand import PackedSource
 
 PINS_FORMAT = 1
 
@@ -22,26 +29,42 @@ class Assets:
         self._pins: dict[str, str] = {}
         if storage.exists(self._pins_file):
             self._pins = storage.read_json(self._pins_file, PINS_FORMAT)["revisions"]
+        self._packed: dict[tuple[str, PackOptions], PackedSource] = {}
         self.dataset = functools.cache(self._dataset)
         self.weights = functools.cache(self._weights)
         self._index = functools.cache(self._open_index)
 
     def pin(self) -> None:
-        """Record each hub model's commit, so that a later upload to the hub cannot change this job."""
+        """Record each hub model's commit, so that a later upload to the hub cannot change this job.
+
+        Only the holder of the output calls this, so it is also when shards of `images` that have changed can go.
+        """
+        for packed in self._packed.values():
+            packed.remove_older()
         if self._pins:
             storage.write_json(self._pins_file, PINS_FORMAT, {"revisions": self._pins})
 
     def _dataset(self, name: str) -> Dataset:
         given = self._job.datasets[name]
-        source = Source(given.shards, given.image, given.label, given.split, given.labels, given.skip_bad_shards)
         try:
-            index = self._index(source)
+            if given.images:
+                index = self._pack(given.images, given).split(given.split)
+            else:
+                index = self._index(part(Source, given))
         except UserError as error:
             raise UserError(f"datasets.{name}: {error}") from None
-        start, end = given.slice
-        if given.limit:
-            end = min(end, (round(start * index.samples) + given.limit) / index.samples)
-        return Dataset(name, index, (start, end), given.read_run)
+        return Dataset(name, index, given.slice, given.read_run, slice_by=given.slice_by, limit=given.limit)
+
+    def _pack(self, source: str, given: DatasetSettings) -> "PackedSource":
+        from vitrail.pipeline.pack.on_demand import pack_under
+
+        options = PackOptions(**{key: getattr(given, key) for key in READING})
+        if (source, options) not in self._packed:
+            output = self._job.output
+            # The output may lie within the source, and so may other jobs' outputs beside it.
+            without = [output, str(self._job.folder / "runs")]
+            self._packed[source, options] = pack_under(f"{output}/packed", source, options, without, self._start_ray)
+        return self._packed[source, options]
 
     def _open_index(self, source: Source) -> Index:
         return open_index(source, write_under=storage.join(self._job.output, "indexes"), start_ray=self._start_ray)

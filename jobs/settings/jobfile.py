@@ -15,6 +15,7 @@ from vitrail.jobs.settings import document, schema, sweep
 from vitrail.jobs.settings.job import FORMAT, JobSettings
 from vitrail.jobs.stages import KINDS
 from vitrail.jobs.stages.stage import Stage
+from vitrail.pipeline.sources.files import split_patterns
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) ->
     resolved["stages"] = document.unshared(top.stages)
     relative = []
     for key, holder, at in _locations(resolved):
-        parts = holder[at].split("::") if key.startswith("datasets.") else [holder[at]]  # as webdataset joins patterns
+        parts = split_patterns(holder[at]) if key.startswith("datasets.") else [holder[at]]
         if any(not (storage.is_remote(part) or part.startswith("/")) for part in parts):
             relative.append(key)
         holder[at] = "::".join(storage.resolve(part, folder) for part in parts)
@@ -120,8 +121,7 @@ def _locations(resolved: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     for name, dataset in resolved["datasets"].items():
         for i in range(len(dataset["shards"])):
             yield f"datasets.{name}" + (f".shards[{i}]" if i else ""), dataset["shards"], i
-        if "labels" in dataset:
-            yield f"datasets.{name}.labels", dataset, "labels"
+        yield from ((f"datasets.{name}.{key}", dataset, key) for key in ("images", "labels") if key in dataset)
     for name, stage in resolved["stages"].items():
         sources: list[tuple[str, Any, Any]] = [("from", stage, "from")] if "from" in stage else []
         for joined, rows in stage["sweep"].items() if isinstance(stage.get("sweep"), dict) else ():

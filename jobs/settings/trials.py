@@ -11,6 +11,7 @@ from vitrail.cluster.resources import Request
 from vitrail.jobs.settings import sweep
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job, SweptStage, Variant, is_stage_name
+from vitrail.jobs.settings.overlap import check_overlap
 from vitrail.jobs.stages.stage import Given, Stage
 from vitrail.jobs.task import Task
 from vitrail.model.families import cost
@@ -39,6 +40,10 @@ class Trial:
         return f"{self.stage} ({self.label})" if self.swept else self.stage
 
     @property
+    def lineage(self) -> list[Task]:
+        return [self.task, *(self.parent.lineage if self.parent else ())]
+
+    @property
     def images_seen(self) -> int:
         return self.task.steps * self.task.training.sampler.batch_size if self.task.training else 0
 
@@ -65,6 +70,7 @@ def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list
                 sweep.check_count(len(labels), f"stages.{name}, with the sweeps that it follows,")
         if name == upto:
             break
+    check_overlap(trial.lineage for each in trials.values() for trial in each)
     return trials
 
 

@@ -2,7 +2,6 @@
 
 import io
 import math
-import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,20 +9,26 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from vitrail.pipeline.decoding import jpeg
+from vitrail.pipeline.decoding import jpeg, metadata, pixels
 from vitrail.pipeline.decoding.crop import CROP_DRAWS, Box, Crop
+from vitrail.pipeline.decoding.pixels import DOUBT
 from vitrail.pipeline.decoding.resize import RADII, resize
+from vitrail.pipeline.sources.kinds import UNDECODED
 
-__all__ = ["CROP_DRAWS", "MAX_PIXELS", "BadImage", "decode", "open_image"]
+__all__ = ["CROP_DRAWS", "DOUBT", "MAX_PIXELS", "BadImage", "decode", "doubt_about", "may_be_deep", "open_image"]
 
 MAX_PIXELS = 2**27
 MAX_SIDE = 65_500  # also JPEG's own
 MAX_SCANS = 500  # a progressive JPEG has about 10, and each is a pass over the whole image
 
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 _JPEGS = ("JPEG", "MPO")
 _TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels and {MAX_SIDE:,} a side"
-_ORIENTATION_TAG = 0x0112
+_UNDECODED = {
+    **dict.fromkeys((b"ftypheic", b"ftypheix", b"ftyphevc"), UNDECODED["heic"]),
+    b"\x0cJXL ": UNDECODED["jxl"],
+    b"version http": "it is a Git LFS pointer. Fetch the images with `git lfs pull`",
+}
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -48,26 +53,40 @@ def decode(
     """
     data, side = bytes(data), len(out)
     numbers = None if draws is None else draws.tolist()
-    pixels = None
+    rgb = None
     header = jpeg.plain_header(data)
-    if header and _orientation(header.exif) == 1:
+    if header and metadata.is_upright(header.exif, header.xmp):
         _check_size(header.width, header.height)
         shrink, window, box = _plan(header.width, header.height, side, crop, numbers, can_shrink=True)
-        pixels = jpeg.read_window(data, shrink, window)
-    if pixels is None:
+        rgb = jpeg.read_window(data, shrink, window)
+    if rgb is None:
         image, orientation = _open(data)
         width, height = image.size[::-1] if orientation >= 5 else image.size
         shrink, window, box = _plan(width, height, side, crop, numbers, can_shrink=image.format in _JPEGS)
         if shrink > 1:
             image.draft(None, (image.width // shrink, image.height // shrink))
         image = _upright_rgb(image, orientation)
-        pixels = (image if window == (0, 0, *image.size) else image.crop(window)).tobytes()
-    resize(pixels, window[2] - window[0], window[3] - window[1], box, out, crop.interpolation)
+        rgb = (image if window == (0, 0, *image.size) else image.crop(window)).tobytes()
+    resize(rgb, window[2] - window[0], window[3] - window[1], box, out, crop.interpolation)
 
 
 def open_image(data: bytes | memoryview) -> Image.Image:
-    """The whole image, upright, in 8-bit RGB. Raises BadImage."""
+    """The whole image, upright, in 8-bit RGB. `info[DOUBT]` says so if it looks wrongly stored. Raises BadImage."""
     return _upright_rgb(*_open(bytes(data)))
+
+
+def may_be_deep(data: bytes) -> bool:
+    """Whether a file may have more than 8 bits a value, going by its first bytes."""
+    deep_png = data[24:25] == b"\x10" and data.startswith(metadata.PNG)
+    return deep_png or data.startswith((b"II*", b"MM\0", b"P5", b"\0\0\0\x0cjP"))
+
+
+def doubt_about(data: bytes) -> str | None:
+    """Words to follow the name of a deep image that cannot be scaled, or that comes out nearly black."""
+    try:
+        return open_image(data).info.get(DOUBT)
+    except BadImage as error:
+        return f"is a bad sample: {error}"
 
 
 def _plan(
@@ -100,44 +119,28 @@ def _open(data: bytes) -> tuple[Image.Image, int]:
     """The image, with only its header read, and its EXIF orientation."""
     if not data:
         raise BadImage("the file is empty")
+    if remedy := next((its for start, its in _UNDECODED.items() if start in data[:12]), None):
+        raise BadImage(remedy)
+    data, orientation = metadata.bare_png(data) if data.startswith(metadata.PNG) else (data, None)
     with _as_bad_image():
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        try:
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        except UnidentifiedImageError:  # Pillow gives up on a JPEG for a fault in any segment
+            image = Image.open(io.BytesIO(metadata.bare_jpeg(data)), formats=("JPEG",))
+            orientation = metadata.jpeg_orientation(data)
     _check_size(*image.size)
     if image.format in _JPEGS and _scans(data) > MAX_SCANS:
         raise BadImage(f"over the limit of {MAX_SCANS} JPEG scans")
-    return image, _orientation(image.info.get("exif", b""))
+    return image, orientation or metadata.orientation(image)
 
 
 def _scans(data: bytes) -> int:
     return sum(data.count(b"\xff\xda\0" + bytes([6 + 2 * components, components])) for components in (1, 2, 3, 4))
 
 
-def _orientation(exif: bytes) -> int:
-    """1 to 8. Damaged EXIF data are no reason to lose a picture, so they count as upright."""
-    tiff = exif.removeprefix(b"Exif\0\0")
-    if not tiff:
-        return 1
-    order = "<" if tiff.startswith(b"II") else ">"
-    try:
-        (directory,) = struct.unpack_from(order + "I", tiff, 4)
-        (entries,) = struct.unpack_from(order + "H", tiff, directory)
-        for entry in range(entries):
-            tag, value = struct.unpack_from(order + "H6xH", tiff, directory + 2 + 12 * entry)
-            if tag == _ORIENTATION_TAG:
-                return int(value) if value in _TURNS else 1
-    except struct.error:
-        pass
-    return 1
-
-
 def _upright_rgb(image: Image.Image, orientation: int) -> Image.Image:
     with _as_bad_image():
-        image.load()
-        if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # Pillow would clip it to white
-        if image.mode != "RGB":
-            image.info.pop("transparency", None)  # it is dropped anyway, but with a warning
-            image = image.convert("RGB")
+        image = pixels.to_rgb(image)
     return image if orientation == 1 else image.transpose(_TURNS[orientation])
 
 

@@ -24,6 +24,7 @@ class Header(NamedTuple):
     width: int
     height: int
     exif: bytes
+    xmp: bytes
 
 
 class _Region(ctypes.Structure):
@@ -58,7 +59,7 @@ def plain_header(data: bytes) -> Header | None:
     # Decoding stops at the window's last row, so it would not notice that a file is cut below it.
     if _TURBO is None or not data.startswith(_START) or not data.endswith(_END):
         return None
-    place, size, sampling, exif = len(_START), None, b"", b""
+    place, size, sampling, exif, xmp = len(_START), None, b"", b"", b""
     try:
         for _ in range(_MOST_SEGMENTS):
             lead, marker, length = _SEGMENT.unpack_from(data, place)
@@ -67,7 +68,7 @@ def plain_header(data: bytes) -> Header | None:
                 break
             if marker == _SCAN:
                 only_scan = data[body] == len(sampling)  # it holds every component
-                return Header(*size, exif) if size and only_scan else None
+                return Header(*size, exif, xmp) if size and only_scan else None
             if marker == _BASELINE_FRAME:
                 bits, height, width = _FRAME.unpack_from(data, body)
                 sampling = data[body + 7 : place : 3]
@@ -76,6 +77,8 @@ def plain_header(data: bytes) -> Header | None:
                 size = width, height
             elif marker == _APP1 and not exif and data.startswith(b"Exif\0\0", body):
                 exif = data[body:place]
+            elif marker == _APP1 and data.startswith(b"http://ns.adobe.com/xap/", body):
+                xmp = data[body:place]
     except (struct.error, IndexError):
         pass
     return None

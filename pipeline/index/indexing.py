@@ -13,19 +13,20 @@ from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError, counted
 from vitrail.pipeline.index import freshness
 from vitrail.pipeline.index.reader import FORMAT, DamagedIndex, Index
+from vitrail.pipeline.progress import progress
 from vitrail.pipeline.sources import files, shards
+from vitrail.pipeline.sources.account import Account
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.labels import read_class_names
 from vitrail.pipeline.sources.samples import Fields
-from vitrail.pipeline.sources.shards import Listing, Source
-from vitrail.pipeline.tasks import StartRay, progress, run_tasks
+from vitrail.pipeline.sources.shards import FOLDER, Listing, Source
+from vitrail.pipeline.tasks import StartRay, run_tasks
 
 if TYPE_CHECKING:
     from vitrail.pipeline.index.scans import Scan
 
 log = logging.getLogger(__name__)
 
-FOLDER = "_vitrail"
 UNFINISHED = "UNFINISHED"  # a file that `pack` keeps beside the shards until they are all there
 IN_PROCESS_BYTES = 4 << 30  # less is read sooner than Ray starts
 TASK_BYTES = 128 << 20
@@ -51,11 +52,15 @@ class Wanted:
     @cached_property
     def fields(self) -> Fields:
         label = self.source.label or shards.default_label(self.listing, self.source.split)
-        return Fields.of(self.source.image, label, labelled=self.source.labels is None)
+        return Fields.of(self.source.image, label, self.source.labels is None, self.source.label_separator)
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.source.labels or self.fields.labels)
 
     @cached_property
     def class_names_file(self) -> str | None:
-        return shards.class_names_file(self.listing)
+        return shards.class_names_file(self.listing) if self.labelled else None
 
     @cached_property
     def class_names(self) -> tuple[str, ...] | None:
@@ -71,14 +76,23 @@ class Wanted:
             for chunk in freshness.chunks(file):
                 content.update(chunk)
             side = [content.hexdigest(), self.source.label]
-        return "index-" + _hash(self.names, self.fields, self.class_names, side)
+            if self.source.key or self.source.label_separator:
+                side += [self.source.key, self.source.label_separator]
+        return "index-" + _hash(self.names, self.fields.identity(), self.class_names, side)
 
     @property
     def scans_name(self) -> str:
-        return "scans-" + _hash(self.fields)
+        return "scans-" + _hash(self.fields.identity())
 
 
 def open_index(source: Source, *, write_under: str | None, start_ray: StartRay | None = None) -> Index:
+    """`find_index`, with a warning about whatever the source holds that is neither used nor known clutter."""
+    index, account = find_index(source, write_under=write_under, start_ray=start_ray)
+    account.warn(source)
+    return index
+
+
+def find_index(source: Source, *, write_under: str | None, start_ray: StartRay | None = None) -> tuple[Index, Account]:
     """The fresh index beside the shards if there is one; else one found or built under `write_under`.
 
     With no `write_under` it is built beside the shards. `start_ray` is called if there is enough to read to want Ray.
@@ -91,10 +105,11 @@ def open_index(source: Source, *, write_under: str | None, start_ray: StartRay |
         if write_under is not None:
             # Shards are named from their folder, and `train/0.tar` is not `test/0.tar`.
             places.append(storage.join(write_under, _hash(wanted.listing.home)))
-        for place in places:
-            if index := _fresh_index(f"{place}/{wanted.index_name}", wanted):
-                return index
-        return _build(wanted, places, start_ray)
+        fresh = (_fresh_index(f"{place}/{wanted.index_name}", wanted) for place in places)
+        index = next(filter(None, fresh), None) or _build(wanted, places, start_ray)
+        account = index.account
+        account.add(wanted.listing.account)
+        return index, account
     except OSError as error:
         if not isinstance(error, PermissionError) and error.errno != errno.EROFS:
             raise
@@ -155,7 +170,7 @@ def _build(wanted: Wanted, places: list[str], start_ray: StartRay | None) -> Ind
     from vitrail.pipeline.sources.label_files import SideLabels
 
     source, listing = wanted.source, wanted.listing
-    side = SideLabels(source.labels, source.label) if source.labels else None
+    side = SideLabels(source.labels, source.label, source.key, source.label_separator) if source.labels else None
     found, changed = _reusable_scans(wanted, places)
     unread = [(name, shard) for name, shard in zip(wanted.names, listing.shards, strict=True) if name not in found]
     if unread:
@@ -171,7 +186,8 @@ def _build(wanted: Wanted, places: list[str], start_ray: StartRay | None) -> Ind
             f"{source} holds no samples. Fields seen: {seen}. Pick the image's with the dataset key `image:` (--image)."
         )
     folder = f"{places[-1]}/{wanted.index_name}"
-    assemble(folder, Contents(listing.home, scans, side, wanted.class_names, wanted.class_names_file))
+    names = wanted.class_names, wanted.class_names_file
+    assemble(folder, Contents(listing.home, scans, side, *names, wanted.labelled, source.label_separator))
     return Index(folder, listing.home)
 
 

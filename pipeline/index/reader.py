@@ -6,7 +6,7 @@ import json
 import mmap
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -14,7 +14,11 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline.rng import scramble
-from vitrail.pipeline.sources import shards
+from vitrail.pipeline.sources import class_names, kinds, shards
+from vitrail.pipeline.sources.account import Account, some
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 FORMAT = 1
 RECORD = np.dtype([("offset", "<u8"), ("length", "<u4"), ("checksum", "<u4"), ("label", "<i4"), ("seal", "<u4")])
@@ -118,6 +122,28 @@ class Index:
         return int(self.manifest["classes"])
 
     @property
+    def account(self) -> Account:
+        """What the shards and the label file held beside the samples."""
+        if "account" in self.manifest:
+            return Account.from_json(self.manifest["account"])
+        # An older index kept only counts, which still show whether images were passed over.
+        account = Account()
+        images = {field: n for field, n in self.manifest["fields"].items() if kinds.is_image(f"x.{field}")}
+        if (unused := sum(images.values()) - self.samples - self.manifest["left_out"]) > 0:
+            account.doubt(
+                f"The shards hold {unused:,} more images than samples (fields: {some(list(images))}). "
+                f"Delete the index {self.folder}, and a new one will say which."
+            )
+        if self.manifest["left_out"]:
+            account.doubt(f"{self.manifest['left_out']:,} samples have a negative label and are left out.")
+        if self.string_labels:
+            try:
+                account.doubt(*class_names.check_labels(self.class_names or (), None, lambda _: "A sample"))
+            except UserError as error:
+                account.doubt(str(error))
+        return account
+
+    @property
     def string_labels(self) -> bool:
         return bool(self.manifest["string_labels"])
 
@@ -187,26 +213,55 @@ class Index:
         return labels
 
     def keys(self, ids: ArrayLike) -> list[str]:
+        keys: list[str] = self.names(ids)["key"].to_pylist()
+        return keys
+
+    def names(self, ids: ArrayLike) -> "pa.Table":
+        """A row an id, with the columns `shard`, `key` and `file`: the source path, null unless `pack` knew it."""
+        import pyarrow as pa
+
+        wanted = self._ids(ids)
+        ordered, places = np.unique(wanted, return_inverse=True)
+        tables = [pa.table(dict.fromkeys(("key", "file"), pa.array([], pa.string())))]
+        for part, own in self._by_part(ordered):
+            tables += self._names_in(part, ordered[own])
+        used, shard = np.unique(np.searchsorted(self._shards[1], wanted, side="right"), return_inverse=True)
+        urls = pa.array([storage.redact(self.shard_url(number)) for number in used.tolist()], pa.string())
+        return pa.concat_tables(tables).take(places).add_column(0, "shard", urls.take(shard))
+
+    def _names_in(self, part: int, ids: NDArray[np.int64]) -> list["pa.Table"]:
+        """For sorted ids, a table for each row group that they touch."""
         import pyarrow as pa
         import pyarrow.parquet as pq
 
+        name, tables = f"keys-{part:05}.parquet", []
+        groups, rows = np.divmod(ids % self.manifest["part_samples"], KEYS_A_GROUP)
+        starts = np.flatnonzero(np.diff(groups, prepend=-1)).tolist()
+        fs, path = storage.filesystem(self._url(name))
+        try:
+            with fs.open(path, "rb", cache_type="none") as file:
+                parquet = pq.ParquetFile(file, page_checksum_verification=True)
+                for start, end in itertools.pairwise([*starts, len(ids)]):
+                    table = parquet.read_row_group(groups[start], use_threads=False).take(rows[start:end])
+                    self._expect(table["id"].to_numpy() == ids[start:end], ids[start:end])
+                    paths = table["file"] if "file" in table.column_names else pa.nulls(len(table), pa.string())
+                    tables.append(
+                        pa.table({"key": table["key"], "file": paths}).cast(
+                            pa.schema({"key": "string", "file": "string"})
+                        )
+                    )
+        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+            raise self._damaged(f"{name} cannot be read ({error})") from None
+        return tables
+
+    def fingerprints(self, ids: ArrayLike) -> NDArray[np.uint64]:
+        """Each image's length and CRC-32 as one number. Seals are not checked, so that a long scan is quick."""
         wanted = self._ids(ids)
-        keys = np.empty(len(wanted), object)
+        found, advice = np.empty(len(wanted), np.uint64), _advice(wanted)
         for part, places in self._by_part(wanted):
-            name = f"keys-{part:05}.parquet"
-            groups, rows = np.divmod(wanted[places] % self.manifest["part_samples"], KEYS_A_GROUP)
-            fs, path = storage.filesystem(self._url(name))
-            try:
-                with fs.open(path, "rb", cache_type="none") as file:
-                    parquet = pq.ParquetFile(file, page_checksum_verification=True)
-                    for group in np.unique(groups):
-                        chosen = groups == group
-                        table = parquet.read_row_group(group, use_threads=False).take(rows[chosen])
-                        self._expect(table["id"].to_numpy() == wanted[places[chosen]], wanted[places[chosen]])
-                        keys[places[chosen]] = table["key"].to_pylist()
-            except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-                raise self._damaged(f"{name} cannot be read ({error})") from None
-        return list(keys)
+            words = self._array(f"records-{part:05}.bin", "<u8", advice)[1::3]
+            found[places] = words[wanted[places] - part * self.manifest["part_samples"]]
+        return found
 
     def origin(self, id: int) -> tuple[str, str]:
         """A sample's shard and key, for a message."""

@@ -4,23 +4,29 @@ import hashlib
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vitrail.cluster import storage
+from vitrail.pipeline.decoding.decode import doubt_about, may_be_deep
 from vitrail.pipeline.index import freshness
-from vitrail.pipeline.sources import files, tar
+from vitrail.pipeline.sources import files, origins, tar
+from vitrail.pipeline.sources.account import Account, some
 from vitrail.pipeline.sources.files import File
-from vitrail.pipeline.sources.labels import Label, Labels
+from vitrail.pipeline.sources.labels import Label, Labels, forms
 from vitrail.pipeline.sources.samples import Fields, Sample, WrongFields, samples_of
 
-FORMAT = 1
+FORMAT = 2
+VERIFY = "`vitrail inspect --verify` counts such images."
+_IMAGES_TRIED = 8  # of a shard's images that may have more than 8 bits
 LABEL_COLUMNS = pa.schema([("numbers", pa.list_(pa.int32())), ("names", pa.list_(pa.string()))])
 _COLUMNS = pa.schema(
-    [("key", pa.string()), ("offset", pa.uint64()), ("length", pa.uint32()), ("checksum", pa.uint32()), *LABEL_COLUMNS]
+    {"key": pa.string(), "file": pa.string(), "offset": pa.uint64(), "length": pa.uint32(), "checksum": pa.uint32()}
+    | {column.name: column.type for column in LABEL_COLUMNS}
 )
 
 
@@ -38,6 +44,8 @@ class Scan:
     fields: dict[str, int] = field(default_factory=dict)
     multi_label: bool = False
     classes: int = 0  # the length of its multi-hot vectors
+    forms: list[str] = field(default_factory=list)  # of its labels
+    account: dict[str, Any] | None = None
     start: int = 0
     rows: int = 0
     file: str = ""
@@ -62,9 +70,10 @@ def _scan(name: str, shard: File, fields: Fields) -> tuple[Scan, list[Sample]]:
             yield chunk
 
     seen: Counter[str] = Counter()
+    account = Account()
     scan = Scan(name, shard.size, shard.stamp)
     try:
-        samples = list(samples_of(tar.members(chunks()), fields, seen))
+        samples = list(samples_of(_tried(tar.members(chunks(), account=account), account), fields, seen, account))
     except tar.BadShard as error:
         return replace(scan, problem=str(error), wrong_fields=isinstance(error, WrongFields)), []
     several = [sample.label for sample in samples if isinstance(sample.label, Labels)]
@@ -75,8 +84,22 @@ def _scan(name: str, shard: File, fields: Fields) -> tuple[Scan, list[Sample]]:
         fields=dict(seen.most_common(50)),
         multi_label=bool(several),
         classes=max((labels.classes for labels in several), default=0),
+        forms=sorted(forms(sample.label for sample in samples)),
+        account=account.to_json(),
         rows=len(samples),
     ), samples
+
+
+def _tried(members: Iterable[tuple[str, int, bytes]], account: Account) -> Iterator[tuple[str, int, bytes]]:
+    """Decodes a few deep images on the way, since they can be valid and still come out black."""
+    tries = _IMAGES_TRIED
+    for member in members:
+        if tries and may_be_deep(member[2]):
+            tries -= 1
+            if doubt := doubt_about(member[2]):
+                account.doubt(f"The image {some([member[0]])} {doubt}. {VERIFY}")
+                tries = 0
+        yield member
 
 
 def scan_shards(folder: str, fields: Fields, shards: list[tuple[str, File]]) -> list[Scan]:
@@ -86,7 +109,9 @@ def scan_shards(folder: str, fields: Fields, shards: list[tuple[str, File]]) -> 
         scan, samples = _scan(name, shard, fields)
         scans.append(replace(scan, start=start))
         keys, _, offsets, lengths, checksums, labels = zip(*samples, strict=True) if samples else [()] * 6
-        tables.append(pa.table([keys, offsets, lengths, checksums, *label_columns(list(labels))], schema=_COLUMNS))
+        paths = list(map(origins.read(shard.url).get, keys))
+        columns = [keys, paths, offsets, lengths, checksums, *label_columns(list(labels))]
+        tables.append(pa.table(columns, schema=_COLUMNS))
         start += len(samples)
     described = json.dumps({"format": FORMAT, "shards": [asdict(scan) for scan in scans]})
     sink = pa.BufferOutputStream()
@@ -102,7 +127,7 @@ def _file_name(data: bytes) -> str:
 
 
 def kept_scans(folder: str) -> Iterator[Scan]:
-    """The scans that earlier runs left. A damaged file is passed over, so its shards are read again."""
+    """The scans that earlier runs left. A damaged or outdated file is passed over, so its shards are read again."""
     for name, file in files.list_folder(folder).files.items():
         data = storage.read(file.url)
         if name == _file_name(data):

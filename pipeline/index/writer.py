@@ -13,16 +13,17 @@ from numpy.typing import NDArray
 
 from vitrail.cluster import storage
 from vitrail.pipeline.index.reader import FORMAT, KEYS_A_GROUP, label_seals, manifest_check, seals
+from vitrail.pipeline.sources.account import Account
 
 PART_SAMPLES = 1 << 22
-_KEYS = pa.schema([("id", pa.int64()), ("key", pa.string())])
+_KEYS = pa.schema([("id", pa.int64()), ("key", pa.string()), ("file", pa.string())])
 
 
 @dataclass(frozen=True)
 class Numbering:
     """What must be known of the labels before the first record is written."""
 
-    classes: int
+    classes: int  # 0 for samples with no labels
     names: tuple[str, ...] | None = None
     string_labels: bool = False
     multi_label: bool = False
@@ -46,14 +47,17 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
     def __exit__(self, *error: Any) -> None:
         self._part.__exit__(*error)
 
-    def add(self, records: NDArray[np.void], labels: NDArray[np.int32], keys: pa.Array) -> None:
+    def add(
+        self, records: NDArray[np.void], labels: NDArray[np.int32], keys: pa.Array, paths: pa.Array | None = None
+    ) -> None:
         """`records` have their offset, length and checksum set. `labels` is [n, any width], padded with -1."""
+        names = pa.table({"key": keys, "file": pa.nulls(len(keys), pa.string()) if paths is None else paths})
         done = 0
         while done < len(records):
             if self._samples % PART_SAMPLES == 0:
                 self._start_part()
             count = min(len(records) - done, PART_SAMPLES - self._samples % PART_SAMPLES)
-            self._write(records[done : done + count].copy(), labels[done : done + count], keys.slice(done, count))
+            self._write(records[done : done + count].copy(), labels[done : done + count], names.slice(done, count))
             done += count
 
     def _url(self, name: str) -> str:
@@ -76,7 +80,7 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
                 _KEYS,
                 compression="zstd",
                 use_dictionary=False,
-                column_encoding={"id": "DELTA_BINARY_PACKED", "key": "PLAIN"},
+                column_encoding={"id": "DELTA_BINARY_PACKED", "key": "PLAIN", "file": "PLAIN"},
                 write_statistics=False,
                 write_page_checksum=True,
             )
@@ -95,7 +99,7 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
             self._keys_file.write_table(table.slice(0, ready), row_group_size=KEYS_A_GROUP)
         self._waiting_keys = [table.slice(ready).combine_chunks()] if ready < len(table) else []
 
-    def _write(self, records: NDArray[np.void], labels: NDArray[np.int32], keys: pa.Array) -> None:
+    def _write(self, records: NDArray[np.void], labels: NDArray[np.int32], names: pa.Table) -> None:
         ids = np.arange(self._samples, self._samples + len(records))
         if self._numbering.multi_label:
             counts = (labels >= 0).sum(axis=1, dtype=np.int32)
@@ -112,7 +116,7 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
         self._records_file.write(records.data)
         # Offsets and keys are left out: the same images and labels in the same order train the same.
         self._images.update(records.view("<u8")[1::3].tobytes())
-        self._waiting_keys.append(pa.table([ids, keys], schema=_KEYS))
+        self._waiting_keys.append(pa.table([ids, *names.columns], schema=_KEYS))
         self._flush_keys(whole_groups=True)
         self._count(records["length"], labels)
 
@@ -137,7 +141,9 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
         storage.write(self._url(name), data)
         self._files[name], self._hashes[name] = len(data), hashlib.sha256(data).hexdigest()
 
-    def finish(self, shard_table: dict[str, list[Any]], fields: dict[str, int], left_out: int) -> None:
+    def finish(
+        self, shard_table: dict[str, list[Any]], fields: dict[str, int], left_out: int, account: Account
+    ) -> None:
         self._end_part()
         numbering = self._numbering
         self._write_json("shards.json", shard_table)
@@ -158,6 +164,7 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
             "largest_image": self._largest,
             "mixing": self._mixing(),
             "fields": fields,
+            "account": account.to_json(),
             "part_samples": PART_SAMPLES,
             "files": self._files,
             "hashes": self._hashes,

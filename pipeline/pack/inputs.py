@@ -1,24 +1,25 @@
 """What `pack` is given: a tree of images, or a list of archives or Parquet files."""
 
 import hashlib
-import logging
 import posixpath
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.sources import files, shards
+from vitrail.pipeline.sources import files, kinds, series, shards
+from vitrail.pipeline.sources.account import Account, some
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.labels import Label
-from vitrail.pipeline.sources.samples import IMAGE_FIELDS
-
-log = logging.getLogger(__name__)
 
 MAX_DEPTH = 20
-_CONTAINERS = (*shards.ARCHIVES, ".parquet")
+_CONTAINERS = (*kinds.ARCHIVES, ".parquet")
+_LABEL_FILE = re.compile(
+    r"(?:.*/)?(?:(?:labels?|metadata|_classes)\.(?:csv|tsv|jsonl|json|parquet)|val_annotations\.txt)", re.IGNORECASE
+)
 
 
 class Entry(NamedTuple):
@@ -29,7 +30,8 @@ class Entry(NamedTuple):
     url: str
     offset: int
     length: int
-    label: Label | None  # None: the folders in `path` say
+    label: Label | None  # None: its folder or a label file says
+    file: str | None  # its path within the source, if it has one
 
 
 @dataclass(frozen=True)
@@ -40,60 +42,129 @@ class Container:
     name: str  # from the folder that holds them all
     split: str
 
+    @property
+    def stem(self) -> str:
+        return next((self.name[: -len(end)] for end in _CONTAINERS if self.name.lower().endswith(end)), self.name)
+
 
 @dataclass(frozen=True)
 class Found:
     root: str
     containers: list[Container]  # none for a tree of images
-    fingerprint: str  # of every file's name, size and stamp
+    fingerprint: str  # of the name, size and stamp of every image, or of every container
     size: int
+    label_files: dict[str, File]  # by path: those named as label files are
+    beside: str = ""  # a fingerprint of the other files that may hold labels
+    strays: str = ""  # a fingerprint of the names of all else
+    without: Collection[str] = ()
 
 
-def image_entry(path: str, url: str, offset: int, length: int) -> Entry | None:
-    stem, _, extension = path.removeprefix("./").rpartition(".")
-    if extension.lower() not in IMAGE_FIELDS or not stem:
+def is_label_file(path: str) -> bool:
+    return _LABEL_FILE.fullmatch(path) is not None and not kinds.is_clutter(path)
+
+
+def image_entry(path: str, url: str, offset: int, length: int, label: Label | None = None) -> Entry | None:
+    if not kinds.is_image(path):
         return None
-    if any(files.is_litter(part) for part in stem.split("/") if part not in (".", "..")) or stem.endswith("/"):
-        return None
-    return Entry(stem, extension.lower(), url, offset, length, None)
+    path = path.removeprefix("./")
+    stem, _, extension = path.rpartition(".")
+    return Entry(stem, extension.lower(), url, offset, length, label, path)
 
 
-def walk(root: str, without: str, below: str = "") -> Iterator[tuple[str, File]]:
-    """Each file under a folder with its path from there, one folder in memory at a time."""
+def walk(root: str, account: Account, without: Collection[str] = (), below: str = "") -> Iterator[dict[str, File]]:
+    """The files of each folder, by their paths from `root`. What is no file to read goes into `account`."""
     folder = f"{root}/{below}".rstrip("/")
     if below.count("/") > MAX_DEPTH:
         raise UserError(f"{storage.redact(folder)} is over {MAX_DEPTH} folders deep. Does a link lead in a circle?")
-    if folder == without:
+    if below and (folder in without or below.rstrip("/").rpartition("/")[2] in (shards.FOLDER, shards.ORIGINS)):
         return
     listed = files.list_folder(folder)
-    yield from ((below + name, listed.files[name]) for name in sorted(listed.files))
+    account.clutter += len(listed.litter)
+    for name in sorted(listed.unreadable):
+        account.pass_over(below + name, "a broken link, or no plain file")
+    if below and not (listed.files or listed.folders or listed.unreadable):
+        account.leave_out("folder", "empty", below.rstrip("/"))
+    yield {below + name: listed.files[name] for name in sorted(listed.files)}
     for name in listed.folders:
-        yield from walk(root, without, f"{below}{name}/")
+        yield from walk(root, account, without, f"{below}{name}/")
 
 
-def find(source: str, dest: str) -> Found:
-    """What `source` holds. In a folder with both images and archives, the kind with more bytes counts."""
+def images_in(folder: str, account: Account) -> Iterator[File]:
+    """Every image at any depth, in a fixed order. All else goes into `account`."""
+    for listed in walk(folder, account):
+        for path, file in listed.items():
+            if kinds.is_image(path):
+                account.used += 1
+                yield file
+            else:
+                account.pass_over(path)
+
+
+def find(source: str, without: Collection[str] = (), label_suffix: str | None = None) -> Found:
+    """What `source` holds. In a folder with both images and archives, the kind with more bytes counts.
+
+    `without` are folders to stay out of. Files that end in `label_suffix` hold labels.
+    """
     if files.file_at(source) or not storage.exists(source):
-        return _containers(_matching(source))
-    fingerprint, image_bytes, images, containers = hashlib.sha256(), 0, 0, []
-    for path, file in walk(source, dest):
-        if path.lower().endswith(_CONTAINERS):
-            containers.append(file)
-        elif image_entry(path, file.url, 0, file.size):
-            fingerprint.update(ascii((path, file.size, file.stamp)).encode())
-            image_bytes, images = image_bytes + file.size, images + 1
-    # img2dataset keeps a Parquet file of metadata beside each archive.
+        matched = _matching(source)
+        root = posixpath.commonprefix([file.url for file in matched]).rpartition("/")[0]
+        return Found(root, *_described(matched, root), {})
+    fingerprint, beside, strays = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
+    image_bytes, folders, containers, label_files = 0, set(), [], {}
+    account = Account()
+    for listed in walk(source, account, without):
+        for path, file in listed.items():
+            if kinds.is_image(path):
+                fingerprint.update(ascii((path, file.size, file.stamp)).encode())
+                image_bytes += file.size
+                folders.add(file.url.rpartition("/")[0])
+                continue
+            account.pass_over(path)
+            strays.update(ascii(path).encode())
+            if is_label_file(path):
+                label_files[path] = file
+            elif path.lower().endswith(_CONTAINERS):
+                containers.append(file)
+            if path in label_files or path.lower().endswith(("classnames.txt", label_suffix or "/")):
+                beside.update(ascii((path, file.size, file.stamp)).encode())
+    # img2dataset keeps a Parquet file of metadata beside each archive, or beside each folder of images.
+    containers = [file for file in containers if file.url.removesuffix(".parquet") not in folders]
     containers = [file for file in containers if not file.url.lower().endswith(".parquet")] or containers
+    if not folders and not containers:  # then a metadata.parquet must hold the images itself
+        containers = [label_files.pop(path) for path in list(label_files) if path.lower().endswith(".parquet")]
+    others = label_files, beside.hexdigest(), strays.hexdigest(), without
     if containers and sum(file.size for file in containers) > image_bytes:
-        if images:
-            log.warning("%s holds archives and %d loose images. The archives are packed.", source, images)
-        return _containers(containers, source)
-    if not images:
+        _expect_one_version(containers, source)
+        described, digest, size = _described(containers, source)
+        return Found(source, described, digest, size, *others)
+    if not folders:
         raise UserError(
             f"{storage.redact(source)} holds no images, archives or Parquet files. "
-            "Expected <class>/<image>.jpg, or <split>/<class>/<image>.jpg."
+            + " ".join(["Expected <class>/<image>.jpg, or <split>/<class>/<image>.jpg.", *account.warnings])
         )
-    return Found(source, [], fingerprint.hexdigest(), image_bytes)
+    return Found(source, [], fingerprint.hexdigest(), image_bytes, *others)
+
+
+def account_for_others(found: Found, source: str, account: Account, labels: str | None) -> None:
+    """Put into `account` what lies beside the containers, label files aside."""
+    urls = {container.file.url for container in found.containers}
+    account.doubt(*series.gaps(container.name for container in found.containers))
+    if source == found.root:
+        listings = (each for listed in walk(source, account, found.without) for each in listed.items())
+        others = {path: file for path, file in listings if file.url not in urls and path not in found.label_files}
+    else:
+        globs = filter(
+            files.is_glob, (each for p in files.resolve_patterns([source]) for each in files.expand_braces(p))
+        )
+        matched = (file for pattern in ([] if files.file_at(source) else globs) for file in files.glob(pattern))
+        others = {file.url.rpartition("/")[2]: file for file in matched if file.url not in urls}
+    for path, file in others.items():
+        if file.url == labels:
+            account.used += 1
+        elif file.url.removesuffix(".parquet") + ".tar" in urls:
+            account.clutter += 1
+        else:
+            account.pass_over(path, "beside archives or Parquet files, which hold more and are packed in their place")
 
 
 def _matching(source: str) -> list[File]:
@@ -110,34 +181,29 @@ def _matching(source: str) -> list[File]:
     return list(dict.fromkeys(found))
 
 
-def _containers(found: list[File], root: str | None = None) -> Found:
-    root = root or posixpath.commonprefix([file.url for file in found]).rpartition("/")[0]
+def _described(found: list[File], root: str) -> tuple[list[Container], str, int]:
     names = [file.url[len(root) + 1 :] for file in found]
     containers = [Container(file, name, shards.split_of(name) or "") for file, name in zip(found, names, strict=True)]
     described = ascii([(container.name, *container.file[1:]) for container in containers])
-    return Found(root, containers, hashlib.sha256(described.encode()).hexdigest(), sum(file.size for file in found))
+    return containers, hashlib.sha256(described.encode()).hexdigest(), sum(file.size for file in found)
 
 
-def class_layout(folders: Iterable[str]) -> dict[str, tuple[str, str | None]]:
-    """For each folder that holds images, its split ("" if there are none) and its class (None if it has none)."""
-    paths = {folder: [part for part in folder.split("/") if part not in ("", ".", "..")] for folder in folders}
-    # An archive usually wraps everything in one folder, with perhaps a picture or two beside the real content.
-    start = 0
-    while len({parts[start] for parts in paths.values() if parts[start:]}) == 1:
-        if not any(parts[start + 1 :] for parts in paths.values()):
-            break
-        start += 1
-    paths = {folder: parts[start:] for folder, parts in paths.items()}
-    inner: dict[str, set[str]] = defaultdict(set)
-    for parts in paths.values():
-        if len(parts) > 1:
-            inner[parts[0]].add(parts[1])
-    with_images = {parts[0] for parts in paths.values() if len(parts) == 1}
-    named = any(map(shards.is_split, inner)) and all(map(shards.split_of, with_images))
-    alike = len(inner) > 1 and not with_images and len(set.intersection(*inner.values())) > 1
-    if named or (alike and len(inner) <= 3):
-        return {folder: (parts[0], parts[1]) if len(parts) > 1 else ("", None) for folder, parts in paths.items()}
-    return {folder: ("", parts[0] if parts else None) for folder, parts in paths.items()}
+def _expect_one_version(containers: list[File], root: str) -> None:
+    """A hub dataset keeps each configuration in a folder, and they often hold the same images."""
+    homes = defaultdict(set)
+    for file in containers:
+        name = file.url[len(root) + 1 :]
+        if name.lower().endswith(".parquet") and (split := shards.split_of(name)):
+            *above, _ = name.split("/")
+            plain = [part for part in above if not (shards.split_of(part) or "=" in part or part.isdecimal())]
+            homes[split].add("/".join(plain))
+    for split, folders in homes.items():
+        if len(folders) > 1:
+            where, versions = storage.redact(root), sorted(folder or "." for folder in folders)
+            raise UserError(
+                f"{where} has a split {split} in each of {some(versions)}, as a dataset with several configurations "
+                f"does. Give the one to pack, such as {where}/{versions[-1]}. '{where}/**/*.parquet' joins them all."
+            )
 
 
 def sibling_classes(root: str) -> set[str]:
@@ -152,5 +218,4 @@ def sibling_classes(root: str) -> set[str]:
 
 
 def _classes_in(split: str) -> set[str]:
-    folders = files.list_folder(split).folders
-    return {name for name in folders if any(image_entry(path, "", 0, 0) for path, _ in walk(f"{split}/{name}", ""))}
+    return {name for name in files.list_folder(split).folders if any(images_in(f"{split}/{name}", Account()))}

@@ -1,30 +1,167 @@
-"""Which samples a slice keeps: the blocks that one fixed permutation sends into its range. At most 2^21 blocks."""
+"""Which samples a slice keeps: by their position in the index, or by a hash of their names."""
 
 import functools
+import hashlib
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.pipeline.rng import key
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
+from vitrail.pipeline.index.reader import Index
+from vitrail.pipeline.progress import progress
+from vitrail.pipeline.rng import key, scramble
 from vitrail.pipeline.sampling.order import permute
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+POSITION, KEY = "position", "key"
 CHUNK = 2**16  # samples looked at together: few enough to stay in the CPU's cache
+_HELD_IN_MEMORY = 2**18  # a larger index's names are hashed once on each node, and the result is kept in its cache
 
 
 @dataclass(frozen=True)
 class Blocks:
+    """The blocks of neighbours that one fixed permutation sends into `kept`. There are at most 2^21 blocks."""
+
     total: int
     size: int
     count: int
     kept: range
 
-    def holds(self, blocks: NDArray[np.int64]) -> NDArray[np.bool_]:
-        rank = permute(blocks, self.count, key("slice"))
+    @classmethod
+    def of(cls, total: int, bounds: tuple[float, float]) -> "Blocks":
+        size = max(1, total // 2**20)
+        count = -(-total // size)
+        return cls(total, size, count, range(*(round(bound * count) for bound in bounds)))
+
+    @functools.cached_property
+    def samples(self) -> int:
+        last_is_kept = self.holds(np.array([self.total - 1]))[0]
+        return len(self.kept) * self.size - (self.count * self.size - self.total if last_is_kept else 0)
+
+    def holds(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+        rank = permute(ids // self.size, self.count, key("slice"))
         return (self.kept.start <= rank) & (rank < self.kept.stop)
+
+    def ids(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        if self.samples == self.total:
+            return positions
+        block, within = np.divmod(positions, self.size)
+        return np.asarray(_stored_order(self)[block].astype(np.int64) * self.size + within)
 
 
 @functools.lru_cache(maxsize=16)
-def stored_order(blocks: Blocks) -> NDArray[np.int32]:
+def _stored_order(blocks: Blocks) -> NDArray[np.int32]:
     chunks = (np.arange(start, min(start + CHUNK, blocks.count)) for start in range(0, blocks.count, CHUNK))
-    return np.concatenate([chunk[blocks.holds(chunk)].astype(np.int32) for chunk in chunks])
+    return np.concatenate([chunk[blocks.holds(chunk * blocks.size)].astype(np.int32) for chunk in chunks])
+
+
+@dataclass(frozen=True)
+class Hashed:
+    """The samples whose names hash into `bounds`; with a `limit`, those of them that hash lowest."""
+
+    index: Index
+    version: str  # of the index's files, since its digest leaves the names out
+    by: str  # KEY, or a regular expression
+    bounds: tuple[float, float]
+    limit: int | None
+
+    @property
+    def samples(self) -> int:
+        return len(_kept(self))
+
+    def holds(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+        kept = _kept(self)
+        return np.asarray(kept.take(np.searchsorted(kept, ids.astype(kept.dtype)), mode="clip") == ids)
+
+    def ids(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.asarray(_kept(self)[positions], np.int64)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(_kept(self).data).hexdigest()
+
+
+def check_slice_by(text: str) -> str:
+    try:
+        if text in (POSITION, KEY) or re.compile(text).groups:
+            return text
+        problem = "has no group in brackets"
+    except (re.error, RecursionError, OverflowError) as error:
+        problem = f"is no regular expression ({error})"
+    raise ValueError(
+        f"{text[:60]!r} {problem}. Give position, key, or a pattern whose first group names what must stay together, "
+        "such as '(patient\\d+)'"
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _kept(hashed: Hashed) -> NDArray[np.unsignedinteger[Any]]:
+    """The ids, in stored order."""
+    kind = np.dtype("<u4" if hashed.index.samples < 2**32 else "<u8")
+    if hashed.index.samples <= _HELD_IN_MEMORY:
+        return np.concatenate(list(_chosen(hashed))).astype(kind)
+    name = hashlib.sha256(repr((1, hashed.version, hashed.by, hashed.bounds, hashed.limit)).encode()).hexdigest()[:32]
+    path = storage.cache_folder() / f"slice-{name}"
+    if not path.exists():
+        with storage.staged(str(path)) as draft, draft.open("wb") as file:
+            file.writelines(ids.astype(kind).tobytes() for ids in _chosen(hashed))
+    return np.memmap(path, kind, "r") if path.stat().st_size else np.empty(0, kind)
+
+
+def _chosen(hashed: Hashed) -> Iterator[NDArray[np.int64]]:
+    index, (low, high) = hashed.index, hashed.bounds
+    lowest, shares = np.empty(0, np.int64), np.empty(0)
+    with progress("Slicing", index.samples, "samples") as advance:
+        for start in range(0, index.samples, CHUNK):
+            ids = np.arange(start, min(start + CHUNK, index.samples))
+            share = _shares(_names(index.names(ids), hashed.by))
+            inside = (low <= share) & (share < high)
+            advance(len(ids))
+            if hashed.limit is None:
+                yield ids[inside]
+                continue
+            lowest, shares = np.append(lowest, ids[inside]), np.append(shares, share[inside])
+            if len(shares) > 2 * hashed.limit or ids[-1] == index.samples - 1:
+                best = np.argsort(shares, kind="stable")[: hashed.limit]
+                lowest, shares = lowest[best], shares[best]
+    yield np.sort(lowest)
+
+
+def _names(table: "pa.Table", by: str) -> "pa.Array":
+    """What is hashed of each sample: its source path, else its key; or a pattern's first group in that."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    keys = table["key"]
+    if pc.any(pc.match_substring(keys, "~")).as_py():  # `pack` numbers a repeated key by its place in the shard
+        keys = pc.replace_substring_regex(keys, r"(~\d+)+$", "")
+    names = pc.coalesce(table["file"], keys).combine_chunks()
+    if by == KEY:
+        return names
+    groups = [match and match[1] for match in map(re.compile(by).search, names.to_pylist())]
+    if not all(groups):
+        name = names[next(place for place, group in enumerate(groups) if not group)].as_py()
+        raise UserError(f"the pattern {by!r} finds no group in the sample {name!r}. It must fit every sample.")
+    return pa.array(groups, pa.string())
+
+
+def _shares(names: "pa.Array") -> NDArray[np.float64]:
+    """A number in [0, 1) for each name: the sum of a hash of each byte with its place, hashed again.
+
+    Slices that users have stored results for follow from this, so it never changes.
+    """
+    _, offsets, text = names.buffers()
+    ends = np.frombuffer(offsets, np.int32)[names.offset : names.offset + len(names) + 1].astype(np.int64)
+    data = np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]]
+    ends -= ends[0]
+    places = np.arange(len(data)) - np.repeat(ends[:-1], np.diff(ends))
+    terms = scramble((places << 8 | data).view(np.uint64) + key("slice_by"))
+    sums = np.diff(np.concatenate([np.zeros(1, np.uint64), terms.cumsum()])[ends])
+    return np.asarray((scramble(sums) >> np.uint64(11)) * 2.0**-53)

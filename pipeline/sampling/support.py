@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.rng import key, scramble
-from vitrail.pipeline.sampling.slices import CHUNK
 
 
 def support_sets(dataset: Dataset, shots: int, repeats: int, seed: int) -> NDArray[np.int64]:
@@ -17,8 +16,7 @@ def support_sets(dataset: Dataset, shots: int, repeats: int, seed: int) -> NDArr
     """
     draws = [_Lowest(dataset.classes, shots) for _ in range(repeats)]
     secrets = [key(seed, "support", repeat) for repeat in range(repeats)]
-    for start in range(0, dataset.samples, CHUNK):
-        ids = dataset.ids(np.arange(start, min(start + CHUNK, dataset.samples)))
+    for ids in dataset.chunks():
         table = dataset.labels(ids)
         given = table >= 0
         ids, labels = np.broadcast_to(ids[:, None], table.shape)[given], table[given].astype(np.int64)

@@ -15,6 +15,7 @@ from braceexpand import braceexpand
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
+from vitrail.pipeline.sources.kinds import is_litter
 
 MAX_EXPANSION = 2_000_000
 MAX_BRACES = 16
@@ -32,11 +33,23 @@ class File(NamedTuple):
 class Folder(NamedTuple):
     files: dict[str, File]
     folders: list[str]
+    litter: list[str]
+    unreadable: list[str]  # broken links, pipes and the like
+
+
+def split_patterns(text: str) -> list[str]:
+    """As `webdataset` reads them: `::` joins several patterns, and `${NAME}` is the variable `WDS_NAME`."""
+    return [re.sub(r"\$\{(\w+)\}", _variable, part) for part in re.split(r"::(?![^/]*\])", text)]
 
 
 def resolve_patterns(patterns: Iterable[str], base: str | Path = ".") -> tuple[str, ...]:
-    """Absolute patterns, with those joined by `::` taken apart."""
-    return tuple(storage.resolve(part, base) for pattern in patterns for part in re.split(r"::(?![^/]*\])", pattern))
+    return tuple(storage.resolve(part, base) for pattern in patterns for part in split_patterns(pattern))
+
+
+def _variable(match: re.Match[str]) -> str:
+    if (value := os.environ.get(f"WDS_{match[1]}")) is None:
+        raise UserError(f"{storage.redact(match.string)}: {match[0]} stands for WDS_{match[1]}, which is not set.")
+    return value
 
 
 def shape(name: str) -> bytes:
@@ -50,11 +63,6 @@ def numeric_order(names: Iterable[str]) -> list[str]:
     if len(set(map(shape, ordered))) > 1:  # else the numbers are padded alike
         ordered.sort(key=lambda name: _DIGITS.sub(lambda digits: digits[0].zfill(20), name))
     return ordered
-
-
-def is_litter(name: str) -> bool:
-    """Whether a file or folder name is hidden, or is what an operating system leaves behind."""
-    return name.startswith(".") or name == "__MACOSX"
 
 
 def _stamp(value: object) -> int:
@@ -79,16 +87,18 @@ def file_at(url: str) -> File | None:
 
 
 def list_folder(url: str) -> Folder:
-    """What lies directly in a folder, litter aside. Empty if there is no such folder."""
-    found = Folder({}, [])
+    """What lies directly in a folder. Empty if there is no such folder."""
+    found = Folder({}, [], [], [])
     try:
         if storage.is_remote(url):
             fs, path = storage.filesystem(url)
             for info in storage.retry(url, lambda: fs.ls(path, detail=True)):
                 name = info["name"].rstrip("/").rpartition("/")[2]
-                if info["name"].rstrip("/") == path or is_litter(name):
+                if info["name"].rstrip("/") == path:
                     continue
-                if info["type"] == "file":
+                if is_litter(name):
+                    found.litter.append(name)
+                elif info["type"] == "file":
                     found.files[name] = _remote_file(f"{url}/{name}", info)
                 else:
                     found.folders.append(name)
@@ -96,12 +106,14 @@ def list_folder(url: str) -> Folder:
             with os.scandir(url or "/") as entries:
                 for entry in entries:
                     if is_litter(entry.name):
-                        continue
-                    if entry.is_file():
+                        found.litter.append(entry.name)
+                    elif entry.is_file():
                         status = entry.stat()
                         found.files[entry.name] = File(entry.path, status.st_size, _stamp(status.st_mtime_ns))
                     elif entry.is_dir():
                         found.folders.append(entry.name)
+                    else:
+                        found.unreadable.append(entry.name)
     except (FileNotFoundError, NotADirectoryError):
         pass
     found.folders[:] = numeric_order(found.folders)
@@ -185,9 +197,9 @@ def _matches(folder: str, parts: list[str]) -> Iterator[File]:
         yield from (listed.files[name] for name in fnmatch.filter(listed.files, part))
 
 
-def read_text(url: str) -> str:
-    """A text file that a user wrote."""
+def read_text(url: str, data: bytes | None = None) -> str:
+    """A text file that a user wrote. `data` is its content, where that has been read."""
     try:
-        return storage.read(url).decode("utf-8-sig")
+        return (storage.read(url) if data is None else data).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{storage.redact(url)} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None

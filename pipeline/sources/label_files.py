@@ -1,185 +1,179 @@
-"""Labels from a side file keyed by sample: Parquet, CSV, JSON, JSON Lines, or ImageNet ReaL's real.json."""
+"""Labels from a side file, and which of its rows belongs to which image."""
 
-import csv
-import io
-import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.index.scans import LABEL_COLUMNS, label_columns
-from vitrail.pipeline.sources import files
-from vitrail.pipeline.sources.labels import Label, Labels, from_text, from_value, plain_name
-from vitrail.pipeline.sources.samples import IMAGE_FIELDS
+from vitrail.pipeline.sources import kinds, labels
+from vitrail.pipeline.sources.account import Account, some
+from vitrail.pipeline.sources.label_tables import LabelTable, Row
+from vitrail.pipeline.sources.labels import Label, Labels, LabelSetting, plain_name
 
-KEY_COLUMNS = ("key", "__key__", "file_name", "filename", "file", "path", "image_id", "image", "id")
-LABEL_COLUMN_NAMES = ("label", "labels", "cls", "class", "target")
-_TITLE_ROWS = 20
 _IMAGENET_VALIDATION = re.compile(r"ILSVRC2012_val_(\d{8})")
+_TRUTHS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True, "no": False, "yes": True}
 
-Row = tuple[str, object, object]  # where it is, for messages; the key; the label
+
+@dataclass(slots=True)
+class _Labelled:
+    key: str  # as written
+    extension: str
+    label: Label
+    image: str | None = None  # the one that took this row
+    shard: str = ""  # and where it lies
 
 
 class SideLabels:
-    """A whole side file, in memory while an index is built."""
+    """A whole side file, in memory. `data` is its content where it lies in an archive."""
 
-    def __init__(self, url: str, column: str | None) -> None:
-        self._name = storage.redact(url)
-        self._by_position = False
-        self._labels: dict[str, Label] = {}
-        self._wanted = (column.removeprefix("json:").lower(),) if column else LABEL_COLUMN_NAMES
-        suffix = url.rpartition(".")[2].lower()
-        readers = {"parquet": self._parquet, "json": self._json, "jsonl": self._lines}
-        readers |= {"csv": self._csv, "tsv": self._csv}
-        if suffix not in readers:
-            raise UserError(f"{self._name}: a label file's name ends in .{', .'.join(readers)}.")
-        for where, key, value in readers[suffix](url):
-            try:
-                label = _from_cell(str(value)) if suffix in ("csv", "tsv") else from_value(value)
-            except ValueError as error:
-                raise UserError(f"{self._name}, {where}: the label of {key!r} cannot be read: {error}.") from None
-            if self._labels.setdefault(_plain_key(str(key)), label) != label:
-                raise UserError(f"{self._name}, {where}: the key {key!r} comes twice, with different labels.")
-        if not self._labels:
-            raise UserError(f"{self._name} holds no labels.")
-        several = [label for label in self._labels.values() if isinstance(label, Labels)]
+    def __init__(
+        self,
+        url: str,
+        label: LabelSetting = None,
+        key: str | None = None,
+        separator: str | None = None,
+        data: bytes | None = None,
+        guess: bool = True,
+    ) -> None:
+        self._account = Account()
+        self._table = table = LabelTable(url, data, key, label, guess, self._account)
+        self.name, self._repeated = table.name, False
+        self._rows: dict[str, list[_Labelled]] = {}  # by path, without the extension
+        for row in table.rows():
+            self._add(row, separator)
+        if not self._rows:
+            raise UserError(f"{self.name} holds no labels.")
+        self.class_names = tuple(table.one_hot) or None
+        forms = labels.forms(row.label for row in self._every_row())
+        vectors = labels.pairs_are_vectors(forms)
+        self._account.doubt(*labels.pair_doubts(forms))
+        one_each = table.one_hot and all(
+            isinstance(row.label, Labels) and len(row.label.values) == 1 for row in self._every_row()
+        )
+        for each in self._every_row():
+            each.label = labels.settled(each.label, vectors)
+            if one_each and isinstance(each.label, Labels):
+                each.label = each.label.values[0]
+        several = [row.label for row in self._every_row() if isinstance(row.label, Labels)]
         self.multi_label = bool(several)
-        self.classes = max((labels.classes for labels in several), default=0)
+        self.classes = max((its.classes for its in several), default=0)
 
-    def attach(self, table: pa.Table, shard: str) -> pa.Table:
-        """A shard's samples, with this file's labels."""
-        labels = [self.label(key, shard) for key in table["key"].to_pylist()]
-        for field, column in zip(LABEL_COLUMNS, label_columns(labels), strict=True):
-            table = table.set_column(table.schema.get_field_index(field.name), field, column)
-        return table
+    def _every_row(self) -> Iterator[_Labelled]:
+        return (row for rows in self._rows.values() for row in rows)
 
-    def label(self, key: str, shard: str) -> Label:
-        if self._by_position:
-            if not (match := _IMAGENET_VALIDATION.search(key)):
-                raise UserError(
-                    f"{self._name} is a plain list, as ReaL's real.json is, so keys must hold ILSVRC2012_val_<number>, "
-                    f"and sample {key!r} of {shard} does not. Give the labels as an object keyed by sample."
+    def _add(self, row: Row, separator: str | None) -> None:
+        if labels.is_null(row.key) or row.key == "":
+            self._account.leave_out("label row", "no key", row.where)
+            return
+        try:
+            label = self._read(row.cells, separator)
+        except ValueError as error:
+            raise UserError(f"{self.name}, {row.where}: the label of {row.key!r} cannot be read: {error}.") from None
+        stem, extension = _parted(str(row.key))
+        namesakes = self._rows.setdefault(stem, [])
+        if any(
+            other.label != label and (other.extension == extension or not other.extension or not extension)
+            for other in namesakes
+        ):
+            raise UserError(
+                f"{self.name}, {row.where}: the key {row.key!r} comes twice, with different labels. "
+                "An image with several labels has them in one cell, with `label_separator` (--label-separator)."
+            )
+        if all(other.extension != extension for other in namesakes):
+            namesakes.append(_Labelled(str(row.key), extension, label))
+
+    def _read(self, cells: list[object], separator: str | None) -> Label:
+        if classes := self._table.one_hot:
+            truths = [_TRUTHS.get(str(cell).lower()) for cell in cells]
+            if None in truths:
+                place = truths.index(None)
+                raise ValueError(
+                    f"the columns {some(classes)} are taken as one-hot, and {classes[place]} holds "
+                    f"{str(cells[place])[:40]!r}, not 0 or 1. `label:` (--label) picks the label's column or columns"
                 )
-            spellings = [str(int(match[1]))]
-        else:
-            path = plain_name(key).removeprefix("./")
-            name = path.rpartition("/")[2]
-            # A spreadsheet drops the zeros in front of a number.
-            spellings = [path, name, name.lstrip("0") or "0" if name.isdecimal() else name]
-        for spelling in spellings:
-            if (label := self._labels.get(spelling)) is not None:
-                return label
-        raise UserError(
-            f"{self._name} has no label for sample {key!r} of {shard}. Its keys look like "
-            f"{next(iter(self._labels))!r}. Give a sample the label -1 to leave it out."
-        )
+            return labels.from_value([name for name, truth in zip(classes, truths, strict=True) if truth])
+        [cell] = cells
+        if not self._table.is_text:
+            return -1 if labels.is_null(cell) else labels.from_value(cell, separator)
+        if cell == "" and separator in (None, labels.NONE):
+            raise ValueError("it is empty. Give it a class, or -1 to leave the image out")
+        return labels.from_cell(str(cell), separator)
 
-    def _columns(self, names: Iterable[object]) -> tuple[int, int] | None:
-        plain = [str(name).strip().lower() for name in names]
-        key = next((name for name in KEY_COLUMNS if name in plain), None)
-        label = next((name for name in self._wanted if name in plain), None)
-        if key is None or label is None:
+    def find(self, path: str, shard: str = "") -> Label | None:
+        """An image's label. Its row may lack the extension, and may have fewer or more of the folders in front."""
+        stem, extension = _parted(path)
+        rows = next(filter(None, self._candidates(stem)), None)
+        if not rows:
             return None
-        if plain.count(key) > 1 or plain.count(label) > 1:
-            raise UserError(f"{self._name} has two columns with the same name: {', '.join(plain)}.")
-        return plain.index(key), plain.index(label)
+        rows = [row for row in rows if row.extension == extension] or rows
+        if any(row.label != rows[0].label for row in rows):
+            raise UserError(
+                f"{self.name}: the rows {some([repr(row.key) for row in rows])} all fit the image {path!r}, and their "
+                "labels differ. Give each key the image's own folders and extension."
+            )
+        row = rows[0]
+        image = f"{stem}.{extension}" if row.extension and extension else stem
+        if row.image not in (None, image):
+            raise UserError(
+                f"{self.name}: the row {row.key!r} fits two images, {row.image!r} and {image!r}. "
+                "Give each key the image's own folders and extension, or read only the folder that the file is for."
+            )
+        if row.image is None:
+            row.image, row.shard = image, shard
+        elif row.shard != shard and not self._repeated:
+            self._repeated = True
+            self._account.doubt(f"Keys such as {image!r} come in several shards, and all get their one row's label.")
+        return row.label
 
-    def _no_columns(self, names: Iterable[object]) -> UserError:
-        return UserError(
-            f"{self._name} needs a column `key` and a column `{self._wanted[0]}`, and has: "
-            f"{', '.join(map(str, names))[:300]!r}. The dataset key `label:` (--label) picks another label column."
-        )
+    def _candidates(self, stem: str) -> Iterator[list[_Labelled] | None]:
+        if self._table.by_position:
+            if not (match := _IMAGENET_VALIDATION.search(stem)):
+                raise UserError(
+                    f"{self.name} is a plain list, as ReaL's real.json is, so keys must hold ILSVRC2012_val_<number>, "
+                    f"and {stem!r} does not. Give the labels as an object keyed by sample."
+                )
+            yield self._rows.get(str(int(match[1])))
+            return
+        yield self._rows.get(stem)
+        yield self._by_ending.get(stem)
+        *_, name = endings = [stem, *_endings(stem)]
+        yield from map(self._rows.get, endings[1:])
+        if name.isdecimal():  # a spreadsheet drops the zeros in front of a number, and pandas may add `.0`
+            number = name.lstrip("0") or "0"
+            yield from map(self._rows.get, (number, f"{number}.0"))
 
-    def _parquet(self, url: str) -> Iterator[Row]:
-        fs, path = storage.filesystem(url)
-        try:
-            with fs.open(path, "rb") as file:
-                parquet = pq.ParquetFile(file)
-                names = parquet.schema_arrow.names
-                if not (places := self._columns(names)):
-                    raise self._no_columns(names)
-                key, label = (names[place] for place in places)
-                batches = parquet.iter_batches(columns=[key, label])
-                for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                    yield f"row {number}", row[key], row[label]
-        except pa.ArrowException as error:
-            raise UserError(f"{self._name} cannot be read as Parquet: {error}") from None
+    @cached_property
+    def _by_ending(self) -> dict[str, list[_Labelled]]:
+        found: dict[str, list[_Labelled]] = {}
+        for stem, rows in self._rows.items():
+            for ending in _endings(stem):
+                found.setdefault(ending, []).extend(rows)
+        return found
 
-    def _csv(self, url: str) -> Iterator[Row]:
-        text = files.read_text(url)
-        try:
-            # The header is the first row that names both columns, which also settles the delimiter.
-            for delimiter in ",;\t|":
-                rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-                for _, header in zip(range(_TITLE_ROWS), rows, strict=False):
-                    if places := self._columns(header):
-                        yield from self._csv_rows(rows, header, *places)
-                        return
-        except csv.Error as error:
-            raise UserError(f"{self._name}, line {rows.line_num}: {error}") from None
-        raise self._no_columns(text.strip().splitlines()[:1])
+    @property
+    def example(self) -> str:
+        return next(self._every_row()).key
 
-    def _csv_rows(self, rows: Any, header: list[str], key: int, label: int) -> Iterator[Row]:
-        for row in rows:
-            if any(cell.strip() for cell in row[len(header) :]):
-                raise UserError(f"{self._name}, line {rows.line_num}: there are more cells than the header has.")
-            cells = [cell.strip() for cell in row] + [""] * len(header)
-            if row != header and cells[key] and (len(row) > 1 or not cells[key].startswith("#")):
-                yield f"line {rows.line_num}", cells[key], cells[label]
-
-    def _parse(self, text: str, where: str) -> object:
-        def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
-            content: dict[str, object] = {}
-            for key, value in pairs:
-                if key in content:
-                    raise ValueError(f"the key {key!r} comes twice")
-                content[key] = value
-            return content
-
-        try:
-            return json.loads(text, object_pairs_hook=unique)
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{self._name}{where} is not valid JSON: {error}") from None
-
-    def _json(self, url: str) -> Iterator[Row]:
-        content = self._parse(files.read_text(url), "")
-        if isinstance(content, dict):
-            yield from ((f"key {key!r}", key, value) for key, value in content.items())
-        elif isinstance(content, list) and content and isinstance(content[0], list):
-            self._by_position = True
-            yield from ((f"entry {number}", number, value) for number, value in enumerate(content, 1))
-        elif isinstance(content, list):
-            yield from (self._record(record, f"entry {number}") for number, record in enumerate(content, 1))
-        else:
-            raise UserError(f"{self._name} should hold an object from key to label, or a list of records.")
-
-    def _lines(self, url: str) -> Iterator[Row]:
-        for number, line in enumerate(files.read_text(url).split("\n"), 1):
-            if line.strip():
-                yield self._record(self._parse(line, f", line {number},"), f"line {number}")
-
-    def _record(self, record: object, where: str) -> Row:
-        if not isinstance(record, dict) or not (places := self._columns(record)):
-            raise self._no_columns(record if isinstance(record, dict) else [record])
-        values = list(record.values())
-        return where, values[places[0]], values[places[1]]
+    def account(self) -> Account:
+        """What was not used, once every image has been looked up."""
+        account = Account()
+        account.add(self._account)
+        for row in self._every_row():
+            if row.image is None:
+                account.leave_out("label row", "no image has that name", row.key)
+        return account
 
 
-def _plain_key(key: str) -> str:
-    """A key as shards have it, from one that may be written as a file's name."""
-    stem, dot, suffix = plain_name(key).replace("\\", "/").removeprefix("./").rpartition(".")
-    return stem if dot and suffix.lower() in IMAGE_FIELDS else stem + dot + suffix
+def _parted(key: str) -> tuple[str, str]:
+    """A path without its extension, if it has an image's; and that extension."""
+    path = re.sub(r"^(\.{0,2}/)+", "", plain_name(key).replace("\\", "/"))
+    extension = kinds.extension(path)
+    known = extension in kinds.IMAGE_FIELDS or extension in kinds.UNDECODED
+    return (path[: -len(extension) - 1], extension) if known else (path, "")
 
 
-def _from_cell(text: str) -> Label:
-    """A CSV cell: one class, or several class numbers as `3 17` or `[3, 17]`."""
-    if text.startswith("["):
-        return from_value(json.loads(text))
-    if re.fullmatch(r"[0-9]+( +[0-9]+)+", text):
-        return from_value([int(number) for number in text.split()])
-    return from_text(text)
+def _endings(path: str) -> list[str]:
+    """`b/c` and `c`, for `a/b/c`."""
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(1, len(parts))]

@@ -4,6 +4,7 @@ import io
 import json
 import re
 import unicodedata
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,14 @@ from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline.sources import files
 
+NONE = "none"  # as `label`, that there are no labels; as `label_separator`, that a text is one name
+NEGATIVE = "the label is negative or null, which means skip"
 MAX_CLASSES = 1_000_000
 MAX_LABELS_A_SAMPLE = 500  # so that a position in an index part's flat label array fits 31 bits
 MAX_LABEL_BYTES = 16 << 20
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?")
+_QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
+_SEPARATORS = {"space": " ", "tab": "\t", "\\t": "\t"}
 _NOT_A_NAME = re.compile(r"[-+0-9.,\s\[\]]*|.*[\x00-\x1f].*")
 
 
@@ -24,9 +29,15 @@ class Labels(NamedTuple):
 
     values: tuple[int, ...] | tuple[str, ...]
     classes: int = 0  # a multi-hot vector's length
+    pair: bool = False  # `values` are two zeros or ones, as written: see `settled`
 
 
 Label = int | str | Labels
+LabelSetting = str | tuple[str, ...] | None  # the dataset key `label`
+
+
+def is_none(setting: LabelSetting) -> bool:
+    return isinstance(setting, str) and setting.lower() == NONE
 
 
 class LabelField(NamedTuple):
@@ -36,32 +47,36 @@ class LabelField(NamedTuple):
     def __str__(self) -> str:
         return self.member if self.path is None else f"{self.member}:{self.path}"
 
-    def parse(self, data: bytes) -> Label:
+    def parse(self, data: bytes, separator: str | None = None) -> Label:
         """Raises ValueError with the reason."""
         if len(data) > MAX_LABEL_BYTES:
             raise ValueError(f"it is past the limit of {MAX_LABEL_BYTES >> 20} MiB")
         if self.path is not None:
-            return from_value(_json_field(data, self.path))
+            return from_value(_json_field(data, self.path), separator)
         if self.member.endswith("npy"):
             return _from_array(data)
-        return _in_range(int(data)) if data.isdigit() else from_text(data.decode("utf-8-sig"))
+        return _in_range(int(data)) if data.isdigit() else from_text(data.decode("utf-8-sig"), separator)
 
-    def can_parse(self, data: bytes) -> bool:
+    def can_parse(self, data: bytes, separator: str | None = None) -> bool:
         try:
-            self.parse(data)
+            self.parse(data, separator)
         except ValueError:
             return False
         return True
 
 
-def label_fields(setting: str | None) -> tuple[LabelField, ...]:
+def label_fields(setting: LabelSetting) -> tuple[LabelField, ...]:
     """The members to look in for the dataset key `label`, the first choice first."""
     if setting is None:
         return LabelField("cls"), LabelField("npy"), LabelField("json", "label")
+    if not isinstance(setting, str):
+        raise UserError(
+            "`label` lists several columns, and there is no label file. Name one with `labels:` (--labels)."
+        )
     member, colon, path = setting.partition(":")
     member = member.lower().lstrip(".")
     if not member or (colon and not path) or member.endswith("json") != bool(colon):
-        raise UserError(f"`label` is cls, npy or json:<field>, not {setting!r}.")
+        raise UserError(f"`label` is none, cls, npy or json:<field>, not {setting!r}.")
     return (LabelField(member, path or None),)
 
 
@@ -89,24 +104,87 @@ def plain_name(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.encode("utf-8", "backslashreplace").decode().split()))
 
 
-def from_text(text: str) -> int | str:
-    """A class number if the text is one, else a class name."""
+def from_text(text: str, separator: str | None = None) -> Label:
+    """A class number if the text is one, else a class name. With a separator, there may be several or none."""
+    if separator and separator != NONE:
+        mark = _SEPARATORS.get(separator, separator)
+        labels = [from_text(part) for part in text.split(None if mark == " " else mark) if part.strip()]
+        return labels[0] if len(labels) == 1 else from_value(labels)
     text = plain_name(text)
     if _NUMBER.fullmatch(text):
         return _single(float(text))
     if _NOT_A_NAME.fullmatch(text):
-        raise ValueError(f"{text[:40]!r} is neither a class number nor a class name")
+        several = ". If it is several, give `label_separator` (--label-separator)" if re.search("[, ]", text) else ""
+        raise ValueError(f"{text[:40]!r} is neither a class number nor a class name{several}")
     return text
 
 
-def from_value(value: object) -> Label:
+def from_cell(text: str, separator: str | None) -> Label:
+    """A CSV cell: as `from_text`, or numbers as `3 17`, or a list as JSON, Python or NumPy prints it."""
+    if re.fullmatch(r"[0-9]+( +[0-9]+)+", text):
+        return from_text(text, " ")
+    if not re.fullmatch(r"\[.*\]|\{['\"0-9].*\}|\(['\"0-9].*,.*\)", text, re.DOTALL):
+        return from_text(text, separator)
+    try:
+        listed = json.loads(text)
+    except (ValueError, RecursionError):
+        inside = text[1:-1]
+        if not _QUOTED.sub("", inside).strip(", \r\n"):
+            listed = [re.sub(r"\\(['\"\\])", r"\1", one or other) for one, other in _QUOTED.findall(inside)]
+        elif re.search(r"[]['\"{}]|\.\.\.", inside):
+            raise ValueError(f"{text[:40]!r} is no plain list of class numbers or names") from None
+        else:
+            parts = inside.split("," if "," in inside or re.search(r"[^-+.\d\se]", inside) else None)
+            truths = {"True": True, "False": False}
+            listed = [truths[part] if part in truths else from_text(part) for part in map(str.strip, parts) if part]
+    return from_value(listed)
+
+
+def from_value(value: object, separator: str | None = None) -> Label:
     """A label from JSON or Parquet: a number, a name, a list of either, or a multi-hot list."""
+    if isinstance(value, str) and separator not in (None, NONE):
+        return from_text(value, separator)
     if not isinstance(value, list):
         return _single(value)
+    if len(value) < 2 or not all(item in (0, 1) for item in value):
+        return _several([_single(item) for item in value], 0)
+    if len(value) == 2:
+        return Labels(tuple(map(int, value)), pair=True)
     # Three or more zeros and ones repeat a value, so they cannot be class numbers.
-    if len(value) > 2 and all(item in (0, 1) for item in value):
-        return _several([i for i, item in enumerate(value) if item], len(value))
-    return _several([_single(item) for item in value], 0)
+    return _several([i for i, item in enumerate(value) if item], len(value))
+
+
+def is_null(value: object) -> bool:
+    """Whether a table's cell is empty. pandas writes NaN for that."""
+    return value is None or value != value
+
+
+def forms(labels: Iterable[Label]) -> set[str]:
+    """What `pairs_are_vectors` must know of a dataset's labels."""
+    return {
+        str(list(label.values)) if isinstance(label, Labels) and label.pair else "other"
+        for label in labels
+        if label != -1
+    }
+
+
+def pairs_are_vectors(found: Collection[str]) -> bool:
+    """`[1, 0]` is the classes 1 and 0, or a one-hot vector. It is a vector where every label is such a pair."""
+    return "other" not in found and bool(set(found) - {"[0, 1]"})
+
+
+def pair_doubts(found: Collection[str]) -> list[str]:
+    doubt = "Every label is [0, 1], which is read as the classes 0 and 1. If it is one-hot, write the class's number."
+    return [doubt] if set(found) == {"[0, 1]"} else []
+
+
+def settled(label: Label, vectors: bool) -> Label:
+    """A pair read one way or the other. Any other label stays as it is."""
+    if not isinstance(label, Labels) or not label.pair:
+        return label
+    if vectors:
+        return Labels(tuple(i for i, item in enumerate(label.values) if item), 2)
+    return Labels(tuple(number for number in (0, 1) if number in label.values))
 
 
 def _single(value: object) -> int | str:

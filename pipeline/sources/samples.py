@@ -5,11 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from vitrail.pipeline.sources.labels import Label, LabelField, label_fields
+from vitrail.pipeline.sources import kinds
+from vitrail.pipeline.sources.account import Account
+from vitrail.pipeline.sources.kinds import IMAGE_FIELDS
+from vitrail.pipeline.sources.labels import Label, LabelField, LabelSetting, is_none, label_fields
 from vitrail.pipeline.sources.tar import BadShard
 
-IMAGE_FIELDS = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "avif", "jfif")
 _MOST_STRAYS = 16  # with more, and no sample, a shard is not an empty one: it is being read the wrong way
+_NO_SAMPLE = "no part of a sample with an image"
 
 
 class WrongFields(BadShard):
@@ -29,12 +32,20 @@ class Fields(NamedTuple):
     """The members that may be a sample's image and its label, the first choice first."""
 
     images: tuple[str, ...]
-    labels: tuple[LabelField, ...]  # none when a side file holds the labels
+    labels: tuple[LabelField, ...]  # none when there are no labels, or a side file holds them
+    separator: str | None = None
 
     @classmethod
-    def of(cls, image: str | None, label: str | None, labelled: bool = True) -> "Fields":
+    def of(
+        cls, image: str | None, label: LabelSetting, labelled: bool = True, separator: str | None = None
+    ) -> "Fields":
         images = tuple(name.strip(". ") for name in image.lower().split(";")) if image else IMAGE_FIELDS
-        return cls(images, label_fields(label) if labelled else ())
+        return cls(images, label_fields(label), separator) if labelled and not is_none(label) else cls(images, ())
+
+    def identity(self) -> list[object]:
+        """For the name of an index."""
+        images = kinds.FIRST_IMAGE_FIELDS if self.images == IMAGE_FIELDS else self.images
+        return [images, self.labels, *filter(None, [self.separator])]
 
 
 def key_and_field(name: str) -> tuple[str, str] | None:
@@ -43,7 +54,7 @@ def key_and_field(name: str) -> tuple[str, str] | None:
     dot = name.find(".", start)
     if dot <= start or (name.startswith("__") and name.partition("/")[0].endswith("__")):
         return None
-    if start and "__MACOSX/" in name:
+    if start and kinds.in_system_folder(name):
         return None
     return name[:dot], name[dot + 1 :].lower()
 
@@ -51,50 +62,119 @@ def key_and_field(name: str) -> tuple[str, str] | None:
 _Group = dict[str, tuple[int, int, int] | bytes | None]  # by field: an image's address, a label's bytes, or neither
 
 
-def samples_of(members: Iterable[tuple[str, int, bytes]], fields: Fields, seen: Counter[str]) -> Iterator[Sample]:
-    """The samples in the order of their first members. `seen` counts the members by field."""
+def samples_of(
+    members: Iterable[tuple[str, int, bytes]],
+    fields: Fields,
+    seen: Counter[str],
+    account: Account | None = None,
+    drops_fields: bool = False,
+) -> Iterator[Sample]:
+    """The samples in the order of their first members. `seen` counts the members by field.
+
+    A sample's other fields, such as a caption, are clutter, unless the reader `drops_fields` for good.
+    """
+    account = account or Account()
+    groups = _grouped(members, fields, account)
+    seen.update(field for _, group in groups for field in group)
+    if fields.images == IMAGE_FIELDS and any("." in field for field in seen):
+        plain = not seen.keys().isdisjoint(IMAGE_FIELDS)
+        groups = [found for key, group in groups for found in _dotted_keys(key, group, fields, plain)]
+        seen.clear()
+        seen.update(field for _, group in groups for field in group)
+    present = [field for field in fields.images if field in seen]
+    if not present and (len(groups) > _MOST_STRAYS or any(field.endswith((*IMAGE_FIELDS, "cls")) for field in seen)):
+        dotted = any(kinds.is_image(field) for field in seen)
+        raise WrongFields(
+            _lacks("image", fields.images[:4], seen)
+            + (". If the dots are part of the images' names, use `vitrail pack`" if dotted else "")
+            + "".join({f". {kinds.UNDECODED[field]}" for field in seen if field in kinds.UNDECODED})
+        )
+    label_field = next((field for field in fields.labels if field.member in seen), None) if present else None
+    if present and fields.labels and not label_field:
+        raise WrongFields(
+            _lacks("label", fields.labels, seen) + ", name a side file with `labels:`, or give `label: none`"
+        )
+    needed = 2 if label_field else 1
+    for key, group in groups:
+        for field in present:
+            if isinstance(address := group.get(field), tuple):
+                yield Sample(key, field, *address, _label(key, group, label_field, fields) if label_field else 0)
+                account.used += needed
+                if len(group) > needed:
+                    others = [other for other in group if other not in (field, label_field and label_field.member)]
+                    _other_fields(key, others, fields, account, drops_fields)
+                break
+        else:
+            # A label with no image is a loss; `metadata.json` is a stray.
+            if label_field and isinstance(text := group.get(label_field.member), bytes) and label_field.can_parse(text):
+                raise BadShard(f"has a sample, {key!r}, with a label and no image (its fields: {', '.join(group)})")
+            for field in group:
+                account.pass_over(f"{key}.{field}", _NO_SAMPLE)
+
+
+def _grouped(members: Iterable[tuple[str, int, bytes]], fields: Fields, account: Account) -> list[tuple[str, _Group]]:
     images, labels = frozenset(fields.images), frozenset(field.member for field in fields.labels)
     groups: list[tuple[str, _Group]] = []
     latest: dict[str, _Group] = {}
     previous = None
     for name, offset, data in members:
         if (parts := key_and_field(name)) is None:
+            account.pass_over(name, _NO_SAMPLE)
             continue
         key, field = parts
+        if "." in field:  # its front may turn out to belong to the key, which keeps its letter case
+            front, _, end = name[len(key) + 1 :].rpartition(".")
+            kind = field if field in images or field in labels else end.lower()
+            field = field if kind == field else f"{front}.{kind}"
+        else:
+            kind = field
         group = latest.get(key)
         if group is None or field in group:
             if key == previous:
                 raise BadShard(f"has the member {name!r} twice")
             group = latest[key] = {}
             groups.append((key, group))
-        group[field] = (offset, len(data), zlib.crc32(data)) if field in images else data if field in labels else None
+        group[field] = (offset, len(data), zlib.crc32(data)) if kind in images else data if kind in labels else None
         previous = key
-    seen.update(field for _, group in groups for field in group)
-    if not images & seen.keys():
-        if len(groups) > _MOST_STRAYS or any(field.endswith((*IMAGE_FIELDS, "cls")) for field in seen):
-            raise WrongFields(_lacks("image", fields.images[:4], seen))
-        return
-    if labels and not labels & seen.keys():
-        raise WrongFields(_lacks("label", fields.labels, seen) + ", or name a side file with `labels:`")
-    label_field = next((field for field in fields.labels if field.member in seen), None)
-    present = [field for field in fields.images if field in seen]
-    for key, group in groups:
-        for field in present:
-            if isinstance(address := group.get(field), tuple):
-                yield Sample(key, field, *address, _label(key, group, label_field) if label_field else 0)
-                break
+    return groups
+
+
+def _dotted_keys(key: str, group: _Group, fields: Fields, others_are_plain: bool) -> Iterator[tuple[str, _Group]]:
+    """`a.v2.png` is a sample of its own if it has its own label, or is the only kind of image that `a` has."""
+    by_front: dict[str, _Group] = {}
+    for field, content in group.items():
+        front, _, end = field.rpartition(".")
+        by_front.setdefault(front, {})[end] = content
+    lone = others_are_plain and by_front.get("", {}).keys().isdisjoint(IMAGE_FIELDS)
+    own = [
+        front
+        for front, its in by_front.items()
+        if front
+        and not its.keys().isdisjoint(IMAGE_FIELDS)
+        and (any(field.member in its for field in fields.labels) if fields.labels else lone)
+    ]
+    if rest := {field.lower(): it for field, it in group.items() if field.rpartition(".")[0] not in own}:
+        yield key, rest
+    yield from ((f"{key}.{front}", by_front[front]) for front in own)
+
+
+def _other_fields(key: str, others: list[str], fields: Fields, account: Account, dropped: bool) -> None:
+    for field in others:
+        name = f"{key}.{field}"
+        if fields.images == IMAGE_FIELDS and (kinds.is_image(name) or kinds.extension(name) in kinds.UNDECODED):
+            account.pass_over(name, "a sample has one image. `image:` (--image) picks its field")
+        elif dropped:
+            account.pass_over(name, "only a sample's image and label are kept")
         else:
-            # A label with no image is a loss; `metadata.json` is a stray.
-            if label_field and isinstance(text := group.get(label_field.member), bytes) and label_field.can_parse(text):
-                raise BadShard(f"has a sample, {key!r}, with a label and no image (its fields: {', '.join(group)})")
+            account.clutter += 1
 
 
-def _label(key: str, group: _Group, field: LabelField) -> Label:
+def _label(key: str, group: _Group, field: LabelField, fields: Fields) -> Label:
     data = group.get(field.member)
     if not isinstance(data, bytes):
         raise BadShard(f"has a sample, {key!r}, with no .{field.member} label (its fields: {', '.join(group)})")
     try:
-        return field.parse(data)
+        return field.parse(data, fields.separator)
     except ValueError as error:
         raise BadShard(f"has a sample, {key!r}, whose .{field.member} is no label: {error}") from None
 

@@ -9,12 +9,18 @@ from functools import lru_cache
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.sources import files
+from vitrail.pipeline.sources import files, series
+from vitrail.pipeline.sources.account import Account
 from vitrail.pipeline.sources.files import File
+from vitrail.pipeline.sources.kinds import ARCHIVES
+from vitrail.pipeline.sources.labels import NONE, LabelSetting, is_none
 
 log = logging.getLogger(__name__)
 
-ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
+FOLDER = "_vitrail"  # beside the shards: their indexes
+ORIGINS = "_sources"  # beside packed shards: for each, the paths that its images came from
+UNLABELLED = "unlabelled.txt"  # beside shards that were packed with no labels
+_TIMM_INFO = ("_info.json", "info.json")
 _SPLIT = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval)(?![a-z])")
 
 
@@ -24,20 +30,33 @@ class Source:
 
     shards: tuple[str, ...]  # absolute paths or URLs: brace patterns, globs, files or folders
     image: str | None = None  # the image's field; alternatives as `jpg;png`
-    label: str | None = None  # cls, npy or json:<field>
+    label: LabelSetting = None  # none, cls, npy or json:<field>; with `labels`, its column or one-hot columns
     split: str | None = None  # picks one split of a folder that holds several
     labels: str | None = None  # a side file keyed by sample
     skip_bad_shards: bool = False
+    key: str | None = None  # the side file's key column
+    label_separator: str | None = None
+
+    def __post_init__(self) -> None:
+        check_label_settings(self.label, self.labels, self.key, self.label_separator)
+        if self.key and not self.labels:
+            raise UserError("`key` (--key) picks a column of a label file. Name the file with `labels:` (--labels).")
 
     def __str__(self) -> str:
         more = f" and {len(self.shards) - 1} more" if len(self.shards) > 1 else ""
         return storage.redact(self.shards[0]) + more if self.shards else "an empty list of shards"
 
 
+def check_label_settings(label: LabelSetting, labels: str | None, key: str | None, separator: str | None) -> None:
+    if is_none(label) and (labels or key or separator):
+        raise UserError("`label: none` reads no labels, so it cannot go with `labels`, `key` or `label_separator`.")
+
+
 @dataclass
 class Listing:
     shards: list[File] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
+    account: Account = field(default_factory=Account)  # of what lies beside the shards
 
     @property
     def home(self) -> str:
@@ -85,7 +104,7 @@ def list_shards(source: Source) -> Listing:
     """The shards in the order given; those of a glob or a folder in numeric order. At least one exists."""
     listing = Listing()
     for pattern in files.resolve_patterns(source.shards):
-        _add_pattern(listing, pattern, source.split)
+        _add_pattern(listing, pattern, source)
     if not listing.shards:
         named = ", ".join(map(storage.redact, listing.missing[:3])) + (", ..." if len(listing.missing) > 3 else "")
         raise UserError(f"No shards at {source}: {named or 'nothing'} not found.")
@@ -97,7 +116,7 @@ def list_shards(source: Source) -> Listing:
     return listing
 
 
-def _add_pattern(listing: Listing, pattern: str, split: str | None) -> None:
+def _add_pattern(listing: Listing, pattern: str, source: Source) -> None:
     folder = pattern.rpartition("/")[0]
     if "{" in pattern and storage.exists(pattern):
         urls = [pattern]
@@ -109,11 +128,32 @@ def _add_pattern(listing: Listing, pattern: str, split: str | None) -> None:
         if file:
             listing.shards.append(file)
         elif not url.endswith(ARCHIVES) and storage.exists(url):
-            _add_folder(listing, url, split)
-        elif files.is_glob(url) and (matched := [f for f in files.glob(url) if f.url.lower().endswith(ARCHIVES)]):
-            listing.shards += _one_split(url, matched, split)
-        else:
+            _add_folder(listing, url, source.split, source.labels)
+        elif not (files.is_glob(url) and _add_glob(listing, url, source)):
             listing.missing.append(url)
+
+
+def _add_glob(listing: Listing, pattern: str, source: Source) -> bool:
+    matched = files.glob(pattern)
+    if archives := [file for file in matched if file.url.lower().endswith(ARCHIVES)]:
+        chosen = _one_split(pattern, archives, source.split)
+        listing.shards += chosen
+        if "[" not in pattern.rpartition("/")[2]:  # else the pattern itself may skip numbers
+            listing.account.doubt(*series.gaps(file.url for file in chosen))
+        ours = (f"/{FOLDER}/", f"/{ORIGINS}/")
+        others = {file.url for file in matched if not any(map(file.url.__contains__, ours))} - {source.labels or ""}
+        _pass_over(listing.account, others, {file.url for file in archives})
+    return bool(archives)
+
+
+def _pass_over(account: Account, names: set[str], shards: set[str]) -> None:
+    for name in sorted(names - shards):
+        if name.removesuffix(".parquet") + ".tar" in shards:  # img2dataset's metadata
+            account.clutter += 1
+        elif name.lower().endswith(".tar"):
+            account.pass_over(name, "in none of the folder's splits. A pattern reads any shards")
+        else:
+            account.pass_over(name.rpartition("/")[2], "not a .tar shard. `vitrail pack` reads images and archives")
 
 
 def _one_split(pattern: str, matched: list[File], split: str | None) -> list[File]:
@@ -122,22 +162,22 @@ def _one_split(pattern: str, matched: list[File], split: str | None) -> list[Fil
     found = sorted(set(filter(None, splits)))
     if split and found:
         if split not in found:
-            raise _choose(pattern, found, split)
+            raise choose_split(pattern, found, split)
         return [file for file, its in zip(matched, splits, strict=True) if its == split]
     if len(found) > 1:
         log.warning("%s mixes the splits %s. They are read as one dataset.", storage.redact(pattern), ", ".join(found))
     return matched
 
 
-def _choose(where: str, splits: list[str], split: str | None) -> UserError:
+def choose_split(where: str, splits: list[str], split: str | None) -> UserError:
     lacks = f"has no split {split!r}. It holds" if split else "holds the splits"
     return UserError(
         f"{storage.redact(where)} {lacks} {', '.join(splits)}. "
-        f"Pick one with the dataset key `split: {splits[0]}` (--split {splits[0]}), or give a pattern."
+        f"Pick one with the dataset key `split: {splits[0]}` (--split {splits[0]})."
     )
 
 
-def _add_folder(listing: Listing, folder: str, split: str | None) -> None:
+def _add_folder(listing: Listing, folder: str, split: str | None, label_file: str | None) -> None:
     listed = files.list_folder(folder)
     splits = _splits(folder, listed)
     if not splits:
@@ -145,22 +185,35 @@ def _add_folder(listing: Listing, folder: str, split: str | None) -> None:
         held = f" It holds {archives[0]}, which cannot be read by offset." if archives else ""
         raise UserError(
             f"{storage.redact(folder)} has no .tar shards.{held} "
-            "Make shards from images or archives with `vitrail pack SRC DEST`."
+            "Make shards from images or archives with `vitrail pack SRC DEST`, which also takes --labels; "
+            "`--dry-run` only shows what it finds. In a job file, give `images:` in place of `shards:`."
         )
     if len(splits) == 1 and split in (None, posixpath.basename(folder)):
         [split] = splits
     if split not in splits:
         if "" in splits:
             raise UserError(f"{storage.redact(folder)} is not divided into splits, so it has no split {split!r}.")
-        raise _choose(folder, sorted(splits), split)
+        raise choose_split(folder, sorted(splits), split)
     if (names := splits[split or ""]) is None:
-        _add_folder(listing, f"{folder}/{split}", None)
+        _add_folder(listing, f"{folder}/{split}", None, label_file)
         return
     for name in names:
         if file := listed.files.get(name):
             listing.shards.append(file)
         else:
             listing.missing.append(f"{folder}/{name}")
+    account = listing.account
+    # What `pack` wrote beside a shard shows that it is gone, even from the end of the series.
+    packed = storage.names(f"{folder}/{ORIGINS}") if ORIGINS in listed.folders else []
+    account.doubt(*series.gaps(names, [name.removesuffix(".json") + ".tar" for name in packed]))
+    beside = {name for name, file in listed.files.items() if file.url != label_file}
+    _pass_over(account, beside, {name for its in splits.values() for name in its or ()})
+    account.clutter += len(listed.litter)
+    for name in listed.unreadable:
+        account.pass_over(name, "a broken link, or no plain file")
+    for name in listed.folders:
+        if name not in (FOLDER, ORIGINS):
+            account.leave_out("folder", "only the shards directly in a folder are read. `**/*.tar` goes deeper", name)
 
 
 def splits_in(folder: str) -> list[str]:
@@ -177,7 +230,7 @@ def _splits(folder: str, listed: files.Folder) -> dict[str, list[str] | None]:
             for name in listed.folders[:100]
             if any(file.lower().endswith(".tar") for file in files.list_folder(f"{folder}/{name}").files)
         }
-    if "_info.json" in listed.files:
+    if any(name in listed.files for name in _TIMM_INFO):
         # People often download one split alone.
         described = {name: its for name, (its, _) in _timm_splits(folder).items() if listed.files.keys() & its}
         if described:
@@ -199,9 +252,14 @@ def _splits(folder: str, listed: files.Folder) -> dict[str, list[str] | None]:
 
 def _timm_splits(folder: str) -> dict[str, tuple[list[str], str | None]]:
     """Each split's files, and the JSON field that holds its label if that is not `.cls`."""
-    url = f"{folder}/_info.json"
+    url = next(filter(files.file_at, (f"{folder}/{name}" for name in _TIMM_INFO)), None)
+    if url is None:
+        return {}
     try:
-        splits = json.loads(files.read_text(url)).get("splits", {})
+        text = files.read_text(url)
+        if url.endswith("/info.json") and '"filenames"' not in text:  # other tools use that name too
+            return {}
+        splits = json.loads(text).get("splits", {})
         return {
             name: (
                 files.expand_braces(its) if isinstance(its := split["filenames"], str) else list(map(str, its)),
@@ -214,9 +272,9 @@ def _timm_splits(folder: str) -> dict[str, tuple[list[str], str | None]]:
 
 
 def default_label(listing: Listing, split: str | None) -> str | None:
-    """The label that timm's `_info.json` names for these shards, if it does."""
-    if not files.file_at(f"{listing.home}/_info.json"):
-        return None
+    """The label that `pack` or timm's `_info.json` names for these shards, if one does."""
+    if files.file_at(f"{listing.home}/{UNLABELLED}"):
+        return NONE
     first = posixpath.basename(listing.shards[0].url)
     fields = {name: alternative for name, (its, alternative) in _timm_splits(listing.home).items() if first in its}
     chosen = fields[split] if split in fields else next(iter(fields.values())) if len(fields) == 1 else None

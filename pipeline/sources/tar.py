@@ -4,14 +4,14 @@
 fields that do not matter here.
 """
 
-import logging
 import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
 
-log = logging.getLogger(__name__)
+from vitrail.pipeline.sources.account import Account
 
 BLOCK = 512
+LINKS = "links in an archive are not followed. Make it with tar -h --hard-dereference, or unpack it"
 MAX_MEMBER_BYTES = 256 << 20
 MAX_NESTED_BYTES = 1 << 30
 _MAX_HEADER_BYTES = 1 << 20
@@ -27,7 +27,7 @@ _COMPRESSED = {
     b"PK\x03\x04": "zip",
 }
 _REGULAR, _WITHOUT_DATA = frozenset(b"0\x007"), frozenset(b"123456")
-_PAX, _LONG_NAME, _SPARSE = b"xLS"
+_PAX, _LONG_NAME, _SPARSE, _FOLDER = b"xLS5"
 
 
 class BadShard(Exception):
@@ -47,16 +47,17 @@ def member(name: str, data: bytes) -> bytes:
     return header + data + bytes(-len(data) % BLOCK)
 
 
-def members(chunks: Iterable[bytes], nested: bool = False) -> Iterator[tuple[str, int, bytes]]:
+def members(
+    chunks: Iterable[bytes], nested: bool = False, account: Account | None = None
+) -> Iterator[tuple[str, int, bytes]]:
     """The name, offset and content of each regular file in the archive whose bytes `chunks` yields.
 
-    With `nested`, a member that is a tar file itself has the larger limit.
+    With `nested`, a member that is a tar file itself has the larger limit. Links and devices go into `account`.
     """
     source = iter(chunks)
     buffer, base, at = b"", 0, 0  # `buffer[0]` is byte `base` of the archive, and `buffer[at]` starts a header
     long_name: bytes | None = None
     long_size: int | None = None
-    links = 0
     while True:
         if at + BLOCK > len(buffer):
             buffer, base, at = _refill(buffer[at:], source, BLOCK), base + at, 0
@@ -76,10 +77,6 @@ def members(chunks: Iterable[bytes], nested: bool = False) -> Iterator[tuple[str
         except ValueError:
             if header == _ZEROS and long_name is None:
                 _expect_zeros(buffer[at:], source, base + at)
-                if links:
-                    log.warning(
-                        "%d links in an archive are not followed. Make it with tar -h --hard-dereference.", links
-                    )
                 return
             _refuse_other_formats(header, base + at)
             raise BadShard(
@@ -93,7 +90,8 @@ def members(chunks: Iterable[bytes], nested: bool = False) -> Iterator[tuple[str
             name, size = long_name or name, size if long_size is None else long_size
         elif kind in _WITHOUT_DATA:
             size = 0
-            links += kind in b"12"
+            if account and kind != _FOLDER:
+                account.pass_over((long_name or name).decode("utf-8", "backslashreplace"), LINKS)
         if size > _MAX_HEADER_BYTES:
             limit = MAX_NESTED_BYTES if nested and name.endswith(b".tar") else MAX_MEMBER_BYTES
             limit = _MAX_HEADER_BYTES if kind in (_PAX, _LONG_NAME) else limit
@@ -167,5 +165,8 @@ def _expect_zeros(rest: bytes, source: Iterator[bytes], offset: int) -> None:
     piece: bytes | None = rest
     while piece is not None:
         if piece.count(0) != len(piece):
-            raise BadShard(f"has data after the end-of-archive mark at byte {offset:,}")
+            raise BadShard(
+                f"has data after the end-of-archive mark at byte {offset:,}. It is damaged, or is several archives "
+                "joined with cat: unpack those with `tar -i -xf`, and make one archive of the files"
+            )
         piece = next(source, None)

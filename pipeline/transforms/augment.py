@@ -108,4 +108,6 @@ def _multi_hot(labels: NDArray[np.int32], classes: int, device: torch.device) ->
         raise UserError(f"label {labels.max()} does not fit a model of {classes} classes")
     columns = send(labels.astype(np.int64), device)
     targets = torch.zeros(len(labels), classes, device=device)
+    if not classes:
+        return targets
     return targets.scatter_add_(1, columns.clamp(min=0), (columns >= 0).float()).clamp_(max=1)

@@ -8,7 +8,7 @@ import typer
 from PIL import Image
 from typer.testing import CliRunner
 
-from tests.pipeline.archives import picture, plain, write_tar
+from tests.pipeline.archives import picture, plain, put, tree, write_tar
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.commands import data
 
@@ -65,3 +65,18 @@ def test_bad_shards_can_be_skipped(tmp_path, command):
     write_tar(tmp_path / "0.tar", plain([0, 1]))
     assert "1.tar is missing" in str(vitrail(command, tmp_path / "{0..1}.tar").exception)
     assert "2" in printed(command, tmp_path / "{0..1}.tar", "--skip-bad-shards").split()
+
+
+def test_pack_shows_what_it_found_and_a_dry_run_does_only_that(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tree(tmp_path / "src", {name: picture(0) for name in ("train/a.png", "train/b.png", "val/c.png")})
+    put(tmp_path / "l.csv", "photo;kinds\na;cat dog\nb;cat\nc;dog\n")
+    options = ("--labels", "l.csv", "--key", "photo", "--label", "kinds", "--label-separator", "space")
+    found = printed("pack", "src", "out", *options, "--dry-run")
+    assert found.startswith("Found 3 images, with 2 classes, multi-label, from") and not (tmp_path / "out").exists()
+    rows = [line.split() for line in found.splitlines()[1:]]
+    assert rows == [["train", "val"], ["cat", "2", "0"], ["dog", "1", "1"], ["(all)", "2", "1"]]
+    assert printed("pack", "src", "out", *options).startswith(found)
+    assert "with no labels" in printed("pack", "src/train", "bare", "--label", "none")
+    assert "the samples have no labels" in printed("inspect", "bare", "--verify", "--png", "sheet.png")
+    assert json.loads(printed("inspect", "out/val", "--label", "none", "--json"))["classes"] == 0

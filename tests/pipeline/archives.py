@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from PIL import Image
 
 from vitrail.cluster import storage
 from vitrail.pipeline.index.indexing import open_index
+from vitrail.pipeline.pack import packing
+from vitrail.pipeline.pack.survey import survey
 from vitrail.pipeline.sources.shards import Source
 
 
@@ -53,8 +56,7 @@ def picture(seed, size=(16, 16), format="PNG"):
 
 
 def index_of(*shards, write_under=None, **keys):
-    keys = {name: str(value) if isinstance(value, Path) else value for name, value in keys.items()}
-    return open_index(Source(tuple(map(str, shards)), **keys), write_under=write_under and str(write_under))
+    return open_index(Source(tuple(map(str, shards)), **_plain(keys)), write_under=write_under and str(write_under))
 
 
 def contents(index):
@@ -74,3 +76,42 @@ def labels_of(index):
 
 def keys_of(index):
     return index.keys(range(index.samples))
+
+
+def tree(root, members):
+    """Files from a mapping to their content, or from names, each of which is then its own content."""
+    for name in members:
+        content = members[name] if isinstance(members, dict) else name
+        if storage.is_remote(str(root)):
+            put(f"{root}/{name}", content)
+        else:  # with no fsync
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def zip_bytes(members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members:
+            archive.writestr(name, content)
+    return file.getvalue()
+
+
+def pack(source, dest, **options):
+    return packing.pack(str(source), str(dest), packing.PackOptions(**_plain(options)))
+
+
+def surveyed(source, **options):
+    return survey(str(source), packing.PackOptions(**_plain(options)))
+
+
+def _plain(options):
+    return {name: str(value) if isinstance(value, Path) else value for name, value in options.items()}
+
+
+def named_labels(index):
+    """By source path, the names of each sample's classes, joined by +."""
+    names, paths = index.class_names, index.names(range(index.samples))["file"].to_pylist()
+    labels = ("+".join(names[n] if names else str(n) for n in its) for _, _, its in contents(index))
+    return dict(zip(paths, labels, strict=True))

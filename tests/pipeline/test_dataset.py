@@ -144,3 +144,29 @@ def test_a_class_with_too_few_samples_gives_what_it_has(tmp_path):
     assert set(full) < set(range(10))
     assert absent == [-1] * 4
     assert (sorted(short[:2]), short[2:]) == ([10, 11], [-1, -1])
+
+
+@pytest.mark.parametrize(
+    ("own", "names", "expected", "warning"),
+    [
+        (("Big_Cat", "dog"), ("dog", "big cat"), (1, 0), ""),
+        (("0", "1", "10", "2"), tuple("abcdefghijk"), (0, 1, 10, 2), "taken as numbers among the model's 11"),
+        (("1", "2", "3"), tuple("abc"), None, "scored as the model's 0 to 2"),
+        (("02", "10"), ("1", "10", "2"), (2, 1), ""),
+        (None, ("0", "2", "1"), (0, 2, 1), ""),
+        (("n1", "n2", "n3"), tuple("xyz"), None, "paired by position: n1 as x, n2 as y"),
+        (("x", "yak", "z"), tuple("xyz"), None, "paired by position: yak as y."),
+    ],
+)
+def test_classes_are_never_paired_by_position_in_silence(own, names, expected, warning, caplog):
+    dataset = named(*own) if own else Dataset("bare", Counted())
+    assert dataset.numbered_as(len(names), names).label_map == expected
+    assert warning in caplog.text and bool(warning) == bool(caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("own", "names"), [(("n4", "n7"), tuple("abc")), (("n4", "n7"), None), (("2019", "2020"), tuple("abc"))]
+)
+def test_a_subset_in_other_words_is_refused(own, names):
+    with pytest.raises(UserError, match=f"Dataset {'-'.join(own)} has"):
+        named(*own).numbered_as(3, names)

@@ -72,6 +72,7 @@ KINDS = {
     "BMP": lambda: saved(SCENE, "BMP"),
     "TIFF": lambda: saved(SCENE, "TIFF"),
     "PPM": lambda: saved(SCENE, "PPM"),
+    "JPEG 2000": lambda: saved(SCENE, "JPEG2000"),
     "AVIF": lambda: saved(SCENE, "AVIF"),
     "1 x 1 JPEG": lambda: saved(scene(1, 1)),
     "1 x 1 PNG": lambda: saved(scene(1, 1), "PNG"),
@@ -81,16 +82,17 @@ KINDS = {
 
 @pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_of_image_gives_the_rgb_that_pillow_gives(kind):
+def test_every_kind_of_image_gives_the_rgb_that_pillow_gives_over_white(kind):
     data = KINDS[kind]()
-    image = Image.open(io.BytesIO(data)).convert("RGB")
+    image = Image.open(io.BytesIO(data)).convert("RGBA")
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     assert np.array_equal(open_image(data), image)
     for mode, draws in (("squash", None), ("center", None), ("inception", DRAWS[0]), ("inception", DRAWS[1])):
         expected = by_pillow(image, 48, Crop(mode).box(*image.size, 48, draws))
         assert distance(decoded(memoryview(data), 48, mode, draws), expected).max() <= 1
 
 
-@pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM"])
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM", "JPEG2000"])
 def test_sixteen_bits_are_scaled_and_not_clipped(format):
     grey = SCENE.convert("L")
     deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)

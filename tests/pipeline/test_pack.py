@@ -7,7 +7,6 @@ import json
 import lzma
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +15,25 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from tests.pipeline.archives import contents, index_of, keys_of, labels_of, picture, plain, put, tar_bytes, write_tar
+from tests.pipeline.archives import (
+    contents,
+    index_of,
+    keys_of,
+    labels_of,
+    pack,
+    picture,
+    plain,
+    put,
+    tar_bytes,
+    tree,
+    write_tar,
+    zip_bytes,
+)
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline import inspection
 from vitrail.pipeline.index import indexing
 from vitrail.pipeline.pack import packing
-from vitrail.pipeline.pack.inputs import class_layout
 from vitrail.pipeline.sources import tar
 
 TREE = {
@@ -40,29 +51,11 @@ TREE = {
 PACKED = {"train": {b"1": 0, b"2": 0, b"3": 1, b"4": 1, b"5": 2}, "test": {b"6": 1}}
 
 
-def pack(source, dest, **options):
-    return packing.pack(str(source), str(dest), packing.PackOptions(**options))
-
-
 def by_split(packed):
     return {
         folder.rpartition("/")[2]: {image: labels[0] for _, image, labels in contents(index)}
         for folder, index in packed.items()
     }
-
-
-def tree(root, members):
-    for name, content in members.items():
-        put(f"{root}/{name}", content)
-    return root
-
-
-def zip_bytes(members):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in members:
-            archive.writestr(name, content)
-    return file.getvalue()
 
 
 def shard_bytes(folder):
@@ -104,20 +97,6 @@ def test_imagenet_has_an_archive_a_class(tmp_path):
     expected = {"out": {b"10": 0, b"11": 0, b"20": 1, b"21": 1}}
     assert by_split(pack(write_tar(tmp_path / "all.tar", classes.items()), tmp_path / "a/out")) == expected
     assert by_split(pack(tree(tmp_path / "apart", classes), tmp_path / "b/out")) == expected
-
-
-@pytest.mark.parametrize(
-    ("folders", "expected"),
-    [
-        (["car", "train", "train/old"], [("", "car"), ("", "train"), ("", "train")]),
-        (["train/a", "test"], [("train", "a"), ("", None)]),
-        (["x/only"], [("", "only")]),
-        (["a/images", "b/images", ""], [("", "a"), ("", "b"), ("", None)]),
-        (["seg1/a", "seg1/b", "seg2/a", "seg2/b"], [("seg1", "a"), ("seg1", "b"), ("seg2", "a"), ("seg2", "b")]),
-    ],
-)
-def test_splits_are_told_from_classes(folders, expected):
-    assert list(class_layout(folders).values()) == expected
 
 
 def test_compressed_webdataset_shards(tmp_path):
@@ -191,8 +170,11 @@ def test_packing_resumes_after_a_kill_in_the_middle_of_a_shard(sorted_tree, tmp_
     script = f"""
 import itertools, os, signal
 from vitrail.pipeline.pack import packing
-count, key = itertools.count(), packing._key
-packing._key = lambda path: os.kill(os.getpid(), signal.SIGKILL) if next(count) == 175 else key(path)
+count, read = itertools.count(), packing._with_bytes
+def dying(entries):
+    for item in read(entries):
+        yield os.kill(os.getpid(), signal.SIGKILL) if next(count) == 175 else item
+packing._with_bytes = dying
 packing.pack({str(sorted_tree)!r}, {str(tmp_path / "out")!r}, packing.PackOptions(shard_samples=50))
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -9

@@ -133,11 +133,11 @@ def test_a_cut_shard_is_named_with_a_way_on(tmp_path, length, message):
     assert labels_of(index_of(tmp_path, skip_bad_shards=True)) == [1]
 
 
-def test_links_are_passed_over_with_a_warning(caplog):
+def test_links_are_passed_over_with_a_warning(tmp_path, caplog):
     link = tarfile.TarInfo("other.jpg")
     link.type, link.linkname = tarfile.LNKTYPE, "s0.jpg"
-    assert walk(link.tobuf() + tar_bytes(plain([1]))) == [("s0", b"s0", 1)]
-    assert "1 links in an archive are not followed" in caplog.text
+    assert keys_of(index_of(put(tmp_path / "0.tar", link.tobuf() + tar_bytes(plain([1]))))) == ["s0"]
+    assert "Left out 1 file (other.jpg): links in an archive are not followed" in caplog.text
 
 
 def test_a_hole_of_zeros_is_not_taken_for_the_end():

@@ -203,3 +203,22 @@ def test_what_cannot_be_read_by_offset_points_to_pack(tmp_path):
     for given in (shard, shard.parent, tmp_path / "folders"):
         with pytest.raises(UserError, match="vitrail pack"):
             index_of(given)
+
+
+def test_timms_info_file_may_lack_its_underscore_and_another_tools_is_passed_over(timm):
+    (timm / "_info.json").rename(timm / "info.json")
+    assert labels_of(index_of(timm, split="train_12k")) == [2, 21835]
+    put(timm / "info.json", '{"splits": ["train"]}')
+    assert labels_of(index_of(timm, split="validation")) == [3, 6]
+
+
+def test_patterns_expand_as_webdatasets_do(monkeypatch):
+    from webdataset.shardlists import expand_urls
+
+    monkeypatch.setenv("WDS_ROOT", "/data")
+    pattern = "${ROOT}/{a,b}-{08..11}.tar::s3://bucket/{0..10..5}.tar"
+    assert [url for each in files.resolve_patterns([pattern]) for url in files.expand_braces(each)] == expand_urls(
+        pattern
+    )
+    with pytest.raises(UserError, match="WDS_UNSET, which is not set"):
+        files.resolve_patterns(["${UNSET}/0.tar"])

@@ -1,0 +1,148 @@
+"""Reading a source through once: its images go into a plan, and all else is accounted for."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
+from vitrail.pipeline.pack import inputs
+from vitrail.pipeline.pack.containers import catalogue, read_catalogue, read_entries
+from vitrail.pipeline.pack.inputs import Container, Entry, Found
+from vitrail.pipeline.pack.options import PackOptions
+from vitrail.pipeline.pack.plan import Plan
+from vitrail.pipeline.progress import progress
+from vitrail.pipeline.sources import files, kinds, shards
+from vitrail.pipeline.sources.account import Account, some
+from vitrail.pipeline.sources.files import File
+from vitrail.pipeline.sources.labels import LabelField, is_none, label_fields, read_class_names
+from vitrail.pipeline.tasks import StartRay, run_tasks
+
+_READS_AT_ONCE = 256
+
+
+@dataclass
+class Contents:
+    """A path here starts at the source's root. Where there are several containers, each is a folder in it."""
+
+    where: str  # for messages
+    plan: Plan
+    account: Account = field(default_factory=Account)  # of all but the images and `label_files`
+    containers: dict[str, Container] = field(default_factory=dict)
+    label_files: dict[str, tuple[str, bytes | None]] = field(default_factory=dict)  # a location, or a name and bytes
+    class_names: Sequence[str] | None = None  # that came with the data
+    class_names_file: str | None = None  # beside loose images, where class folders go before it
+    own_labels: bool = False  # whether images bring them: as members, as columns or in a file beside each
+    siblings: set[str] = field(default_factory=set)  # the classes of the splits beside the source
+
+    def prefix(self, source: str) -> str:
+        return f"{self.containers[source].stem}/" if source and len(self.containers) > 1 else ""
+
+
+def label_member(options: PackOptions) -> LabelField | None:
+    """What `label` names if each image's label lies in a file beside it."""
+    asked = isinstance(options.label, str) and not options.labels and not is_none(options.label)
+    return label_fields(options.label)[0] if asked else None
+
+
+def read_tree(found: Found, options: PackOptions, plan: Plan) -> Contents:
+    if options.image:
+        raise UserError(
+            f"--image picks a field of shards or a column of Parquet files, and {storage.redact(found.root)} holds "
+            "loose images. --layout picks folders."
+        )
+    contents = Contents(storage.redact(found.root), plan, siblings=inputs.sibling_classes(found.root))
+    contents.label_files = {path: (file.url, None) for path, file in found.label_files.items()}
+    plan.add("", _tree_entries(found, options, contents), in_folders=True)
+    if files.file_at(names := f"{found.root}/classnames.txt"):
+        contents.class_names_file = names
+    return contents
+
+
+def _tree_entries(found: Found, options: PackOptions, contents: Contents) -> Iterator[Entry]:
+    account, member = contents.account, label_member(options)
+    for listed in inputs.walk(found.root, account, found.without):
+        entries, others = [], {}
+        for path, file in listed.items():
+            if entry := inputs.image_entry(path, file.url, 0, file.size):
+                entries.append(entry)
+            elif path not in found.label_files:
+                others[path] = file
+        if member:
+            beside = {entry.path: path for entry in entries if (path := f"{entry.path}.{member.member}") in others}
+            labels = dict(zip(beside, _contents_of([others.pop(path) for path in beside.values()]), strict=True))
+            account.used += len(labels)
+            contents.own_labels |= bool(labels)
+            for place, entry in enumerate(entries):
+                try:
+                    if entry.path in labels:
+                        entries[place] = entry._replace(label=member.parse(labels[entry.path], options.label_separator))
+                except ValueError as error:
+                    raise UserError(f"{contents.where}/{beside[entry.path]} is no label: {error}.") from None
+        _account_for(others, entries, options, account)
+        yield from entries
+
+
+def _contents_of(wanted: list[File]) -> Iterator[bytes]:
+    for start in range(0, len(wanted), _READS_AT_ONCE):
+        some_files = wanted[start : start + _READS_AT_ONCE]
+        pieces = iter(
+            storage.read_ranges([(file.url, 0, min(file.size, 32 << 20)) for file in some_files if file.size])
+        )
+        yield from (next(pieces) if file.size else b"" for file in some_files)
+
+
+def _account_for(others: dict[str, File], entries: list[Entry], options: PackOptions, account: Account) -> None:
+    """The files of one folder that are not its images."""
+    stems = {entry.path for entry in entries} if others else ()
+    for path, file in others.items():
+        kind = kinds.extension(path)
+        if file.url == options.labels:
+            account.used += 1
+        elif kind in ("json", "cls", "npy", "txt") and path.rpartition(".")[0] in stems:
+            option = "json:<field>" if kind == "json" else kind
+            account.pass_over(path, f"each lies beside an image. If they hold the labels, give --label {option}")
+        elif path.lower().endswith(kinds.TABLES):
+            account.pass_over(path, "not an image. If it holds the labels, name it with --labels")
+        elif path.lower().endswith(kinds.ARCHIVES):
+            account.pass_over(path, "an archive among loose images, which hold more. Unpack it, or pack it alone")
+        else:
+            account.pass_over(path)
+    undecoded = [path.rpartition("/")[0] for path in others if kinds.extension(path) in kinds.UNDECODED]
+    if not entries and undecoded and undecoded[0]:
+        account.leave_out("folder", "no image in it can be decoded, so a class may be missing", undecoded[0])
+
+
+def read_containers(
+    found: Found, options: PackOptions, plan: Plan, folder: str, spools: bool, start_ray: StartRay | None
+) -> Contents:
+    """Catalogues go into `folder`, and with `spools` so do the contents of compressed files."""
+    jobs = [(one.file, f"{folder}/{number:06}") for number, one in enumerate(found.containers)]
+    problems = []
+    with progress("Reading", len(jobs), "files") as advance:
+        for problem in run_tasks(partial(catalogue, options, spools), jobs, start_ray):
+            problems += [problem] if problem else []
+            advance(1)
+    if problems:
+        listed = "\n".join(f"  {problem}" for problem in sorted(problems))
+        raise UserError(f"{len(problems)} of {len(jobs)} files cannot be packed:\n{listed}")
+    contents = Contents(storage.redact(found.root if len(jobs) > 1 else jobs[0][0].url), plan)
+    contents.containers = {container.name: container for container in found.containers}
+    contents.label_files = {path: (file.url, None) for path, file in found.label_files.items()}
+    if names_file := shards.class_names_file(shards.Listing([found.containers[0].file])):
+        contents.class_names = read_class_names(names_file)
+    columns: set[tuple[str, str]] = set()
+    for container, (_, stem) in zip(found.containers, jobs, strict=True):
+        its, url = read_catalogue(stem), storage.redact(container.file.url)
+        if its.class_names and contents.class_names and list(contents.class_names) != its.class_names:
+            raise UserError(f"{url} names other classes than the files before it: {some(its.class_names)}.")
+        contents.class_names = its.class_names or contents.class_names
+        contents.own_labels |= not its.in_folders
+        for group in columns & its.account.left_out.keys():  # each file has the same ones
+            del its.account.left_out[group]
+        columns |= {group for group in its.account.left_out if group[0] == "column"}
+        contents.account.add(its.account, container.name if len(jobs) > 1 and not columns else "")
+        for path, text in its.label_files.items():
+            contents.label_files[contents.prefix(container.name) + path] = f"{url}/{path}", text.encode("latin-1")
+        plan.add(container.name, read_entries(stem), its.in_folders)
+    return contents

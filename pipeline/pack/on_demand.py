@@ -1,0 +1,67 @@
+"""Packing for a job's `images:`: once for each state of a source, in a folder named after that state."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError, counted
+from vitrail.pipeline.index.reader import Index
+from vitrail.pipeline.pack import packing
+from vitrail.pipeline.pack.options import PackOptions
+from vitrail.pipeline.pack.survey import Survey, find
+from vitrail.pipeline.sources.account import some
+from vitrail.pipeline.sources.shards import choose_split
+from vitrail.pipeline.tasks import StartRay
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PackedSource:
+    source: str
+    folder: str
+    splits: dict[str, Index]
+
+    def split(self, name: str | None) -> Index:
+        if name is None and len(self.splits) == 1:
+            return next(iter(self.splits.values()))
+        if list(self.splits) == [""]:
+            raise UserError(f"{storage.redact(self.source)} is not divided into splits, so it has no split {name!r}.")
+        if name is None or name not in self.splits:
+            raise choose_split(self.source, sorted(self.splits), name)
+        return self.splits[name]
+
+    def remove_older(self) -> None:
+        """What was packed from this source, with these options, before it changed."""
+        home, _, own = self.folder.rpartition("/")
+        for name in set(storage.names(home)) - {own}:
+            storage.remove(f"{home}/{name}")
+
+
+def pack_under(
+    home: str, source: str, options: PackOptions, without: Collection[str], start_ray: StartRay | None
+) -> PackedSource:
+    found = find(source, options, without)
+    names = (
+        hashlib.sha256(json.dumps(it).encode()).hexdigest()[:16]
+        for it in ([source, vars(options)], packing.state_of(found, options))
+    )
+    folder = storage.join(home, *names)
+    is_new, surveys = not storage.exists(folder), []
+
+    def show(survey: Survey) -> None:
+        surveys.append(survey)
+        if is_new:
+            classes = counted(survey.classes, "class") if survey.classes else "no labels"
+            named = f" ({some(survey.class_names)})" if survey.class_names else ""
+            log.info("Packing %s: %s, %s%s", storage.redact(source), counted(survey.samples, "image"), classes, named)
+
+    indexes = packing.pack(source, folder, options, start_ray, show=show, found=found)
+    splits = surveys[0].splits
+    places = {split: packing.folder_of(split, splits) for split in splits}
+    return PackedSource(
+        source, folder, {place or split: indexes[f"{folder}/{place}".rstrip("/")] for split, place in places.items()}
+    )

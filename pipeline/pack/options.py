@@ -1,0 +1,22 @@
+"""How a source is read and packed."""
+
+from dataclasses import dataclass
+
+from vitrail.pipeline.sources.labels import LabelSetting
+
+SHARD_BYTES = 256 << 20
+SHARD_SAMPLES = 10_000
+READING = ("image", "label", "labels", "key", "label_separator", "layout")  # the options that are dataset keys too
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    max_side: int | None = None
+    shard_samples: int = SHARD_SAMPLES
+    seed: int = 0
+    image: str | None = None  # for Parquet, this and `label` are columns
+    label: LabelSetting = None
+    labels: str | None = None  # an absolute location
+    key: str | None = None
+    label_separator: str | None = None
+    layout: str | None = None

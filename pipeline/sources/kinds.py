@@ -1,0 +1,61 @@
+"""What a file is, by its name: an image, an image that cannot be decoded here, or clutter."""
+
+import re
+
+# An index's name holds the first list, so later formats go into the second.
+FIRST_IMAGE_FIELDS = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "avif", "jfif")
+IMAGE_FIELDS = (*FIRST_IMAGE_FIELDS, "jp2", "j2k", "jpx", "jpf", "jpe", "mpo", "apng", "pbm", "pnm")
+ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
+TABLES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".txt")
+
+_UNDECODED = {
+    "HEIC": ("heic heif hif", "`magick mogrify -format jpg *.heic`"),
+    "JPEG XL": ("jxl", "djxl"),
+    "camera raw": ("arw cr2 cr3 dng nef orf raf rw2", "darktable-cli"),
+    "DICOM": ("dcm dicom", "dcm2pnm, in the window that suits them"),
+    "high dynamic range": ("exr hdr", "oiiotool"),
+    "SVG, PSD, TGA, PCX or icon": ("svg psd tga pcx ico", "ImageMagick"),
+}
+UNDECODED = {
+    extension: f"{kind} images cannot be decoded. Convert them to JPEG or PNG, as with {tool}"
+    for kind, (extensions, tool) in _UNDECODED.items()
+    for extension in extensions.split()
+}
+
+_SYSTEM = r"__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|#recycle|System Volume Information|lost\+found"
+_LITTER = re.compile(rf"\.|(?:{_SYSTEM})\Z")
+_IN_LITTER = re.compile(rf"/(?:\.(?!\.?/)|(?:{_SYSTEM})/)")
+_IN_SYSTEM_FOLDER = re.compile(rf"/(?:{_SYSTEM}|\.ipynb_checkpoints|\.AppleDouble)/")
+_COMPANION = re.compile(
+    r"(readme|licen[cs]e|copying|citation|changelog|notice|(md5|sha\d+)sums?)"
+    r"(([._-].*)?\.(md|txt|rst|html|pdf|cff|bib))?"
+    r"|(eh)?thumbs\.db|desktop\.ini|icon\r|.*:zone\.identifier|.*\.(md5|sha256|idx)"
+    r"|_?info\.json|dataset_infos?\.json|\d+_stats\.json|(classnames|nshards|unlabelled)\.txt|_success",
+    re.IGNORECASE,
+)
+
+
+def extension(path: str) -> str:
+    """In lower case. Empty if the file's name has none."""
+    _, dot, end = path.rpartition(".")
+    return end.lower() if dot and "/" not in end else ""
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder name is hidden, or is what an operating system leaves behind."""
+    return _LITTER.match(name) is not None
+
+
+def in_system_folder(path: str) -> bool:
+    return _IN_SYSTEM_FOLDER.search(f"/{path}") is not None
+
+
+def is_image(path: str) -> bool:
+    return extension(path) in IMAGE_FIELDS and not _IN_LITTER.search(f"/{path}")
+
+
+def is_clutter(path: str) -> bool:
+    """Whether a file that is not used needs no mention: litter, or what comes with datasets, such as a README."""
+    if _IN_LITTER.search(f"/{path}"):
+        return True
+    return not is_image(path) and _COMPANION.fullmatch(path.rpartition("/")[2]) is not None

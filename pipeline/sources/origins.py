@@ -1,0 +1,25 @@
+"""The source path of each image in a packed shard. A key cannot hold it, since a dot would end the key."""
+
+import re
+
+from vitrail.cluster import storage
+from vitrail.pipeline.sources.shards import ORIGINS
+
+FORMAT = 1
+
+
+def _location(shard: str) -> str:
+    folder, _, name = shard.rpartition("/")
+    return f"{folder}/{ORIGINS}/{name.removesuffix('.tar')}.json"
+
+
+def write(shard: str, paths: dict[str, str]) -> None:
+    storage.write_json(_location(shard), FORMAT, {"files": paths})
+
+
+def read(shard: str) -> dict[str, str]:
+    """By key. Empty for a shard that `pack` did not write."""
+    if not re.search(r"/shard-\d{6,}\.tar$", shard) or not storage.exists(_location(shard)):
+        return {}
+    paths: dict[str, str] = storage.read_json(_location(shard), FORMAT)["files"]
+    return paths
