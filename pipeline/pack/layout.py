@@ -137,10 +137,10 @@ def _splits(tree: _Tree, account: Account) -> set[str]:
     if not named:
         shared = set.intersection(*tree.inner.values()) if len(tree.inner) > 1 and not tree.flat else set()
         splits = tree.tops if len(shared) > 1 and (len(tree.tops) <= 3 or not unlike) else set()
-        splits = set() if any(map(is_placeholder, shared)) and unlike else splits
+        splits = set() if all(map(is_placeholder, shared)) and unlike else splits
     elif _are_splits(tree, unlike, alike):
         splits = tree.tops - unlike | alike
-    elif len(tree.tops) == 2 and tree.branches(top := min(named)):
+    elif len(tree.tops) == 2 and tree.branches(top := min(named)) and not tree.branches(min(others)):
         raise TwoReadings(
             f"The folder {top} may be a split with the classes {some(sorted(tree.inner[top]))}, or a class beside "
             f"{min(others)}. Say which with {tree.option(top + '/{class}')} or {tree.option('{class}')}."
@@ -163,7 +163,7 @@ def _are_splits(tree: _Tree, unlike: set[str], alike: set[str]) -> bool:
         return few or any(tree.sharing([top]) & named for top in named)
     if all(map(is_placeholder, unlike)):
         return named == tree.tops or not named <= tree.flat
-    return len(unlike) == 1 and bool(alike)
+    return len(unlike) == 1 and bool(alike) and not named <= tree.flat
 
 
 def _class_level(tree: _Tree, split: str) -> int:

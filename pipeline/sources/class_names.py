@@ -1,6 +1,7 @@
 """Class names that are not what they seem: missing values, several names in one, and one name spelt twice."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 
@@ -13,8 +14,9 @@ _NEVER_IN_A_NAME = re.compile(r"\||;(?=\S)|(?<=\D),(?=\S)")
 
 
 def folded(name: str) -> str:
-    """The same for names that differ only in letter case and spacing."""
-    return re.sub(r"[\s_\u200b-\u200d\ufeff]|(?<=\w)-(?=\w)", "", name.casefold())
+    """The same for names that differ only in letter case, spacing, letter width, or a stray mark at an end."""
+    plain = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"[\s_\u200b-\u200d\ufeff]|(?<=\w)-(?=\w)", "", plain).strip(".,'\"") or plain
 
 
 def is_no_name(text: str) -> bool:
@@ -27,7 +29,7 @@ def spelt_twice(names: Iterable[str]) -> list[str]:
     for name in sorted(set(names)):
         spellings[folded(name)].append(name)
     alike = [" and ".join(map(repr, group)) for group in spellings.values() if len(group) > 1]
-    doubt = f"Some names differ only in letter case or spacing, and are separate classes: {some(alike)}."
+    doubt = f"Some names differ only in letter case, spacing or punctuation, and are separate classes: {some(alike)}."
     return [f"{doubt} If they are one class, spell them alike."] if alike else []
 
 

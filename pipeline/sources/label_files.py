@@ -12,7 +12,7 @@ from vitrail.pipeline.sources.label_tables import LabelTable, Row
 from vitrail.pipeline.sources.labels import Label, Labels, LabelSetting, plain_name
 
 _IMAGENET_VALIDATION = re.compile(r"ILSVRC2012_val_(\d{8})")
-_TRUTHS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True, "no": False, "yes": True}
+_TRUTHS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
 
 
 @dataclass(slots=True)
@@ -43,8 +43,8 @@ class SideLabels:
         for row in table.rows():
             self._add(row, separator)
         if not self._rows:
-            raise UserError(f"{self.name} holds no labels.")
-        self.class_names = tuple(table.one_hot) or None
+            raise UserError(" ".join([f"{self.name} holds no labels.", *self._account.warnings]))
+        self.class_names = tuple(table.one_hot if label else sorted(table.one_hot)) or None
         forms = labels.forms(row.label for row in self._every_row())
         vectors = labels.pairs_are_vectors(forms)
         self._account.doubt(*labels.pair_doubts(forms))
@@ -85,7 +85,7 @@ class SideLabels:
 
     def _read(self, cells: list[object], separator: str | None) -> Label:
         if classes := self._table.one_hot:
-            truths = [_TRUTHS.get(str(cell).lower()) for cell in cells]
+            truths = [_TRUTHS.get(re.sub(r"\.0*(e[+-]?0+)?$", "", str(cell).lower())) for cell in cells]
             if None in truths:
                 place = truths.index(None)
                 raise ValueError(

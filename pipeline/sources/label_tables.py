@@ -204,7 +204,7 @@ class LabelTable:
             raise UserError(f"{self.name} should hold an object from key to label, or a list of records.")
 
     def _lines(self) -> Iterator[Row]:
-        for number, line in enumerate(files.read_text(self._url, self._data).split("\n"), 1):
+        for number, line in enumerate(re.split(r"\r\n?|\n", files.read_text(self._url, self._data)), 1):
             if line.strip():
                 yield self._record(self._parse(line, f", line {number},"), f"line {number}")
 

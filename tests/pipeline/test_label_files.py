@@ -31,7 +31,7 @@ SAVED = {
     f"a.JPG;cat;\r\n;;\r\n007.png; dog;\r\n{SHOT}.jpg;cat;",
     "pandas.csv": f",image_path,breed\n0,/data/img/a.jpg,cat\n1,./img/007.png,dog\n2,C:\\img\\{SHOT}.jpg,cat\n",
     "headless.txt": f'a.jpg cat\n007.png dog\n"{SHOT}.jpg" cat\n',
-    "one-hot.tsv": f"ImageId\tcat\tdog\na\t1.0\t0.0\n007\t0\t1\n{SHOT}\tTRUE\tFALSE\n",
+    "one-hot.tsv": f"ImageId\tcat\tdog\na\t1.0\t0.00E+00\n007\t0\t1\n{SHOT}\tTRUE\tFALSE\n",
     "rows.jsonl": "\n".join(
         json.dumps({"file_name": n, "label": c}) for n, c in zip(IMAGES, ["cat", "dog", "cat"], strict=True)
     ),
@@ -89,7 +89,7 @@ def test_what_is_no_class_name_is_refused_by_pack_and_by_the_index(tmp_path, cel
 
 @pytest.mark.parametrize(
     ("cells", "doubt"),
-    [(["hot dog", "dog", "cat"], "may be several names"), (["Cat", "cat", "dog"], "'Cat' and 'cat'")],
+    [(["hot dog", "dog", "cat"], "may be several names"), (["Cat", "cat", "cat."], "'Cat' and 'cat' and 'cat.'")],
 )
 def test_doubtful_names_stay_as_they_are_with_a_warning(tmp_path, cells, doubt, caplog):
     assert in_order(packed(tmp_path, with_cells(*cells))) == cells
