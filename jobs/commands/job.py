@@ -1,6 +1,7 @@
 """`run`, `demo`, `plan` and `peek`."""
 
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -87,12 +88,11 @@ def _resolved(
     path: Path, overrides: list[str] | None, upto: str | None = None
 ) -> tuple["Job", dict[str, list["Trial"]]]:
     """A job and its trials. Ray starts only if a large dataset has no index yet."""
-    from vitrail.jobs.driver.scheduler import Scheduler
-    from vitrail.jobs.driver.stopping import Stop
+    from vitrail.jobs.driver.executor import RayExecutor
     from vitrail.jobs.settings.assets import Assets
     from vitrail.jobs.settings.jobfile import load_job
     from vitrail.jobs.settings.trials import resolve
 
     job = load_job(path, overrides or ())
-    with Scheduler(job, None, Stop()) as scheduler:
-        return job, resolve(job, Assets(job, scheduler.start), upto)
+    with ExitStack() as stack:
+        return job, resolve(job, Assets(job, RayExecutor(job, None, stack).start_ray), upto)
