@@ -11,7 +11,7 @@ from ray.train import ControllerError
 
 from vitrail.cluster.errors import NotPlaced, WorkersLost
 from vitrail.cluster.ray.autoscaler import STALE_SECONDS
-from vitrail.cluster.ray.mailbox import CONTROLLER, NEWS, PAUSE, Mailbox
+from vitrail.cluster.ray.mailbox import CONTROLLER, NEWS, PAUSE, ROOM, Mailbox
 from vitrail.cluster.ray.trainer import fit
 from vitrail.cluster.resources import Grant
 
@@ -63,6 +63,8 @@ class WorkerGroup:
                 for controller in ray.get(self._mailbox.collect.remote(CONTROLLER, 0)):
                     ray.kill(controller)
                 self._thread.join(0.2)
+            for room in ray.get(self._mailbox.collect.remote(ROOM, 0))[:1]:  # a killed controller leaves it reserved
+                ray.util.remove_placement_group(room)
         self._thread.join(CLOSING_SECONDS)
         time.sleep(STALE_SECONDS if wait else 0)  # or the next group would take this one's room to be in use
 

@@ -12,6 +12,7 @@ from typing import Any
 NEWS = "news"  # for the driver: (kind, *content)
 PAUSE = "pause"  # for rank 0
 CONTROLLER = "controller"  # for the driver: Ray Train's controller, once it has started
+ROOM = "room"  # for the driver: the placement group that holds the workers
 
 
 class Mailbox:

@@ -13,7 +13,7 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.execution.scaling_policy.fixed import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from vitrail.cluster.ray.mailbox import CONTROLLER
+from vitrail.cluster.ray.mailbox import CONTROLLER, ROOM
 from vitrail.cluster.resources import Grant
 
 _SETTINGS = {
@@ -77,11 +77,13 @@ class _Trainer(DataParallelTrainer):
         return super()._initialize_and_run_controller(**arguments)
 
     def _create_default_callbacks(self) -> list[Any]:
-        """Each worker builds its own Ray Dataset, so the process that shares out `datasets=` need not start."""
-        return [each for each in super()._create_default_callbacks() if type(each).__name__ != "DatasetsCallback"]
+        """Each of these starts a process. Workers build their own Datasets, and the group removes its own room."""
+        unwanted = "DatasetsCallback", "PlacementGroupCleanerCallback"
+        return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unwanted]
 
 
 def _serve(config: dict[str, Any]) -> None:
+    config["mailbox"].post.remote(ray.util.get_current_placement_group(), ROOM)
     # torch's many objects live for ever. Left to look at them, the collector adds seconds to each worker's start.
     gc.disable()
     main = pkgutil.resolve_name(config["main"])

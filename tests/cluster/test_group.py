@@ -2,9 +2,7 @@
 
 import pickle
 import threading
-from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.servers import wait_for
@@ -22,6 +20,7 @@ def echo(mailbox, gpu):
     while order := ray.get(mailbox.collect.remote(0))[-1]:
         for news in ("say", *pickle.loads(order)), ("ended", None):
             ray.get(mailbox.post.remote(pickle.dumps(news), NEWS))
+    threading.Event().wait()  # as one that hangs in a collective
 
 
 class Reporter(list):
@@ -38,9 +37,10 @@ def group_of(cpus):
     return WorkerGroup(resources.Grant(1, False, {"CPU": cpus}, 1), f"{__name__}:echo")
 
 
-def test_busy_cpus_are_not_granted_and_a_closed_groups_are_free_at_once(monkeypatch):
+def test_busy_cpus_are_not_granted_and_those_of_a_hung_group_are_free_once_it_is_closed(monkeypatch):
     import ray
 
+    monkeypatch.setattr("vitrail.cluster.ray.group.CLOSING_SECONDS", 1)
     total = int(ray.cluster_resources()["CPU"])
     elastic, said = resources.Request(1, total, device="cpu"), Reporter()
     group = group_of(total - 3)
@@ -48,14 +48,8 @@ def test_busy_cpus_are_not_granted_and_a_closed_groups_are_free_at_once(monkeypa
         for task in ("first", "second"):
             group.perform(task, "config", said)
         assert said == [("first", "config"), ("second", "config")]
-        actors = {
-            Path(each.cmdline()[0]).name.split(".")[0]
-            for each in psutil.Process().children(recursive=True)
-            if each.status() != "zombie"
-        }
-        assert "ray::RayTrainWorker" in actors and not [
-            name for name in actors if "Coordinator" in name or "Dataset" in name
-        ]
+        actors = {each["ActorClassName"] for each in ray._private.state.actors().values()}
+        assert actors == {"Mailbox", "TrainController", "SynchronizationActor", "RayTrainWorker"}  # each takes seconds
         wait_for(lambda: resources.grant(elastic, nodes).workers == 3, "the busy CPUs to show", 10)
 
         monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "1")

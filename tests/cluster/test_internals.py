@@ -81,6 +81,7 @@ EXECUTOR = "ray.data._internal.execution.streaming_executor"
                 "scaling_policy=",
                 "self._create_default_callbacks(",
                 "DatasetsCallback(",
+                "PlacementGroupCleanerCallback(",
             ],
         ),
         (
