@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --no-compile
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 # pip would compile on one core. A few packages ship files that are not meant to compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 
@@ -36,12 +36,12 @@ $(BIN)/python:
 
 .venv/.runtime: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv. The first time takes a few minutes, most of them for torch."
-	$(PIP) --editable .
+	$(INSTALL) --quiet --constraint constraints.txt --editable .
 	@$(COMPILE)
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv, with the development tools. The first time takes a few minutes."
-	$(PIP) --editable '.[dev]'
+	$(INSTALL) --quiet --constraint constraints.txt --editable '.[dev]'
 	@$(COMPILE)
 	@touch $@ .venv/.runtime
