@@ -1,6 +1,5 @@
 import os
 import threading
-import time
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -8,6 +7,7 @@ from itertools import islice
 import psutil
 import pytest
 
+from tests.nodes import is_alive
 from tests.pipeline import numbered
 from tests.pipeline.numbered import assert_same, train_sampler
 from tests.servers import wait_for
@@ -80,7 +80,9 @@ def test_a_paused_stream_fills_its_buffer_and_lets_an_evaluation_run(sampler, de
         (segment,) = loader._segments.values()
         wait_for(lambda: len(delivered) > 5, "the buffer to fill")
         assert_same(stream(evaluation, range(1, 4), range(64), ON_RAY), read(evaluation, range(1, 4), range(64)))
-        time.sleep(1)
+        refusals, allows = [], segment._pace.allows
+        segment._pace.allows = lambda chunk: allows(chunk) or refusals.append(chunk)
+        wait_for(lambda: not segment.running and segment.chunks[segment.submitted] in refusals, "back-pressure")
         started = sum(len(chunk.steps) * len(chunk.slots) for chunk in segment.chunks[: segment.submitted])
         assert 2**20 < started * 3 * 64**2 <= 2 * 2**20
         assert_same([first, *islice(training, 39)], read(sampler, range(1, 41), range(8)))
@@ -102,7 +104,10 @@ def test_a_worker_that_holds_every_cpu_is_fed_by_processes_that_stay(sampler):
 
     worker = Worker.remote()
     assert_same(ray.get(worker.train.remote(), timeout=300), read(sampler, range(1, 7), range(32)))
-    time.sleep(2.5)  # Ray's patience with an idle process is one second
+    # Ray has no patience left for the decoders once it ends a process that became idle after them.
+    elsewhere = ray.remote(num_cpus=0, runtime_env={"env_vars": {"ANOTHER_PROCESS": "1"}})
+    later = psutil.Process(ray.get(elsewhere(lambda: os.getpid()).remote()))
+    wait_for(lambda: not is_alive(later), "Ray to end an idle process", 60)
     assert decoders()
     assert not any("libtorch" in region.path for each in decoders() for region in each.memory_maps())
     ray.kill(worker)
