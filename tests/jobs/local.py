@@ -51,7 +51,7 @@ def run(task, world, pause_after=None):
 def together(workers, function, *arguments):
     """Call `function(world, *arguments)` on each of several processes, and return rank 0's result."""
     context = multiprocessing.get_context("forkserver")  # so that torch is imported once for all the tests
-    context.set_forkserver_preload([__name__, "torch.distributed.fsdp", "torch._dynamo"])
+    context.set_forkserver_preload([__name__, "torch.distributed.fsdp", "torch._dynamo", function.__module__])
     with tempfile.TemporaryDirectory() as folder:
         processes = [
             context.Process(target=_member, args=(folder, rank, workers, function, arguments))

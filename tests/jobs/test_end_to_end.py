@@ -11,6 +11,7 @@ from PIL import Image
 
 from tests.jobs.driver import vitrail
 from tests.jobs.samples import assert_same_curve, augmented_job, curve, digits_job, save, summary_of
+from tests.jobs.test_faults import OWN_NETWORK
 
 
 @pytest.mark.ray
@@ -45,17 +46,34 @@ def test_the_demo_from_the_wheel_learns_is_tracked_and_is_reused(installed, tmp_
     assert "batch.png" in [artifact.path for artifact in client.list_artifacts(pretrain)]
 
 
-@pytest.mark.ray
-def test_one_two_and_three_workers_give_one_curve_from_ray_data(cifar, photos, tmp_path):
-    job = augmented_job(cifar, tmp_path / "out") | {"resources": {"readers": 1}}
+@pytest.fixture(scope="module")
+def three_groups(cifar, photos, tmp_path_factory):
+    """One command for two tests, as workers are slow to start. Its last stage has a bug on rank 1."""
+    folder = tmp_path_factory.mktemp("three-groups")
+    job = augmented_job(cifar, folder / "out") | {"resources": {"readers": 1}}
     stage = job["stages"].pop("pre")
-    job["stages"] = {f"on-{workers}": stage | {"workers": workers} for workers in (3, 2, 1)}
     job["datasets"]["photos"] = str(photos)
-    job["stages"]["photos"] = stage | {"model": "ViT-Ti/16", "train": "photos", "eval": [], "resolution": 224}
-    job["stages"]["photos"] |= {"steps": 2, "batch_size": 4, "workers": 1}
-    result = vitrail("run", save(job, tmp_path / "job.yaml"))
-    assert result.returncode == 0, result.stderr
-    stages = summary_of(tmp_path / "out")["stages"]
+    on_photos = {"model": "ViT-Ti/16", "train": "photos", "eval": [], "resolution": 224, "steps": 2, "batch_size": 4}
+    job["stages"] = {"photos": stage | on_photos | {"workers": 1}}
+    job["stages"] |= {f"on-{workers}": stage | {"workers": workers} for workers in (1, 3, 2)}
+    job["stages"]["bug"] = stage | OWN_NETWORK | {"workers": 2}
+    result = vitrail("run", save(job, folder / "job.yaml"), VITRAIL_TEST_FAULTY_RANK="1")
+    return result, summary_of(folder / "out")["stages"]
+
+
+@pytest.mark.ray
+def test_a_bug_on_one_rank_ends_the_job_with_its_error_and_is_not_retried(three_groups):
+    result, stages = three_groups
+    assert result.returncode == 1 and "Restart" not in result.stderr
+    assert "Worker 1 failed" in result.stderr and "ZeroDivisionError: a bug in the user's network" in result.stderr
+    assert stages["bug"]["status"] == "failed"
+
+
+@pytest.mark.ray
+def test_one_two_and_three_workers_give_one_curve_from_ray_data(three_groups):
+    result, stages = three_groups
+    assert [name for name, stage in stages.items() if stage["status"] != "finished"] == ["bug"], result.stderr
+    assert re.findall(r"Starting (\d) CPU worker", result.stderr) == ["1", "3", "2"]
     for workers in (1, 2, 3):
         assert_same_curve(stages[f"on-{workers}"]["folder"], curve(stages["on-1"]["folder"]))
         assert stages[f"on-{workers}"]["metrics"]["test/count"] == 101

@@ -8,9 +8,9 @@ import tarfile
 import pytest
 from PIL import Image
 
-from tests.jobs.driver import vitrail
 from tests.jobs.samples import digits_job, save, summary_of
 from vitrail.jobs.commands.recipes import recipes
+from vitrail.jobs.report.page import write_report
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.settings.trials import resolve
@@ -34,7 +34,6 @@ def write_task(folder, classes, dice):
                     shard.addfile(member, io.BytesIO(content))
 
 
-@pytest.mark.ray
 def test_vtab_runs_in_one_worker_group_and_its_mean_is_plain(local_run, digits, tmp_path):
     weights = local_run(digits_job(digits, tmp_path / "source"))["stages"]["pre"]["weights"]
     recipes("study-vtab", tmp_path)
@@ -43,13 +42,12 @@ def test_vtab_runs_in_one_worker_group_and_its_mean_is_plain(local_run, digits, 
         if name.endswith("-train"):
             write_task(tmp_path / dataset.shards[0].removesuffix("/train"), dice.randint(2, 5), dice)
     small = [f"stages.vtab.{each}" for each in (f"from={weights}", "resolution=8", "steps=5", "batch_size=8")]
-    result = vitrail("run", job, *small, "datasets.pets-train.limit=10")
-    assert result.returncode == 0 and result.stderr.count("Starting") == 1, result.stderr
+    trials = local_run(job, *small, "datasets.pets-train.limit=10")["stages"]["vtab"]["trials"]
+    assert len(local_run.grants) == 1
 
-    trials = summary_of(tmp_path / "runs/study-vtab")["stages"]["vtab"]["trials"]
     right = [round(11 * trial["metrics"][f"{trial['settings']['eval']}/top1"]) for trial in trials]
     assert len(right) == 19 and len(set(right)) > 1
-    assert vitrail("report", tmp_path / "runs/study-vtab").returncode == 0
+    write_report([str(tmp_path / "runs/study-vtab")])
     with (tmp_path / "runs/study-vtab/report.csv").open(encoding="utf-8-sig") as file:
         means = {row["dataset"]: float(row["mean"]) for row in csv.DictReader(file)}
     groups = {
