@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from vitrail.jobs.driver.outlook import outlook
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.settings.trials import Trial
 from vitrail.model.training.optimizers import OPTIMIZERS
@@ -20,16 +21,18 @@ ASSUMED_READERS = 9
 
 def plan(job: Job, trials: dict[str, list[Trial]]) -> dict[str, Any]:
     """A stage's figures are its first trial's. After a `select`, the first candidate stands in for the winner."""
-    stages = {}
+    stages, outlooks = {}, outlook(job, trials)
     options = StreamOptions(job.resources.buffer_mb, job.resources.readers or ASSUMED_READERS)
     for name, candidates in trials.items():
         distinct: dict[str, Trial] = {}
         for trial in candidates:
             distinct.setdefault(trial.label, trial)
         figures = [
-            {"label": trial.label, "settings": trial.swept, **_figures(trial, options)} for trial in distinct.values()
+            {"label": trial.label, "settings": trial.swept, **_figures(trial, options), **outlooks[name, trial.label]}
+            for trial in distinct.values()
         ]
         stages[name] = {"kind": job.stages[name].kind, **_figures(candidates[0], options)}
+        stages[name] |= outlooks[name, candidates[0].label]
         if candidates[0].swept:
             stages[name]["trials"] = figures
     every = [trial for stage in stages.values() for trial in stage.get("trials", [stage])]
@@ -82,6 +85,7 @@ def _memory(trial: Trial, workers: int) -> int:
     state = (
         cost.parameters if optimization.freeze_backbone else (2 + bool(optimization.ema)) * cost.parameters + moments
     )
+    state += cost.parameters * bool(task.training.keep_best)
     held = len(worker_slots(task.training.sampler.batch_size, 0, workers))
     images = math.ceil(held / execution.passes(held))
     activations = cost.activation_bytes(value_bytes, execution.activation_checkpointing or optimization.freeze_backbone)

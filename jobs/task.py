@@ -41,6 +41,10 @@ class Scoring:
         """Whether one of `metrics` is measured on this dataset."""
         return True
 
+    def predictions_of(self, task: "Task", query: Dataset) -> str | None:
+        """The file or folder of predictions that it writes, if any."""
+        return None
+
     def run(self, scorer: "Scorer") -> Iterator[dict[str, float]]:
         """Every worker runs this to its end. On rank 0 it yields the metrics of each query in turn."""
         raise NotImplementedError
@@ -56,12 +60,21 @@ class Cadence:
 
 
 @dataclass(frozen=True)
+class KeepBest:
+    metric: str
+    sign: int  # 1 if higher is better, -1 if lower is
+    patience: int | None = None  # evaluations without a gain before training stops
+
+
+@dataclass(frozen=True)
 class Training:
     sampler: TrainSampler
     augmentation: Augmentation
     optimization: Optimization
     cadence: Cadence = field(default_factory=Cadence)
     peek: str = "vitrail peek JOB --stage STAGE"  # the command that shows a batch, less its --step
+    keep_best: KeepBest | None = None
+    keep_head: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +84,7 @@ class Task:
     folder: str
     card: Card
     seed: int = 0
-    source: Weights | None = None  # None: random weights. Training a source gives it a new head.
+    source: Weights | None = None  # None: random weights
     training: Training | None = None
     objective: Classify = field(default_factory=Classify)
     scorings: tuple[Scoring, ...] = ()
@@ -79,6 +92,17 @@ class Task:
     wanted: tuple[str, ...] = ()  # metrics that it is judged by: stored scores that lack one are measured again
     max_bad_samples: int | None = None
     execution: Execution = field(default_factory=Execution)
+
+    @property
+    def new_head(self) -> bool:
+        """Whether the source's head is replaced."""
+        return self.training is not None and not self.training.keep_head
+
+    @property
+    def predictions(self) -> dict[str, str]:
+        """Their locations, by dataset."""
+        pairs = ((query.name, each.predictions_of(self, query)) for each in self.scorings for query in each.queries)
+        return {name: location for name, location in pairs if location}
 
     @property
     def metrics(self) -> list[tuple[str, int]]:

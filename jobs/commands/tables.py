@@ -37,19 +37,23 @@ def _scores(metrics: dict[str, float]) -> dict[str, list[str]]:
 
 
 def print_plan(plan: dict[str, Any]) -> None:
-    numbers = ("Parameters", "Steps", "Epochs", "FLOPs", "Workers", "CPUs", "Memory", "Requests/s", "MB/s")
+    numbers = ("Classes", "Parameters", "Steps", "Epochs", "FLOPs", "Workers", "CPUs", "Memory", "Requests/s", "MB/s")
     columns = (Column(name, justify="right", no_wrap=True) for name in numbers)
     table = Table("Stage", "Model", *columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    outlooks = []
     for name, stage in plan["stages"].items():
         for each in stage.get("trials", [stage]):
+            title = f"{name} ({each['label']})" if "label" in each else name
+            outlooks.append((each["action"], f"{title}: {each['reason']}."))
             trains = each["steps"] > 0
             training = [f"{each['steps']:,}", f"{each['epochs']:,.2f}", f"{each['flops']:.2e}"] if trains else [""] * 3
             reads = (
                 [f"{each['requests_per_second']:,.0f}", f"{each['read_bytes_per_second'] / 1e6:,.0f}"] if trains else []
             )
             table.add_row(
-                f"{name} ({each['label']})" if "label" in each else name,
+                title,
                 f"{each['model']}, {each['resolution']} px",
+                f"{each['classes']:,}" if each["classes"] else "",
                 f"{each['parameters']:,}",
                 *training,
                 str(each["workers"]),
@@ -57,9 +61,12 @@ def print_plan(plan: dict[str, Any]) -> None:
                 f"{each['memory_bytes_per_worker'] / 2**30:,.2f} GiB",
                 *reads,
             )
+    actions = {action for action, _ in outlooks}
+    verdict = "`run` would stop at an unfinished stage" if "refuse" in actions else "The job is sound"
     _print(
         table,
-        f"The job is sound. Its training takes {plan['flops']:.2e} FLOPs in all.",
+        *([line for _, line in outlooks] if actions != {"new"} else ["Nothing is reused: every stage is new."]),
+        f"{verdict}. Its training takes {plan['flops']:.2e} FLOPs in all.",
         "Memory is an estimate for each worker; micro_batch_size lowers it. With `workers` unset it is for one.",
         "Requests/s and MB/s are what storage must serve if each worker is an H100 at 40% of its peak.",
     )

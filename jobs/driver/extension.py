@@ -10,6 +10,7 @@ from vitrail.model.training import checkpoint_store
 from vitrail.model.training.checkpoint_store import Commit
 
 ENDING = {"steps", "optimizer.cooldown_steps", "optimizer.end_lr"}  # the keys that act only from the cooldown on
+BY_LENGTH = {"optimizer.warmup_steps", "keep_best_on.every"}  # those whose defaults follow `steps`
 
 
 def begins_alike(identity: Identity, changed: Collection[str]) -> bool:

@@ -1,10 +1,12 @@
 """Where each trial's results lie: `stages/<stage>/<n>`, found again by identity and never overwritten."""
 
+import dataclasses
 import importlib.metadata
 import logging
 import platform
 import time
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 import vitrail
@@ -12,12 +14,12 @@ from vitrail.cluster import fields, storage
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.driver import extension
 from vitrail.jobs.driver.identity import Identity, differences
-from vitrail.jobs.output import journal, trial_file
+from vitrail.jobs.output import best_file, journal, scores, trial_file
 from vitrail.jobs.settings.trials import Trial
 from vitrail.jobs.task import Task
 from vitrail.model.families.external import source_digests
 from vitrail.model.training import checkpoint_store
-from vitrail.model.weights.store import CARD_FILE
+from vitrail.model.weights.store import CARD_FILE, open_weights
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +28,17 @@ def weights_of(folder: str) -> str | None:
     """Where the trial's weights are, if its training has finished."""
     weights = storage.join(folder, "weights")
     return weights if storage.exists(storage.join(weights, CARD_FILE)) else None
+
+
+def remaining(task: Task) -> Task | None:
+    """What is left to do, going by what the folder holds."""
+    if task.training:
+        if not (weights := weights_of(task.folder)):
+            return task
+        steps = best_file.read(task.folder).get("best_step", task.steps)
+        task = dataclasses.replace(task, training=None, source=open_weights(weights), steps=steps)
+    _, task = scores.stored(task)
+    return task if task.scorings else None
 
 
 class StageFolders:
@@ -40,7 +53,7 @@ class StageFolders:
         self._records = {folder: trial_file.read(folder) for folder in newest_first if trial_file.exists(folder)}
         self._assigned: list[str] = []
 
-    def assign(self, wanted: list[tuple[Trial, Identity]], restart: bool) -> list[str]:
+    def assign(self, wanted: list[tuple[Trial, Identity]], restart: bool, refuse: bool = True) -> list[str]:
         """Each trial's folder: the one that it had before, or else a new name."""
         if restart:
             for folder, record in self._records.items():
@@ -60,7 +73,8 @@ class StageFolders:
                         break
         for i, (trial, identity) in enumerate(wanted):
             if i not in found:
-                self._refuse_to_abandon(trial, identity, free)
+                if refuse:
+                    self._refuse_to_abandon(trial, identity, free)
                 found[i] = storage.join(self._root, str(self._next))
                 self._next += 1
         self._assigned = [found[i] for i in range(len(wanted))]
@@ -88,10 +102,25 @@ class StageFolders:
             self.note(folder, extends={"folder": source.removeprefix(f"{self._output}/"), "step": step})
         elif not journal.segments(folder):
             for other, changed in changes.items():
-                if "steps" in changed and changed.keys() - extension.ENDING == {key := "optimizer.warmup_steps"}:
+                if "steps" in changed and (keys := changed.keys() - extension.ENDING) and keys <= extension.BY_LENGTH:
                     message = "%s: starting from step 1, and not from %s, because %s was %d there and is %d here."
-                    logger.warning(message, trial.title, other, key, *changed[key])
+                    logger.warning(message, trial.title, other, min(keys), *changed[min(keys)])
                     break
+
+    def has_label(self, label: str) -> bool:
+        return any(record["label"] == label for record in self._records.values())
+
+    def changes(self, trial: Trial, identity: Identity) -> tuple[list[str], bool]:
+        """The keys that differ from the trial's last run, and whether that stops the command, as it is unfinished."""
+        free = [
+            folder
+            for folder, record in self._records.items()
+            if not record.get("retired") and folder not in self._assigned
+        ]
+        left = self._abandoned(trial, identity, free)
+        blocking = next((folder for folder in left if not self._is_taken_over(folder, trial, identity)), None)
+        last = blocking or next((folder for folder in free if self._records[folder]["label"] == trial.label), None)
+        return list(_changes(self._records[last], trial, identity)) if last else [], bool(blocking)
 
     def divergence(self, folder: str) -> str | None:
         """The message that a trial diverged with. It would only do so again."""
@@ -139,23 +168,32 @@ class StageFolders:
             return False
         return bool(checkpoint_store.latest(storage.join(folder, "checkpoints")) or journal.segments(folder))
 
-    def _refuse_to_abandon(self, trial: Trial, identity: Identity, free: list[str]) -> None:
+    def _abandoned(self, trial: Trial, identity: Identity, free: list[str]) -> Iterator[str]:
+        """The folders of unfinished training that the trial would leave behind."""
         for folder in free:
             record = self._records[folder]
-            changes = _changes(record, trial, identity)
-            follows_a_change = trial.parent is not None and "from" in changes
+            follows_a_change = trial.parent is not None and "from" in _changes(record, trial, identity)
             if record["label"] == trial.label and not follows_a_change and self._is_unfinished(folder):
-                if extension.begins_alike(identity, changes) and extension.takes_over(
-                    identity, folder, record["identity"]
-                ):
-                    self.note(folder, taken_over=True)
-                    continue
-                lines = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
-                raise UserError(
-                    f"Stage {trial.title} is unfinished, and its settings or data have changed:{lines}\n"
-                    f"Undo the change to resume it, or start it afresh with --restart {self._stage}. "
-                    f"What it has done stays in {folder}."
-                )
+                yield folder
+
+    def _is_taken_over(self, folder: str, trial: Trial, identity: Identity) -> bool:
+        """Whether a longer `wsd` run goes on with all that the folder has done."""
+        record = self._records[folder]
+        is_alike = extension.begins_alike(identity, _changes(record, trial, identity))
+        return is_alike and extension.takes_over(identity, folder, record["identity"])
+
+    def _refuse_to_abandon(self, trial: Trial, identity: Identity, free: list[str]) -> None:
+        for folder in self._abandoned(trial, identity, free):
+            if self._is_taken_over(folder, trial, identity):
+                self.note(folder, taken_over=True)
+                continue
+            changes = _changes(self._records[folder], trial, identity)
+            lines = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
+            raise UserError(
+                f"Stage {trial.title} is unfinished, and its settings or data have changed:{lines}\n"
+                f"Undo the change to resume it, or start it afresh with --restart {self._stage}. "
+                f"What it has done stays in {folder}."
+            )
 
 
 def _changes(record: dict[str, Any], trial: Trial, identity: Identity) -> dict[str, tuple[Any, Any]]:

@@ -33,7 +33,7 @@ def identify(stage: Stage, task: Task) -> Identity:
         "resolution": model.pop("resolution"),
         "model": model | {"mean": task.card.mean, "std": task.card.std},
         "precision": task.execution.precision,
-        "loss": task.objective.loss,
+        "loss": task.objective.name,
     }
     later = {key: value for key, value in _off_default(stage) if not _WORKED_OUT.match(key)}
     identity: Identity = json.loads(json.dumps(later | flattened(settings | stage.identity(task))))

@@ -1,6 +1,5 @@
 """The driver: it checks a job, then takes its stages in order, reusing what is finished and resuming the rest."""
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -11,13 +10,13 @@ from typing import Any
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError, nearest
 from vitrail.jobs.driver.executor import Executor, RayExecutor
-from vitrail.jobs.driver.folders import StageFolders, weights_of
-from vitrail.jobs.driver.identity import identify
+from vitrail.jobs.driver.folders import StageFolders, remaining, weights_of
+from vitrail.jobs.driver.placement import Results, place, winner
 from vitrail.jobs.driver.progress import ProgressDisplay
 from vitrail.jobs.driver.scheduler import Scheduler
 from vitrail.jobs.driver.stopping import Stop, Stopped
 from vitrail.jobs.driver.supervisor import Supervisor
-from vitrail.jobs.output import lease, scores
+from vitrail.jobs.output import best_file, lease, scores
 from vitrail.jobs.output.summary import Entry, Summary, entries, pending
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job, SweptStage, dump_job
@@ -25,9 +24,11 @@ from vitrail.jobs.settings.trials import Trial, resolve
 from vitrail.jobs.task import Diverged, Task
 from vitrail.jobs.tracking.mirror import mirrored
 from vitrail.jobs.tracking.store import tracking_uri
-from vitrail.model.weights.store import Weights, adaptation_notes, open_weights, update_card
+from vitrail.model.weights.store import adaptation_notes, open_weights, update_card
 
 logger = logging.getLogger(__name__)
+
+_OF_THE_WINNER = "metrics", "weights", "steps", "best_step", "last_step", "predictions"
 
 
 def run_job(
@@ -92,29 +93,14 @@ class _Placed:
     task: Task
     entry: Entry
 
-    def remaining(self) -> Task | None:
-        """What is left to do, going by what the folder holds."""
-        task = self.task
-        if task.training:
-            if not (weights := weights_of(task.folder)):
-                return task
-            task = dataclasses.replace(task, training=None, source=open_weights(weights))
-        _, task = scores.stored(task)
-        return task if task.scorings else None
-
 
 class _Run:
     def __init__(
         self, job: Job, trials: dict[str, list[Trial]], summary: Summary, scheduler: Scheduler, display: ProgressDisplay
     ) -> None:
-        self._job, self._trials, self._summary, self._scheduler, self._display = (
-            job,
-            trials,
-            summary,
-            scheduler,
-            display,
-        )
-        self._results: dict[Trial, Weights] = {}  # of the trials that later stages follow
+        self._job, self._trials, self._summary = job, trials, summary
+        self._scheduler, self._display = scheduler, display
+        self._results: Results = {}
         self._checked = False
 
     def run(self, restart: Sequence[str]) -> None:
@@ -125,7 +111,7 @@ class _Run:
             for each in placed:
                 if each.trial.swept and (message := folders.divergence(each.task.folder)):
                     self._update(each, status="failed", reused=True, error=message)
-                elif each.remaining() is None:
+                elif remaining(each.task) is None:
                     logger.info("%s: reused.", each.trial.title)
                     self._finish(each, reused=True)
                 else:
@@ -136,13 +122,10 @@ class _Run:
             self._conclude(stage, placed)
 
     def _place(self, stage: SweptStage, folders: StageFolders, restart: bool) -> list[_Placed]:
-        trials = [trial for trial in self._trials[stage.name] if trial.parent is None or trial.parent in self._results]
-        tasks = [dataclasses.replace(t.task, source=self._results[t.parent]) if t.parent else t.task for t in trials]
-        identities = [identify(trial.settings, task) for trial, task in zip(trials, tasks, strict=True)]
-        assigned = folders.assign(list(zip(trials, identities, strict=True)), restart)
-        tasks = [dataclasses.replace(task, folder=folder) for task, folder in zip(tasks, assigned, strict=True)]
-        for trial, task, identity in zip(trials, tasks, identities, strict=True):
+        ready = place(self._trials[stage.name], self._results, folders, restart=restart)
+        for trial, task, identity in ready:
             folders.describe(trial, task, identity)
+        trials, tasks, _ = zip(*ready, strict=True)
         with self._summary.edit() as content:
             whole = content["stages"][stage.name]
             parts = [whole]
@@ -168,11 +151,11 @@ class _Run:
         if not trained_before:
             folders.extend(trial, task.folder)
         if task.source and not trained_before:
-            for level, note in adaptation_notes(task.source, task.card.architecture, task.training is not None):
+            for level, note in adaptation_notes(task.source, task.card.architecture, task.new_head):
                 logger.log(level, "%s: %s", trial.title, note)
         try:
             with self._display.following(trial.title, task.folder) as on_progress:
-                supervisor.perform(trial.title, trial.request, placed.remaining, on_progress, groups)
+                supervisor.perform(trial.title, trial.request, lambda: remaining(task), on_progress, groups)
         except Diverged as error:
             folders.note(task.folder, diverged=str(error))
             if not trial.swept:
@@ -190,7 +173,16 @@ class _Run:
         if placed.task.training and (location := weights_of(placed.task.folder)):
             weights["weights"] = location
             update_card(location, placed.task.card)  # `eval_resize` may have changed since they were saved
-        self._update(placed, status="finished", reused=reused, metrics=scores.stored(placed.task)[0], **weights)
+        if files := placed.task.predictions:
+            self._update(placed, predictions=files)
+        self._update(
+            placed,
+            **best_file.read(placed.task.folder),
+            status="finished",
+            reused=reused,
+            metrics=scores.stored(placed.task)[0],
+            **weights,
+        )
 
     def _update(self, placed: _Placed, **fields: Any) -> None:
         with self._summary.edit():
@@ -204,14 +196,10 @@ class _Run:
         if placed[0].trial.swept:
             result = {"status": "finished", "reused": all(each.entry["reused"] for each in placed)}
             if select := stage.select:
-                sign = dict(kept[0].task.metrics)[select]
-                kept = [max(kept, key=lambda each: sign * each.entry["metrics"][select])]
-                winner = kept[0].entry
-                result |= {key: winner[key] for key in ("metrics", "weights", "steps") if key in winner}
-                result["selected"] = winner["label"]
-                logger.info(
-                    "%s: selected %s, with %s %.4f.", stage.name, winner["label"], select, winner["metrics"][select]
-                )
+                kept = [kept[winner(select, kept[0].task, [each.entry["metrics"] for each in kept])]]
+                won = kept[0].entry
+                result |= {key: won[key] for key in _OF_THE_WINNER if key in won} | {"selected": won["label"]}
+                logger.info("%s: selected %s, with %s %.4f.", stage.name, won["label"], select, won["metrics"][select])
             with self._summary.edit() as content:
                 content["stages"][stage.name].update(result)
         self._results |= {each.trial: open_weights(each.entry["weights"]) for each in kept if each.task.training}

@@ -1,5 +1,6 @@
 """From a job's settings to its trials. All that can be checked before a worker starts is checked here."""
 
+import logging
 import shlex
 import sys
 from dataclasses import dataclass, replace
@@ -16,6 +17,8 @@ from vitrail.jobs.stages.stage import Given, Stage
 from vitrail.jobs.task import Task
 from vitrail.model.families import cost
 from vitrail.model.families.architecture import Cost
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +71,12 @@ def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list
                 trials[name].append(_trial(job, stage, variant, parent, assets))
                 labels.add(trials[name][-1].label)
                 sweep.check_count(len(labels), f"stages.{name}, with the sweeps that it follows,")
+        if stage.select and not any(trial.swept for trial in trials[name]):
+            advice = f" For the weights of the best evaluation, write `keep_best: {stage.select}`."
+            advice *= trials[name][0].settings.trains
+            logger.warning(
+                "stages.%s.select does nothing: it picks a sweep's winner, and there is no sweep.%s", name, advice
+            )
         if name == upto:
             break
     check_overlap(trial.lineage for each in trials.values() for trial in each)

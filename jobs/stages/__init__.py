@@ -1,6 +1,6 @@
 """The kinds of stage. Each has its keys, makes its task, and says what a worker runs."""
 
-from vitrail.jobs.stages import evaluate, fewshot, knn, stage, train
+from vitrail.jobs.stages import evaluate, fewshot, knn, predict, stage, train
 
 KINDS: dict[str, type[stage.Stage]] = {
     "pretrain": train.Pretrain,
@@ -8,4 +8,5 @@ KINDS: dict[str, type[stage.Stage]] = {
     "fewshot": fewshot.Fewshot,
     "knn": knn.Knn,
     "evaluate": evaluate.Evaluate,
+    "predict": predict.Predict,
 }

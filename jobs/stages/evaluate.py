@@ -1,6 +1,5 @@
 """The metrics of a network's own head. Each sample counts exactly once, on any number of workers."""
 
-import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -14,7 +13,8 @@ from vitrail.jobs.output import breakdown, scores
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Scoring, Task
 from vitrail.model.evaluation.metrics import METRICS, Outputs, Problem, Score, Tally
-from vitrail.model.objectives.classify import Classify, Loss
+from vitrail.model.families.external import source_digests
+from vitrail.model.objectives.classify import Classify, Loss, own_code
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import Dataset
 
@@ -36,12 +36,16 @@ class Evaluate(Stage):
     predictions: Annotated[bool, INCIDENTAL] = False
 
     def task(self, given: Given) -> Task:
-        if given.source and not given.source.has_head:
-            location = given.source.location
-            raise UserError(f"{location} has no classifier to evaluate. Use a finetune or a fewshot stage.")
+        if not given.has_head:
+            raise UserError(f"{self.source} has no classifier to evaluate. Use a finetune or a fewshot stage.")
         card = self._card(given)
         evaluation = Evaluation(numbered_for(card, self.eval, given), predictions=self.predictions)
-        return self._task(given, card, objective=Classify(self.loss or card.loss), scorings=(evaluation,))
+        objective = Classify.named(self.loss or card.loss, card.loss)
+        objective.check(card.architecture.classes)
+        return self._task(given, card, objective=objective, scorings=(evaluation,))
+
+    def factories(self) -> list[str]:
+        return own_code(self.loss)
 
 
 def numbered_for(card: Card, names: tuple[str, ...], given: Given) -> tuple[Dataset, ...]:
@@ -53,7 +57,10 @@ class Evaluation(Scoring):
     predictions: bool = False
 
     def decided_by(self, task: Task) -> list[Any]:
-        return [task.objective.loss, self.predictions]
+        return [task.objective.name, self.predictions, *source_digests(task.objective.own).values()]
+
+    def predictions_of(self, task: Task, query: Dataset) -> str | None:
+        return storage.join(task.folder, "predictions", f"{query.name}.parquet") if self.predictions else None
 
     def metrics(self) -> dict[str, int]:
         return {name: metric.sign for name, metric in METRICS.items()}
@@ -82,12 +89,12 @@ class Evaluation(Scoring):
             raise UserError(f"The dataset {dataset.name} has no sample with a label and an image that decodes.")
         if scorer.final:
             self._break_down(dataset, scorer, found, mistakes)
-        if rows and (table := scorer.collect(rows)):
-            from vitrail.jobs.worker.predictions import write_predictions
+        if rows and (table := scorer.collect(rows)) and (location := self.predictions_of(task, dataset)):
+            from vitrail.jobs.worker import predictions
 
             scores.forget(task, dataset, "top1")  # or those of other settings would vouch for this file
-            location = storage.join(task.folder, "predictions", f"{dataset.name}.parquet")
-            write_predictions(location, dataset, task.card.class_names, *table)
+            columns = predictions.columns(task.card.class_names, *table[1:])
+            predictions.write(location, predictions.named(dataset, table[0], columns))
         return {name: score.value for name, score in found.items()}
 
     def _break_down(self, dataset: Dataset, scorer: "Scorer", found: Mapping[str, Score], mistakes: "Mistakes") -> None:
@@ -102,8 +109,8 @@ class Evaluation(Scoring):
 
 
 def _problem(task: Task, dataset: Dataset, workers: int = 1) -> Problem:
-    objective = dataclasses.replace(task.objective, label_smoothing=0)
-    return Problem(objective, dataset.classes, dataset.index.multi_label, math.ceil(dataset.samples / workers))
+    share = math.ceil(dataset.samples / workers)
+    return Problem(task.objective.for_scoring(), dataset.classes, dataset.multi_label, share)
 
 
 def _outputs(inputs: "Inputs", logits: "Tensor") -> Outputs:

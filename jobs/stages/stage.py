@@ -40,6 +40,10 @@ class Given:
     source: Weights | None  # those weights, unless an earlier stage has yet to make them
     peek: str  # the command that shows a batch, less its --step
 
+    @property
+    def has_head(self) -> bool:
+        return bool(self.card and self.card.architecture.classes) and (self.source is None or self.source.has_head)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(Execution):

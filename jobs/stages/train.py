@@ -1,8 +1,6 @@
 """The stages that train. Pretraining and fine-tuning differ in their defaults, and in where the network comes from."""
 
 import dataclasses
-import functools
-import logging
 import math
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -24,23 +22,23 @@ from vitrail.cluster.fields import (
     plain,
     short_for,
 )  # fmt: skip
+from vitrail.jobs.stages import keep_best
+from vitrail.jobs.stages.classes import Classes, warn_once
 from vitrail.jobs.stages.evaluate import Evaluation, numbered_for
 from vitrail.jobs.stages.probes import ProbeSettings
 from vitrail.jobs.stages.stage import From, Given, Resolution, Stage
 from vitrail.jobs.task import Cadence, Scoring, Task, Training
 from vitrail.model.families import describe, retarget
+from vitrail.model.families.external import source_digests
 from vitrail.model.families.settings import ModelSettings
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classify import own_code
 from vitrail.model.training.settings import Optimization
 from vitrail.model.weights.card import Card
-from vitrail.pipeline.dataset import shared_numbering
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.transforms.settings import Augmentation
 
 SIGMOID_HEAD_BIAS = -10.0  # every class starts as unlikely, as nearly all of 20,000 are
-
-_warn_once = functools.cache(logging.getLogger(__name__).warning)  # a sweep resolves a stage many times
 
 
 def _mix(value: Any) -> Any:
@@ -51,7 +49,7 @@ def _mix(value: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainStage(Stage, Cadence, Classify):
+class TrainStage(Stage, Cadence, Classes):
     trains = True
     longest_warmup: ClassVar[int]
 
@@ -67,6 +65,8 @@ class TrainStage(Stage, Cadence, Classify):
     augment: Augmentation = Augmentation(flip=True)
     activation_checkpointing: Annotated[bool, INCIDENTAL] = False
     probes: Annotated[dict[Name, ProbeSettings], INCIDENTAL] = field(default_factory=dict)
+    keep_best: Text | None = None
+    patience: Count | None = None
     predictions: Annotated[bool, INCIDENTAL] = False
     log_model: Annotated[bool, INCIDENTAL] = False
     register_as: Annotated[Text | None, Key("register"), INCIDENTAL] = None
@@ -76,26 +76,41 @@ class TrainStage(Stage, Cadence, Classify):
             raise ValueError("give either `epochs` or `steps`")
         if len({weight is None for weight in self.train.values()}) > 1:
             raise ValueError("give every dataset in `train` a weight, or none")
+        if self.patience and not self.keep_best:
+            raise ValueError("`patience` needs `keep_best`, which names the metric to watch")
+        if self.head == "keep" and self.head_bias is not None:
+            raise ValueError("`head_bias` is for a new head, and this stage has `head: keep`")
+
+    def factories(self) -> list[str]:
+        return own_code(self.loss)
 
     def uses(self) -> dict[str, list[str]]:
         probes = {f"probes.{key}": [probe.train, *probe.eval] for key, probe in self.probes.items()}
         return super().uses() | {"train": list(self.train)} | probes
 
     def task(self, given: Given) -> Task:
-        datasets, classes, class_names = shared_numbering([given.dataset(name) for name in self.train])
+        datasets, classes, class_names = self._numbered(given, [given.dataset(name) for name in self.train])
         card = self._network(given, classes, dropout=self.dropout, stochastic_depth=self.stochastic_depth)
-        card = dataclasses.replace(card, class_names=class_names, loss=self.loss)
         weights = tuple(weight or each.samples for weight, each in zip(self.train.values(), datasets, strict=True))
         resolution, crop = card.architecture.resolution, Crop(self.augment.crop, area=self.augment.crop_area)
         sampler = TrainSampler(datasets, weights, self.batch_size, given.seed, resolution, crop)
         steps = self.steps or math.ceil(Fraction(str(self.epochs)) * sampler.samples / self.batch_size)  # 0.1 x 30 is 3
+        objective = self._classify(given, sampler)
+        card = dataclasses.replace(card, class_names=class_names, loss=objective.loss)
         augmentation = dataclasses.replace(self.augment, seed=given.seed, mean=card.mean, std=card.std)
-        training = Training(sampler, augmentation, self._optimization(steps), part(Cadence, self), given.peek)
+        training = Training(
+            sampler,
+            augmentation,
+            self._optimization(steps),
+            part(Cadence, self),
+            given.peek,
+            keep_head=self.head == "keep",
+        )
         scorings: list[Scoring] = [probe.scoring(given, probe.every) for probe in self.probes.values()]
         if queries := numbered_for(card, self.eval, given):
             scorings.insert(0, Evaluation(queries, self.eval_every, predictions=self.predictions))
-        objective = part(Classify, self)
-        return self._task(given, card, training=training, objective=objective, scorings=tuple(scorings), steps=steps)
+        task = self._task(given, card, training=training, objective=objective, scorings=tuple(scorings), steps=steps)
+        return keep_best.watching(task, self.keep_best, self.patience) if self.keep_best else task
 
     def identity(self, task: Task) -> dict[str, Any]:
         assert task.training
@@ -108,11 +123,14 @@ class TrainStage(Stage, Cadence, Classify):
             "label_smoothing": self.label_smoothing,
             "optimizer": optimization.identity(),
             "augment": self.augment.identity(),
+            "loss_code": source_digests(task.objective.own),
+            "keep_best_on": keep_best.identity(task, self.keep_best) if self.keep_best else {},
         }
 
     def resolved(self, task: Task) -> dict[str, Any]:
         assert task.training
-        return super().resolved(task) | {"steps": task.steps, "optimizer": plain(task.training.optimization)}
+        found = {"steps": task.steps, "loss": task.objective.name, "optimizer": plain(task.training.optimization)}
+        return super().resolved(task) | found
 
     def _network(self, given: Given, classes: int, **changes: Any) -> Card:
         raise NotImplementedError
@@ -133,7 +151,7 @@ class Pretrain(TrainStage):
     optimizer: Optimization = Optimization()
 
     def factories(self) -> list[str]:
-        return [self.model.factory] if self.model.factory else []
+        return super().factories() + ([self.model.factory] if self.model.factory else [])
 
     def _network(self, given: Given, classes: int, **changes: Any) -> Card:
         changes |= dataclasses.asdict(self.model) | {"head_bias": self._bias(classes)}
@@ -143,7 +161,7 @@ class Pretrain(TrainStage):
         if self.head_bias is not None or self.loss != "sigmoid":
             return self.head_bias or 0.0
         if classes < 1000:  # the tanh layer saturates to make up the difference, and then passes little gradient
-            _warn_once(
+            warn_once(
                 f"The sigmoid head's bias starts at {SIGMOID_HEAD_BIAS:g}, which suits thousands of classes. With "
                 f"{classes}, learning may stall: try `head_bias: {-math.log(classes):.1f}`."
             )
@@ -162,7 +180,10 @@ class Finetune(TrainStage):
 
     def _network(self, given: Given, classes: int, **changes: Any) -> Card:
         assert given.card
-        changes |= {"resolution": self.resolution, "classes": classes, "head_bias": self.head_bias or 0.0}
+        changes |= (
+            {"classes": None} if self.head == "keep" else {"classes": classes, "head_bias": self.head_bias or 0.0}
+        )
+        changes["resolution"] = self.resolution
         return dataclasses.replace(given.card, architecture=retarget(given.card.architecture, **changes))
 
     def _optimization(self, steps: int) -> Optimization:

@@ -12,6 +12,7 @@ from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Paused, Task, Training
 from vitrail.jobs.worker import scoring
 from vitrail.jobs.worker.bad_samples import BadSamples
+from vitrail.jobs.worker.best import Best
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.meter import Meter
 from vitrail.model.training import checkpoint, checkpoint_store
@@ -22,15 +23,20 @@ from vitrail.pipeline.loading.transfer import send
 from vitrail.pipeline.transforms.picture import picture
 
 
-def train(task: Task, training: Training, learner: Learner, context: WorkerContext, journal: Journal) -> None:
+def train(
+    task: Task, training: Training, learner: Learner, best: Best, context: WorkerContext, journal: Journal
+) -> int:
+    """Returns the last step that was taken."""
     world, cadence, sampler, steps = context.world, training.cadence, training.sampler, training.optimization.steps
     folder = storage.join(task.folder, "checkpoints")
-    start = _resume(folder, learner, context)
+    start = _resume(folder, learner, best, context)
+    if best.is_out_of_patience:
+        return start.step
     meter = Meter(task, training, context, journal, start.step, start.counters.get("device_hours", 0))
     bad = BadSamples(context, task.max_bad_samples, int(start.counters.get("bad_samples", 0)))
     spared = training.optimization.cooldown_after  # a longer run goes on from there
     saver = checkpoint.Saver(folder, cadence.keep_checkpoints, world, before_commit=journal.flush, spared=spared)
-    passes, saved_at = context.passes(task, sampler.batch_size), time.monotonic()
+    passes, saved_at, step = context.passes(task, sampler.batch_size), time.monotonic(), start.step
     stream = context.inputs(
         sampler, range(start.step + 1, steps + 1), training.augmentation, task.card.architecture.classes
     )
@@ -51,28 +57,33 @@ def train(task: Task, training: Training, learner: Learner, context: WorkerConte
             bad.add(int(new_bad), read=step * sampler.batch_size)
             meter.record(step, result, inputs.waited, bad.count)
 
-            if step < steps and (due := scoring.due(task, step)):
+            if due := scoring.due(task, step):
                 with meter.aside(), learner.final_weights():
-                    scoring.Scorer(due, learner.replica, context, final=False).run(step, journal)
+                    best.consider(step, scoring.Scorer(due, learner.replica, context, final=False).run(step, journal))
 
             saver.check()
             if pause or timed_save or step % cadence.checkpoint_every == 0 or step == spared:
                 meter.fetch()  # never save weights that have diverged
-                saver.save(step, learner.state(), {"bad_samples": bad.count, "device_hours": meter.device_hours})
+                counters = {"bad_samples": bad.count, "device_hours": meter.device_hours, **best.counters()}
+                saver.save(step, learner.state() | best.state(), counters)
                 saved_at = time.monotonic()
             if pause and step < steps:
                 saver.close()
                 if world.is_main:
                     context.reporter.say(logging.INFO, f"Saved a checkpoint at step {step}.")
                 raise Paused
+            if best.is_out_of_patience:
+                break
+    return step
 
 
-def _resume(folder: str, learner: Learner, context: WorkerContext) -> checkpoint_store.Commit:
+def _resume(folder: str, learner: Learner, best: Best, context: WorkerContext) -> checkpoint_store.Commit:
     """Load the newest complete checkpoint, if there is one."""
     start = context.world.broadcast(checkpoint_store.latest(folder) if context.world.is_main else None)
     if start is None:
         return checkpoint_store.Commit(folder, 0, {})
-    checkpoint.load(start.location, learner.state(), context.world)
+    checkpoint.load(start.location, learner.state() | best.state(), context.world)
+    best.resume(start.counters)
     learner.optimizer.resume_after(start.step)
     if context.world.is_main:
         context.reporter.say(logging.INFO, f"Resuming after step {start.step}.")

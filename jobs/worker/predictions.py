@@ -1,6 +1,7 @@
 """Each image's best guesses, as Parquet."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,26 +14,46 @@ from vitrail.pipeline.dataset import Dataset
 FORMAT = 1
 
 
-def write_predictions(
-    location: str,
-    dataset: Dataset,
+def columns(
     class_names: Sequence[str] | None,
-    ids: NDArray[np.int64],
     labels: NDArray[np.int32],
     guesses: NDArray[np.int64],
     chances: NDArray[np.float32],
-) -> None:
-    """One row a sample. `guesses` and `chances` are [n, up to 5], best first."""
-    index = dataset.index
-    columns = {
-        "shard": [index.shard_url(int(shard)) for shard in index.locate(ids).shard],
-        "key": index.keys(ids),
-        "labels": pa.array([row[row >= 0] for row in labels], pa.list_(pa.int32())),
-        "prediction": guesses[:, 0],
-        "prediction_name": pa.array([class_names[i] if class_names else None for i in guesses[:, 0]], pa.string()),
-        "correct": pa.array((labels == guesses[:, :1]).any(1), mask=(labels < 0).all(1)),
-        "top5": list(guesses),
-        "top5_probabilities": list(chances),
+    failed: NDArray[np.bool_] | None = None,
+) -> dict[str, pa.Array]:
+    """`guesses` and `chances` are [n, up to 5], best first. A row that `failed` has its labels and nothing else."""
+    failed = np.zeros(len(labels), bool) if failed is None else failed
+    prediction = pa.array(guesses[:, 0], mask=failed)
+    starts = np.append(0, (labels >= 0).sum(1).cumsum()).astype(np.int32)
+
+    def listed(rows: NDArray[Any]) -> pa.Array:
+        offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1]
+        return pa.ListArray.from_arrays(offsets, rows.ravel(), mask=pa.array(failed))
+
+    return {
+        "labels": pa.ListArray.from_arrays(starts, labels[labels >= 0]),
+        "prediction": prediction,
+        "prediction_name": pa.array(class_names).take(prediction) if class_names else pa.nulls(len(labels), "string"),
+        "correct": pa.array((labels == guesses[:, :1]).any(1), mask=failed | (labels < 0).all(1)),
+        "top5": listed(guesses),
+        "top5_probabilities": listed(chances),
     }
+
+
+def named(dataset: Dataset, ids: NDArray[np.int64], rest: dict[str, pa.Array]) -> pa.Table:
+    """A table that starts with each sample's shard, key and file."""
+    names = dataset.index.names(ids)
+    listed = dict(zip(names.column_names, names.columns, strict=True)) | rest
+    return pa.table(listed, metadata={"vitrail.format": str(FORMAT)})
+
+
+def write(location: str, table: pa.Table) -> None:
     with storage.staged(location) as draft:
-        pq.write_table(pa.table(columns, metadata={"vitrail.format": str(FORMAT)}), draft)
+        pq.write_table(table, draft, use_dictionary=["shard", "prediction_name"])
+
+
+def count_rows(location: str) -> tuple[int, int]:
+    """All of a file's rows, and those with an `error`."""
+    fs, path = storage.filesystem(location)
+    errors = storage.retry(location, lambda: pq.read_table(path, columns=["error"], filesystem=fs))["error"]
+    return len(errors), len(errors) - errors.null_count

@@ -27,7 +27,10 @@ from vitrail.pipeline.transforms.settings import Augmentation
 
 def due(task: Task, step: int) -> Task | None:
     """The task with only the scores that are wanted at this step of training, if any are."""
-    scorings = tuple(each for each in task.scorings if each.every and step % each.every == 0)
+    is_last = step == task.steps
+    if is_last and not (task.training and task.training.keep_best):  # the final scores are this step's
+        return None
+    scorings = tuple(each for each in task.scorings if each.every and (is_last or step % each.every == 0))
     return dataclasses.replace(task, scorings=scorings) if scorings else None
 
 
@@ -38,17 +41,20 @@ class Scorer:
     context: WorkerContext
     final: bool  # whether training is over
 
-    def run(self, step: int, journal: Journal) -> None:
-        """Each final result is stored as it comes, so a pause or a crash loses only one."""
+    def run(self, step: int, journal: Journal) -> dict[str, float]:
+        """On rank 0, the metrics. Each final result is stored as it comes, so a pause or a crash loses only one."""
+        every: dict[str, float] = {}
         for scoring in self.task.scorings:
             for found, query in zip(scoring.run(self), scoring.queries, strict=False):
                 metrics = {f"{query.name}/{name}": value for name, value in found.items()}
+                every |= metrics
                 if self.context.world.is_main:
                     journal.log(step, beside_training(metrics) if step else metrics)
                     self._announce(step, query, metrics)
                     if self.final:
                         journal.flush()
                         scores.write(scores.location_of(self.task, scoring, query), metrics)
+        return every
 
     def _announce(self, step: int, query: Dataset, metrics: dict[str, float]) -> None:
         if metrics:
@@ -76,7 +82,17 @@ class Scorer:
         sampler = EvalSampler(
             dataset, (each + each % 2) * context.world.size, card.architecture.resolution, Crop(*card.cropping), ids
         )
-        bad, passes = BadSamples(context, task.max_bad_samples), context.passes(task, sampler.batch_size)
+        return self.outputs_of(sampler, task.max_bad_samples)
+
+    def outputs_of(self, sampler: EvalSampler, max_bad_samples: int | None) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
+        task, context, card, dataset, samples = (
+            self.task,
+            self.context,
+            self.task.card,
+            sampler.dataset,
+            sampler.samples,
+        )
+        bad, passes = BadSamples(context, max_bad_samples), context.passes(task, sampler.batch_size)
         normalise = Augmentation(mean=card.mean, std=card.std)
         with closing(context.inputs(sampler, range(1, sampler.steps + 1), normalise, dataset.classes)) as stream:
             for inputs in stream:

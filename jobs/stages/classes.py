@@ -1,0 +1,74 @@
+"""The keys of a training stage that concern its classes: the loss, the head and the classes' weights."""
+
+import functools
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from vitrail.cluster.errors import UserError, counted
+from vitrail.cluster.fields import After, Off, Rate
+from vitrail.jobs.stages.stage import Given
+from vitrail.model.objectives.classify import Classify, Loss
+from vitrail.pipeline.dataset import Dataset, shared_numbering
+from vitrail.pipeline.sampling.sampler import TrainSampler
+
+warn_once = functools.cache(logging.getLogger(__name__).warning)  # a sweep resolves a stage many times
+
+
+def _class_weights(given: Any) -> Any:
+    if given in (None, "balanced"):
+        return given
+    numbers = isinstance(given, list) and all(type(each) in (int, float) and 0 <= each < math.inf for each in given)
+    if not (numbers and any(given)):
+        raise ValueError("should be `balanced`, or a list with a number of at least 0 for each class")
+    return tuple(map(float, given))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classes:
+    loss: Loss | None = None  # softmax, or with `head: keep` the one that the head was trained with
+    head: Literal["new", "keep"] = "new"
+    label_smoothing: Rate = 0
+    class_weights: Annotated[Any, Off, After(_class_weights)] = None
+
+    def _numbered(
+        self, given: Given, datasets: list[Dataset]
+    ) -> tuple[tuple[Dataset, ...], int, tuple[str, ...] | None]:
+        """The training sets in the head's numbering, with its class count and names."""
+        if self.head == "new":
+            return shared_numbering(datasets)
+        if not given.has_head:
+            raise UserError("`head: keep` needs `from` to name weights that have a classifier.")
+        assert given.card
+        classes, names = given.card.architecture.classes, given.card.class_names
+        try:
+            return tuple(dataset.numbered_as(classes, names) for dataset in datasets), classes, names
+        except UserError as error:
+            raise UserError(f"`head: keep` cannot be used. {error}") from None
+
+    def _classify(self, given: Given, sampler: TrainSampler) -> Classify:
+        several = [dataset.name for dataset in sampler.datasets if dataset.multi_label]
+        usual = given.card.loss if given.card and self.head == "keep" else Classify.loss
+        objective = Classify.named(self.loss or usual, "sigmoid" if several else usual)
+        objective.check(sampler.datasets[0].classes)
+        if several and objective.loss == "softmax":
+            warn_once(
+                f"{several[0]} has images with several labels, and the softmax loss makes them compete for one "
+                "probability. `loss: sigmoid` judges each class on its own."
+            )
+        return replace(objective, label_smoothing=self.label_smoothing, class_weights=self._weights(sampler))
+
+    def _weights(self, sampler: TrainSampler) -> tuple[float, ...] | None:
+        classes = sampler.datasets[0].classes
+        if self.class_weights == "balanced":  # scikit-learn's: each class that occurs gets an equal share of the loss
+            pairs = zip(sampler.shares, sampler.datasets, strict=True)
+            rates = np.sum([share * dataset.class_counts() / dataset.samples for share, dataset in pairs], 0)
+            weights = np.divide(rates.sum() / np.count_nonzero(rates), rates, np.ones(classes), where=rates > 0)
+            return tuple(weights.tolist())
+        if self.class_weights and len(self.class_weights) != classes:
+            raise UserError(f"class_weights has {len(self.class_weights)} numbers for {counted(classes, 'class')}.")
+        given: tuple[float, ...] | None = self.class_weights
+        return given

@@ -1,0 +1,73 @@
+"""Predictions and embeddings for every image of a dataset, as a folder of Parquet files."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any
+
+from vitrail.cluster.errors import UserError
+from vitrail.cluster.fields import DERIVED, INCIDENTAL, Filled, Names
+from vitrail.jobs.output import scores
+from vitrail.jobs.stages.stage import From, Given, Stage
+from vitrail.jobs.task import Scoring, Task
+from vitrail.model.objectives.classify import Classify
+from vitrail.model.weights.card import Card
+from vitrail.pipeline.dataset import Dataset
+
+if TYPE_CHECKING:
+    from vitrail.jobs.worker.scoring import Scorer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict(Stage):
+    title = "Predicted"
+
+    source: From = field()
+    data: Annotated[Names, Filled, INCIDENTAL]
+    embeddings: bool = False
+    eval: Annotated[Names, DERIVED] = ()
+
+    def uses(self) -> dict[str, list[str]]:
+        return {"data": list(self.data)}
+
+    def task(self, given: Given) -> Task:
+        card = self._card(given)
+        if not (given.has_head or self.embeddings):
+            raise UserError(f"{self.source} has no classifier, so there is nothing to write. Set `embeddings: true`.")
+        datasets = tuple(map(given.dataset, self.data))
+        queries = tuple(_numbered_for(card, dataset) for dataset in datasets) if given.has_head else datasets
+        prediction = Prediction(queries, guesses=given.has_head, embeddings=self.embeddings)
+        return self._task(given, card, objective=Classify(card.loss), scorings=(prediction,))
+
+
+def _numbered_for(card: Card, dataset: Dataset) -> Dataset:
+    """In the network's numbering, if its labels are the network's classes; else with no numbering."""
+    try:
+        return dataset.numbered_as(card.architecture.classes, card.class_names) if dataset.labelled else dataset
+    except UserError as error:
+        logger.warning("The predictions for %s will have no `labels` and no `correct`. %s", dataset.name, error)
+        return dataset
+
+
+@dataclass(frozen=True)
+class Prediction(Scoring):
+    guesses: bool = True
+    embeddings: bool = False
+
+    def decided_by(self, task: Task) -> list[Any]:
+        return ["predict"]
+
+    def metrics(self) -> dict[str, int]:
+        return {}
+
+    def predictions_of(self, task: Task, query: Dataset) -> str:
+        return scores.location_of(task, self, query, "predictions").removesuffix(".json")
+
+    def run(self, scorer: "Scorer") -> Iterator[dict[str, float]]:
+        from vitrail.jobs.worker.predict import write_parts
+
+        for query in self.queries:
+            folder = self.predictions_of(scorer.task, query)
+            yield write_parts(folder, query, scorer, guesses=self.guesses, embeddings=self.embeddings)

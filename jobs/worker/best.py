@@ -1,0 +1,61 @@
+"""The weights of the best evaluation so far. They are part of each checkpoint, so a resume changes nothing."""
+
+import logging
+import math
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from vitrail.cluster.errors import counted
+from vitrail.jobs.task import KeepBest
+from vitrail.jobs.worker.context import WorkerContext
+
+
+class Best:
+    """Without `keep_best` it holds nothing and does nothing."""
+
+    def __init__(self, settings: KeepBest | None, network: nn.Module, context: WorkerContext) -> None:
+        self._settings, self._network, self._context = settings, network, context
+        self._tensors = {name: live.clone() for name, live in network.state_dict().items()} if settings else {}
+        self.step, self._value, self._since = 0, 0.0, 0  # since: evaluations without a gain
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self._settings is not None and self._since >= (self._settings.patience or math.inf)
+
+    def consider(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Take the network as it is now, if rank 0's scores show a gain. Of equals, the first is kept."""
+        if not (settings := self._settings):
+            return
+        value = self._context.world.broadcast(metrics.get(settings.metric))
+        if value is None:
+            return
+        if self.step and not (settings.sign * value > settings.sign * self._value or math.isnan(self._value)):
+            self._since += 1
+            return
+        self.step, self._value, self._since = step, value, 0
+        for name, live in self._network.state_dict().items():
+            self._tensors[name].copy_(live)
+
+    def restore(self, last_step: int) -> None:
+        """Put the best weights in the network."""
+        if not (settings := self._settings):
+            return
+        for name, live in self._network.state_dict().items():
+            live.copy_(self._tensors[name])
+        message = f"Keeping the weights of step {self.step}, with {settings.metric} {self._value:.4f}."
+        if self.is_out_of_patience:
+            message = f"Stopped at step {last_step}: no gain in {counted(self._since, 'evaluation')}. {message}"
+        if self._context.world.is_main:
+            self._context.reporter.say(logging.INFO, message)
+
+    def state(self) -> dict[str, Tensor]:
+        return {f"best.{name}": tensor for name, tensor in self._tensors.items()}
+
+    def counters(self) -> dict[str, float]:
+        return {"best_step": self.step, "best_value": self._value, "since_best": self._since} if self.step else {}
+
+    def resume(self, counters: Mapping[str, float]) -> None:
+        if "best_step" in counters:
+            self.step, self._since = int(counters["best_step"]), int(counters["since_best"])
+            self._value = counters["best_value"]

@@ -1,0 +1,88 @@
+"""The `predict` stage on each worker. A part appears whole or not at all, so a new run does only the missing ones."""
+
+import itertools
+import logging
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from vitrail.cluster import storage
+from vitrail.jobs.worker import predictions
+from vitrail.jobs.worker.scoring import Scorer
+from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.decoding.crop import Crop
+from vitrail.pipeline.sampling.parts import PartSampler, part_size
+
+Rows = dict[str, NDArray[Any]]
+
+
+def write_parts(folder: str, dataset: Dataset, scorer: Scorer, *, guesses: bool, embeddings: bool) -> dict[str, float]:
+    """Returns how many rows the folder has, and how many of them are of images that would not decode."""
+    task, world, size = scorer.task, scorer.context.world, part_size(dataset.samples)
+    count = -(-dataset.samples // size)
+    stored = set(world.broadcast(storage.names(folder) if world.is_main else []))
+    missing = np.array([part for part in range(count) if _name(part) not in stored], np.int64)
+    if stored and world.is_main:
+        message = f"Resuming {dataset.name}: {count - len(missing):,} of {count:,} parts are written."
+        scorer.context.reporter.say(logging.INFO, message)
+
+    def write(part: int, batches: list[Rows]) -> None:
+        table = _table(dataset, task.card.class_names, batches)
+        predictions.write(storage.join(folder, _name(part)), table)
+
+    if len(missing):
+        each = min(task.execution.scoring_batch_size, size, dataset.samples)
+        shape = (each + each % 2) * world.size, task.card.architecture.resolution, Crop(*task.card.cropping)
+        sampler = PartSampler(dataset, *shape, parts=missing, workers=world.size)
+        # A thread writes, so that the device does not wait for storage.
+        with closing(_rows(sampler, scorer, guesses, embeddings)) as rows, ThreadPoolExecutor(1) as writer:
+            writing: Future[None] = writer.submit(lambda: None)
+            for part in missing[world.rank :: world.size]:
+                batches = list(itertools.islice(rows, -(-sampler.lengths(part) // sampler.each)))
+                writing.result()
+                writing = writer.submit(write, part, batches)
+            for _ in rows:  # others may have images left, and every worker takes part in every step
+                pass
+            writing.result()
+    world.all_reduce([0])  # all parts are stored
+    own = (storage.join(folder, _name(part)) for part in range(world.rank, count, world.size))
+    written, undecodable = world.all_reduce(np.sum([(0, 0), *map(predictions.count_rows, own)], 0).tolist())
+    return {"count": int(written), "undecodable": int(undecodable)}
+
+
+def _name(part: int) -> str:
+    return f"part-{part:06}.parquet"
+
+
+def _rows(sampler: PartSampler, scorer: Scorer, guesses: bool, embeddings: bool) -> Generator[Rows, None, None]:
+    """Each step's columns on the host, without the padding."""
+    limit = scorer.task.max_bad_samples
+    for inputs, features, logits in scorer.outputs_of(sampler, sampler.samples if limit is None else limit):
+        batch, errors = inputs.batch, np.full(len(inputs.batch.ids), None)
+        errors[(batch.ids >= 0) & (batch.weights == 0)] = batch.bad
+        rows = {"ids": batch.ids, "labels": batch.labels, "errors": errors}
+        if guesses:
+            chances = logits.sigmoid() if scorer.task.card.loss == "sigmoid" else logits.softmax(1)
+            best = chances.topk(min(5, logits.shape[1]))
+            rows |= {"guesses": best.indices.cpu().numpy(), "chances": best.values.cpu().numpy()}
+        if embeddings:
+            rows["features"] = features.cpu().numpy()
+        yield {name: column[batch.ids >= 0] for name, column in rows.items()}
+
+
+def _table(dataset: Dataset, class_names: tuple[str, ...] | None, batches: list[Rows]) -> pa.Table:
+    rows = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+    errors = pa.array(rows["errors"], pa.string())
+    failed, columns = errors.is_valid().to_numpy(zero_copy_only=False), {}
+    if "guesses" in rows:
+        labels = rows["labels"] if dataset.numbering else rows["labels"][:, :0]
+        columns |= predictions.columns(class_names, labels, rows["guesses"], rows["chances"], failed)
+    if "features" in rows:
+        values = np.where(failed[:, None], np.float32("nan"), rows["features"])  # Parquet has no null fixed-size list
+        columns["embedding"] = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+    return predictions.named(dataset, rows["ids"], columns | {"error": errors})

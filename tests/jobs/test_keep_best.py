@@ -1,0 +1,96 @@
+"""The best evaluation's weights are the stage's, through a resume and on any number of workers."""
+
+import dataclasses
+import logging
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.jobs import local
+from tests.jobs.samples import curve, digits_job, task_of
+from vitrail.cluster.errors import UserError
+from vitrail.jobs.driver.stopping import Stopped
+from vitrail.jobs.output import best_file, journal, scores
+from vitrail.model.training.settings import Execution
+
+# So high a constant rate that the score jumps about.
+JUMPY = {"optimizer": {"lr": 0.1, "schedule": "constant", "clip": "off"}, "steps": 30, "eval_every": 2}
+
+
+def history(stage, metric):
+    return journal.history(stage["folder"])[metric]
+
+
+def same_weights(first, second):
+    one, other = (load_file(f"{stage['weights']}/model.safetensors") for stage in (first, second))
+    return all(torch.equal(tensor, other[name]) for name, tensor in one.items())
+
+
+@pytest.mark.parametrize(("metric", "pick", "ema"), [("test/top1", max, None), ("test/loss", min, 0.1)])
+def test_the_saved_weights_score_what_the_best_evaluation_did(local_run, digits, tmp_path, metric, pick, ema):
+    job = digits_job(digits, tmp_path / "whole", **JUMPY, keep_best=metric, ema=ema)
+    job["stages"]["again"] = {"kind": "evaluate", "from": "pre", "eval": "test"}
+    stage, again = local_run(job)["stages"].values()
+    seen = history(stage, metric)
+    assert list(seen) == list(range(2, 31, 2)) and stage["best_step"] == pick(seen, key=seen.get) < 30
+    assert again["metrics"] == stage["metrics"] and stage["metrics"][metric] == pick(seen.values())
+
+    job["output"], local_run.pause_after = str(tmp_path / "broken"), stage["best_step"] + 1
+    with pytest.raises(Stopped):
+        local_run(job)
+    resumed = local_run(job)["stages"]["pre"]
+    assert (resumed["best_step"], resumed["metrics"]) == (stage["best_step"], stage["metrics"])
+    assert same_weights(stage, resumed)
+
+    job["stages"]["pre"]["eval"] = ["test", "train"]
+    reused = local_run(job)["stages"]["pre"]
+    assert reused["reused"] and list(history(reused, "train/top1")) == [stage["best_step"]]
+
+
+def test_patience_stops_at_the_same_step_through_a_resume_and_on_three_workers(local_run, digits, tmp_path):
+    job = digits_job(digits, tmp_path / "whole", **JUMPY, keep_best="test/top1", patience=2, checkpoint_every=1)
+    stage = local_run(job)["stages"]["pre"]
+    assert stage["last_step"] == stage["best_step"] + 4 == max(curve(stage["folder"])) < 30
+
+    for pause in (stage["last_step"] - 1, stage["last_step"]):
+        job["output"], local_run.pause_after = str(tmp_path / str(pause)), pause
+        with pytest.raises(Stopped):
+            local_run(job)
+        resumed = local_run(job)["stages"]["pre"]
+        assert resumed["last_step"] == stage["last_step"] and same_weights(stage, resumed)
+
+    task = dataclasses.replace(task_of(job, tmp_path / "three"), execution=Execution(parallel="fsdp"))
+    local.together(3, run, task)
+    assert best_file.read(task.folder) == {key: stage[key] for key in ("best_step", "last_step")}
+    assert scores.stored(task)[0] == pytest.approx(stage["metrics"], abs=1e-3)
+
+
+def run(world, task):
+    local.run(task, world)
+
+
+def test_the_evaluation_that_picks_the_weights_is_part_of_the_identity(local_run, digits, tmp_path):
+    job = digits_job(digits, tmp_path, steps=20, keep_best="test/top1")
+    assert list(history(local_run(job)["stages"]["pre"], "test/top1")) == list(range(2, 21, 2))
+    for change in ("stages.pre.eval_every=5", "datasets.test.limit=50"):
+        assert not local_run(job, change)["stages"]["pre"]["reused"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"keep_best": "test/top-1"}, "no metric `test/top-1`. Did you mean `test/top1`"),
+        ({"keep_best": "test/top1", "eval": []}, "List a dataset under `eval`"),
+        ({"patience": 3}, "`patience` needs `keep_best`"),
+    ],
+)
+def test_a_mistake_is_named(digits, tmp_path, settings, message):
+    with pytest.raises(UserError, match=message):
+        task_of(digits_job(digits, tmp_path, **settings), tmp_path)
+
+
+def test_select_without_a_sweep_says_that_it_does_nothing(digits, tmp_path, caplog):
+    with caplog.at_level(logging.WARNING):
+        task_of(digits_job(digits, tmp_path, select="test/top1"), tmp_path)
+    assert "select does nothing" in caplog.text and "`keep_best: test/top1`" in caplog.text
