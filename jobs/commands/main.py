@@ -8,12 +8,12 @@ import typer
 
 import vitrail
 from vitrail.cluster.errors import exit_status, explained
-from vitrail.jobs.commands import data, job, recipes, remote, report, tracking, weights
+from vitrail.jobs.commands import data, init, job, recipes, remote, report, tracking, weights
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (
-    *(job.demo, recipes.recipes, job.plan, job.run, job.peek),
+    *(init.init, job.demo, recipes.recipes, job.plan, job.run, job.peek),
     *(data.pack, data.index, data.inspect),
     *(remote.submit, remote.status, remote.logs, remote.stop),
     *(weights.predict, weights.export),

@@ -1,0 +1,84 @@
+"""`vitrail init`."""
+
+import itertools
+import os
+import re
+import shlex
+import statistics
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vitrail.cluster.errors import UserError
+from vitrail.jobs.commands import data
+
+if TYPE_CHECKING:
+    from vitrail.pipeline.pack.options import PackOptions
+
+
+def init(
+    src: data.PackSource,
+    labels: data.LabelFile = None,
+    weights: Annotated[
+        str | None, typer.Option("--from", help="The weights to start from. Default: some that suit this machine.")
+    ] = None,
+    job: Annotated[Path, typer.Option(help="The file to write. It is never overwritten.")] = Path("job.yaml"),
+    image: data.ImageField = None,
+    label: data.LabelField = None,
+    key: data.KeyColumn = None,
+    label_separator: data.LabelSeparator = None,
+    layout: data.Layout = None,
+) -> None:
+    """Write a job that fine-tunes on these images. It suits them and this machine, and runs as it is."""
+    from vitrail.cluster import storage
+    from vitrail.jobs.commands.facts import print_survey
+    from vitrail.jobs.starter import recipe
+    from vitrail.jobs.starter.job import job_text
+    from vitrail.model.weights.store import open_weights
+    from vitrail.pipeline.pack.options import READING
+    from vitrail.pipeline.pack.survey import survey
+
+    if os.path.lexists(job):
+        raise UserError(f"{job} exists, and is never overwritten. Move it away, or name another file with --job.")
+    folder, source = job.absolute().parent, storage.resolve(src)
+    options, without = data.reading_options(image, label, labels, key, label_separator, layout), [str(folder / "runs")]
+    found = survey(source, options, without)
+    print_survey(found)
+    found.account.warn(source)
+
+    def from_the_job(typed: str) -> str:
+        """A relative path stays one, so that the job can move with its data."""
+        location = storage.resolve(typed)
+        is_relative = not (storage.is_remote(location) or typed.startswith(("/", "~")))
+        return os.path.relpath(location, folder) if is_relative else location
+
+    machine = recipe.Machine.here()
+    opened = open_weights(weights := weights or (recipe.GPU_WEIGHTS if machine.gpus else recipe.CPU_WEIGHTS))
+    weights = re.sub(r"^[\w-]+$", r"./\g<0>", from_the_job(weights))  # a bare word would name a stage
+    keys = {"images": from_the_job(src)} | {key: value for key in READING if (value := getattr(options, key))}
+    keys |= {"labels": from_the_job(labels)} if labels else {}
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", source.rpartition("/")[2].partition(".")[0]).strip("-")[:100] or "job"
+    side = _typical_side(source, options, without)
+    text = job_text(name, keys, found, side, weights, opened.card.architecture, machine)
+    if storage.redact(text) != text:
+        raise UserError("A location holds a password or a token, which a job file must not. Use the environment.")
+    storage.create(str(job.absolute()), text.encode())
+    typer.echo(f"\nWrote {job}. Read it if you like, then:  vitrail run {shlex.quote(str(job))}")
+
+
+def _typical_side(source: str, options: "PackOptions", without: list[str]) -> int | None:
+    """The median short side of a few images. What lies in archives is not looked at."""
+    from vitrail.cluster import storage
+    from vitrail.pipeline.decoding.decode import BadImage, open_image
+    from vitrail.pipeline.pack import inputs, survey
+    from vitrail.pipeline.sources.account import Account
+
+    if survey.find(source, options, without).containers:
+        return None
+    files, sides = list(itertools.islice(inputs.images_in(source, Account()), 10_000)), []
+    for file in files[:: max(1, len(files) // 32)]:
+        with suppress(BadImage):  # `run` names it
+            sides.append(min(open_image(storage.read(file.url)).size))
+    return statistics.median_low(sides) if sides else None

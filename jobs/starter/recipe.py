@@ -1,0 +1,77 @@
+"""The weights, the resolution and the length of a first job: as much as this machine does while its user waits."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from vitrail.cluster.errors import UserError
+from vitrail.model.families import cost, retarget
+from vitrail.model.families.architecture import Architecture
+
+GPU_WEIGHTS = "hf://facebook/dinov2-small"
+CPU_WEIGHTS = "hf://timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+
+_CORE_FLOPS, _GPU_FLOPS = 50e9, 20e12  # sustained in training: a server's core in fp32, and a modest card in bf16
+_SECONDS = 360
+_RESOLUTIONS = 224, 192, 160, 128  # public weights do badly on fewer patches than this, however small the images
+_ENOUGH_EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 4, 30, 200
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    gpus: int
+
+    @classmethod
+    def here(cls) -> "Machine":
+        import torch
+
+        cores = len(psutil.Process().cpu_affinity()) if psutil.LINUX else os.cpu_count()
+        return cls(cores or 1, torch.cuda.device_count())
+
+    @property
+    def flops(self) -> float:
+        return self.gpus * _GPU_FLOPS or min(self.cores, 8) * _CORE_FLOPS  # a small batch cannot use more cores
+
+
+@dataclass(frozen=True)
+class Recipe:
+    resolution: int
+    batch_size: int
+    epochs: int
+    lr: float
+    minutes: int  # a rough guess
+
+
+def recipe(network: Architecture, classes: int, samples: int, side: int | None, machine: Machine) -> Recipe:
+    """`side` is the short side of a typical image, if that is known."""
+    batch_size = min(32 * max(1, 2 * machine.gpus), max(2, samples))
+    enough = max(_ENOUGH_EPOCHS * samples, _ENOUGH_STEPS * batch_size)
+    for sized in _sizes(network, classes, side):  # the largest that there is time for, or else the smallest
+        price = cost(sized)
+        rate = machine.flops / (6 * price.macs)  # images a second
+        if rate * _SECONDS >= enough:
+            break
+    least = math.ceil(_ENOUGH_STEPS * batch_size / samples / 2)
+    epochs = max(least, min(_MOST_EPOCHS, round(rate * _SECONDS / samples)))
+    lr = 4e-4 if price.parameters < 15e6 else 1e-4
+    return Recipe(sized.resolution, batch_size, epochs, lr, math.ceil(epochs * samples / rate / 60))
+
+
+def _sizes(network: Architecture, classes: int, side: int | None) -> Iterator[Architecture]:
+    """The network at falling resolutions that it allows. Its own, if it allows no other."""
+    largest, allowed = min(network.resolution, max(side or math.inf, _RESOLUTIONS[-1])), False
+    for resolution in (each for each in _RESOLUTIONS if each <= largest):
+        for near in dict.fromkeys((resolution, 14 * round(resolution / 14))):  # patches have 14, 16 or 32 pixels
+            with suppress(UserError):
+                sized = retarget(network, resolution=near, classes=classes)
+                cost(sized)
+                yield sized
+                allowed = True
+                break
+    if not allowed:
+        yield retarget(network, resolution=network.resolution, classes=classes)
