@@ -6,6 +6,7 @@ libraries. A peer that cannot run is left out, with a note.
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import site
 import subprocess
@@ -49,6 +50,7 @@ ROWS = {  # name: work, peer, our contender, theirs, target
     "spdl": (FULL_SIZE, "SPDL", "ours", "spdl", 1),
     "s3": ("The same from MinIO, 30 ms added to each request", "our local figure", "ours from S3", "ours", 0.85),
     "packed": ("The same from shards packed with --max-side 256", "our full-size figure", "ours packed", "ours", 2),
+    "repeats": ("The same with `repeats: 3`", "our full-size figure", "ours repeated", "ours", 1.6),
     "small": (
         "32 px images, stream alone",
         "webdataset + DataLoader, uint8",
@@ -114,8 +116,9 @@ class Contenders:
 
         return measure
 
-    def ours(self, data, resolution=224):
+    def ours(self, data, resolution=224, repeats=1):
         sampler = shards.training_sampler(self.index(data), BATCH_SIZE, resolution)
+        sampler = dataclasses.replace(sampler, crops_per_image=repeats)
 
         def counts():
             with contextlib.closing(stream(sampler, range(1, 10**9), range(BATCH_SIZE), OPTIONS)) as batches:
@@ -147,6 +150,8 @@ class Contenders:
                 return self.ours("s3")
             case "ours packed":
                 return self.ours("packed")
+            case "ours repeated":
+                return self.ours("photos", repeats=3)
             case "ours at 32 px":
                 return self.ours("small", 32)
             case "webdataset at 32 px":

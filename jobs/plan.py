@@ -66,7 +66,7 @@ def _figures(trial: Trial, options: StreamOptions) -> dict[str, Any]:
             "epochs": trial.images_seen / sampler.samples,
             "requests_per_step": requests,
             "requests_per_second": requests * pace / sampler.batch_size,
-            "read_bytes_per_second": pace * mean_bytes,
+            "read_bytes_per_second": pace * mean_bytes * sampler.repeats.images / sampler.batch_size,
         }
     return figures
 

@@ -93,7 +93,7 @@ class TrainStage(Stage, Cadence, Classes):
         card = self._network(given, classes, dropout=self.dropout, stochastic_depth=self.stochastic_depth)
         weights = tuple(weight or each.samples for weight, each in zip(self.train.values(), datasets, strict=True))
         resolution, crop = card.architecture.resolution, Crop(self.augment.crop, area=self.augment.crop_area)
-        sampler = TrainSampler(datasets, weights, self.batch_size, given.seed, resolution, crop)
+        sampler = TrainSampler(datasets, weights, self.batch_size, given.seed, resolution, crop, self.augment.repeats)
         steps = self.steps or math.ceil(Fraction(str(self.epochs)) * sampler.samples / self.batch_size)  # 0.1 x 30 is 3
         objective = self._classify(given, sampler)
         card = dataclasses.replace(card, class_names=class_names, loss=objective.loss)

@@ -15,7 +15,17 @@ from vitrail.pipeline.decoding.pixels import DOUBT
 from vitrail.pipeline.decoding.resize import RADII, resize
 from vitrail.pipeline.sources.kinds import UNDECODED
 
-__all__ = ["CROP_DRAWS", "DOUBT", "MAX_PIXELS", "BadImage", "decode", "doubt_about", "may_be_deep", "open_image"]
+__all__ = [
+    "CROP_DRAWS",
+    "DOUBT",
+    "MAX_PIXELS",
+    "BadImage",
+    "decode",
+    "decode_crops",
+    "doubt_about",
+    "may_be_deep",
+    "open_image",
+]
 
 MAX_PIXELS = 2**27
 MAX_SIDE = 65_500  # also JPEG's own
@@ -51,23 +61,31 @@ def decode(
 
     Raises BadImage, and then leaves `out` as it was. Threads may call this at once, and mostly run without the GIL.
     """
-    data, side = bytes(data), len(out)
-    numbers = None if draws is None else draws.tolist()
+    decode_crops(data, out[None], crop, None if draws is None else draws[None])
+
+
+def decode_crops(
+    data: bytes | memoryview, outs: NDArray[np.uint8], crop: Crop, draws: NDArray[np.float64] | None = None
+) -> None:
+    """The same for several crops, a row of `outs` and of `draws` each, from one decode of what they cover together."""
+    data, side = bytes(data), outs.shape[1]
+    numbers = [None] * len(outs) if draws is None else draws.tolist()
     rgb = None
     header = jpeg.plain_header(data)
     if header and metadata.is_upright(header.exif, header.xmp):
         _check_size(header.width, header.height)
-        shrink, window, box = _plan(header.width, header.height, side, crop, numbers, can_shrink=True)
+        shrink, window, boxes = _plan(header.width, header.height, side, crop, numbers, can_shrink=True)
         rgb = jpeg.read_window(data, shrink, window)
     if rgb is None:
         image, orientation = _open(data)
         width, height = image.size[::-1] if orientation >= 5 else image.size
-        shrink, window, box = _plan(width, height, side, crop, numbers, can_shrink=image.format in _JPEGS)
+        shrink, window, boxes = _plan(width, height, side, crop, numbers, can_shrink=image.format in _JPEGS)
         if shrink > 1:
             image.draft(None, (image.width // shrink, image.height // shrink))
         image = _upright_rgb(image, orientation)
         rgb = (image if window == (0, 0, *image.size) else image.crop(window)).tobytes()
-    resize(rgb, window[2] - window[0], window[3] - window[1], box, out, crop.interpolation)
+    for number, box in enumerate(boxes):
+        resize(rgb, window[2] - window[0], window[3] - window[1], box, outs[number], crop.interpolation)
 
 
 def open_image(data: bytes | memoryview) -> Image.Image:
@@ -90,18 +108,25 @@ def doubt_about(data: bytes) -> str | None:
 
 
 def _plan(
-    width: int, height: int, side: int, crop: Crop, draws: Sequence[float] | None, can_shrink: bool
-) -> tuple[int, jpeg.Window, Box]:
-    """How many times smaller to decode, the window of that smaller image to decode, and the crop inside it."""
-    left, top, right, bottom = crop.box(width, height, side, draws)
+    width: int, height: int, side: int, crop: Crop, draws: Sequence[Sequence[float] | None], can_shrink: bool
+) -> tuple[int, jpeg.Window, list[Box]]:
+    """How many times smaller to decode, the window of that smaller image to decode, and the crops inside it."""
+    boxes = [crop.box(width, height, side, each) for each in draws]
     # Shrinking in the decoder filters differently. Whole images are scored against published figures, so they leave
     # the resize a factor of two, which hides the difference. Random crops take all the speed that there is.
-    room = min(right - left, bottom - top) / (side if crop.mode == "inception" else 2 * side)
+    shortest = min([min(right - left, bottom - top) for left, top, right, bottom in boxes])
+    room = shortest / (side if crop.mode == "inception" else 2 * side)
     shrink = 1 if room < 2 or not can_shrink else 2 if room < 4 else 4 if room < 8 else 8
-    x0, x1 = _reach(left / shrink, right / shrink, math.ceil(width / shrink), side, RADII[crop.interpolation])
-    y0, y1 = _reach(top / shrink, bottom / shrink, math.ceil(height / shrink), side, RADII[crop.interpolation])
+    if shrink > 1:
+        width, height = math.ceil(width / shrink), math.ceil(height / shrink)
+        boxes = [(left / shrink, top / shrink, right / shrink, bottom / shrink) for left, top, right, bottom in boxes]
+    x0, y0, x1, y1, radius = width, height, 0, 0, RADII[crop.interpolation]
+    for left, top, right, bottom in boxes:
+        across, down = _reach(left, right, width, side, radius), _reach(top, bottom, height, side, radius)
+        x0, y0, x1, y1 = min(x0, across[0]), min(y0, down[0]), max(x1, across[1]), max(y1, down[1])
     x0 -= x0 % jpeg.ALIGNMENT
-    return shrink, (x0, y0, x1, y1), (left / shrink - x0, top / shrink - y0, right / shrink - x0, bottom / shrink - y0)
+    inside = [(left - x0, top - y0, right - x0, bottom - y0) for left, top, right, bottom in boxes]
+    return shrink, (x0, y0, x1, y1), inside
 
 
 def _reach(start: float, stop: float, size: int, side: int, radius: float) -> tuple[int, int]:

@@ -29,6 +29,7 @@ class Chunking:
     window: int  # the most steps in a window
     ahead: int  # the most steps that are decoded or being decoded, from the start of the window in use
     group: int  # steps that share their runs
+    block: int = 1  # slots that share their images
 
     def chunks(self, steps: range) -> Iterator[Chunk]:
         """Chunks that cover `steps`, window by window. They start small, so that the first batch comes soon."""
@@ -36,7 +37,10 @@ class Chunking:
         while step < steps.stop:
             end = min(steps.stop, _window_end(step, length, self.group))
             count = max(1, -(-width // max(1, self.samples // (end - step))))
-            for left, right in pairwise(self.slots.start + width * i // count for i in range(count + 1)):
+            cuts = {(self.slots.start + width * i // count) // self.block * self.block for i in range(1, count)}
+            for left, right in pairwise(
+                [self.slots.start, *sorted(cuts.intersection(self.slots[1:])), self.slots.stop]
+            ):
                 yield Chunk(range(step, end), range(left, right))
             step, length = end, min(self.window, 2 * length)
 
@@ -48,12 +52,12 @@ def chunking(sampler: Sampler, slots: range, options: StreamOptions) -> Chunking
     count = 2 * options.readers + 2
     samples = max(1, min(CHUNK_SAMPLES, min(CHUNK_BYTES, buffer // count) // image, int(2 * CHUNK_BYTES // stored)))
     fits = max(2, (buffer // image - samples) // width)
-    group = max(sampler.read_runs) if isinstance(sampler, TrainSampler) else 1
+    group, block = (max(sampler.read_runs), sampler.repeats.block) if isinstance(sampler, TrainSampler) else (1, 1)
     window = max(1, samples // width)
     if any(is_remote(dataset.index) for dataset in sampler.datasets):
         window = max(window, group)  # a run lies along the steps, so only such a window reads it in one request
     window = min(window, fits // 2)
-    return Chunking(slots, samples, window, min(fits, max(2 * window, -(-count * samples // width))), group)
+    return Chunking(slots, samples, window, min(fits, max(2 * window, -(-count * samples // width))), group, block)
 
 
 def requests_per_step(sampler: TrainSampler, slots: range, options: StreamOptions) -> float:
@@ -65,7 +69,9 @@ def requests_per_step(sampler: TrainSampler, slots: range, options: StreamOption
         ends.add(step - 1)
     pieces = (len(ends.union(range(run, cut.group, run))) for run in sampler.read_runs)
     return (
-        sampler.batch_size * sum(share * count for share, count in zip(sampler.shares, pieces, strict=True)) / cut.group
+        sampler.repeats.images
+        * sum(share * count for share, count in zip(sampler.shares, pieces, strict=True))
+        / cut.group
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.pipeline.batch import Batch
-from vitrail.pipeline.decoding.decode import CROP_DRAWS, BadImage, decode
+from vitrail.pipeline.decoding.decode import CROP_DRAWS, BadImage, decode_crops
 from vitrail.pipeline.loading.chunks import Chunk, chunking
 from vitrail.pipeline.loading.ranges import fetch
 from vitrail.pipeline.rng import uniform
@@ -34,14 +34,18 @@ def read(sampler: Sampler, steps: range, slots: range) -> Generator[Batch, None,
 
 
 def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
-    owners, ids = (picked.ravel() for picked in sampler.picks(chunk.steps, chunk.slots))
+    slots, crops = chunk.slots, np.ones(len(chunk.slots), np.int64)
+    if isinstance(sampler, TrainSampler):
+        slots = sampler.repeats.widened(slots)
+        crops = sampler.repeats.crops(slots)
+    crops = np.tile(crops, len(chunk.steps))
+    owners, ids = (picked.ravel() for picked in sampler.picks(chunk.steps, slots))
     images = np.empty((len(ids), sampler.resolution, sampler.resolution, 3), dtype=np.uint8)
     width = max(dataset.labels(np.zeros(1, np.int64)).shape[1] for dataset in sampler.datasets)
     labels = np.full((len(ids), width), -1, dtype=np.int32)
     weights = (ids >= 0).astype(np.float32)
     draws = None
     if isinstance(sampler, TrainSampler) and sampler.crop.mode == "inception":
-        slots = np.asarray(chunk.slots)
         draws = np.concatenate([uniform(sampler.seed, "crop", step, slots, CROP_DRAWS) for step in chunk.steps])
     bad = {}
     for number, dataset in enumerate(sampler.datasets):
@@ -50,21 +54,25 @@ def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
             continue
         own = dataset.labels(ids[rows])
         labels[rows, : own.shape[1]] = own
-        places = rows.tolist()
+        rows = rows[crops[rows] > 0]
+        places, ends = rows.tolist(), (rows + 2 * crops[rows]).tolist()
         for i, data in fetch(dataset.index, ids[rows]):
-            row = places[i]
+            alike = slice(places[i], ends[i], 2)
             try:
-                decode(data, images[row], sampler.crop, None if draws is None else draws[row])
+                decode_crops(data, images[alike], sampler.crop, None if draws is None else draws[alike])
             except BadImage as fault:
-                shard, key = dataset.index.origin(int(ids[row]))
-                bad[row] = f"{shard}: sample {key}: {fault}"
-                weights[row] = 0
+                shard, key = dataset.index.origin(int(ids[places[i]]))
+                bad |= dict.fromkeys(range(len(ids))[alike], f"{shard}: sample {key}: {fault}")
+                weights[alike] = 0
     images[weights == 0] = 0
+    wanted = slice(chunk.slots.start - slots.start, chunk.slots.stop - slots.start)
 
     def by_step(array: NDArray[Any]) -> NDArray[Any]:
-        return array.reshape(len(chunk.steps), len(chunk.slots), *array.shape[1:])
+        return array.reshape(len(chunk.steps), len(slots), *array.shape[1:])[:, wanted]
 
-    faults = [(chunk.steps[row // len(chunk.slots)], bad[row]) for row in sorted(bad)]
+    faults = [
+        (chunk.steps[row // len(slots)], bad[row]) for row in sorted(bad) if slots[row % len(slots)] in chunk.slots
+    ]
     return Decoded(chunk, by_step(images), by_step(labels), by_step(weights), by_step(ids), faults)
 
 

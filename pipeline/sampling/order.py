@@ -15,6 +15,8 @@ VERSION = 1
 LONGEST_RUN = 32
 RUN_BYTES = 2 * 2**20
 
+Slots = range | NDArray[np.int64]
+
 _ROUND_KEYS = [(key("feistel", i, "row"), key("feistel", i, "column")) for i in range(4)]
 
 
@@ -59,7 +61,7 @@ def run_starts(places: NDArray[np.int64], samples: int, run: int, secret: np.uin
     return runs * run % samples
 
 
-def positions(steps: range, slots: range, *, batch_size: int, samples: int, run: int, seed: int) -> NDArray[np.int64]:
+def positions(steps: range, slots: Slots, *, batch_size: int, samples: int, run: int, seed: int) -> NDArray[np.int64]:
     """[steps, slots] positions in a dataset. Slot j of step s+1 takes sample s mod R of the run at (s // R) B + j."""
     group, within = np.divmod(np.asarray(steps, dtype=np.int64) - 1, run)
     groups, row = np.unique(group, return_inverse=True)
@@ -69,7 +71,7 @@ def positions(steps: range, slots: range, *, batch_size: int, samples: int, run:
 
 def mixed_positions(
     steps: range,
-    slots: range,
+    slots: Slots,
     *,
     batch_size: int,
     samples: Sequence[int],

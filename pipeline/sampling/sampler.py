@@ -13,6 +13,7 @@ from vitrail.cluster.errors import UserError
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling import order
+from vitrail.pipeline.sampling.repeats import Repeats
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,14 @@ class TrainSampler:
     seed: int
     resolution: int
     crop: Crop
+    crops_per_image: int = 1
 
     def __post_init__(self) -> None:
+        if self.repeats.block > self.batch_size:
+            raise UserError(
+                f"augment.repeats is {self.crops_per_image}, which needs a batch_size of at least "
+                f"{self.repeats.block}, not {self.batch_size}: a batch holds every crop of two images or more."
+            )
         for dataset, weight in zip(self.datasets, self.weights, strict=True):
             if not 0 < weight < math.inf:
                 raise UserError(f"The weight of {dataset.name} in the mix is {weight}: it must be above 0.")
@@ -47,6 +54,10 @@ class TrainSampler:
         return sum(dataset.samples for dataset in self.datasets)
 
     @property
+    def repeats(self) -> Repeats:
+        return Repeats(self.crops_per_image, self.batch_size)
+
+    @property
     def shares(self) -> tuple[float, ...]:
         return tuple(weight / sum(self.weights) for weight in self.weights)
 
@@ -54,7 +65,7 @@ class TrainSampler:
     def read_runs(self) -> tuple[int, ...]:
         runs = tuple(
             each.read_run
-            or order.default_read_run(each.samples, each.index.mean_bytes, self.batch_size, each.index.class_sorted)
+            or order.default_read_run(each.samples, each.index.mean_bytes, self.repeats.images, each.index.class_sorted)
             for each in self.datasets
         )
         # In a mix each run must divide the longest, so they are rounded down to powers of two.
@@ -70,15 +81,21 @@ class TrainSampler:
 
     def picks(self, steps: range, slots: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """[steps, slots] twice: which of `datasets` fills each slot, and with which id."""
+        wanted, places = np.unique(self.repeats.image_of(slots), return_inverse=True)
+        owners, ids = self._images(steps, wanted)
+        return owners[:, places], ids[:, places]
+
+    def _images(self, steps: range, slots: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The same for the batches as they are before any image is repeated."""
         sizes, runs = [dataset.samples for dataset in self.datasets], self.read_runs
         if len(sizes) == 1:
             found = order.positions(
-                steps, slots, batch_size=self.batch_size, samples=sizes[0], run=runs[0], seed=self.seed
+                steps, slots, batch_size=self.repeats.images, samples=sizes[0], run=runs[0], seed=self.seed
             )
             return np.zeros_like(found), self.datasets[0].ids(found)
         weights = self.identity()["weights"]  # so that 1:3 and 0.25:0.75 are one mix
         owners, found = order.mixed_positions(
-            steps, slots, batch_size=self.batch_size, samples=sizes, runs=runs, weights=weights, seed=self.seed
+            steps, slots, batch_size=self.repeats.images, samples=sizes, runs=runs, weights=weights, seed=self.seed
         )
         for number, dataset in enumerate(self.datasets):
             found[owners == number] = dataset.ids(found[owners == number])

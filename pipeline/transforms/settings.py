@@ -22,6 +22,7 @@ class Augmentation:
     seed: Annotated[int, DERIVED] = 0
     crop: Annotated[Literal["inception", "none"], Before(lambda value: value or "none")] = "inception"  # by the decoder
     crop_area: tuple[Share, Share] = Crop.area
+    repeats: Annotated[int, Within(ge=1, le=64)] = 1  # by the sampler
     flip: Annotated[bool, TRANSFORM] = False
     three_augment: Annotated[bool, TRANSFORM] = False
     randaugment: Annotated[RandAugment | None, Off, Before(lambda on: {} if on is True else on), TRANSFORM] = None

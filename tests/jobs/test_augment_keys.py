@@ -27,12 +27,17 @@ def test_crop_area_bounds_the_crops(digits):
     ("key", "default", "other"),
     [
         ("crop_area", [0.05, 1], [0.5, 1]),
+        ("cutmix", "off", 1),
+        ("erasing", 0, 0.25),
+        ("color_jitter", False, 0.3),
+        ("three_augment", False, True),
+        ("repeats", 1, 3),
     ],
 )
 def test_a_key_is_in_the_identity_only_off_its_default(digits, key, default, other):
     plain = identity_with(digits)
     assert identity_with(digits, **{key: default}) == plain
-    assert differences(plain, identity_with(digits, **{key: other})) == {f"augment.{key}": (None, other)}
+    assert differences(plain, identity_with(digits, **{key: other}))[f"augment.{key}"] == (None, other)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +46,7 @@ def test_a_key_is_in_the_identity_only_off_its_default(digits, key, default, oth
         ({"crop_area": [0.5, 1], "crop": "none"}, "Remove one of the two"),
         ({"crop_area": [0.9, 0.5]}, "0 < least <= most"),
         ({"crop_area": [8, 100]}, "less than or equal to 1"),
+        ({"repeats": 17}, "needs a batch_size of at least 34"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(digits, augment, message):

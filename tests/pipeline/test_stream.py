@@ -50,6 +50,12 @@ def test_the_stream_gives_what_reading_gives(sampler, slots, delivered):
     assert sum(len(chunk.steps) * len(chunk.slots) for chunk in delivered) == len(steps) * len(slots)
 
 
+def test_repeats_stream_as_they_are_read(sampler):
+    repeated, steps, slots = replace(sampler, crops_per_image=3), range(1, 7), range(4, 50)
+    assert_same(stream(repeated, steps, slots, ON_RAY), read(repeated, steps, slots))
+    assert_same(stream(repeated, steps, slots[:4], ON_RAY), read(repeated, steps, slots[:4]))
+
+
 def test_a_tiny_stream_is_read_in_process_and_a_longer_one_only_starts_there(sampler, delivered):
     steps, slots = range(1, 41), range(8)
     assert_same(stream(sampler, steps, slots, StreamOptions()), read(sampler, steps, slots))

@@ -1,0 +1,41 @@
+"""With every transform on, each optimiser gives one curve on any workers, and through a stop."""
+
+import dataclasses
+
+import pytest
+
+from tests.jobs import local
+from tests.jobs.samples import augmented_job, curve, task_of
+from tests.jobs.test_loop import laid_out, run_all, run_until, weights
+
+AUGMENT = {"crop_area": [0.3, 1], "repeats": 3, "three_augment": True, "randaugment": True, "color_jitter": 0.3}
+AUGMENT |= {"erasing": 0.25, "cutmix": 1, "mixup": 0.8}
+
+
+def go_until(world, tasks, step):
+    for task in tasks:
+        run_until(world, task, step)
+
+
+def test_a_run_that_moves_from_fsdp_on_three_to_hsdp_on_four_to_ddp_on_two_is_the_run_on_one(cifar, tmp_path):
+    alone = []
+    for name in ("lamb", "muon"):
+        optimizer = {"name": name, "lr": 1e-2, "schedule": "wsd", "layer_decay": 0.9}
+        job = augmented_job(cifar, tmp_path, steps=12, augment=AUGMENT, optimizer=optimizer, ema=0.9, eval=[])
+        alone.append(task_of(job, tmp_path / name))
+    with local.alone() as world:
+        run_all(world, alone)
+        stopped = [dataclasses.replace(task, folder=f"{task.folder}-stopped") for task in alone]
+        go_until(world, stopped, 5)
+        run_all(world, stopped)
+
+    for workers, parallel, step in (3, "fsdp", 5), (4, "hsdp", 9), (2, "ddp", None):
+        moved = [laid_out(task, f"{task.folder}-moved", parallel=parallel) for task in alone]
+        local.together(workers, *((go_until, moved, step) if step else (run_all, moved)))
+    for task, resumed, other in zip(alone, stopped, moved, strict=True):
+        assert curve(resumed.folder) == curve(task.folder)
+        assert curve(other.folder) == pytest.approx(curve(task.folder), abs=1e-5)
+        for name, tensor in weights(task).items():
+            assert weights(resumed)[name].equal(tensor)
+            if not name.endswith("qkv.bias"):  # the keys' bias has no gradient, and Adam magnifies its rounding
+                assert (weights(other)[name] - tensor).abs().max() < 1e-4, name
