@@ -21,7 +21,7 @@ def create(
     from vitrail.model.families.networks import assemble, initial_tensors
 
     architecture = describe(name, classes=classes, resolution=resolution, **settings)
-    return assemble(architecture, initial_tensors(architecture, seed)).network
+    return assemble(architecture, initial_tensors(architecture, seed)).public
 
 
 def load(weights: str | os.PathLike[str], *, resolution: int | None = None, classes: int | None = None) -> nn.Module:
@@ -38,7 +38,7 @@ def load(weights: str | os.PathLike[str], *, resolution: int | None = None, clas
     target = retarget(stored, resolution=stored.resolution if resolution is None else resolution, classes=classes)
     for level, note in adaptation_notes(source, target, new_head):
         logging.getLogger(__name__).log(level, note)
-    network: Any = assemble(target, adapted_tensors(source, target, new_head)).network
+    network: Any = assemble(target, adapted_tensors(source, target, new_head)).public
     names = None if new_head else source.card.class_names
     network.card = dataclasses.replace(source.card, architecture=target, class_names=names)
     loaded: nn.Module = network.eval()

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline.index.reader import Index
@@ -84,7 +85,9 @@ def _expect_same_order(dataset: str, index: Index, own: tuple[str, ...], classes
             f"Dataset {dataset} has {len(own)} named classes, and the model's {classes} have no names to match them "
             "with. Give the dataset the model's numbers as labels, or as the names of its classes."
         )
-    if names and (index.string_labels or moved > 0.1 * len(own) or len(own) != classes or _are_numbers(own + names)):
+    # ImageNet's synsets, sorted, are its classes in their usual order.
+    by_name = index.string_labels and not (classes >= 1000 and all(re.fullmatch(r"n\d{8}", name) for name in own))
+    if names and (by_name or moved > 0.1 * len(own) or len(own) != classes or _are_numbers(own + names)):
         raise UserError(
             f"Dataset {dataset} has the class {unknown[0]!r}, which is not among the model's {classes} classes "
             f"({some(names, most=3)}). {remedy}"

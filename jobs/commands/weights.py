@@ -14,24 +14,27 @@ Source = Annotated[
 ]
 
 
-class Library(enum.StrEnum):
+class Format(enum.StrEnum):
     transformers = "transformers"
     timm = "timm"
+    onnx = "onnx"
 
 
 def export(
     weights: Source,
     dest: Annotated[str, typer.Argument(help="The folder to write.", show_default=False)],
-    library: Annotated[Library, typer.Option("--format", help="The library to load it.")] = Library.transformers,
+    form: Annotated[
+        Format | None, typer.Option("--format", help="By default the model's own library, or transformers.")
+    ] = None,
 ) -> None:
-    """Write weights as a folder that transformers or timm loads."""
+    """Write weights as a folder that transformers, timm or an ONNX runtime loads."""
     from vitrail.cluster import storage
     from vitrail.model.weights import export as exporting
     from vitrail.model.weights.store import open_weights
 
     source, folder = open_weights(weights), storage.resolve(dest)
     try:
-        exporting.export(source, folder, library.value)
+        exporting.export(source, folder, form and form.value)
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise UserError(f"Cannot write the folder {storage.redact(folder)}: {error}") from None
     print(folder)

@@ -13,7 +13,8 @@ FORMAT = 1
 
 
 def location_of(task: Task, scoring: Scoring, query: Dataset, folder: str = "scores") -> str:
-    decided_by = json.dumps([query.identity(), task.card.resize, *scoring.decided_by(task)], sort_keys=True)
+    crop = task.card.resize if task.card.cropping[1:] == (None, "bilinear") else task.card.cropping
+    decided_by = json.dumps([query.identity(), crop, *scoring.decided_by(task)], sort_keys=True)
     digest = hashlib.sha256(decided_by.encode()).hexdigest()[:16]
     return storage.join(task.folder, folder, f"{query.name}-{digest}.json")
 

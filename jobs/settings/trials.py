@@ -15,8 +15,8 @@ from vitrail.jobs.settings.jobfile import Job, SweptStage, Variant, is_stage_nam
 from vitrail.jobs.settings.overlap import check_overlap
 from vitrail.jobs.stages.stage import Given, Stage
 from vitrail.jobs.task import Task
-from vitrail.model.families import cost
-from vitrail.model.families.architecture import Cost
+from vitrail.model.families import FAMILIES, cost
+from vitrail.model.families.architecture import Cost, Use
 
 logger = logging.getLogger(__name__)
 
@@ -98,6 +98,7 @@ def _trial(job: Job, stage: SweptStage, variant: Variant, parent: Trial | None, 
         _check_select(stage.select, task)
         task = replace(task, wanted=(*task.wanted, stage.select)) if stage.select else task
         price = cost(task.card.architecture)
+        _check_use(task, is_trained=card is not None)
     except UserError as error:
         if str(error).startswith("datasets."):
             raise
@@ -114,6 +115,13 @@ def _trial(job: Job, stage: SweptStage, variant: Variant, parent: Trial | None, 
         key=f"stages.{stage.name}.workers" if settings.workers else "workers",
     )
     return Trial(stage.name, swept, brief, settings, task, price, request, parent)
+
+
+def _check_use(task: Task, is_trained: bool) -> None:
+    a, execution = task.card.architecture, task.execution
+    batch_size = task.training.sampler.batch_size if task.training else 0
+    in_parts = (execution.micro_batch_size or batch_size) < batch_size
+    FAMILIES[a.family].check_use(a, Use(bool(batch_size), is_trained, in_parts, execution.parallel != "ddp"))
 
 
 def _check_select(select: str | None, task: Task) -> None:

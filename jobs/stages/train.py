@@ -33,11 +33,12 @@ from vitrail.model.families.external import source_digests
 from vitrail.model.families.settings import ModelSettings
 from vitrail.model.objectives.classify import own_code
 from vitrail.model.training.settings import Optimization
-from vitrail.model.weights.card import Card
+from vitrail.model.weights.card import Card, new_card
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.transforms.settings import Augmentation
 
+FINETUNE_RESOLUTION = 384  # the paper's, for the paper's networks
 SIGMOID_HEAD_BIAS = -10.0  # every class starts as unlikely, as nearly all of 20,000 are
 
 
@@ -92,8 +93,10 @@ class TrainStage(Stage, Cadence, Classes):
         datasets, classes, class_names = self._numbered(given, [given.dataset(name) for name in self.train])
         card = self._network(given, classes, dropout=self.dropout, stochastic_depth=self.stochastic_depth)
         weights = tuple(weight or each.samples for weight, each in zip(self.train.values(), datasets, strict=True))
-        resolution, crop = card.architecture.resolution, Crop(self.augment.crop, area=self.augment.crop_area)
-        sampler = TrainSampler(datasets, weights, self.batch_size, given.seed, resolution, crop, self.augment.repeats)
+        interpolation = card.interpolation if card.sets_defaults else Crop.interpolation
+        crop = Crop(self.augment.crop, interpolation=interpolation, area=self.augment.crop_area)
+        side = card.architecture.resolution
+        sampler = TrainSampler(datasets, weights, self.batch_size, given.seed, side, crop, self.augment.repeats)
         steps = self.steps or math.ceil(Fraction(str(self.epochs)) * sampler.samples / self.batch_size)  # 0.1 x 30 is 3
         objective = self._classify(given, sampler)
         card = dataclasses.replace(card, class_names=class_names, loss=objective.loss)
@@ -155,7 +158,8 @@ class Pretrain(TrainStage):
 
     def _network(self, given: Given, classes: int, **changes: Any) -> Card:
         changes |= dataclasses.asdict(self.model) | {"head_bias": self._bias(classes)}
-        return Card(describe(classes=classes, resolution=self.resolution, pretraining=True, **changes))
+        pixels = changes.pop("mean"), changes.pop("std")
+        return new_card(describe(classes=classes, resolution=self.resolution, pretraining=True, **changes), *pixels)
 
     def _bias(self, classes: int) -> float:
         if self.head_bias is not None or self.loss != "sigmoid":
@@ -173,7 +177,6 @@ class Finetune(TrainStage):
     title, longest_warmup = "Fine-tuned", 500
 
     source: From = field()
-    resolution: Resolution = 384
     batch_size: Count = 512
     optimizer: Optimization = Optimization(name="sgd", lr=0.01, weight_decay=0, schedule="cosine")
     freeze_backbone: bool = False
@@ -183,7 +186,8 @@ class Finetune(TrainStage):
         changes |= (
             {"classes": None} if self.head == "keep" else {"classes": classes, "head_bias": self.head_bias or 0.0}
         )
-        changes["resolution"] = self.resolution
+        usual = given.card.architecture.resolution if given.card.sets_defaults else FINETUNE_RESOLUTION
+        changes["resolution"] = self.resolution or usual
         return dataclasses.replace(given.card, architecture=retarget(given.card.architecture, **changes))
 
     def _optimization(self, steps: int) -> Optimization:

@@ -21,7 +21,8 @@ from vitrail.model.weights.store import save_weights
 def run_task(task: Task, context: WorkerContext) -> None:
     training = task.training
     trainable = "none" if training is None else "head" if training.optimization.freeze_backbone else "all"
-    replica = place(task.card.architecture, _starting_tensors(task), task.execution, context.world, trainable)
+    starting, is_trained = _starting_tensors(task), task.source is not None
+    replica = place(task.card.architecture, starting, task.execution, context.world, trainable, is_trained)
     scorer = Scorer(task, replica, context, final=True)
     with Journal(task.folder) as journal:
         if training is None:

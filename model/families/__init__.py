@@ -7,7 +7,14 @@ from vitrail.cluster.errors import UserError, nearest
 from vitrail.model.families import external, resnet, vit
 from vitrail.model.families.architecture import Architecture, Cost, Shapes
 
-FAMILIES = {"vit": vit.VIT, "resnet": resnet.RESNET, "hybrid": vit.HYBRID, "custom": external.FACTORY}
+FAMILIES = {
+    "vit": vit.VIT,
+    "resnet": resnet.RESNET,
+    "hybrid": vit.HYBRID,
+    "custom": external.FACTORY,
+    "timm": external.TIMM,
+    "transformers": external.TRANSFORMERS,
+}
 MAX_BLOCKS = 1000
 
 
@@ -25,16 +32,19 @@ def describe(
         raise UserError(
             f"Unknown model {name!r}. {nearest(name.lower(), vit.PAPERS + resnet.PAPERS)} Names are "
             "ViT-<size>/<patch>, R<depth>x<width factor> or R<depth>+ViT-<size>/<patch>, "
-            f"with size {', '.join(vit.SIZES)} and depth {', '.join(map(str, resnet.STAGES))}."
+            f"with size {', '.join(vit.SIZES)} and depth {', '.join(map(str, resnet.STAGES))}; or timm/<architecture>."
         )
-    pre_logits = pretraining and FAMILIES[named.family].is_vit
+    pre_logits = pretraining and classes > 0 and FAMILIES[named.family].is_vit
     return _with(dataclasses.replace(named, classes=classes, resolution=resolution, pre_logits=pre_logits), overrides)
 
 
 def retarget(source: Architecture, *, resolution: int, classes: int | None, **overrides: Any) -> Architecture:
     """`source` at another resolution. With `classes`, one linear layer takes the place of its whole head."""
     head: dict[str, Any] = {} if classes is None else {"classes": classes, "pre_logits": False, "head_bias": 0.0}
-    return _with(dataclasses.replace(source, resolution=resolution, **head), overrides)
+    target = _with(dataclasses.replace(source, resolution=resolution, **head), overrides)
+    if resolution != source.resolution:
+        FAMILIES[source.family].check_resolution(source, target)
+    return target
 
 
 def cost(a: Architecture) -> Cost:
@@ -62,6 +72,6 @@ def _with(base: Architecture, overrides: dict[str, Any]) -> Architecture:
     allowed = FAMILIES[base.family].settings
     changes = {key: tuple(v) if key == "stages" else v for key, v in overrides.items() if v is not None}
     for key in (key for key, value in changes.items() if key not in allowed and value != getattr(base, key, None)):
-        advice = " Pass your own network's settings under `args`." * ("factory" in allowed)
+        advice = " Pass the network's own settings under `args`." * ("args" in allowed)
         raise UserError(f"{base.name} has no setting `{key}`. It has: {', '.join(allowed)}.{advice}")
     return checked(dataclasses.replace(base, **{key: changes[key] for key in allowed if key in changes}))

@@ -44,7 +44,8 @@ class Architecture:
     deviation_eps: float = 0.0
 
     factory: str | None = None  # package.module:function
-    args: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    args: Mapping[str, Any] = field(default_factory=dict, hash=False)  # of the factory, or of a library's model
+    blue_first: bool = False  # the library's model takes BGR, and is given it
 
     @property
     def grid(self) -> int:
@@ -129,6 +130,16 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class Use:
+    """What a stage does with a network."""
+
+    trains: bool
+    is_trained: bool  # already
+    micro_batches: bool
+    sharded: bool
+
+
+@dataclass(frozen=True)
 class Family:
     title: str  # in reports
     backbone: str  # the import path of its Backbone class, which needs torch
@@ -137,6 +148,10 @@ class Family:
     cost: Callable[[Architecture], Cost]
     shapes: Callable[[Architecture], Shapes] = lambda _: {}
     named: Callable[[str], Architecture | None] = lambda _: None  # from a name in lower case, if it is the family's
+    check_use: Callable[[Architecture, Use], None] = lambda *_: None  # that it can be done, and exactly
+    check_resolution: Callable[[Architecture, Architecture], None] = lambda *_: None  # that the first fits the second
+    preprocessing: Callable[[Architecture], Mapping[str, Any]] = lambda _: {}  # that a new network states, as timm does
+    library: str | None = None  # whose own model it is, so that only that library can take it back
     is_vit: bool = False  # it pretrains with a pre-logits layer, and reports draw what it has learnt
 
 

@@ -1,12 +1,14 @@
 """The one face that every network shows to training and scoring."""
 
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from vitrail.model.families.architecture import Architecture, is_matrix
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class Backbone(nn.Module):
@@ -26,6 +28,11 @@ class Backbone(nn.Module):
         """The module whose names the tensors are stored under."""
         return self
 
+    @property
+    def public(self) -> nn.Module:
+        """What `create` and `load` return."""
+        return self
+
     def features(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
         """[n, width]: what the head is given. A subclass defines this, or `outputs`."""
         return self.outputs(images, noise)[0]
@@ -36,26 +43,47 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
         return self.outputs(images, noise)[1]
 
-    def resized(self, name: str, tensor: Tensor, source: Architecture) -> Tensor:
-        """A tensor that was trained at the resolution of `source`, made to suit this one."""
-        return tensor
+    def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
+        """The tensors of `source`, which may have another resolution or another head, made to suit this network."""
+        dropped = ("head.",) * (not self.architecture.classes) + ("pre_logits.",) * (not self.architecture.pre_logits)
+        return ((name, tensor) for name, tensor in tensors if not name.startswith(dropped))
+
+    def prepare(self) -> object:
+        """Called once before it is laid out on the workers."""
+
+    def head_names(self) -> set[str]:
+        head = set(self.head.parameters())
+        return {name for name, parameter in self.network.named_parameters(remove_duplicate=False) if parameter in head}
+
+    def normalisers(self) -> dict[str, Any]:
+        """The layers that keep running statistics, by name."""
+        return {name: m for name, m in self.network.named_modules() if getattr(m, "running_var", None) is not None}
+
+    def statistics(self) -> dict[str, Tensor]:
+        """The running statistics that training changes."""
+        learning = {} if self.keeps_statistics else self.normalisers()
+        return dict(pair for name, norm in learning.items() for pair in norm.named_buffers(name, recurse=False))
+
+    def averaged_statistics(self) -> dict[str, Tensor]:
+        """Those that a moving average of the weights takes in, so that the two suit each other."""
+        return {name: buffer for name, buffer in self.statistics().items() if buffer.is_floating_point()}
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self.modules() if self.keeps_statistics else ():
-            module.training &= not getattr(module, "track_running_stats", False)
+        for module in self.normalisers().values() if self.keeps_statistics else ():
+            module.training = False
         return self
 
     def block_matrices(self) -> set[Tensor]:
         return {p for block in self.blocks for name, p in block.named_parameters() if is_matrix(name, p.shape)}
 
     def layer_depths(self) -> dict[str, int]:
-        """Each parameter's depth: 0 before the blocks, i + 1 in block i, and len(blocks) + 1 after them."""
-        blocks, depths, past_blocks = list(self.blocks), {}, False
+        """Each parameter's depth: 0 before the blocks, i + 1 in block i and up to the next, and then one more."""
+        blocks, depths, reached = list(self.blocks), {}, 0
         known = {p: depth for depth, part in reversed([*enumerate([*blocks, self.head], 1)]) for p in part.parameters()}
         for name, parameter in self.network.named_parameters():  # in the order of their definition
-            depths[name] = known.get(parameter, (len(blocks) + 1) * past_blocks)
-            past_blocks |= 0 < depths[name] <= len(blocks)
+            depths[name] = known.get(parameter, reached + (0 < reached == len(blocks)))
+            reached = max(reached, depths[name] * (depths[name] <= len(blocks)))
         return depths
 
 

@@ -31,24 +31,29 @@ def assemble(a: Architecture, tensors: Iterable[tuple[str, Tensor]]) -> Backbone
 
 
 def adapted_tensors(weights: Weights, target: Architecture, new_head: bool) -> Iterator[tuple[str, Tensor]]:
-    """Every entry of `target`'s state dict. A new head is zero."""
-    source, backbone = weights.card.architecture, build(target)
+    """Every entry of `target`'s state dict. A new head is zero; without `new_head` it is the weights' own."""
+    return fitted_tensors(weights.tensors(), weights.card.architecture, target, new_head, weights.location)
+
+
+def fitted_tensors(
+    tensors: Iterable[tuple[str, Tensor]], source: Architecture, target: Architecture, new_head: bool, location: str
+) -> Iterator[tuple[str, Tensor]]:
+    backbone = build(target)
     wanted = {name: tensor.shape for name, tensor in backbone.network.state_dict().items()}
-    dropped = ("head.",) * new_head + ("pre_logits.",) * (source.pre_logits > target.pre_logits)
-    for name, tensor in weights.tensors():
-        if name.startswith(dropped):
+    head = backbone.head_names() if new_head else set()
+    for name, tensor in backbone.fitted(tensors, source):
+        if name in head:
             continue
-        tensor, shape = backbone.resized(name, tensor, source), wanted.pop(name, None)
-        if shape != tensor.shape:
+        if (shape := wanted.pop(name, None)) != tensor.shape:
             has = "no such tensor" if shape is None else f"it as {list(shape)}"
-            found = f"{weights.location} holds {name} as {list(tensor.shape)}"
+            found = f"{location} holds {name} as {list(tensor.shape)}"
             raise UserError(f"{found}, but {target.name} at {target.resolution} px has {has}.")
         yield name, tensor
 
     for name, shape in wanted.items():
-        if not name.startswith(dropped):
-            raise UserError(f"{weights.location} lacks the tensor {name}, which {target.name} needs.")
-        yield name, torch.full(shape, float(target.head_bias) if name == "head.bias" else 0.0, device="cpu")
+        if name not in head:
+            raise UserError(f"{location} lacks the tensor {name}, which {target.name} needs.")
+        yield name, torch.full(shape, float(target.head_bias) if name.endswith("bias") else 0.0, device="cpu")
 
 
 def initial_tensors(architecture: Architecture, seed: int) -> Iterator[tuple[str, Tensor]]:
@@ -57,10 +62,14 @@ def initial_tensors(architecture: Architecture, seed: int) -> Iterator[tuple[str
     Ours are drawn as the paper's authors do, each from a generator keyed by the seed and its name. So a worker that
     keeps only a shard of each never holds the whole network, and the result does not depend on how it is sharded.
     """
-    for name, tensor in build(architecture, _key(seed, "")).network.state_dict().items():
-        if tensor.is_meta or (name == "head.bias" and architecture.head_bias):
+    backbone = build(architecture, _key(seed, ""))
+    biases = {name for name in backbone.head_names() if name.endswith("bias") and architecture.head_bias}
+    for name, tensor in backbone.network.state_dict().items():
+        if name in biases:
+            tensor = torch.full(tensor.shape, float(architecture.head_bias), device="cpu")
+        elif tensor.is_meta:
             generator = torch.Generator().manual_seed(_key(seed, name))
-            tensor = _fill(torch.empty(tensor.shape, device="cpu"), name, architecture, generator)
+            tensor = _fill(torch.empty(tensor.shape, device="cpu"), name, generator)
         yield name, tensor
 
 
@@ -68,9 +77,7 @@ def _key(seed: int, name: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:8])
 
 
-def _fill(tensor: Tensor, name: str, architecture: Architecture, generator: torch.Generator) -> Tensor:
-    if name == "head.bias":
-        return tensor.fill_(architecture.head_bias)
+def _fill(tensor: Tensor, name: str, generator: torch.Generator) -> Tensor:
     if name == "positions":
         return tensor.normal_(0, 0.02, generator=generator)
     if name in ("class_token", "head.weight") or name.endswith(".bias"):

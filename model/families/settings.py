@@ -1,9 +1,11 @@
 """A new network, as a job file gives it. None leaves a size as the name has it."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from vitrail.cluster.fields import Count
+from vitrail.cluster.fields import Count, Positive, Within
+
+Number = Annotated[float, Within()]
 
 
 @dataclass(frozen=True)
@@ -20,3 +22,5 @@ class ModelSettings:
     stem_width: Count | None = None
     factory: str | None = None
     args: dict[str, Any] | None = None
+    mean: tuple[Number, Number, Number] | None = None  # of pixels in [0, 1]
+    std: tuple[Positive, Positive, Positive] | None = None

@@ -16,7 +16,9 @@ class MovingAverage:
         self.tensors = {name: live.clone() for name, live in zip(parameters, self._live, strict=True)}
 
     def update(self, step: int) -> None:
-        torch._foreach_lerp_(list(self.tensors.values()), self._live, (1 - self._decay) / (1 - self._decay**step))
+        for kind in {type(live) for live in self._live}:  # sharded parameters and whole buffers cannot share a kernel
+            pairs = [pair for pair in zip(self.tensors.values(), self._live, strict=True) if type(pair[1]) is kind]
+            torch._foreach_lerp_(*zip(*pairs, strict=True), (1 - self._decay) / (1 - self._decay**step))
 
     @contextmanager
     def applied(self) -> Iterator[None]:

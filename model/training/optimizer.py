@@ -12,11 +12,17 @@ from vitrail.model.training.settings import Optimization
 
 
 class Optimizer:
-    def __init__(self, backbone: Backbone, settings: Optimization) -> None:
+    def __init__(self, backbone: Backbone, settings: Optimization, beside: nn.Module | None = None) -> None:
         self.settings = settings
         self.parameters = {name: p for name, p in backbone.network.named_parameters() if p.requires_grad}
         depths = backbone.layer_depths() if settings.layer_decay < 1 else dict.fromkeys(self.parameters, 0)
         top = max(depths.values())
+        own = (
+            {name: p for name, p in beside.named_parameters("objective") if p.requires_grad}
+            if beside is not None
+            else {}
+        )
+        self.parameters, depths = self.parameters | own, depths | dict.fromkeys(own, top)  # as deep as the head
         self._kinds = _kinds(backbone, self.parameters, settings.name)
         groups: dict[str, dict[tuple[float, float], list[Tensor]]] = {kind: {} for kind in self._kinds.values()}
         for name, parameter in self.parameters.items():

@@ -1,10 +1,9 @@
 """A network laid out on the workers: activation checkpointing, per-block compilation, then DDP or FSDP."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,32 +15,70 @@ from vitrail.model.families.backbone import Backbone
 from vitrail.model.families.networks import build
 from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.settings import Execution, shard_count
+from vitrail.model.training.statistics import GlobalBatch
+
+T = TypeVar("T")
+
+
+class Root(nn.Module):
+    """All that a worker trains. DDP and FSDP act on its forward pass, which is whatever it is handed."""
+
+    def __init__(self, backbone: Backbone, beside: nn.Module) -> None:
+        super().__init__()
+        self.backbone, self.beside = backbone, beside
+
+    def forward(self, compute: Callable[..., T], *inputs: Any) -> T:
+        return compute(*inputs)
 
 
 @dataclass(frozen=True)
 class Replica:
-    """This worker's part of a network. `module` is what training calls."""
+    """This worker's part of a network, and of an objective's own modules beside it."""
 
-    backbone: Backbone
-    module: nn.Module
+    root: Root
+    module: nn.Module  # the root, or DDP around it
     execution: Execution
     world: Distributed
+    batch: GlobalBatch
+
+    @property
+    def backbone(self) -> Backbone:
+        return self.root.backbone
 
     @property
     def network(self) -> nn.Module:
         return self.backbone.network
+
+    def forward(self, compute: Callable[..., T], *inputs: Any) -> T:
+        """`compute(*inputs)` as one training pass. It may call anything of the backbone and of the module beside it.
+
+        It returns tensors, and every parameter that is trained takes part in them.
+        """
+        if not self.module.training or not self.root.training:
+            self.module.train()
+        with self.autocast():
+            result: T = self.module(compute, *inputs)
+        return result
+
+    def backward(self, loss: Tensor) -> None:
+        """A block that is computed again would count its batch's statistics twice, so they are put back."""
+        counted = self.backbone.statistics().values() if self.execution.activation_checkpointing else ()
+        before = [each.clone() for each in counted]
+        loss.backward()
+        for each, kept in zip(counted, before, strict=True):
+            each.copy_(kept)
 
     def autocast(self) -> torch.autocast | nullcontext[None]:
         device = self.world.device.type
         return torch.autocast(device, torch.bfloat16) if self.execution.uses_bf16(device == "cuda") else nullcontext()
 
     @contextmanager
-    def accumulating(self, more_to_come: bool) -> Iterator[None]:
-        """Put off averaging gradients between replicas until a step's last pass."""
-        if hasattr(self.module, "set_requires_all_reduce"):
+    def accumulating(self, more_to_come: bool, padding: bool = False) -> Iterator[None]:
+        """Put off averaging gradients between replicas until a step's last pass. `padding`: it has no real image."""
+        module, self.batch.padding = self.module, padding
+        if hasattr(module, "set_requires_all_reduce"):
             # Shards are still reduced at each pass: holding that back would keep whole gradients on every worker.
-            self.module.set_requires_all_reduce(not more_to_come or self.execution.parallel == "fsdp")  # type: ignore[operator]
-        module = self.module
+            module.set_requires_all_reduce(not more_to_come or self.execution.parallel == "fsdp")  # type: ignore[operator]
         with module.no_sync() if more_to_come and isinstance(module, DistributedDataParallel) else nullcontext():
             yield
 
@@ -57,37 +94,50 @@ def place(
     execution: Execution,
     world: Distributed,
     trainable: str = "all",
+    is_trained: bool = False,
+    beside: nn.Module | None = None,
 ) -> Replica:
-    """Build a network from its tensors, which arrive one at a time, so that a sharded one is never whole.
+    """Build a network from its tensors, which arrive one at a time, so that a sharded one of ours is never whole.
 
-    `trainable` is `all`, `head` or `none`.
+    `trainable` is `all`, `head` or `none`. Tensors that are trained already keep their batch statistics. `beside` is
+    trained too: it comes on the CPU with the same values on every worker, and may have `blocks`.
     """
-    network = build(architecture)
+    backbone, batch = build(architecture), GlobalBatch()
+    backbone.prepare()
+    backbone.keeps_statistics |= is_trained or trainable != "all"
     if trainable != "all":
-        network.requires_grad_(False).head.requires_grad_(trainable == "head")
-        network.keeps_statistics = True
-    blocks = list(network.blocks)
+        backbone.requires_grad_(False).head.requires_grad_(trainable == "head")
+    if world.size > 1 and not backbone.keeps_statistics:
+        batch.cover(backbone)
+    root = Root(backbone, nn.Module() if beside is None else beside)
+    blocks = [*backbone.blocks, *getattr(beside, "blocks", ())]
     compiles = world.device.type == "cuda" if execution.compile is None else execution.compile
     if compiles:
         _reset_compiler()
     for block in blocks:
         if execution.activation_checkpointing:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = _recomputed(block.forward)
         if compiles:
             block.compile()  # blocks of one shape share their compiled code, so depth costs no time
     if execution.parallel != "ddp":
-        _shard(network, blocks, execution.parallel, world)
-    if next(network.parameters()).is_meta:
-        network.to_empty(device=world.device)
-    else:
-        network.to(world.device)
-    state = network.network.state_dict()
+        _shard(root, blocks, execution.parallel, world)
+    if next(backbone.parameters()).is_meta:
+        backbone.to_empty(device=world.device)
+    root.to(world.device)
+    state = backbone.network.state_dict()
     for name, tensor in tensors:
         state[name].copy_(shard_like(state[name], tensor))
-    module: nn.Module = network.train()
+    module: nn.Module = root.train()
     if execution.parallel == "ddp" and world.size > 1 and trainable != "none":
-        module = DistributedDataParallel(network, gradient_as_bucket_view=True, init_sync=False)
-    return Replica(network, module, execution, world)
+        module = DistributedDataParallel(root, gradient_as_bucket_view=True, init_sync=False)
+    return Replica(root, module, execution, world, batch)
+
+
+def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def recomputed(*inputs: Any, **named: Any) -> Any:  # the compiler traces a closure, but not a `partial`
+        return checkpoint(forward, *inputs, use_reentrant=False, **named)
+
+    return recomputed
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -119,7 +169,7 @@ def _reset_compiler() -> None:
 
 def _shard(network: nn.Module, blocks: list[nn.Module], parallel: str, world: Distributed) -> None:
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+    from torch.distributed.fsdp import fully_shard
 
     if parallel == "hsdp":
         shards = shard_count(parallel, world.size, world.node_size)
@@ -130,4 +180,3 @@ def _shard(network: nn.Module, blocks: list[nn.Module], parallel: str, world: Di
         fully_shard(block, mesh=mesh)
     # Left whole after an evaluation, the root's parameters would be missing from checkpoints and averages.
     fully_shard(network, mesh=mesh, reshard_after_forward=True)
-    register_fsdp_forward_method(network, "outputs")

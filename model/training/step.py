@@ -18,8 +18,9 @@ class Learner:
 
     def __init__(self, replica: Replica, optimization: Optimization, objective: Classify, batch_size: int) -> None:
         self.replica = replica
-        self.optimizer = Optimizer(replica.backbone, optimization)
-        self.average = MovingAverage(self.optimizer.parameters, optimization.ema) if optimization.ema else None
+        self.optimizer = Optimizer(replica.backbone, optimization, replica.root.beside)
+        averaged = self.optimizer.parameters | replica.backbone.averaged_statistics()
+        self.average = MovingAverage(averaged, optimization.ema) if optimization.ema else None
         self._objective = objective
         # Gradients are averaged over workers, so this makes them the mean over the global batch, however it is cut.
         self._scale = replica.world.size / batch_size
@@ -29,16 +30,13 @@ class Learner:
     ) -> Tensor:
         """Learn from this worker's slice. Returns its summed loss, its summed weight and the global gradient norm."""
         replica = self.replica
-        if not replica.module.training:
-            replica.module.train()
         total = torch.zeros((), device=images.device)
         columns = [targets, weights, images] + ([] if noise is None else [noise])
         for i, (target, weight, *inputs) in enumerate(_micro_batches(columns, passes)):
-            with replica.accumulating(more_to_come=i < passes - 1):
-                with replica.autocast():
-                    logits = replica.module(*inputs)
+            with replica.accumulating(more_to_come=i < passes - 1, padding=i >= len(images)):
+                logits = replica.forward(replica.backbone, *inputs)
                 loss = (self._objective.losses(logits, target) * weight).sum()
-                (loss * self._scale).backward()
+                replica.backward(loss * self._scale)
             total += loss.detach()
         norm = whole(self.optimizer.update(step))
         if self.average:
@@ -49,6 +47,7 @@ class Learner:
         """The live tensors that a checkpoint holds. Their names are the same under every strategy."""
         parts = {
             "network": self.replica.network.state_dict(),
+            "objective": self.replica.root.beside.state_dict(),
             "optimizer": self.optimizer.state(),
             "average": self.average.tensors if self.average else {},
         }
@@ -64,7 +63,7 @@ def infer(replica: Replica, images: Tensor, passes: int = 1) -> tuple[Tensor, Te
     """The features [n, width] and logits [n, classes] of some images, in fp32."""
     replica.module.eval()
     with replica.autocast():
-        parts = [replica.backbone.outputs(part) for (part,) in _micro_batches([images], passes)]
+        parts = [replica.root(replica.backbone.outputs, part) for (part,) in _micro_batches([images], passes)]
     features, logits = (torch.cat(column)[: len(images)].float() for column in zip(*parts, strict=True))
     return features, logits
 

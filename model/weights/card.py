@@ -1,13 +1,16 @@
 """What travels with a network's weights: its architecture, its preprocessing and its class names."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vitrail.model.families import checked
+from vitrail.model.families import FAMILIES, checked
 from vitrail.model.families.architecture import Architecture
 
-CENTER_FRACTION = 0.875  # of the short side, which the `center` resize keeps
+INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
+_USUAL_SHARES = {"center": 0.875, "squash": 1.0}
+_LATER = ("crop_share", "interpolation", "sets_defaults")  # stored only when off their defaults
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,17 @@ class Card:
     loss: str = "softmax"  # softmax | sigmoid: how logits become probabilities
     crop_share: float | None = None  # of the image's side, which `resize` keeps; None is that mode's usual share
     interpolation: str = "bilinear"
+    sets_defaults: bool = False  # whether training from these weights takes their resolution and interpolation
+
+    def __post_init__(self) -> None:
+        if self.interpolation not in INTERPOLATIONS.values() or not 0 < (self.crop_share or 1) <= 1:
+            raise ValueError(f"the crop {self.crop_share!r} with {self.interpolation!r} interpolation")
+        if self.crop_share == _USUAL_SHARES[self.resize]:
+            object.__setattr__(self, "crop_share", None)
+
+    @property
+    def share(self) -> float:
+        return self.crop_share or _USUAL_SHARES[self.resize]
 
     @property
     def cropping(self) -> tuple[str, float | None, str]:
@@ -27,9 +41,10 @@ class Card:
         return self.resize, self.crop_share, self.interpolation
 
     def to_dict(self) -> dict[str, Any]:
+        later = {key: getattr(self, key) for key in _LATER if getattr(self, key) != getattr(Card, key)}
         return {
             "architecture": self.architecture.to_dict(),
-            "preprocessing": {"mean": list(self.mean), "std": list(self.std), "resize": self.resize},
+            "preprocessing": {"mean": list(self.mean), "std": list(self.std), "resize": self.resize, **later},
             "class_names": None if self.class_names is None else list(self.class_names),
             "loss": self.loss,
         }
@@ -44,7 +59,27 @@ class Card:
             preprocessing["resize"],
             None if names is None else tuple(names),
             stored.get("loss", "softmax"),
+            **{key: preprocessing[key] for key in _LATER if key in preprocessing},
         )
+
+
+def new_card(a: Architecture, mean: Any = None, std: Any = None) -> Card:
+    """Of a network with new weights. Pixels are in [-1, 1], unless the job or the network says otherwise."""
+    stated = {} if mean and std else FAMILIES[a.family].preprocessing(a)
+    card = dataclasses.replace(stated_card(a, stated), sets_defaults=True) if stated else Card(a)
+    return dataclasses.replace(card, mean=channels(mean or card.mean), std=channels(std or card.std))
+
+
+def stated_card(a: Architecture, stated: Mapping[str, Any]) -> Card:
+    """From one of timm's `pretrained_cfg`. Its defaults are timm's. A share above 1, which pads, is taken as 1."""
+    return Card(
+        a,
+        channels(stated.get("mean", (0.485, 0.456, 0.406))),
+        channels(stated.get("std", (0.229, 0.224, 0.225))),
+        "squash" if stated.get("crop_mode") == "squash" else "center",
+        crop_share=min(1.0, stated.get("crop_pct") or 0.875),
+        interpolation=stated.get("interpolation") or "bicubic",
+    )
 
 
 def channels(values: Any) -> tuple[float, float, float]:

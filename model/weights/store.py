@@ -1,17 +1,20 @@
-"""Stored weights, ours or someone else's. Opening them checks every name and shape, and needs no torch.
+"""Stored weights, ours or someone else's. Opening them checks every name and shape: for our networks, with no torch.
 
 Ours are `model.safetensors`, and a `model.json` that holds the card and the tensors' SHA-256.
 """
 
 from __future__ import annotations
 
+import importlib
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.cluster.errors import RunError, UserError
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.formats import files, hub, npz, timm, transformers
@@ -26,7 +29,7 @@ FORMAT = 1
 CARD_FILE = "model.json"
 TENSOR_FILE = "model.safetensors"
 CONFIG_FILE = "config.json"
-_SETTINGS_FILES = (CARD_FILE, CONFIG_FILE, transformers.PREPROCESSOR_FILE)
+_SETTINGS_FILES = (CARD_FILE, CONFIG_FILE, transformers.PREPROCESSOR_FILE, "processor_config.json")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".pth.tar")
 _NO_PICKLES = "Pickles could run code, so they are never loaded: save the model as safetensors."
 
@@ -44,12 +47,10 @@ class Weights:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor, under our name and in our shape, one at a time."""
-        file, _ = _find(self.location, self.revision)
-        contents, _ = _inspect(file)
-        if files.sha256(files.local_path(file)) != self.digest:
-            raise UserError(f"{file} is damaged or was changed: its SHA-256 is no longer {self.digest}.")
-        with files.tensor_reader(file) as read:
-            yield from contents.tensors(read)
+        stored = files.read_header(_find(self.location, self.revision)[0])
+        if stored.digest() != self.digest:
+            raise UserError(f"{stored.file} is damaged or was changed: its SHA-256 is no longer {self.digest}.")
+        yield from _tensors(stored, _inspect(stored)[0])
 
 
 def open_weights(location: str, revision: str | None = None) -> Weights:
@@ -57,12 +58,24 @@ def open_weights(location: str, revision: str | None = None) -> Weights:
     location = storage.resolve(location)
     try:
         file, revision = _find(location, revision)
-        contents, digest = _inspect(file, warn=True)
+        contents, digest = _inspect(stored := files.read_header(file), warn=True)
     except PermissionError as error:
         raise UserError(f"{storage.redact(location)} cannot be read: {error}") from None
     if revision and (factory := contents.card.architecture.factory):
         raise UserError(f"{location} asks to run the function {factory}. If you trust it, download it to a folder.")
-    return Weights(location, revision, contents.card, digest or files.sha256(files.local_path(file)))
+    if contents.load:
+        next(_tensors(stored, contents))  # only the library can tell whether they are whole
+    return Weights(location, revision, contents.card, digest or stored.digest())
+
+
+def _tensors(stored: files.Header, contents: Contents) -> Iterator[tuple[str, Tensor]]:
+    with files.tensor_reader(stored) as read:
+        if not contents.load:
+            yield from contents.tensors(read)
+            return
+        with _describing(stored):
+            loaded = contents.load({key: read(key) for key in stored})
+        yield from loaded.items()
 
 
 def update_card(location: str, card: Card) -> None:
@@ -74,23 +87,24 @@ def update_card(location: str, card: Card) -> None:
 def _find(location: str, revision: str | None) -> tuple[str, str | None]:
     """The file of tensors, and the hub's commit."""
     if location.startswith("hf://"):
-        folder = hub.snapshot(location, revision, (TENSOR_FILE, *_SETTINGS_FILES))
-        if not (folder / TENSOR_FILE).exists():
+        folder = hub.snapshot(location, revision, (TENSOR_FILE, files.INDEX_FILE, *_SETTINGS_FILES))
+        if (folder / TENSOR_FILE).exists():
+            return str(folder / TENSOR_FILE), folder.name
+        if not (index := folder / files.INDEX_FILE).exists():
             raise UserError(f"{location} has no {TENSOR_FILE}. {_NO_PICKLES}")
-        return str(folder / TENSOR_FILE), folder.name
+        hub.snapshot(location, folder.name, files.shard_names(str(index)))
+        return str(index), folder.name
 
     shown, names = storage.redact(location), storage.names(location)
-    if TENSOR_FILE in names:
-        return storage.join(location, TENSOR_FILE), None
+    for name in (name for name in (TENSOR_FILE, files.INDEX_FILE) if name in names):
+        return storage.join(location, name), None
     if not storage.exists(location):
         hint = "" if storage.is_remote(location) else " A model on the hub is hf://org/name."
         raise UserError(f"{shown}: no such weights.{hint}")
-    if not names and location.endswith((".safetensors", ".npz")):
+    if not names and location.endswith((".safetensors", ".npz", files.INDEX_FILE)):
         return location, None
     if location.endswith(_PICKLES) or any(name.endswith(_PICKLES) for name in names):
         raise UserError(f"{shown}: only safetensors and .npz weights are read. {_NO_PICKLES}")
-    if f"{TENSOR_FILE}.index.json" in names:
-        raise UserError(f"{shown} is split over several files. Save it again with a larger max_shard_size.")
     if "summary.json" in names:
         raise UserError(f"{shown} is a job's output. Its summary.json gives each stage's `weights` folder.")
     if inner := [name for name in names if name == "weights" or name.endswith((".safetensors", ".npz"))]:
@@ -98,12 +112,11 @@ def _find(location: str, revision: str | None) -> tuple[str, str | None]:
     raise UserError(f"{shown} is not weights: give a folder with {TENSOR_FILE}, an .npz file or hf://org/name.")
 
 
-def _inspect(file: str, warn: bool = False) -> tuple[Contents, str | None]:
+def _inspect(stored: files.Header, warn: bool = False) -> tuple[Contents, str | None]:
     """What the file holds, and its digest if that is on record."""
-    stored = files.read_header(file)
-    folder = file.rpartition("/")[0]
-    card, config, preprocessor = (storage.join(folder, name) for name in _SETTINGS_FILES)
-    try:
+    file, folder = stored.file, stored.file.rpartition("/")[0]
+    card, config, *processors = (storage.join(folder, name) for name in _SETTINGS_FILES)
+    with _describing(stored):
         if file.endswith(".npz"):
             return npz.read(stored), None
         if storage.exists(card):
@@ -115,15 +128,32 @@ def _inspect(file: str, warn: bool = False) -> tuple[Contents, str | None]:
             raise UserError(f"{file} has no {CARD_FILE} or {CONFIG_FILE} beside it to say what network it is.")
         settings = files.read_config(config)
         if "architecture" in settings:
-            return timm.read(stored, settings), None
-        if storage.exists(preprocessor):
-            return transformers.read(stored, settings, files.read_config(preprocessor)), None
-        contents = transformers.read(stored, settings, {})
-        if warn:
+            return _as_ours_or_theirs(timm, stored, settings), None
+        found = next((files.read_config(each) for each in processors if storage.exists(each)), {})
+        contents = _as_ours_or_theirs(transformers, stored, settings, found.get("image_processor", found))
+        if warn and not found:
             log.warning(f"{folder} has no {transformers.PREPROCESSOR_FILE}, so pixels are taken to be in [-1, 1].")
         return contents, None
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"{file}: its settings or shapes describe no network that Vitrail knows: {error!r}") from None
+
+
+def _as_ours_or_theirs(form: ModuleType, *arguments: object) -> Contents:
+    """Weights that fit one of our networks go into it. Any others go into the library's own model."""
+    with suppress(UserError):
+        return cast(Contents, form.read(*arguments))
+    return cast(Contents, importlib.import_module(f"{form.__name__}_models").read(*arguments))
+
+
+@contextmanager
+def _describing(stored: files.Header) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError, RunError):
+        raise
+    except Exception as error:  # libraries refuse a configuration with errors of every kind
+        problem = " ".join(repr(error).split())[:400]
+        raise UserError(
+            f"{stored.file}: its settings or shapes describe no network that Vitrail knows: {problem}"
+        ) from None
 
 
 def save_weights(folder: str, card: Card, tensors: Mapping[str, Tensor]) -> None:

@@ -29,8 +29,6 @@ class Perceptron(nn.Module):
         self.blocks[1].weight = self.blocks[0].weight
         self.head = nn.Linear(width, classes + (flaw == "classes"))
         self.register_buffer("gain", torch.tensor(2.0), persistent=False)
-        if flaw == "unused":
-            self.spare = nn.Parameter(torch.zeros(1))
 
     def forward(self, images):
         x = self.embedding(images if self.flaw == "crash" else images.flatten(1)) * self.gain
@@ -100,7 +98,6 @@ def test_it_is_saved_loaded_and_given_a_new_head(tmp_path):
         (own(flaw="crash"), r"fails on images \[2, 3, 8, 8\]"),
         (own(flaw="dict"), "must return logits .* not dict"),
         (own(flaw="twice"), "must call its `head` once"),
-        (own(flaw="unused"), "does not use its parameter spare"),
     ],
 )
 def test_a_break_of_the_protocol_is_named(architecture, message):
@@ -139,7 +136,8 @@ def test_a_frozen_backbone_keeps_its_statistics():
     world = Distributed(0, 1, 1, torch.device("cpu"), None, None)
     replica = place(own("Wrapper"), initial_tensors(own("Wrapper"), 0), Execution(), world, trainable="head")
     before = replica.whole_tensors()
-    replica.module.eval().train()(images(8))
+    replica.module.eval()
+    replica.forward(replica.backbone, images(8))
     torch.testing.assert_close(replica.whole_tensors(), before, atol=0, rtol=0)
 
 

@@ -65,18 +65,23 @@ def test_class_names_are_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "message"),
+    ("name", "settings"),
     [
-        ("vit_base_patch16_clip_224", {}, "not one of Vitrail's networks"),
-        ("vit_base_patch16_224", {"init_values": 1e-5}, "init_values"),
-        ("vit_base_patch16_224", {"act_layer": "relu"}, "act_layer = 'relu'"),
-        ("vit_base_patch16_224", {"global_pool": "avg", "fc_norm": False}, "unexpected tensor cls_token"),
-        ("vit_base_patch16_224", {"img_size": (32, 128)}, "only squares"),
+        ("vit_base_patch16_clip_224", {}),
+        ("vit_base_patch16_224", {"init_values": 1e-5}),
+        ("vit_base_patch16_224", {"act_layer": "relu"}),
+        ("vit_base_patch16_224", {"global_pool": "avg", "fc_norm": False}),
     ],
 )
-def test_other_networks_are_refused(tmp_path, name, settings, message):
-    timm_folder(tmp_path, name, **SMALL | settings)
-    with pytest.raises(UserError, match=message):
+def test_variants_that_our_networks_lack_go_into_timms_own(tmp_path, name, settings):
+    theirs, ours = timm_folder(tmp_path, name, **SMALL | settings), vitrail.model.load(tmp_path)
+    assert ours.card.architecture.family == "timm"
+    assert_same_logits(ours(images(64)), theirs(images(64)))
+
+
+def test_an_oblong_input_is_refused(tmp_path):
+    timm_folder(tmp_path, "vit_base_patch16_224", **SMALL | {"img_size": (32, 128)})
+    with pytest.raises(UserError, match="only squares"):
         open_weights(str(tmp_path))
 
 

@@ -62,11 +62,9 @@ def test_a_model_with_no_head_gives_features(tmp_path, pooler):
 @pytest.mark.parametrize(
     ("settings", "dropped", "message"),
     [
-        ({}, "classifier.", "lacks tensor classifier.weight"),
-        ({}, "vit.encoder.layer.1.", "lacks tensors vit.encoder.layer.1.* and 12 more"),
-        ({"num_hidden_layers": 1}, "none", "unexpected tensors vit.encoder.layer.1"),
-        ({"model_type": "dinov2"}, "none", "is a `dinov2` model"),
-        ({"hidden_act": "relu"}, "none", "hidden_act = 'relu'"),
+        ({}, "classifier.", "lacks tensors classifier.bias, classifier.weight"),
+        ({}, "vit.encoder.layer.1.", "lacks tensors vit.layers.1.* and 12 more"),
+        ({"num_hidden_layers": 1}, "none", "unexpected tensors vit.layers.1"),
         ({"image_size": [32, 64]}, "none", "only squares"),
     ],
 )

@@ -14,7 +14,8 @@ import vitrail.model
 from tests.model.miniatures import MINIATURES, images, miniature, saved
 from vitrail.cluster.errors import UserError
 from vitrail.model.families import describe, retarget
-from vitrail.model.families.networks import adapted_tensors, build
+from vitrail.model.families.networks import adapted_tensors
+from vitrail.model.families.vit.network import resize_positions
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.export import export
 from vitrail.model.weights.store import adaptation_notes, open_weights, save_weights
@@ -71,7 +72,7 @@ def test_our_positions_are_resized_as_the_authors_do():
     from scipy.ndimage import zoom
 
     positions = torch.randn(1, 65, 32)
-    resized = build(miniature("vit", resolution=48)).resized("positions", positions, miniature("vit"))
+    resized = resize_positions(positions, miniature("vit"), 12)
     expected = zoom(positions[0, 1:].reshape(8, 8, 32).numpy(), (1.5, 1.5, 1), order=1)
     np.testing.assert_allclose(resized[0, 1:], expected.reshape(144, 32), atol=1e-5)
     assert torch.equal(resized[0, 0], positions[0, 0])

@@ -1,14 +1,19 @@
 """Networks that other people's code builds. They have to be built, and run, to be measured."""
 
 import ast
+import dataclasses
 import hashlib
 import importlib
 import inspect
 import re
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from vitrail.model.families.architecture import Architecture, Cost, Family
+from vitrail.model.families.architecture import TRAINING, Architecture, Family
+
+RANDOMNESS = re.compile(r"drop.*rate")  # in the name of an argument of timm's
 
 
 def source_digests(function: str | None) -> dict[str, str]:
@@ -31,10 +36,39 @@ def _check_factory(a: Architecture) -> None:
     a.require(not a.args.keys() & {"classes", "resolution"}, "the stage sets `classes` and `resolution`, not `args`")
 
 
-def _cost(a: Architecture) -> Cost:
-    from vitrail.model.families.external.factory import measure
+def _check_timm(a: Architecture) -> None:
+    a.require(re.fullmatch(r"timm/[\w.]+", a.name), "a name of timm's looks like timm/resnet18")
+    a.require("num_classes" not in a.args, "the stage sets `num_classes`, not `args`")
+    for key in filter(RANDOMNESS.search, a.args):
+        a.require(False, f"give the stage `dropout` or `stochastic_depth`, in place of `{key}` in `args`")
 
-    return measure(a)
+
+def _named_timm(text: str) -> Architecture | None:
+    return Architecture(text, "timm") if text.startswith("timm/") else None
 
 
-FACTORY = Family("Custom", f"{__name__}.factory:Factory", ("factory", "args", "head_bias"), _check_factory, _cost)
+def _planning(name: str) -> Callable[..., Any]:
+    return lambda *arguments: getattr(importlib.import_module(f"{__name__}.planning"), name)(*arguments)
+
+
+_BUILT: dict[str, Any] = {name: _planning(name) for name in ("cost", "check_use", "check_resolution")}
+FACTORY = Family(
+    "Custom",
+    f"{__name__}.factory:Factory",
+    ("factory", "args", "head_bias"),
+    _check_factory,
+    preprocessing=_planning("preprocessing"),
+    library="timm",
+    **_BUILT,
+)
+TIMM = dataclasses.replace(
+    FACTORY,
+    title="timm",
+    backbone=f"{__name__}.timm:Timm",
+    settings=("args", *TRAINING),
+    check=_check_timm,
+    named=_named_timm,
+)
+TRANSFORMERS = Family(
+    "transformers", f"{__name__}.transformers:Transformers", TRAINING, lambda _: None, library="transformers", **_BUILT
+)

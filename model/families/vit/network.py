@@ -1,5 +1,7 @@
 """The Vision Transformer, with the paper's equation numbers. n is images, T tokens, D the width."""
 
+from collections.abc import Iterable, Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -25,39 +27,42 @@ class VisionTransformer(Backbone):
         self.pre_logits = nn.Linear(a.width, a.width) if a.pre_logits else None
         self.head = nn.Linear(a.width, a.classes) if a.classes else nn.Identity()
 
-    def features(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
-        z = self.dropout(self.embed(images))
-        rate = self.architecture.stochastic_depth if self.training else 0
-        for block, scales in zip(self.blocks, branch_scales(images, noise, rate, len(self.blocks), 2), strict=True):
-            z = block(z, scales)
-        y: Tensor = self.norm(z).mean(1)  # (4). With a class token, that token is all that the last block leaves.
+    def features(self, images: Tensor, noise: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
+        """With `keep` [n, K], of those patches alone, numbered row by row. The others cost nothing."""
+        y = self._encode(images, noise, keep, every_token=False).mean(1)  # (4). It may be just the class token.
         return y if self.pre_logits is None else torch.tanh(self.pre_logits(y))
 
-    def embed(self, images: Tensor) -> Tensor:
+    def tokens(self, images: Tensor, noise: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
+        """[n, T, D] after the last norm: the class token if there is one, then the patches, in the order of `keep`."""
+        return self._encode(images, noise, keep, every_token=True)
+
+    def _encode(self, images: Tensor, noise: Tensor | None, keep: Tensor | None, every_token: bool) -> Tensor:
+        z = self.dropout(self.embed(images, keep))
+        rate = self.architecture.stochastic_depth if self.training else 0
+        for block, scales in zip(self.blocks, branch_scales(images, noise, rate, len(self.blocks), 2), strict=True):
+            z = block(z, scales, every_token)
+        normed: Tensor = self.norm(z)
+        return normed
+
+    def embed(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
         """z0 = [class; patches E] + E_pos (1), as [n, T, D]."""
-        side = self.architecture.resolution
-        if images.shape[1:] != (3, side, side):
-            raise ValueError(f"{self.architecture.name} takes images [n, 3, {side}, {side}], not {list(images.shape)}")
-        z: Tensor = self.embedding(self.stem(images))
+        a = self.architecture
+        if images.shape[1:] != (3, a.resolution, a.resolution):
+            raise ValueError(f"{a.name} takes images [n, 3, {a.resolution}, {a.resolution}], not {list(images.shape)}")
+        z: Tensor = self.embedding(self.stem(images), keep)
         if self.positions is None:
-            z = z + sincos_positions(self.architecture, z.device).to(self.embedding.bias.dtype)
+            table = sincos_positions(a, z.device).to(self.embedding.bias.dtype)
+            z = z + (table if keep is None else table[keep])
         if self.class_token is not None:
             z = torch.cat([self.class_token.expand(z.shape[0], -1, -1), z], 1)
-        return z if self.positions is None else z + self.positions
+            keep = None if keep is None else F.pad(keep + 1, (1, 0))
+        if self.positions is None:
+            return z
+        return z + (self.positions if keep is None else F.embedding(keep, self.positions[0]))
 
-    def resized(self, name: str, tensor: Tensor, source: Architecture) -> Tensor:
-        """The positions [1, T, D] are interpolated, by the rule that the weights came with."""
-        if name != "positions" or source.grid == self.architecture.grid:
-            return tensor
-        class_slot, patches = tensor.split([source.tokens - source.grid**2, source.grid**2], 1)
-        resized = F.interpolate(
-            patches.unflatten(1, (source.grid, source.grid)).permute(0, 3, 1, 2),
-            size=self.architecture.grid,
-            mode="bilinear" if source.position_resize == "bilinear" else "bicubic",
-            align_corners=source.position_resize == "bilinear",
-            antialias=source.position_resize == "antialiased",
-        )
-        return torch.cat([class_slot, resized.flatten(2).mT], 1)
+    def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in super().fitted(tensors, source):
+            yield name, resize_positions(tensor, source, self.architecture.grid) if name == "positions" else tensor
 
 
 class PatchEmbedding(nn.Module):
@@ -68,10 +73,12 @@ class PatchEmbedding(nn.Module):
         self.weight = nn.Parameter(torch.empty(width, channels, patch_size, patch_size))
         self.bias = nn.Parameter(torch.empty(width))
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
         side = self.weight.shape[-1]
         patches = images.unflatten(3, (-1, side)).unflatten(2, (-1, side))  # [n, C, rows, side, columns, side]
         patches = patches.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)  # [n, rows x columns, C x side x side]
+        if keep is not None:
+            patches = patches.take_along_dim(keep[:, :, None], 1)
         return F.linear(patches, self.weight.flatten(1), self.bias)
 
 
@@ -87,9 +94,11 @@ class Block(nn.Module):
         self.mlp = Mlp(a)
         self.dropout = nn.Dropout(a.dropout)
 
-    def forward(self, z: Tensor, scales: Tensor | None = None) -> Tensor:
-        attended = self.dropout(self.attention(self.norm1(z)))
-        z = add_branch(z[:, :1] if self.class_token_only else z, attended, scales, 0)  # (2)
+    def forward(self, z: Tensor, scales: Tensor | None = None, every_token: bool = False) -> Tensor:
+        y = self.norm1(z)
+        attended = Attention.forward(self.attention, y) if every_token else self.attention(y)
+        z = z[:, :1] if self.class_token_only and not every_token else z
+        z = add_branch(z, self.dropout(attended), scales, 0)  # (2)
         return add_branch(z, self.dropout(self.mlp(self.norm2(z))), scales, 1)  # (3)
 
 
@@ -148,3 +157,18 @@ def sincos_positions(a: Architecture, device: torch.device | None = None) -> Ten
     angles = torch.arange(a.grid, device=device)[:, None] * frequencies
     waves = torch.cat([angles.sin(), angles.cos()], 1)  # [grid, D / 2]
     return torch.cat([waves.repeat(a.grid, 1), waves.repeat_interleave(a.grid, 0)], 1)
+
+
+def resize_positions(positions: Tensor, source: Architecture, grid: int) -> Tensor:
+    """[1, T, D] interpolated to grid x grid patches, by the rule that the weights came with."""
+    if grid == source.grid:
+        return positions
+    class_slot, patches = positions.split([source.tokens - source.grid**2, source.grid**2], 1)
+    resized = F.interpolate(
+        patches.unflatten(1, (source.grid, source.grid)).permute(0, 3, 1, 2),
+        size=(grid, grid),
+        mode="bilinear" if source.position_resize == "bilinear" else "bicubic",
+        align_corners=source.position_resize == "bilinear",
+        antialias=source.position_resize == "antialiased",
+    )
+    return torch.cat([class_slot, resized.flatten(2).mT], 1)

@@ -9,7 +9,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,14 +23,25 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+INDEX_FILE = "model.safetensors.index.json"
+Place = tuple[str, int, int]  # a file, and a range of its bytes
 
 
 class Header(Shapes):
-    """The name and shape of each tensor of a file."""
+    """The name and shape of each tensor of a file, or of the shards that an index file lists."""
 
-    def __init__(self, file: str, shapes: Shapes) -> None:
+    def __init__(self, file: str, shapes: Shapes, places: Mapping[str, Place] | None = None) -> None:
         super().__init__(shapes)
-        self.file = file
+        self.file, self.places = file, places or {}
+        self.files = sorted({file for file, _, _ in self.places.values()}) or [file]
+
+    def is_zero(self, key: str) -> bool:
+        return not any(storage.read_ranges([self.places[key]])[0])
+
+    def digest(self) -> str:
+        """The file's SHA-256, or that of its shards' in a row."""
+        digests = [sha256(local_path(file)) for file in self.files]
+        return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
     def __missing__(self, key: str) -> tuple[int, ...]:
         raise UserError(f"{self.file} lacks tensor {key}.")
@@ -42,12 +53,31 @@ class Header(Shapes):
 
 def read_header(file: str) -> Header:
     try:
-        return Header(file, _npz_shapes(file) if file.endswith(".npz") else _safetensors_shapes(file))
+        if file.endswith(INDEX_FILE):
+            return _joined(file)
+        return Header(file, _npz_shapes(file)) if file.endswith(".npz") else _safetensors_header(file)
     except (ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{file} is damaged or cut short: {error}. Fetch or save it again.") from None
 
 
-def _safetensors_shapes(file: str) -> Shapes:
+def shard_names(index: str) -> list[str]:
+    listed = read_config(index).get("weight_map")
+    names = sorted(map(str, set(listed.values()))) if isinstance(listed, dict) else []
+    if not names or not all(re.fullmatch(r"[^/\\*?\[]+\.safetensors", name) for name in names):
+        raise UserError(f"{index}: its `weight_map` must name safetensors files that lie beside it.")
+    return names
+
+
+def _joined(index: str) -> Header:
+    shards = [storage.join(index.rpartition("/")[0], name) for name in shard_names(index)]
+    for shard in (shard for shard in shards if not storage.exists(shard)):
+        raise UserError(f"{shard} is missing: {INDEX_FILE} lists it. Fetch or save the weights again.")
+    headers = [read_header(shard) for shard in shards]
+    shapes = {key: header[key] for header in headers for key in header}
+    return Header(index, shapes, {key: header.places[key] for header in headers for key in header})
+
+
+def _safetensors_header(file: str) -> Header:
     fs, path = storage.filesystem(file)
     size = storage.retry(file, lambda: fs.size(path))
     if size < 8:
@@ -63,7 +93,10 @@ def _safetensors_shapes(file: str) -> Shapes:
     promised = end + max((entry["data_offsets"][1] for entry in header.values()), default=0)
     if size != promised:
         raise ValueError(f"it has {size:,} bytes, and its header promises {promised:,}")
-    return {name: tuple(entry["shape"]) for name, entry in header.items()}
+    places = {
+        name: (file, end + entry["data_offsets"][0], end + entry["data_offsets"][1]) for name, entry in header.items()
+    }
+    return Header(file, {name: tuple(entry["shape"]) for name, entry in header.items()}, places)
 
 
 def _npz_shapes(file: str) -> Shapes:
@@ -108,18 +141,20 @@ def _sha256(path: Path, *version: int) -> str:
 
 
 @contextmanager
-def tensor_reader(file: str) -> Iterator[Callable[[str], Tensor]]:
+def tensor_reader(stored: Header) -> Iterator[Callable[[str], Tensor]]:
     """A function from a tensor's stored name to the tensor."""
     import torch
     from safetensors import SafetensorError, safe_open
 
+    file = stored.file
     try:
         if file.endswith(".npz"):
             with np.load(local_path(file), allow_pickle=False) as arrays:
                 yield lambda key: torch.from_numpy(arrays[key].astype(np.float32, copy=False))
         else:
-            with safe_open(local_path(file), "pt") as tensors:
-                yield tensors.get_tensor
+            with ExitStack() as stack:
+                opened = {each: stack.enter_context(safe_open(local_path(each), "pt")) for each in stored.files}
+                yield lambda key: opened[stored.places[key][0]].get_tensor(key)
     except (SafetensorError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{file} is damaged: {error}. Fetch or save it again.") from None
 

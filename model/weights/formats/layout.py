@@ -33,13 +33,17 @@ class Contents:
     card: Card
     layout: Layout
     inputs_first: bool = False  # kernels lie as JAX and TensorFlow have them: (in, out) and (height, width, in, out)
+    load: Callable[[dict[str, Tensor]], Mapping[str, Tensor]] | None = None  # in place of a layout: a library does it
 
-    def check(self, stored: Header) -> Contents:
-        """Itself, if every tensor is there, with its shape, and no other."""
+    def check(self, stored: Header, spare: tuple[str, ...] = ()) -> Contents:
+        """Itself, if every tensor is there, with its shape, and no other but those that start with `spare`."""
         a = self.card.architecture
         wanted = {key for keys in self.layout.values() for key in keys}
-        differences = (("lacks", wanted - stored.keys()), ("has the unexpected", stored.keys() - wanted))
-        if problems := [f"{verb} {_some(keys)}" for verb, keys in differences if keys]:
+        differences = (
+            ("lacks", wanted - stored.keys()),
+            ("has the unexpected", {key for key in stored.keys() - wanted if not key.startswith(spare)}),
+        )
+        if problems := [f"{verb} {some(keys)}" for verb, keys in differences if keys]:
             raise UserError(f"{stored.file} is not a whole, plain {a.name}: it {', and '.join(problems)}.")
         for name, shape in tensor_shapes(a).items():  # anyone else's network is checked once it is built
             keys = self.layout[name]
@@ -73,7 +77,7 @@ class Contents:
             yield name, torch.cat([part.flatten() for part in parts]).view(shapes[name])
 
 
-def _some(keys: set[str]) -> str:
+def some(keys: set[str]) -> str:
     more = f" and {len(keys) - 4} more" * (len(keys) > 4)
     return f"tensor{'s' * (len(keys) > 1)} {', '.join(sorted(keys)[:4])}{more}"
 

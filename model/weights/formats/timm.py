@@ -1,16 +1,18 @@
-"""Folders in timm's format: its plain ViTs and DeiTs, the authors' hybrids and BiT."""
+"""Folders in timm's format that fit our own networks: its plain ViTs and DeiTs, the authors' hybrids and BiT."""
 
 import dataclasses
+import importlib.metadata
 import logging
 import math
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from vitrail.cluster.errors import UserError
 from vitrail.model.families import resnet
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.weights.card import CENTER_FRACTION, Card, channels
+from vitrail.model.weights.card import Card, stated_card
 from vitrail.model.weights.formats.files import Header
 from vitrail.model.weights.formats.layout import Contents, Layout, extras, lay_out, named, unit_places
 
@@ -27,6 +29,7 @@ _HYBRIDS = {
     (3, 4, 6, 3): "vit_large_r50_s32_224",
 }
 _BITS = {resnet.STAGES[depth]: (depth, factor) for depth, factor in ((50, 1), (101, 1), (152, 2))}
+_IMAGENETS = {1000: "", 11221: "21k_miil", 11821: "12k", 21841: "22k", 21842: "22k_ms", 21843: "21k_goog"}
 # Arguments that show in the tensors' names and shapes, that matter only in training, or that are read below.
 _KNOWN_ARGUMENTS = re.compile(
     r"num_classes|in_chans|img_size|patch_size|embed_dim|depth|mlp_ratio|class_token|fc_norm|channels|stem_chs"
@@ -50,26 +53,39 @@ def read(stored: Header, config: Mapping[str, Any]) -> Contents:
         stem_width, resolution = stored["stem.conv.weight"][0], settings.get("input_size", [224])[-1]
         a = Architecture("", "resnet", resolution=resolution, stages=_stages(stored, ""), stem_width=stem_width)
     else:
-        raise UserError(
-            f"{stored.file} is timm's {name}, which is not one of Vitrail's networks. It reads plain ViTs "
-            "(vit_base_patch16_224, deit_*), the authors' hybrids (vit_base_r50_s16_224) and BiT (resnetv2_50x1_bit)."
-        )
+        raise UserError(f"{stored.file} is timm's {name}, which is not one of Vitrail's networks.")
     head = "head.weight" if a.depth else "head.fc.weight"
     classes = stored[head][0] if has_head else 0
     a = named(dataclasses.replace(a, classes=classes), config.get("vitrail", {}))
 
-    labels, descriptions = config.get("label_names") or (), config.get("label_descriptions") or {}
+    return Contents(card_of(a, config), _layout(a)).check(stored)
+
+
+def card_of(a: Architecture, config: Mapping[str, Any]) -> Card:
+    settings = config.get("pretrained_cfg", config)
+    labels = config.get("label_names") or settings.get("label_names") or settings.get("labels") or ()
+    descriptions = config.get("label_descriptions") or settings.get("label_descriptions") or {}
     if isinstance(labels, dict):
-        labels = [labels.get(str(i), str(i)) for i in range(classes)]
-    card = Card(
-        a,
-        channels(settings.get("mean", (0.485, 0.456, 0.406))),
-        channels(settings.get("std", (0.229, 0.224, 0.225))),
-        "squash" if settings.get("crop_mode") == "squash" else "center",
-        tuple(str(descriptions.get(label, label)) for label in labels) if has_head and len(labels) == classes else None,
-        config.get("vitrail", {}).get("loss", "softmax"),
-    )
-    return Contents(card, _layout(a)).check(stored)
+        labels = [labels.get(str(i), str(i)) for i in range(a.classes)]
+    if not labels and a.classes in _IMAGENETS and re.search(r"in\d+k", settings.get("tag") or ""):
+        labels, descriptions = _imagenet(a.classes)
+    names = tuple(str(descriptions.get(label, label)) for label in labels) if 0 < len(labels) == a.classes else None
+    loss = config.get("vitrail", {}).get("loss", "softmax")
+    return dataclasses.replace(stated_card(a, settings), class_names=names, loss=loss)
+
+
+def _imagenet(classes: int) -> tuple[list[str], dict[str, str]]:
+    """Its synsets and their names, which timm keeps in its package. Importing that would import torch."""
+    folder = Path(str(importlib.metadata.distribution("timm").locate_file("timm/data/_info")))
+    lemmas = (folder / "imagenet_synset_to_lemma.txt").read_text("utf-8").splitlines()
+    synsets = (folder / f"imagenet{_IMAGENETS[classes]}_synsets.txt").read_text("utf-8").split()
+    return synsets, dict(line.split("\t", 1) for line in lemmas)
+
+
+def preprocessing_of(card: Card) -> dict[str, Any]:
+    side = card.architecture.resolution
+    cropping = {"interpolation": card.interpolation, "crop_mode": card.resize, "crop_pct": card.share}
+    return {"input_size": [3, side, side], **cropping, "mean": card.mean, "std": card.std}
 
 
 def _stages(stored: Header, prefix: str) -> tuple[int, ...]:
@@ -149,13 +165,8 @@ def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
         "model_args": {"num_classes": classes, **arguments},
         "pretrained_cfg": {
             "num_classes": classes,
-            "input_size": [3, a.resolution, a.resolution],
+            **preprocessing_of(card),
             "fixed_input_size": bool(a.depth),
-            "interpolation": "bilinear",
-            "crop_mode": card.resize,
-            "crop_pct": CENTER_FRACTION if card.resize == "center" else 1.0,
-            "mean": card.mean,
-            "std": card.std,
             "first_conv": next(key for key, *_ in layout.values() if key.endswith(".weight")).rpartition(".")[0],
             "classifier": "head" if a.depth else "head.fc",
         },

@@ -1,14 +1,15 @@
-"""Folders in the format of Hugging Face's transformers: its `vit` and `bit` models."""
+"""Folders in the format of Hugging Face's transformers that fit our own networks: `vit`, `vit_mae` and `bit`."""
 
 import dataclasses
 import logging
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from vitrail.cluster.errors import UserError
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.weights.card import CENTER_FRACTION, Card, channels
+from vitrail.model.weights.card import INTERPOLATIONS, Card, channels
 from vitrail.model.weights.formats.files import Header
 from vitrail.model.weights.formats.layout import Contents, Layout, Rules, extras, lay_out, named, unit_places
 
@@ -19,6 +20,7 @@ _GELUS = {"gelu": "exact", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "gel
 # Settings that change the result, with the one value that our networks have.
 _FIXED: dict[str, dict[str, Any]] = {
     "vit": {"num_channels": 3, "qkv_bias": True, "pooler_act": "tanh"},
+    "vit_mae": {"num_channels": 3, "qkv_bias": True},  # its encoder is a plain ViT
     "bit": {
         "num_channels": 3,
         "layer_type": "preactivation",
@@ -34,34 +36,55 @@ _FIXED: dict[str, dict[str, Any]] = {
 def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Contents:
     file, kind = stored.file, config["model_type"]
     if kind not in _FIXED:
-        raise UserError(f"{file} is a `{kind}` model. Of transformers' models, Vitrail reads `vit` and `bit`.")
+        raise UserError(f"{file} is a `{kind}` model, which is not one of Vitrail's networks.")
     for key, value in _FIXED[kind].items():
         if config.get(key, value) != value:
             raise UserError(f"{file}: its config.json has {key} = {config[key]!r}, and Vitrail reads only {value!r}.")
     classifies = any(name.endswith("ForImageClassification") for name in config.get("architectures") or ())
     has_head = classifies or any(key.startswith("classifier.") for key in stored)
-    head = "classifier.weight" if kind == "vit" else "classifier.1.weight"
+    head = "classifier.weight" if kind != "bit" else "classifier.1.weight"
     classes = stored[head][0] if has_head else 0
 
-    if kind == "vit":
-        pre_logits = not has_head and any(re.match(r"(vit\.)?pooler\.", key) for key in stored)
+    if kind != "bit":
+        pre_logits = not has_head and has_trained_pooler(stored)
         a = dataclasses.replace(_vit(file, config), classes=classes, pre_logits=pre_logits)
     else:
         size = preprocessor.get("crop_size" if preprocessor.get("do_center_crop") else "size", 224)
-        resolution = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
         stages = tuple(config.get("depths", (3, 4, 6, 3)))
-        a = Architecture("", "resnet", classes, resolution, stages=stages, stem_width=config.get("embedding_size", 64))
+        a = Architecture("", "resnet", classes, _side(size), stages=stages, stem_width=config.get("embedding_size", 64))
         if (groups := config.get("num_groups", 32)) != a.norm_groups:
             raise UserError(f"{file}: its config.json has num_groups = {groups}, and Vitrail needs {a.norm_groups}.")
     a = named(a, config.get("vitrail", {}))
 
-    labels = config.get("id2label") or {}
-    names = tuple(str(labels.get(str(i), f"LABEL_{i}")) for i in range(classes))
-    is_named = has_head and names != tuple(f"LABEL_{i}" for i in range(classes))
+    prefix = next((start for start in ("vit.", "bit.") if any(key.startswith(start) for key in stored)), "")
+    layout = _layout(a, prefix, any(".q_proj." in key for key in stored))
+    spare = ("decoder.",) * (kind == "vit_mae") + (f"{prefix}pooler.",) * (not a.pre_logits)
+    card = dataclasses.replace(labelled(_preprocessing(a, preprocessor), config), sets_defaults=kind == "vit_mae")
+    return Contents(card, layout).check(stored, spare)
+
+
+def has_trained_pooler(stored: Header) -> bool:
+    """`AutoModel` adds a random pooler to weights that had none. Its bias is still exactly zero."""
+    keys = [key for key in stored if re.search(r"(^|\.)pooler\.", key)]
+    return bool(keys) and not any(key.endswith("pooler.dense.bias") and stored.is_zero(key) for key in keys)
+
+
+def labelled(card: Card, config: Mapping[str, Any]) -> Card:
+    labels, numbers = config.get("id2label") or {}, range(card.architecture.classes)
+    names = tuple(str(labels.get(str(i), f"LABEL_{i}")) for i in numbers)
+    is_named = names != tuple(f"LABEL_{i}" for i in numbers)
     loss = "sigmoid" if config.get("problem_type") == "multi_label_classification" else "softmax"
-    card = dataclasses.replace(_preprocessing(a, preprocessor), class_names=names if is_named else None, loss=loss)
-    prefix = f"{kind}." if any(key.startswith(f"{kind}.") for key in stored) else ""
-    return Contents(card, _layout(a, prefix, any(".q_proj." in key for key in stored))).check(stored)
+    return dataclasses.replace(card, class_names=names if is_named else None, loss=loss)
+
+
+def resized_to(card: Card, side: int, resample: int) -> Card:
+    """With the crop of a processor that resizes to `side`, and then keeps the middle."""
+    resolution = card.architecture.resolution
+    is_usual = side == int(resolution / card.share)
+    share = (
+        None if is_usual else min(1.0, math.floor(1e5 * resolution / side) / 1e5)
+    )  # rounded down, it gives `side` back
+    return dataclasses.replace(card, crop_share=share, interpolation=INTERPOLATIONS.get(int(resample), "bilinear"))
 
 
 def _vit(file: str, config: Mapping[str, Any]) -> Architecture:
@@ -95,8 +118,17 @@ def _preprocessing(a: Architecture, preprocessor: Mapping[str, Any]) -> Card:
     mean = channels(preprocessor.get("image_mean", 0.5) if normalised else 0)
     std = channels(preprocessor.get("image_std", 0.5) if normalised else 1)
     scale = round(255 * preprocessor.get("rescale_factor", 1 / 255), 6) if preprocessor.get("do_rescale", True) else 255
-    resize = "center" if preprocessor.get("do_center_crop") else "squash"
-    return Card(a, channels([value / scale for value in mean]), channels([value / scale for value in std]), resize)
+    card = Card(a, channels([value / scale for value in mean]), channels([value / scale for value in std]))
+    resample = preprocessor.get("resample", 3 if preprocessor and not a.depth else 2)
+    if not preprocessor.get("do_center_crop"):
+        return resized_to(card, a.resolution, resample)
+    size, crop = (preprocessor.get(key, 224) for key in ("size", "crop_size"))
+    card = dataclasses.replace(card, resize="squash" if isinstance(size, dict) and "height" in size else "center")
+    return resized_to(card, round(_side(size) * a.resolution / _side(crop)), resample)
+
+
+def _side(size: Any) -> int:
+    return int(size if isinstance(size, int) else size.get("height") or size["shortest_edge"])
 
 
 def _layout(a: Architecture, prefix: str, renamed: bool = False) -> Layout:
@@ -167,16 +199,26 @@ def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
         }
     config |= _FIXED[kind] | {"model_type": kind, "vitrail": extras(a)}
     config["architectures"] = [model + ("ForImageClassification" if a.classes else "Model")]
-    if a.classes:
-        names = card.class_names or [f"LABEL_{i}" for i in range(a.classes)]
-        config |= {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
-        if card.loss == "sigmoid":
-            config["problem_type"] = "multi_label_classification"
+    config |= labels_of(card) if a.classes else {}
+    return _layout(a, f"{kind}." * bool(a.classes)), {PREPROCESSOR_FILE: preprocessor_of(card), "config.json": config}
 
-    square = {"height": a.resolution, "width": a.resolution}
-    preprocessor: dict[str, Any] = {"image_mean": card.mean, "image_std": card.std, "resample": 2}  # bilinear
+
+def labels_of(card: Card) -> dict[str, Any]:
+    names = card.class_names or [f"LABEL_{i}" for i in range(card.architecture.classes)]
+    labels = {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
+    return labels | ({"problem_type": "multi_label_classification"} if card.loss == "sigmoid" else {})
+
+
+def preprocessor_of(card: Card) -> dict[str, Any]:
+    a = card.architecture
+    square, side = {"height": a.resolution, "width": a.resolution}, int(a.resolution / card.share)
+    resample = next(number for number, name in INTERPOLATIONS.items() if name == card.interpolation)
+    preprocessor: dict[str, Any] = {"image_mean": card.mean, "image_std": card.std, "resample": resample}
     preprocessor |= {"image_processor_type": "ViTImageProcessor", "size": square, "do_convert_rgb": True}
-    if card.resize == "center":  # the ViT's own processor cannot crop in transformers 4
+    if card.resize == "center" or card.crop_share:  # the ViT's own processor cannot crop in transformers 4
         preprocessor |= {"image_processor_type": "BitImageProcessor", "do_center_crop": True, "crop_size": square}
-        preprocessor["size"] = {"shortest_edge": round(a.resolution / CENTER_FRACTION)}
-    return _layout(a, f"{kind}." * bool(a.classes)), {PREPROCESSOR_FILE: preprocessor, "config.json": config}
+        preprocessor["size"] = {"shortest_edge": side} if card.resize == "center" else {"height": side, "width": side}
+    if a.blue_first:
+        preprocessor |= {"image_processor_type": "MobileViTImageProcessor", "do_flip_channel_order": True}
+        preprocessor |= {"do_center_crop": True, "crop_size": square}
+    return preprocessor

@@ -1,0 +1,181 @@
+"""Someone else's module as a Backbone. It keeps its own forward pass, head and tensor names."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from vitrail.cluster.errors import UserError
+from vitrail.model.families.architecture import Architecture
+from vitrail.model.families.backbone import Backbone
+from vitrail.model.families.external.trial import Trial, try_out
+
+_HEAD_PARTS = re.compile(r"pooler|head|classifier|fc|last_linear|last_conv")
+
+
+class Foreign(Backbone):
+    is_users = False  # so its randomness is left as it was written, and its code may change while a process lives
+
+    def __init__(self, a: Architecture) -> None:
+        super().__init__(a)
+        with torch.device("cpu"):
+            try:
+                self.wrapped: Any = self.make()
+            except UserError:
+                raise
+            except Exception as error:
+                if self.is_users:
+                    raise
+                raise UserError(f"{a.name} cannot be built {self._as_asked()}: {error!r}") from None
+        last = (found[-1] for part in self.head_parts() if (found := _classifiers(part, a.classes)))
+        self.classifiers = list(dict.fromkeys(last))
+        a.require(self.classifiers or not a.classes, "no layer of it was found that makes the logits")
+        head = self.classifiers[0] if len(self.classifiers) == 1 else nn.ModuleList(self.classifiers)
+        vars(self).update(head=head, blocks=self.find_blocks())  # not registered, since `wrapped` holds them
+        self._drops: list[_Drop] = []
+        self._quiet: list[nn.Module] = []
+
+    def make(self) -> nn.Module:
+        raise NotImplementedError
+
+    def head_parts(self) -> Iterable[nn.Module]:
+        """The modules that each end in a layer that makes logits."""
+        raise NotImplementedError
+
+    def logits(self, images: Tensor) -> Tensor:
+        found: Tensor = self.wrapped(images)
+        return found
+
+    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        seen: list[Tensor] = []
+        with self.classifiers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            logits = self.logits(images)
+        self.architecture.require(len(seen) == 1, "it must call its `head` once, on features [images, width]")
+        return seen[0] if self.is_users else seen[0].flatten(1), logits
+
+    def find_blocks(self) -> list[nn.Module]:
+        """Those that share no parameter with the rest, since FSDP gives each parameter to one block."""
+        holders = [parameter for _, parameter in self.wrapped.named_parameters(remove_duplicate=False)]
+        return [block for block in _repeated(self.wrapped) if _holds_alone(block, holders)]
+
+    @property
+    def network(self) -> nn.Module:
+        wrapped: nn.Module = self.wrapped
+        return wrapped
+
+    def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
+        self._deal(images, noise)
+        return self.logits(images)
+
+    def outputs(self, images: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if not self.classifiers:
+            return (features := self(images, noise)), features
+        self._deal(images, noise)
+        return self.features_and_logits(images)
+
+    def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
+        """Libraries build more than the last layer for a head: a pooler or a norm may come or go with it."""
+        found, own = dict(tensors), self.network.state_dict()
+        if bool(source.classes) != bool(self.architecture.classes):
+            either = {name for name in found.keys() ^ own.keys() if _HEAD_PARTS.search(".".join(name.split(".")[:2]))}
+            found = {name: found[name] for name in found.keys() - either} | {n: own[n] for n in either & own.keys()}
+        return iter(found.items())
+
+    def prepare(self) -> Trial:
+        """Freeze what the forward pass never uses, and leave only the randomness that was asked for, keyed by image."""
+        a = self.architecture
+        for module in self.wrapped.modules() if a.stochastic_depth or self.is_users else ():
+            if type(module).__name__.endswith("DropPath") and getattr(module, "drop_prob", 0):
+                module.forward = self._drop(module.drop_prob, 1, 0)
+        a.require(self._drops or not a.stochastic_depth, "it has no layers for `stochastic_depth`. Leave that out")
+        a.require(self.classifiers or not a.dropout, "`dropout` acts on the head's input, and it has no head")
+        for layer in self.classifiers if a.dropout else ():
+            drop = self._drop(a.dropout, layer.weight.shape[1], -1 if isinstance(layer, nn.Linear) else 1)
+            layer.register_forward_pre_hook(partial(lambda drop, _, inputs: drop(inputs[0]), drop))
+
+        trial = try_out(self)
+        modules = dict(self.wrapped.named_modules())
+        self._quiet = [] if self.is_users else [modules[name] for name in trial.random]
+        vars(self)["blocks"] = [modules[name] for name in trial.blocks]
+        for name, parameter in self.wrapped.named_parameters():
+            parameter.requires_grad &= name not in trial.unused
+        return trial
+
+    def train(self, mode: bool = True) -> Self:
+        super().train()  # some networks cache their attention biases for evaluation, and forget them only here
+        if not mode:
+            super().train(False)
+        for module in self._quiet:
+            module.training = False
+        return self
+
+    def _as_asked(self) -> str:
+        a = self.architecture
+        return f"at {a.resolution} px" + " with `stochastic_depth`" * bool(a.stochastic_depth)
+
+    def _drop(self, rate: float, width: int, axis: int) -> "_Drop":
+        self._drops.append(_Drop(rate, slice(self.noise_draws, self.noise_draws + width), axis))
+        self.noise_draws += width
+        return self._drops[-1]
+
+    def _deal(self, images: Tensor, noise: Tensor | None) -> None:
+        if noise is None and self._drops and self.training:
+            noise = images.new_ones(images.shape[0], self.noise_draws)  # nothing is dropped without draws
+        for drop in self._drops:
+            drop.scales = (noise[:, drop.draws] >= drop.rate) / (1 - drop.rate) if self.training else None  # type: ignore[index]
+
+
+class _Drop:
+    """Dropout of whole branches or of features, by each image's own draws. They stay set for a recomputation."""
+
+    def __init__(self, rate: float, draws: slice, axis: int) -> None:
+        self.rate, self.draws, self.axis = rate, draws, axis
+        self.scales: Tensor | None = None  # [n, draws]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.scales is None:
+            return x
+        scales = self.scales.repeat_interleave(x.shape[0] // self.scales.shape[0], 0)  # an image's windows share them
+        shape = [x.shape[0]] + [1] * (x.ndim - 1)
+        shape[self.axis] *= scales.shape[1]
+        return x * scales.to(x.dtype).reshape(shape)
+
+
+def timm_head_parts(model: Any) -> list[nn.Module]:
+    names = model.pretrained_cfg.get("classifier") or ()
+    modules, given = dict(model.named_modules()), model.get_classifier()
+    parts = [modules[name] for name in ([names] if isinstance(names, str) else names) if name in modules]
+    parts += given if isinstance(given, tuple | nn.ModuleList) else [given]
+    return [part for part in parts if isinstance(part, nn.Module)]
+
+
+def timm_outputs(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+    maps = model.forward_features(images)
+    return model.forward_head(maps, pre_logits=True).flatten(1), model.forward_head(maps)
+
+
+def _classifiers(part: nn.Module, classes: int) -> list[nn.Linear | nn.Conv2d]:
+    return [m for m in part.modules() if isinstance(m, nn.Linear | nn.Conv2d) and m.weight.shape[0] == classes > 0]
+
+
+def _repeated(module: nn.Module) -> list[nn.Module]:
+    """The innermost members of lists that have several kernels: a ResNet's units, and not its stages or layers."""
+    found = []
+    for child in module.children():
+        inner = _repeated(child)
+        is_member = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList)
+        is_block = is_member and sum(p.ndim > 1 for p in child.parameters()) > 1
+        found += [child] if is_block and 2 * sum(map(_size, inner)) <= _size(child) else inner
+    return found
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _holds_alone(block: nn.Module, holders: list[nn.Parameter]) -> bool:
+    own = [parameter for _, parameter in block.named_parameters(remove_duplicate=False)]
+    return len(own) == sum(map(set(own).__contains__, holders))

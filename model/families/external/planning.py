@@ -1,0 +1,98 @@
+"""What `plan` asks of someone else's network. Each answer takes building it."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from vitrail.cluster.errors import UserError
+from vitrail.model.families.architecture import Architecture, Cost, Use
+from vitrail.model.families.backbone import BATCH_NORMS
+from vitrail.model.families.external.foreign import Foreign
+from vitrail.model.families.external.trial import Trial
+from vitrail.model.families.networks import build, fitted_tensors
+
+T = TypeVar("T")
+
+_warn_once = functools.cache(logging.getLogger(__name__).warning)  # a sweep plans a stage many times
+
+
+def _remembered(answer: Callable[..., T]) -> Callable[..., T]:
+    """But not for a user's code, which may be edited between two jobs of one process."""
+    cached = functools.cache(answer)
+    return lambda a, *more: (answer if a.factory else cached)(a, *more)
+
+
+def _tried(a: Architecture) -> tuple[Foreign, Trial]:
+    backbone = cast(Foreign, build(a))
+    try:
+        return backbone, backbone.prepare()
+    except UserError:
+        raise
+    except Exception as error:
+        shape, remedy = [2, 3, a.resolution, a.resolution], " Try another `resolution`." * (not a.factory)
+        raise UserError(f"The network {a.name} fails on images {shape}: {error!r}.{remedy}") from None
+
+
+@_remembered
+def _facts(a: Architecture) -> tuple[Trial, list[str], list[str], list[str]]:
+    """Its trial, the batch norms whose statistics are new, other layers of that sort, and its scalar parameters."""
+    backbone, trial = _tried(a)
+    new = {name: module for name, module in backbone.normalisers().items() if not backbone.keeps_statistics}
+    others = [name for name, module in new.items() if not isinstance(module, BATCH_NORMS)]
+    return trial, list(new), others, [name for name, p in backbone.network.named_parameters() if not p.ndim]
+
+
+def cost(a: Architecture) -> Cost:
+    trial: Trial = _facts(a)[0]
+    if trial.always_random and not a.factory:
+        raise UserError(f"{a.name} draws random numbers even in evaluation, so no result of it could be repeated.")
+    return trial.cost
+
+
+def check_use(a: Architecture, use: Use) -> None:
+    trial, norms, others, scalars = _facts(a)
+    if use.sharded and scalars:
+        raise UserError(f"FSDP cannot split the scalar parameter {scalars[0]} of {a.name}. Use `parallel: ddp`.")
+    if not use.trains:
+        return
+    problems = []
+    if others and not use.is_trained:
+        problems.append(f"its layer {others[0]} takes statistics of one worker's images. Start from trained weights")
+    elif norms and use.micro_batches and not use.is_trained:
+        problems.append(
+            "from new weights, batch normalisation needs the whole batch in one pass. Leave out `micro_batch_size`, "
+            "and save memory with `activation_checkpointing` or more workers"
+        )
+    if a.factory and trial.random:
+        problems.append(f"its layer {trial.random[0]} draws random numbers by worker, and not by image")
+    for problem in problems:
+        message = f"The result of {a.name} would depend on how the work is split: {problem}."
+        if not a.factory:
+            raise UserError(message)
+        _warn_once(message)
+    if a.factory and trial.unused:
+        _warn_once(f"{a.name} does not use its parameters {', '.join(trial.unused[:5])}, so they are not trained.")
+
+
+@_remembered
+def check_resolution(source: Architecture, target: Architecture) -> None:
+    """Fit new tensors of the one to the other, as the trained ones will be."""
+    cost(target)
+    for _ in fitted_tensors(build(source).network.state_dict().items(), source, target, True, source.name):
+        pass
+
+
+def preprocessing(a: Architecture) -> dict[str, Any]:
+    """What a timm model states for itself."""
+    network = build(a).network
+    stated = dict(getattr(network, "pretrained_cfg", None) or {})
+    if a.factory and isinstance(getattr(network, "head", None), torch.nn.Linear):
+        # Stored stages of such networks have pixels in [-1, 1] in their identities.
+        if {*stated.get("mean", ()), *stated.get("std", ())} - {0.5}:
+            wanted = f"`mean: {list(stated['mean'])}` and `std: {list(stated['std'])}`"
+            _warn_once(f"{a.name} is given pixels in [-1, 1]. For what timm states, add {wanted} to `model`.")
+        return {}
+    return stated

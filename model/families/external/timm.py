@@ -1,0 +1,64 @@
+"""Any of timm's models. `args` are its `model_args`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import timm
+from torch import Tensor, nn
+
+from vitrail.cluster.errors import UserError, nearest
+from vitrail.model.families.architecture import Architecture
+from vitrail.model.families.external.foreign import Foreign, timm_head_parts, timm_outputs
+
+# These would make timm read a file, which may be a pickle, or build something other than one backbone.
+_REFUSED = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir", "features_only"}
+
+
+class Timm(Foreign):
+    def make(self) -> nn.Module:
+        return create(self.architecture)
+
+    def head_parts(self) -> Iterable[nn.Module]:
+        return timm_head_parts(self.wrapped)
+
+    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return timm_outputs(self.wrapped, images)
+
+    def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
+        """timm resizes position tables as it loads them."""
+        found, own, head = dict(tensors), self.network.state_dict(), self.head_names()
+        misfit = any(found[name].shape != own[name].shape for name in found.keys() & own.keys() - head)
+        if misfit and source.resolution != self.architecture.resolution:
+            try:
+                found = create(self.architecture, found, num_classes=source.classes).state_dict()
+            except Exception as error:
+                raise UserError(
+                    f"timm cannot fit {source.name} from {source.resolution} px to {self.architecture.resolution} px: "
+                    f"{' '.join(str(error).split())[:300]} Use `resolution: {source.resolution}`."
+                ) from None
+        return super().fitted(found.items(), source)
+
+
+def create(
+    a: Architecture, tensors: Mapping[str, Tensor] | None = None, label_offset: int = 0, **more: Any
+) -> nn.Module:
+    """With `tensors`, which timm brings up to date as it does a file's. It reads no file and downloads nothing."""
+    name = a.name.removeprefix("timm/")
+    if name not in timm.list_models():
+        if timm.is_model(name):
+            raise UserError(f"{a.name} names trained weights. To start from them, use `from: hf://{a.name}`.")
+        raise UserError(f"timm {timm.__version__} has no architecture {name}. {nearest(name, timm.list_models())}")
+    if refused := a.args.keys() & _REFUSED:
+        raise UserError(f"{a.name}: timm's argument `{min(refused)}` is not taken. Give weights with `from`.")
+    arguments = {**a.args, "num_classes": a.classes, **more}
+    if "img_size" in arguments or getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+        arguments["img_size"] = (a.resolution, a.resolution)
+    if a.stochastic_depth:
+        arguments["drop_path_rate"] = a.stochastic_depth
+    if tensors is not None:
+        overlay = {"state_dict": dict(tensors), "num_classes": arguments["num_classes"], "label_offset": label_offset}
+        arguments |= {"pretrained": True, "pretrained_cfg_overlay": overlay | {"source": None}}
+    network: nn.Module = timm.create_model(name, **arguments)
+    if tensors is not None:
+        del network.pretrained_cfg["state_dict"]  # type: ignore[union-attr]
+    return network

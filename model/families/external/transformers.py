@@ -1,0 +1,142 @@
+"""Any of transformers' image models, or the image tower of one that also reads text. `args` are its config.json."""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto import modeling_auto
+
+from vitrail.cluster.errors import UserError
+from vitrail.model.families.architecture import Architecture
+from vitrail.model.families.external.foreign import Foreign
+
+CLASSIFIERS: Mapping[str, Any] = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+POOLER = "add_pooling_layer"  # the one key of `args` that is an argument of the model, and not of its configuration
+
+
+class Transformers(Foreign):
+    """With a head, the library's own classifier; where it has none for this model, a linear layer on the features."""
+
+    def make(self) -> nn.Module:
+        a = self.architecture
+        with quiet():
+            config = configuration(a.args, **({"drop_path_rate": a.stochastic_depth} if a.stochastic_depth else {}))
+            with torch.device("meta"):
+                plain = body_of(declared(config)(config))
+            parameters = inspect.signature(plain.forward).parameters
+            a.require("pixel_values" in parameters, "it takes no images, so it is not an image backbone")
+            is_resized = getattr(plain.config, "image_size", None) not in (a.resolution, [a.resolution] * 2)
+            self.options = (
+                {"interpolate_pos_encoding": True} if is_resized and "interpolate_pos_encoding" in parameters else {}
+            )
+            if a.classes and (classifier := _classifier(config, a.classes)):
+                return classifier
+            body: nn.Module = type(plain)(plain.config, **{key: a.args[key] for key in a.args.keys() & {POOLER}})
+        if not a.classes:
+            return body
+        with torch.no_grad():
+            width = self._pooled(body.eval(), torch.zeros(1, 3, a.resolution, a.resolution)).shape[1]
+        return nn.ModuleDict({"body": body.train(), "classifier": nn.Linear(width, a.classes)})
+
+    def head_parts(self) -> Iterable[nn.Module]:
+        return [part for name, part in self.wrapped.named_children() if "classifier" in name or name in ("head", "fc")]
+
+    def logits(self, images: Tensor) -> Tensor:
+        images = images.flip(1) if self.architecture.blue_first else images
+        if not self.architecture.classes:
+            return self._pooled(self.wrapped, images)
+        if isinstance(self.wrapped, nn.ModuleDict):
+            logits: Tensor = self.wrapped.classifier(self._pooled(self.wrapped.body, images))
+            return logits
+        return cast(Tensor, self.wrapped(pixel_values=images, **self.options).logits)
+
+    def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
+        """A classifier holds its body under a name, which most of its tensors' names start with."""
+        found = dict(tensors)
+        if source.classes and not self.architecture.classes:
+            start = _commonest_start(found)
+            found = {name.removeprefix(start): found[name] for name in found if name.startswith(start)}
+        elif self.architecture.classes and not source.classes:
+            own = self.network.state_dict()
+            start = _commonest_start(own)
+            found = {name: own[name] for name in own if not name.startswith(start)} | {
+                start + name: found[name] for name in found
+            }
+        return super().fitted(found.items(), source)
+
+    def _pooled(self, body: nn.Module, images: Tensor) -> Tensor:
+        """The library's pooled output; failing that the class token, or the mean over the image."""
+        output = body(pixel_values=images, **self.options)
+        pooled: Tensor | None = output.get("pooler_output")
+        if pooled is not None:
+            return pooled.flatten(1)
+        last: Tensor = output["feature_maps"][-1] if "feature_maps" in output else output["last_hidden_state"]
+        if last.ndim == 4:
+            return last.mean((2, 3))
+        return last[:, 0] if hasattr(getattr(body, "embeddings", None), "cls_token") else last.mean(1)
+
+
+def configuration(settings: Mapping[str, Any], **changes: Any) -> Any:
+    kind = settings["model_type"]
+    if kind not in transformers.CONFIG_MAPPING:
+        raise UserError(f"transformers {transformers.__version__} has no `{kind}` model. A later one may: upgrade it.")
+    config = transformers.CONFIG_MAPPING[kind].from_dict({key: settings[key] for key in settings.keys() - {POOLER}})
+    for key, value in changes.items():
+        setattr(getattr(config, "vision_config", None) or config, key, value)
+    config.return_dict = True
+    return config
+
+
+def declared(config: Any) -> Any:
+    """The class that the weights were saved from."""
+    found = getattr(transformers, (config.architectures or [""])[0], None)
+    if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+        return found
+    for table in (transformers.MODEL_MAPPING, transformers.MODEL_FOR_BACKBONE_MAPPING):
+        if type(config) in table:
+            return table[type(config)]
+    raise UserError(f"transformers has no model without a task's head for `{config.model_type}`.")
+
+
+def body_of(model: Any) -> Any:
+    """The part that turns an image into features."""
+    tower = getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", None)
+    towers = (module for module in model.modules() if type(getattr(module, "config", 0)) is type(tower))
+    return next(towers, model.base_model)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without the library's progress bars, and its reports of what Vitrail checks and reports itself."""
+    logging: Any = transformers.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _classifier(config: Any, classes: int) -> nn.Module | None:
+    if (whole := config.model_type.removesuffix("_vision_model")) not in CLASSIFIERS:
+        return None
+    if whole != config.model_type:  # the classifier on a tower takes the configuration of the whole model
+        config = transformers.CONFIG_MAPPING[whole](vision_config=config.to_dict())
+    names = [CLASSIFIERS[whole]] if isinstance(CLASSIFIERS[whole], str) else CLASSIFIERS[whole]
+    config.num_labels = classes
+    model: nn.Module = getattr(transformers, next((n for n in names if n in (config.architectures or ())), names[0]))(
+        config
+    )
+    return model
+
+
+def _commonest_start(names: Iterable[str]) -> str:
+    return Counter(name.partition(".")[0] for name in names).most_common(1)[0][0] + "."

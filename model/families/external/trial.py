@@ -1,0 +1,129 @@
+"""What only running someone else's network can tell: one training pass on two images, on the CPU."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from vitrail.model.families.architecture import Architecture, Cost
+
+if TYPE_CHECKING:
+    from vitrail.model.families.external.foreign import Foreign
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Modules and parameters are given by name."""
+
+    cost: Cost
+    blocks: tuple[str, ...]  # those that are called, which is how FSDP learns to gather them
+    unused: tuple[str, ...]  # trainable parameters that get no gradient
+    random: tuple[str, ...]  # modules that draw from torch's generator in training
+    always_random: bool  # whether they do so in evaluation too
+
+
+_DONE: dict[Architecture, Trial] = {}
+
+
+def try_out(backbone: "Foreign") -> Trial:
+    a = backbone.architecture
+    if backbone.is_users or a not in _DONE:
+        kept, backbone.keeps_statistics = backbone.keeps_statistics, True
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            _DONE[a] = _run(backbone.train())
+        backbone.keeps_statistics = kept
+    return _DONE[a]
+
+
+def _run(backbone: "Foreign") -> Trial:
+    a, network = backbone.architecture, backbone.network
+    images = torch.randn(2, 3, a.resolution, a.resolution, generator=torch.Generator().manual_seed(0))
+    watch, counter = _Watch(network), FlopCounterMode(display=False)
+    with watch.watching(), sdpa_kernel(SDPBackend.MATH), counter:  # the counter misses fused CPU attention
+        logits = backbone(images)
+    found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+    wanted = [2, a.classes or found[-1]]
+    a.require(found == wanted, f"the network must return logits {wanted} for 2 images, not {found}")
+    a.require(logits.requires_grad, "the network has nothing to train: its logits do not require a gradient")
+    used = _leaves(logits)
+    del logits
+
+    for module in watch.random:
+        module.training = False
+    before = torch.get_rng_state()
+    with torch.no_grad():
+        features, _ = backbone.outputs(images)
+    a.require(features.ndim == 2, "it must call its `head` once, on features [images, width]")
+
+    names = {module: name for name, module in network.named_modules()}
+    blocks = [block for block in backbone.blocks if block in watch.inside]
+    insides = [watch.inside[block] for block in blocks]
+    stored, macs = watch.stored // 2, counter.get_total_flops() // 4
+    least = stored + (sum(watch.inputs[block] for block in blocks) - sum(insides) + max(insides, default=0)) // 2
+    parameters, matrices = (sum(map(Tensor.numel, each)) for each in (network.parameters(), backbone.block_matrices()))
+    return Trial(
+        Cost(parameters, macs, macs, stored, min(stored, least), matrices),
+        tuple(names[block] for block in blocks),
+        tuple(name for name, p in network.named_parameters() if p.requires_grad and p not in used),
+        tuple(names[module] for module in watch.random),
+        not torch.equal(before, torch.get_rng_state()),
+    )
+
+
+class _Watch:
+    """Which modules draw random numbers themselves, and how many values each takes in and keeps for a backward pass."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._network = network
+        self._seen = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
+        self._running: list[nn.Module] = []
+        self._state = torch.get_rng_state()
+        self.stored = 0
+        self.inputs: Counter[nn.Module] = Counter()
+        self.inside: Counter[nn.Module] = Counter()
+        self.random: list[nn.Module] = []
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as hooks, torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor):
+            for module in self._network.modules():
+                hooks.enter_context(module.register_forward_pre_hook(self._enter))
+                hooks.enter_context(module.register_forward_hook(self._leave))
+            yield
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        if (storage := tensor.untyped_storage()).data_ptr() not in self._seen:
+            self._seen.add(storage.data_ptr())
+            self.stored += storage.nbytes() // tensor.element_size()
+        return tensor.detach()  # the tensor itself would make a cycle with its own node, and never be freed
+
+    def _enter(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        self._note_draws()
+        self._running.append(module)
+        self.inputs[module] += sum(x.numel() for x in inputs[:1] if isinstance(x, Tensor))
+        self.inside[module] -= self.stored
+
+    def _leave(self, module: nn.Module, *_: Any) -> None:
+        self._note_draws()
+        self.inside[self._running.pop()] += self.stored
+
+    def _note_draws(self) -> None:
+        before, self._state = self._state, torch.get_rng_state()
+        if self._running and not torch.equal(before, self._state) and self._running[-1] not in self.random:
+            self.random.append(self._running[-1])
+
+
+def _leaves(output: Tensor) -> set[Tensor]:
+    nodes: list[Any] = [output.grad_fn]
+    seen = {None, *nodes}
+    for node in nodes:
+        fresh = {before for before, _ in node.next_functions} - seen
+        seen |= fresh
+        nodes += fresh
+    return {node.variable for node in nodes if hasattr(node, "variable")}

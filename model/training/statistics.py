@@ -1,0 +1,70 @@
+"""Batch normalisation by the statistics of the global batch, however unevenly workers share it, on any device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from vitrail.model.families.backbone import BATCH_NORMS
+
+
+class GlobalBatch(TorchFunctionMode):
+    """Takes over `F.batch_norm` inside each layer, since libraries' subclasses do more in `forward` than call it."""
+
+    padding = False  # this worker has no images, and its one row of zeros must not count
+
+    def cover(self, network: nn.Module) -> None:
+        for module in network.modules():
+            if isinstance(module, BATCH_NORMS) and not isinstance(module, nn.SyncBatchNorm):
+                module.forward = torch.compiler.disable(partial(self._within, module.forward))
+
+    def _within(self, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        with self:
+            return forward(x)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.batch_norm and kwargs["training"]:  # it hands on all but its first three by name
+            return self._normalise(*args, *(kwargs[key] for key in ("weight", "bias", "momentum", "eps")))
+        return function(*args, **kwargs or {})
+
+    def _normalise(
+        self,
+        x: Tensor,
+        means: Tensor | None,
+        variances: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
+        variance, mean = (each.double() for each in torch.var_mean(x.float(), (0, *range(2, x.ndim)), correction=0))
+        share = 0 if self.padding else x.numel() // x.shape[1]
+        count, total, squares = _Sum.apply(share * torch.stack([torch.ones_like(mean), mean, variance + mean**2]))
+        mean = total / count
+        variance = squares / count - mean**2
+        if means is not None and variances is not None:
+            with torch.no_grad():
+                means.lerp_(mean.to(means.dtype), momentum)
+                variances.lerp_((variance * count / (count - 1)).to(variances.dtype), momentum)
+        shape = (-1, *[1] * (x.ndim - 2))
+        scale = (variance + eps).rsqrt().float() * (1 if weight is None else weight)
+        y: Tensor = (x - mean.float().view(shape)) * scale.view(shape)
+        return (y if bias is None else y + bias.view(shape)).to(x.dtype)
+
+
+class _Sum(torch.autograd.Function):
+    """Over the workers. Every worker's loss depends on the sum, so its gradient is summed too."""
+
+    @staticmethod
+    def forward(_: Any, values: Tensor) -> Tensor:
+        dist.all_reduce(summed := values.contiguous().clone())
+        return summed
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return _Sum.forward(context, gradients[0])

@@ -1,0 +1,152 @@
+"""The libraries' models through jobs: one result on any number of workers, and every kind of stage."""
+
+import dataclasses
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from tests.jobs import local
+from tests.jobs.conftest import digits, local_run  # noqa: F401
+from tests.jobs.samples import curve, digits_job, finetune, task_of, trial_of
+from tests.model import libraries
+from tests.model.miniatures import images, miniature, random_network
+from vitrail.cluster.errors import UserError
+from vitrail.jobs.task import Paused
+from vitrail.model.families.networks import initial_tensors
+from vitrail.model.objectives.classify import Classify
+from vitrail.model.training.parallel import place
+from vitrail.model.training.settings import Execution, Optimization
+from vitrail.model.training.step import Learner
+
+NEW = {"model": {"name": "timm/resnet10t", "args": libraries.RESNET}, "resolution": 64}
+SHORT = {"steps": 4, "batch_size": 14, "log_every": 1, "eval": [], "ema": 0.5, "dropout": 0.2, "stochastic_depth": 0.3}
+SHORT["optimizer"] = {"name": "sgd", "lr": 0.05, "layer_decay": 0.8}
+
+
+def run_all(world, tasks):
+    for task in tasks:
+        with pytest.raises(Paused):
+            local.run(task, world, pause_after=2)
+        local.run(task, world)
+
+
+def test_one_worker_and_three_give_one_curve_through_a_pause(digits, tmp_path):
+    jobs = {"new": digits_job(digits, tmp_path, **NEW, **SHORT)}
+    jobs["few"] = digits_job(digits, tmp_path, **NEW, **SHORT | {"batch_size": 4})  # the third worker has no image
+    for make in (libraries.dinov2, libraries.timm_resnet):
+        libraries.save(make, tmp_path / make.__name__)
+        stage = finetune(str(tmp_path / make.__name__), **SHORT, resolution=None)
+        jobs[make.__name__] = jobs["new"] | {"stages": {"pre": stage}}
+    alone = {name: task_of(job, tmp_path / "alone" / name) for name, job in jobs.items()}
+    layouts = [
+        ("new", Execution(parallel="fsdp", activation_checkpointing=True)),
+        ("few", Execution()),
+        ("dinov2", Execution(parallel="fsdp", activation_checkpointing=True, micro_batch_size=3)),
+        ("dinov2", Execution(micro_batch_size=3)),
+        ("timm_resnet", Execution(parallel="fsdp", micro_batch_size=3)),
+    ]
+    spread = [
+        dataclasses.replace(alone[name], folder=str(tmp_path / str(i)), execution=how)
+        for i, (name, how) in enumerate(layouts)
+    ]
+    with local.alone() as world:
+        for task in alone.values():
+            local.run(task, world)
+    local.together(3, run_all, spread)
+    for (name, _), task in zip(layouts, spread, strict=True):
+        assert curve(task.folder) == pytest.approx(curve(alone[name].folder), abs=1e-4), name
+        saved = (load_file(f"{each.folder}/weights/model.safetensors") for each in (task, alone[name]))
+        torch.testing.assert_close(*saved, atol=2e-4, rtol=1e-3)
+
+    def variances(folder):
+        return load_file(f"{folder}/model.safetensors")["bn1.running_var"]
+
+    assert torch.equal(variances(f"{alone['timm_resnet'].folder}/weights"), variances(tmp_path / "timm_resnet"))
+    assert (variances(f"{alone['new'].folder}/weights") != 1).all()
+
+
+def test_every_kind_of_stage(digits, local_run, tmp_path):
+    libraries.save(libraries.siglip, tmp_path / "siglip")
+    job = digits_job(digits, tmp_path / "out")
+    job["stages"] = {
+        "few": {"kind": "fewshot", "from": str(tmp_path / "siglip"), "train": "train", "eval": ["test"], "shots": [5]},
+        "probe": finetune(str(tmp_path / "siglip"), resolution=None, freeze_backbone=True),
+        "tune": finetune("probe", resolution=16),
+        "score": {"kind": "evaluate", "from": "tune", "eval": ["test"]},
+    }
+    stages = local_run(job)["stages"]
+    assert stages["few"]["metrics"]["test/5shot"] > 0.2
+    assert stages["score"]["metrics"] == stages["tune"]["metrics"]
+    assert trial_of(job, "probe").task.card.architecture.resolution == 32
+    assert all(stage["reused"] for stage in local_run(job)["stages"].values())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"micro_batch_size": 8}, "batch normalisation needs the whole batch in one pass"),
+        ({"model": "timm/resnet18.a1_in1k"}, "use `from: hf://timm/resnet18.a1_in1k`"),
+        ({"model": {"name": "timm/resnet18", "args": {"drop_path_rate": 0.1}}}, "give the stage .*`stochastic_depth`"),
+        ({"model": {"name": "timm/resnet18", "depth": 2}}, "no setting `depth`"),
+    ],
+)
+def test_what_cannot_be_done_exactly_is_refused_by_plan(digits, tmp_path, settings, message):
+    with pytest.raises(UserError, match=message):
+        trial_of(digits_job(digits, tmp_path, **NEW | settings))
+
+
+class Noisy(nn.Module):
+    def __init__(self, classes, resolution):
+        super().__init__()
+        self.body = nn.Sequential(nn.BatchNorm2d(3), nn.Dropout(0.5), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        self.spare, self.head = nn.Parameter(torch.zeros(1)), nn.Linear(3, classes)
+
+    def forward(self, images):
+        return self.head(self.body(images))
+
+
+def test_a_users_network_is_only_warned_of(digits, tmp_path, caplog):
+    model = {"factory": f"{__name__}:Noisy", "mean": [0.1, 0.2, 0.3]}
+    assert trial_of(digits_job(digits, tmp_path, model=model, micro_batch_size=8)).task.card.mean == (0.1, 0.2, 0.3)
+    for warning in ("needs the whole batch", "body.1 draws random numbers", "does not use its parameters spare"):
+        assert warning in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["vit", "vit-mean-sincos"])
+def test_our_vit_gives_its_tokens_and_computes_only_chosen_patches(kind):
+    network = random_network(miniature(kind))
+    tokens, order = network.tokens(images()), torch.rand(3, 64).argsort(1)
+    torch.testing.assert_close(tokens[:, 0] if kind == "vit" else tokens.mean(1), network.features(images()))
+    torch.testing.assert_close(
+        network.tokens(images(), keep=order)[:, -64:], tokens[:, -64:].take_along_dim(order[..., None], 1)
+    )
+    top, blanked = torch.arange(32).expand(3, -1), images().index_fill(2, torch.arange(16, 32), 0)
+    assert torch.equal(network.features(images(), keep=top), network.features(blanked, keep=top))
+
+
+def train_beside(world, parallel):
+    torch.manual_seed(0)
+    a, beside = miniature("vit", classes=0), nn.Linear(32, 2)
+    replica = place(a, initial_tensors(a, 0), Execution(parallel=parallel), world, beside=beside)
+    learner = Learner(replica, Optimization(steps=2, name="sgd", lr=0.1), Classify(), 4)
+    for step in (1, 2):
+        errors = replica.forward(
+            lambda x: beside(replica.backbone.tokens(x)), images(count=4).chunk(world.size)[world.rank]
+        )
+        replica.backward(errors.square().mean())
+        learner.optimizer.update(step)
+    return {name: getattr(t, "full_tensor", t.clone)().detach() for name, t in learner.state().items()}
+
+
+def train_beside_both_ways(world):
+    return [train_beside(world, parallel) for parallel in ("ddp", "fsdp")]
+
+
+def test_a_module_is_trained_beside_a_network_with_no_head():
+    with local.alone() as world:
+        expected = train_beside(world, "ddp")
+    assert expected["optimizer.objective.weight.momentum_buffer"].any() and "objective.weight" in expected
+    for found in local.together(2, train_beside_both_ways):
+        torch.testing.assert_close(found, expected)
