@@ -57,7 +57,7 @@ def worker_bundle(request: Request, nodes: Sequence[Node], *, expect_gpus: bool 
 
 def fit(request: Request, bundle: Mapping[str, float], nodes: Sequence[Node]) -> Grant:
     """As many workers as there is free room for, within the bounds. The fewest may have to wait for other work."""
-    gpu = "GPU" in bundle
+    gpu, nodes = "GPU" in bundle, [node for node in nodes if not node.draining]
     places = sum(node.holds(bundle, now=True) for node in nodes)
     only_one = not gpu and request.min_workers is None
     workers = max(request.fewest, min(places, request.max_workers or (1 if only_one else places)))
@@ -68,6 +68,7 @@ def fit(request: Request, bundle: Mapping[str, float], nodes: Sequence[Node]) ->
 
 def shortfall(request: Request, bundle: Mapping[str, float], nodes: Sequence[Node]) -> str | None:
     """One line on why the nodes cannot meet a request and what to change, or None if they can."""
+    nodes = [node for node in nodes if not node.draining]
     places = sum(node.holds(bundle) for node in nodes)
     if places < request.fewest:
         needs = f"{counted(request.fewest, 'worker')} x ({_describe(bundle)})"
@@ -106,23 +107,20 @@ def _describe(resources: Mapping[str, float]) -> str:
 
 def capacity(request: Request, nodes: Sequence[Node]) -> int:
     """The workers that would fit now. If that is short of the most asked for, an autoscaler is told of the rest."""
-    fits = fit(request, worker_bundle(request, nodes), [node for node in nodes if not node.draining])
-    if fits.workers < (request.max_workers or 0) and any(node.launched for node in nodes):
-        autoscaler.wish_for(fits.resources, (request.max_workers or 0) - fits.workers)
+    fits = fit(request, worker_bundle(request, nodes), nodes)
+    if request.max_workers and any(node.launched for node in nodes):
+        autoscaler.wish_for(fits.resources, request.max_workers - fits.workers)
     return fits.workers
 
 
 def grant(request: Request, survey: Callable[[], Sequence[Node]], *, recovering: bool = False) -> Grant:
     """The workers to start. Too few is an error at once, unless an autoscaler or a returning node may add some."""
-
-    def staying() -> list[Node]:
-        return [node for node in survey() if not node.draining]
-
-    autoscaler.withdraw_wishes()
-    nodes = staying()
+    nodes = survey()
     scales = any(node.launched for node in nodes)
     # A cluster that scales from zero shows no GPU until one is asked for.
     bundle = worker_bundle(request, nodes, expect_gpus=scales)
+    if scales:
+        autoscaler.wish_for(bundle, 0)
     if not (problem := shortfall(request, bundle, nodes)):
         return fit(request, bundle, nodes)
     if not (scales or recovering):
@@ -130,7 +128,7 @@ def grant(request: Request, survey: Callable[[], Sequence[Node]], *, recovering:
     limit, started, reminded = request.wait_minutes * 60, time.monotonic(), -float(REMINDER_SECONDS)
     asking = autoscaler.demand(bundle, request.fewest, request.decode_nodes) if scales else nullcontext(lambda: False)
     with asking as is_refused:
-        while problem := shortfall(request, bundle, nodes := staying()):
+        while problem := shortfall(request, bundle, nodes := survey()):
             waited = time.monotonic() - started
             if is_refused() and not recovering:
                 raise UserError(f"{problem} The autoscaler's node types and limits do not allow that many.")

@@ -19,14 +19,8 @@ def run_tasks(work: Callable[[T], R], items: Iterable[T], start_ray: StartRay | 
     start_ray()
     import ray
 
-    def attempt(item: T) -> tuple[R | None, Exception | None]:
-        try:
-            return work(item), None
-        except (UserError, RunError, OSError) as error:  # as a value, or Ray would put a traceback in its message
-            return None, error
-
     # No CPU is reserved, since a job's workers may already hold them all: the number in flight is the limit.
-    task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(attempt)
+    task: Any = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(lambda item: work(item))
     waiting = iter(items)
     running: list[Any] = []
     try:
@@ -36,10 +30,9 @@ def run_tasks(work: Callable[[T], R], items: Iterable[T], start_ray: StartRay | 
             if not running:
                 return
             [done], running = ray.wait(running)
-            result, error = ray.get(done)
-            if error:
-                raise error
-            yield result
+            yield ray.get(done)
+    except ray.exceptions.RayTaskError as error:  # its message is a traceback, which only a bug should show
+        raise error.cause if isinstance(error.cause, UserError | RunError | OSError) else error from None
     finally:
         for reference in running:
             ray.cancel(reference)

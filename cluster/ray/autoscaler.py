@@ -50,31 +50,22 @@ def demand(
     if decode_nodes:
         bundles, selectors = [*bundles, {"CPU": 1}], [*selectors, dict(decode_nodes)]
     group = placement_group(bundles, bundle_label_selector=selectors)
-
-    def is_refused() -> bool:
-        return any(
+    try:
+        yield lambda: any(
             group.id.hex() in gang.details for gang in _status().autoscaling_state.infeasible_gang_resource_requests
         )
-
-    try:
-        yield is_refused
     finally:
         remove_placement_group(group)
 
 
 def wish_for(bundle: Mapping[str, float], workers: int) -> None:
-    """Ask for up to this many more workers, any number of which is welcome."""
+    """Ask for up to this many more workers, any number of which is welcome. Earlier wishes count towards them."""
     import ray
 
     if _wishes:
         _wishes[:] = ray.wait(_wishes, num_returns=len(_wishes), timeout=0)[1]
+    while len(_wishes) > workers:
+        ray.cancel(_wishes.pop())
     other = {name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU")}
     placeholder = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), resources=other)(lambda: None)
     _wishes.extend(placeholder.remote() for _ in range(workers - len(_wishes)))
-
-
-def withdraw_wishes() -> None:
-    while _wishes:
-        import ray
-
-        ray.cancel(_wishes.pop())

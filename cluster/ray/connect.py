@@ -38,8 +38,12 @@ def connect(address: str | None, *, log_file: Path, min_cpus: int = 0) -> Iterat
 
     with ExitStack() as stack:
         log = stack.enter_context(logging.diverted(log_file))
-        with _signal_handlers_kept():
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
             stack.enter_context(embedded.started(min_cpus, log) if address is None else _joined(address))
+        finally:  # `ray.init` installs a handler that exits at once, and the caller's may have a checkpoint to save
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)
         yield
 
 
@@ -56,17 +60,6 @@ def _check_form(address: str) -> None:
 
 
 @contextmanager
-def _signal_handlers_kept() -> Iterator[None]:
-    """`ray.init` installs a SIGTERM handler that exits at once, and the caller's may have a checkpoint to save."""
-    before = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if before is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, before)
-
-
-@contextmanager
 def _joined(address: str) -> Iterator[None]:
     import ray
     from ray.exceptions import AuthenticationError
@@ -75,13 +68,13 @@ def _joined(address: str) -> Iterator[None]:
 
     head = _find_head(address)
     try:
-        try:
-            ray.init(head, runtime_env={"worker_process_setup_hook": _worker_setup()})
-        except AuthenticationError:
-            raise UserError(f"The Ray cluster at {head} did not accept the token. {TOKEN_ADVICE}") from None
-        except ConnectionError as error:
-            reason = str(error.__cause__ or error).partition("\n")[0]
-            raise UserError(f"Cannot join the Ray cluster at {head}: {reason} {_ELSEWHERE}") from None
+        ray.init(head, runtime_env={"worker_process_setup_hook": _worker_setup()})
+    except AuthenticationError:
+        raise UserError(f"The Ray cluster at {head} did not accept the token. {TOKEN_ADVICE}") from None
+    except ConnectionError as error:
+        reason = str(error.__cause__ or error).partition("\n")[0]
+        raise UserError(f"Cannot join the Ray cluster at {head}: {reason} {_ELSEWHERE}") from None
+    else:
         usage.latest_reports(ray.get_runtime_context().gcs_address)  # so that all nodes are in the first sample
         yield
     finally:

@@ -8,9 +8,9 @@ import uuid
 from typing import Any
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.execution.scaling_policy.fixed import FixedScalingPolicy
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig  # `ray.train` is typed as version 1
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from vitrail.cluster.ray.mailbox import CONTROLLER, ROOM

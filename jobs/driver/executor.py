@@ -1,5 +1,6 @@
-"""Where a job's workers run. Ray Train is one executor, and `in_process` has the other."""
+"""Where a job's workers run. Ray Train is one executor; the tests have another, which stays in their process."""
 
+import functools
 import tempfile
 import time
 from collections.abc import Callable
@@ -45,11 +46,11 @@ class Executor(Protocol):
 class RayExecutor(Executor):
     def __init__(self, job: Job, address: str | None, stack: ExitStack) -> None:
         """Ray is joined or started at first use, by a thread that must outlive the job, and left with `stack`."""
-        self._job, self._address, self._stack, self._started = job, address, stack, False
-        self.start_ray = self._start
+        self._job, self._address, self._stack = job, address, stack
+        self.start_ray: Callable[[], None] = functools.cache(self._start)
 
     def nodes(self) -> list[Node]:
-        self._start()
+        self.start_ray()
         return autoscaler.nodes()
 
     def group(self, grant: Grant) -> Group:
@@ -61,8 +62,6 @@ class RayExecutor(Executor):
         return usage.node_usage()
 
     def _start(self) -> None:
-        if self._started:
-            return
         log = storage.join(self._job.output, "logs", f"ray-{time.strftime('%Y%m%d-%H%M%S')}.log")
         local = Path(log)
         if storage.is_remote(log):
@@ -72,7 +71,6 @@ class RayExecutor(Executor):
         most = max(wanted.min if (wanted := stage.workers or self._job.workers) else 1 for stage in stages)
         cpus = int(most * self._job.resources.cpus_per_worker + 0.999)
         self._stack.enter_context(connect(self._address, log_file=local, min_cpus=cpus))
-        self._started = True
 
 
 def _upload(local: Path, location: str) -> None:

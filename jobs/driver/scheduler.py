@@ -3,9 +3,8 @@
 import functools
 import itertools
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from vitrail.cluster import resources
 from vitrail.cluster.resources import Request
@@ -39,16 +38,15 @@ class Scheduler:
         alike = all(request == requests[0] for request in requests)
         lanes = min(len(work), self._kept.grant(requests[0]).room) if alike else 1
         supervisors = [self._kept, *(self._new_supervisor() for _ in range(lanes - 1))]
-        waiting, lock = deque(each for _, each in work), threading.Lock()
+        waiting, lock = iter(work), threading.Lock()
 
         def lane(supervisor: Supervisor) -> None:
             try:
-                while True:
-                    with lock:
-                        if not waiting:
-                            return
-                        each = waiting.popleft()
+                for _, each in waiting:
                     each(supervisor, lanes)
+            except BaseException:
+                self._stop.request()
+                raise
             finally:
                 with lock:  # the last supervisor at work is kept for the next stage; the others make room
                     supervisors.remove(supervisor)
@@ -59,10 +57,7 @@ class Scheduler:
         with ThreadPoolExecutor(lanes, thread_name_prefix="supervisor") as threads:
             futures = [threads.submit(lane, supervisor) for supervisor in list(supervisors)]
             try:
-                while busy := [future for future in futures if not future.done()]:
-                    wait(busy, timeout=1, return_when=FIRST_EXCEPTION)
-                    if any(future.done() and future.exception() for future in futures):
-                        self._stop.request()
+                while wait(futures, timeout=1).not_done:
                     tick(self._executor.usage)
             except BaseException:
                 self._stop.request()

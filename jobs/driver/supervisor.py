@@ -3,9 +3,8 @@
 import logging
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 from vitrail.cluster import resources
 from vitrail.cluster.errors import NotPlaced, RunError, WorkersLost, counted
@@ -35,13 +34,18 @@ class Supervisor:
         groups: int = 1,
     ) -> None:
         """See a trial through. `remaining` gives what is left of it, which changes as it goes."""
+
+        def say(level: int, message: str) -> None:
+            logger.log(level, "%s: %s", title, message)
+
         wanted, threads = self._job.resources, int(os.environ.get("VITRAIL_THREADS", 0)) or None
         config = WorkerConfig(groups, threads, wanted.readers, wanted.buffer_mb, wanted.decode_nodes)
         unplaced_since = None
         while task := remaining():
             try:
                 group = self._group_for(self.grant(request))
-                group.perform(task, config, _Reporter(title, request, on_progress, group, self._executor, self._stop))
+                pauses = self._pauses(group, title, request)
+                group.perform(task, config, SimpleNamespace(report=on_progress, say=say, pause_wanted=pauses.__next__))
                 return
             except Paused:
                 self.close(wait=not self._stop.is_set())
@@ -78,9 +82,14 @@ class Supervisor:
     def grant(self, request: Request) -> Grant:
         def survey() -> list[Node]:
             self._stop.check()
-            return _nodes_without(self._group, self._executor)
+            return self._nodes()
 
         return resources.grant(request, survey, recovering=self._recovering)
+
+    def _nodes(self) -> list[Node]:
+        """What the group holds counts as free, as it is for the group that replaces it."""
+        bundle, homes = (self._group.grant.resources, [*self._group.nodes.values()]) if self._group else ({}, [])
+        return [node.without(bundle, homes.count(node.id)) for node in self._executor.nodes()]
 
     def _group_for(self, grant: Grant) -> Group:
         if self._group and (self._group.grant.workers, self._group.grant.resources) != (grant.workers, grant.resources):
@@ -90,52 +99,23 @@ class Supervisor:
             self._group = self._executor.group(grant)
         return self._group
 
-
-def _nodes_without(group: Group | None, executor: Executor) -> list[Node]:
-    """What a group holds is free for the one that replaces it."""
-    bundle, workers = (group.grant.resources, Counter(group.nodes.values())) if group else ({}, Counter())
-    return [node.without(bundle, workers[node.id]) for node in executor.nodes()]
-
-
-@dataclass
-class _Reporter:
-    """The driver's side of a running task: it shows what the workers report, and decides when they are to pause."""
-
-    title: str
-    request: Request
-    on_progress: Callable[[Progress], None]
-    group: Group
-    executor: Executor
-    stop: Stop
-    pausing: bool = False
-    surveyed: float = field(default_factory=time.monotonic)
-    no_room_at: float = field(default_factory=time.monotonic)
-
-    def report(self, progress: Progress) -> None:
-        self.on_progress(progress)
-
-    def say(self, level: int, message: str) -> None:
-        logger.log(level, "%s: %s", self.title, message)
-
-    def pause_wanted(self) -> bool:
-        is_up = len(self.group.nodes) == self.group.grant.workers
-        if self.stop.is_urgent() or not is_up:
-            self.stop.check()  # there is no time to save, or nothing to
-        self.pausing |= self.stop.is_set()
-        if not self.pausing and is_up and time.monotonic() - self.surveyed >= self.executor.survey_seconds:
-            self.pausing = self._should_regroup()
-        return self.pausing
-
-    def _should_regroup(self) -> bool:
-        self.surveyed = now = time.monotonic()
-        nodes = {node.id: node for node in _nodes_without(self.group, self.executor)}
-        if lost := [rank for rank, node in self.group.nodes.items() if node not in nodes]:
-            raise WorkersLost(f"worker {min(lost)} or its node died")
-        if any(nodes[node].draining for node in self.group.nodes.values()):
-            logger.warning("%s: a node has been given notice. Saving, to carry on without it.", self.title)
-            return True
-        if (room := resources.capacity(self.request, list(nodes.values()))) <= self.group.grant.workers:
-            self.no_room_at = now
-        if grows := now - self.no_room_at > self.executor.settle_seconds:
-            logger.info("%s: there is room for %d workers. Saving, to grow.", self.title, room)
-        return grows
+    def _pauses(self, group: Group, title: str, request: Request) -> Iterator[bool]:
+        """Whether the workers are to save and end their task, each time that they ask."""
+        surveyed = no_room_at = time.monotonic()
+        pausing = False
+        while True:
+            is_up, now = len(group.nodes) == group.grant.workers, time.monotonic()
+            if self._stop.is_urgent() or not is_up:
+                self._stop.check()  # there is no time to save, or nothing to
+            pausing |= self._stop.is_set()
+            if not pausing and is_up and now - surveyed >= self._executor.survey_seconds:
+                surveyed, nodes = now, {node.id: node for node in self._nodes()}
+                if lost := [rank for rank, home in group.nodes.items() if home not in nodes]:
+                    raise WorkersLost(f"worker {min(lost)} or its node died")
+                if (room := resources.capacity(request, [*nodes.values()])) <= group.grant.workers:
+                    no_room_at = now
+                if pausing := any(nodes[home].draining for home in group.nodes.values()):
+                    logger.warning("%s: a node has been given notice. Saving, to carry on without it.", title)
+                elif pausing := now - no_room_at > self._executor.settle_seconds:
+                    logger.info("%s: there is room for %d workers. Saving, to grow.", title, room)
+            yield pausing

@@ -1,11 +1,19 @@
-"""Whole jobs in this process: the real runner, scheduler, supervisor and loop, on nodes that a test makes up."""
+"""The executor with no Ray: the real driver sizes groups for made-up nodes, and the worker code runs here."""
 
+import threading
+
+from tests.jobs import local
 from vitrail.cluster.nodes import Node
-from vitrail.jobs.driver.in_process import InProcessExecutor, InProcessGroup
+from vitrail.jobs.driver.executor import Executor
 from vitrail.jobs.driver.runner import run_job
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.task import Paused
+from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.run import run_task
+from vitrail.pipeline.loading.local import read
+
+_turn = threading.Lock()  # a process has one torch process group and one generator, so groups take turns
 
 
 def small_nodes(count):
@@ -13,15 +21,18 @@ def small_nodes(count):
     return [Node({"CPU": 1}, id=f"node-{number}") for number in range(count)]
 
 
-class LocalRun(InProcessExecutor):
+class LocalRun(Executor):
     """Call it as `jobs.run`. Afterwards `tasks`, `configs` and `grants` list what the driver asked for.
 
     With `pause_after`, task number `pause_in_task` saves at that step and the job raises `Stopped`.
     `after_step` maps a step to a function, which is called once, when a task has trained that far.
+    `cluster` lists the nodes, and may change while a job runs.
     """
 
+    survey_seconds = settle_seconds = 0
+
     def __init__(self):
-        super().__init__(small_nodes(8))
+        self.cluster = small_nodes(8)
         self.tasks, self.configs, self.grants = [], [], []
         self.pause_after, self.pause_in_task, self.after_step, self.groups = None, 1, {}, {}
 
@@ -38,13 +49,19 @@ class LocalRun(InProcessExecutor):
 
     def group(self, grant):
         self.grants.append(grant)
-        return _Group(self, super().group(grant))
+        return _Group(self, grant)
+
+    def usage(self):
+        return {}
 
 
-class _Group(InProcessGroup):
-    def __init__(self, run, group):
-        super().__init__(group.grant, group.nodes)
-        self.run = run
+class _Group:
+    """One worker does all the group's work, since the result is the same on any number."""
+
+    def __init__(self, run, grant):
+        staying = (node for node in run.nodes() if not node.draining)
+        places = (node.id for node in staying for _ in range(node.holds(grant.resources, now=True)))
+        self.run, self.grant, self.nodes = run, grant, dict(zip(range(grant.workers), places, strict=False))
         run.groups[id(self)] = self
 
     def close(self, wait):
@@ -56,7 +73,8 @@ class _Group(InProcessGroup):
         run.configs.append(config)
         pause_after = run.pause_after if len(run.tasks) == run.pause_in_task else None
         try:
-            super().perform(task, config, _Reporter(reporter, pause_after, run.after_step))
+            with _turn, local.alone() as world:
+                run_task(task, WorkerContext(world, read, _Reporter(reporter, pause_after, run.after_step)))
         except Paused:
             if pause_after is None:
                 raise

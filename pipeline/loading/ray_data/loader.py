@@ -97,7 +97,7 @@ class _Segment:
     def may_submit(self, submitted: int, done: int) -> bool:
         """Called in the executor's loop, which spins if it has no task to wait for. So then this does the waiting."""
         if self._pace.stopped:
-            raise _Stopped  # ends the executor, and so wakes whoever waits on it
+            raise InterruptedError("the stream was closed")  # ends the executor, and so wakes whoever waits on it
         self.submitted, self.running = submitted, submitted - done
         if submitted == len(self.chunks):
             return False
@@ -123,10 +123,6 @@ class _FollowPace(BackpressurePolicy):
         if segment is None or not op.input_dependencies:
             return True
         return segment.may_submit(op.metrics.num_tasks_submitted, op.metrics.num_task_outputs_generated)
-
-
-class _Stopped(Exception):
-    """The consumer closed the stream."""
 
 
 class _Executor(streaming_executor.StreamingExecutor):
