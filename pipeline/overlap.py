@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # Bytes are compared among the first samples of each index, which bounds the time and the memory.
 TRAINED_COMPARED, SCORED_COMPARED = 2**24, 2**22
-_MOST_CONFIRMED = 256  # a length and a CRC-32 can agree by chance, but not so often
+_CONFIRMED_AT_ONCE = 64
 _EXAMPLES = 3
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -60,9 +60,8 @@ def overlaps(trained: Dataset, scored: Sequence[Dataset]) -> list[Overlap]:
         own, twin = own[matched], twins[np.searchsorted(sought, its_prints[matched])]
         copied = ~trained.kept.holds(own) if same else np.ones(len(own), bool)
         own, twin = own[copied], twin[copied]
-        if 0 < len(own) <= _MOST_CONFIRMED:
-            equal = np.equal(_hashes(dataset, own), _hashes(trained, twin))
-            own, twin = own[equal], twin[equal]
+        equal = _confirmed(dataset, own, trained, twin)
+        own, twin = own[equal], twin[equal]
         pairs = zip(_names(dataset, own[:_EXAMPLES]), _names(trained, twin[:_EXAMPLES]), strict=True)
         found.append(Overlap(same, len(own), _names(dataset, examples) + [f"{a} = {b}" for a, b in pairs]))
     return found
@@ -107,9 +106,22 @@ def _same_samples(trained: Dataset, scored: Dataset) -> tuple[int, NDArray[np.in
     return count, examples
 
 
-def _hashes(dataset: Dataset, ids: NDArray[np.int64]) -> list[int]:
-    found = {place: hash(bytes(data or b"")) for place, data in fetch_or_none(dataset.index, ids)}
-    return [found[place] for place in range(len(ids))]
+def _confirmed(
+    scored: Dataset, own: NDArray[np.int64], trained: Dataset, twins: NDArray[np.int64]
+) -> NDArray[np.bool_]:
+    """A length and a CRC-32 can agree by chance, so pairs are read until a whole batch of them proves equal."""
+    equal = np.ones(len(own), bool)
+    for start in range(0, len(own), _CONFIRMED_AT_ONCE):
+        batch = slice(start, start + _CONFIRMED_AT_ONCE)
+        ours, theirs = _hashes(scored, own[batch]), _hashes(trained, twins[batch])
+        equal[batch] = [place in ours and ours[place] == theirs.get(place) for place in range(len(own[batch]))]
+        if equal[batch].all():
+            break
+    return equal
+
+
+def _hashes(dataset: Dataset, ids: NDArray[np.int64]) -> dict[int, int]:
+    return {place: hash(bytes(data)) for place, data in fetch_or_none(dataset.index, ids) if data is not None}
 
 
 def _names(dataset: Dataset, ids: NDArray[np.int64]) -> list[str]:
