@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from vitrail.cluster.errors import UserError
 from vitrail.model.families.backbone import Backbone
 from vitrail.model.training.optimizers import OPTIMIZERS
+from vitrail.model.training.parallel import shard_like, whole
 from vitrail.model.training.settings import Optimization
 
 
@@ -23,6 +24,8 @@ class Optimizer:
             else {}
         )
         self.parameters, depths = self.parameters | own, depths | dict.fromkeys(own, top)  # as deep as the head
+        if OPTIMIZERS[settings.name].relative and settings.weight_decay:
+            _draw_zero_head(backbone)
         self._kinds = _kinds(backbone, self.parameters, settings.name)
         groups: dict[str, dict[tuple[float, float], list[Tensor]]] = {kind: {} for kind in self._kinds.values()}
         for name, parameter in self.parameters.items():
@@ -64,6 +67,15 @@ class Optimizer:
             inner.step()
             inner.zero_grad()
         return norm
+
+
+@torch.no_grad()
+def _draw_zero_head(backbone: Backbone) -> None:
+    """Moved by shares of its norm, a head that starts at zero would stay near it for thousands of steps."""
+    for kernel in (p for p in backbone.head.parameters() if p.ndim > 1 and p.requires_grad):
+        drawn = torch.empty(kernel.shape, device="cpu").normal_(0, 0.02, generator=torch.Generator().manual_seed(0))
+        given = whole(kernel.detach())
+        kernel.copy_(shard_like(kernel, torch.where(given.any(), given, drawn.to(given.device))))
 
 
 def _kinds(backbone: Backbone, parameters: dict[str, nn.Parameter], name: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ class Kind:
     moments: tuple[str, ...]  # the tensors that it keeps for a parameter
     momentum: float = 0.9  # the default
     rest: str | None = None  # if it takes only the blocks' matrices, the optimiser of the other parameters
+    relative: bool = False  # with weight decay, it moves a kernel by a share of that kernel's norm
 
     def state_values(self, parameters: int, block_matrices: int) -> int:
         rest = OPTIMIZERS[self.rest] if self.rest else self
@@ -17,6 +18,6 @@ class Kind:
 OPTIMIZERS = {
     "adamw": Kind(("exp_avg", "exp_avg_sq")),
     "sgd": Kind(("momentum_buffer",)),
-    "lamb": Kind(("exp_avg", "exp_avg_sq")),
+    "lamb": Kind(("exp_avg", "exp_avg_sq"), relative=True),
     "muon": Kind(("momentum_buffer",), momentum=0.95, rest="adamw"),
 }
