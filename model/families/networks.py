@@ -67,10 +67,15 @@ def initial_tensors(architecture: Architecture, seed: int) -> Iterator[tuple[str
     for name, tensor in backbone.network.state_dict().items():
         if name in biases:
             tensor = torch.full(tensor.shape, float(architecture.head_bias), device="cpu")
+        elif tensor.is_meta and name.endswith((".scale1", ".scale2")):
+            tensor = torch.full(tensor.shape, float(architecture.layer_scale), device="cpu")
         elif tensor.is_meta:
-            generator = torch.Generator().manual_seed(_key(seed, name))
-            tensor = _fill(torch.empty(tensor.shape, device="cpu"), name, generator)
+            tensor = initial_tensor(name, tensor.shape, seed)
         yield name, tensor
+
+
+def initial_tensor(name: str, shape: torch.Size, seed: int) -> Tensor:
+    return _fill(torch.empty(shape, device="cpu"), name, torch.Generator().manual_seed(_key(seed, name)))
 
 
 def _key(seed: int, name: str) -> int:

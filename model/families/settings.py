@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from vitrail.cluster.fields import Count, Positive, Within
+from vitrail.cluster.fields import Count, Off, Positive, Within
 
 Number = Annotated[float, Within()]
 
@@ -17,6 +17,7 @@ class ModelSettings:
     mlp: Count | None = None
     pool: Literal["token", "mean"] | None = None
     positions: Literal["learned", "sincos"] | None = None
+    layer_scale: Annotated[Positive | None, Off] = None
     pre_logits: bool | None = None
     stages: tuple[Count, ...] | None = None
     stem_width: Count | None = None

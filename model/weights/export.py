@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
@@ -17,7 +16,7 @@ from vitrail.model.families import FAMILIES
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Backbone
 from vitrail.model.families.networks import adapted_tensors, assemble
-from vitrail.model.families.vit.network import sincos_positions
+from vitrail.model.families.vit.plain import plain, plain_tensors
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.formats import files, onnx, timm, transformers
 from vitrail.model.weights.formats.layout import NUMERICS
@@ -75,7 +74,7 @@ def _give_back(backbone: Backbone, card: Card, folder: Path, library: str) -> No
 def _translate(weights: Weights, folder: str, library: str) -> None:
     """One of our networks, as the library's model that does the same."""
     a = weights.card.architecture
-    card = dataclasses.replace(weights.card, architecture=dataclasses.replace(a, positions="learned"))
+    card = dataclasses.replace(weights.card, architecture=plain(a))
     layout, configs = _TRANSLATIONS[library](card)
 
     # Both libraries fix their epsilons, at our defaults, but for that of transformers' LayerNorm.
@@ -84,10 +83,9 @@ def _translate(weights: Weights, folder: str, library: str) -> None:
         changes = ", ".join(f"{key} {getattr(Architecture, key):g} for {getattr(a, key):g}" for key in changed)
         log.warning(f"{library} fixes its epsilons, so its logits will differ slightly: it has {changes}.")
 
-    tensors = dict(weights.tensors())
-    if a.positions == "sincos":
-        log.info("The sine-cosine positions are written as a table.")
-        tensors["positions"] = F.pad(sincos_positions(a), (0, 0, a.tokens - a.grid**2, 0))[None]
+    if a != plain(a):
+        log.info("It is written as a plain ViT with the same outputs: a table of positions, and no layer scales.")
+    tensors = plain_tensors(a, dict(weights.tensors()))
     parts = (zip(keys, tensors[name].chunk(len(keys)), strict=True) for name, keys in layout.items())
     stored = {key: part for pairs in parts for key, part in pairs}
     if "head.fc.weight" in stored:  # the head of timm's BiT is a 1x1 convolution

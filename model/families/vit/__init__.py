@@ -40,6 +40,7 @@ def check(a: Architecture) -> None:
     a.require_choice("gelu", "exact", "tanh")
     a.require_choice("position_resize", "bilinear", "bicubic", "antialiased")
     a.require(a.width % a.heads == 0, f"{a.heads} heads do not divide the width {a.width}. Set `heads`")
+    a.require(a.layer_scale >= 0, f"`layer_scale` must be positive, not {a.layer_scale}")
     quarters = a.width % 4 == 0 and a.width >= 8
     a.require(a.positions == "learned" or quarters, "sincos positions need a width of 8, 12, 16 and so on")
     a.require(
@@ -65,11 +66,17 @@ def shapes(a: Architecture) -> Shapes:
         found |= layer(f"stem.units.{i}.shortcut_norm", 4 * middle) if inputs != 4 * middle else {}
     side, width = a.patch_size // a.stem_stride, a.width
     found |= layer("embedding", width, a.stem_channels, side, side)
+    return found | block_shapes(a) | layer("norm", width) | a.head_shapes()
+
+
+def block_shapes(a: Architecture) -> Shapes:
+    found: Shapes = {}
     for block in (f"blocks.{i}" for i in range(a.depth)):
-        found |= layer(f"{block}.norm1", width) | layer(f"{block}.attention.qkv", 3 * width, width)
-        found |= layer(f"{block}.attention.out", width, width) | layer(f"{block}.norm2", width)
-        found |= layer(f"{block}.mlp.hidden", a.mlp, width) | layer(f"{block}.mlp.out", width, a.mlp)
-    return found | layer("norm", width) | a.head_shapes()
+        found |= {f"{block}.scale1": (a.width,), f"{block}.scale2": (a.width,)} if a.layer_scale else {}
+        found |= layer(f"{block}.norm1", a.width) | layer(f"{block}.attention.qkv", 3 * a.width, a.width)
+        found |= layer(f"{block}.attention.out", a.width, a.width) | layer(f"{block}.norm2", a.width)
+        found |= layer(f"{block}.mlp.hidden", a.mlp, a.width) | layer(f"{block}.mlp.out", a.width, a.mlp)
+    return found
 
 
 def cost(a: Architecture) -> Cost:
@@ -78,13 +85,14 @@ def cost(a: Architecture) -> Cost:
     dense = 4 * width**2 + 2 * width * a.mlp  # for each token
     block = tokens * (dense + 2 * tokens * width)
     macs += a.grid**2 * a.stem_channels * (a.patch_size // a.stem_stride) ** 2 * width + a.depth * block
-    blocks = [(tokens * width, tokens * (8 * width + 2 * a.mlp))] * a.depth
+    blocks = [(tokens * width, tokens * ((10 if a.layer_scale else 8) * width + 2 * a.mlp))] * a.depth
     if a.pool == "token":
         saved = block - dense - 2 * tokens * a.heads * width
         blocks[-1] = (tokens * width, 2 * tokens * width)
     return tally(a, shapes(a), macs, root + sum(stored for _, stored in units), blocks, saved)
 
 
-_SETTINGS = ("width", "depth", "heads", "mlp", "pool", "positions", "pre_logits", *TRAINING)
+_SIZES = ("width", "depth", "heads", "mlp")
+_SETTINGS = (*_SIZES, "pool", "positions", "layer_scale", "pre_logits", *TRAINING)
 VIT = Family("ViT", f"{__name__}.network:VisionTransformer", _SETTINGS, check, cost, shapes, named, is_vit=True)
 HYBRID = dataclasses.replace(VIT, title="Hybrid", settings=(*_SETTINGS, "stages", "stem_width"))

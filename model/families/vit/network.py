@@ -88,6 +88,7 @@ class Block(nn.Module):
     def __init__(self, a: Architecture, class_token_only: bool) -> None:
         super().__init__()
         self.class_token_only = class_token_only
+        self.scale1, self.scale2 = (nn.Parameter(torch.empty(a.width)) if a.layer_scale else None for _ in range(2))
         self.norm1 = nn.LayerNorm(a.width, a.layer_norm_eps)
         self.attention = ClassAttention(a) if class_token_only else Attention(a)
         self.norm2 = nn.LayerNorm(a.width, a.layer_norm_eps)
@@ -98,8 +99,12 @@ class Block(nn.Module):
         y = self.norm1(z)
         attended = Attention.forward(self.attention, y) if every_token else self.attention(y)
         z = z[:, :1] if self.class_token_only and not every_token else z
-        z = add_branch(z, self.dropout(attended), scales, 0)  # (2)
-        return add_branch(z, self.dropout(self.mlp(self.norm2(z))), scales, 1)  # (3)
+        z = add_branch(z, self._scaled(attended, self.scale1), scales, 0)  # (2)
+        return add_branch(z, self._scaled(self.mlp(self.norm2(z)), self.scale2), scales, 1)  # (3)
+
+    def _scaled(self, branch: Tensor, layer_scale: Tensor | None) -> Tensor:
+        dropped: Tensor = self.dropout(branch)
+        return dropped if layer_scale is None else dropped * layer_scale
 
 
 class Attention(nn.Module):
