@@ -33,6 +33,7 @@ class Architecture:
     mlp: int = 0
     pool: str = "token"  # token | mean
     positions: str = "learned"  # learned | sincos
+    class_position: bool = True  # whether a learnt table of positions has a row for the class token
     layer_scale: float = 0.0  # the starting value of a learnt scale on each branch's channels; 0: no such scale
     gelu: str = "exact"  # exact | tanh
     layer_norm_eps: float = 1e-6

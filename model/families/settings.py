@@ -17,6 +17,7 @@ class ModelSettings:
     mlp: Count | None = None
     pool: Literal["token", "mean"] | None = None
     positions: Literal["learned", "sincos"] | None = None
+    class_position: bool | None = None
     layer_scale: Annotated[Positive | None, Off] = None
     pre_logits: bool | None = None
     stages: tuple[Count, ...] | None = None

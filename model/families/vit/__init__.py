@@ -41,6 +41,8 @@ def check(a: Architecture) -> None:
     a.require_choice("position_resize", "bilinear", "bicubic", "antialiased")
     a.require(a.width % a.heads == 0, f"{a.heads} heads do not divide the width {a.width}. Set `heads`")
     a.require(a.layer_scale >= 0, f"`layer_scale` must be positive, not {a.layer_scale}")
+    has_row = a.pool == "token" and a.positions == "learned"
+    a.require(a.class_position or has_row, "`class_position` is for a class token with learned positions. Leave it out")
     quarters = a.width % 4 == 0 and a.width >= 8
     a.require(a.positions == "learned" or quarters, "sincos positions need a width of 8, 12, 16 and so on")
     a.require(
@@ -58,7 +60,7 @@ def check(a: Architecture) -> None:
 def shapes(a: Architecture) -> Shapes:
     found: Shapes = {"class_token": (1, 1, a.width)} if a.pool == "token" else {}
     if a.positions == "learned":
-        found["positions"] = (1, a.tokens, a.width)
+        found["positions"] = (1, a.tokens if a.class_position else a.grid**2, a.width)
     if a.family == "hybrid":
         found |= {"stem.root.weight": (a.stem_width, 3, 7, 7), **layer("stem.norm", a.stem_width)}
     for i, (inputs, middle, _) in enumerate(a.units()):
@@ -93,6 +95,6 @@ def cost(a: Architecture) -> Cost:
 
 
 _SIZES = ("width", "depth", "heads", "mlp")
-_SETTINGS = (*_SIZES, "pool", "positions", "layer_scale", "pre_logits", *TRAINING)
+_SETTINGS = (*_SIZES, "pool", "positions", "class_position", "layer_scale", "pre_logits", *TRAINING)
 VIT = Family("ViT", f"{__name__}.network:VisionTransformer", _SETTINGS, check, cost, shapes, named, is_vit=True)
 HYBRID = dataclasses.replace(VIT, title="Hybrid", settings=(*_SETTINGS, "stages", "stem_width"))

@@ -18,7 +18,8 @@ class VisionTransformer(Backbone):
         super().__init__(a)
         self.noise_draws = 2 * a.depth if a.stochastic_depth else 0
         self.class_token = nn.Parameter(torch.empty(1, 1, a.width)) if a.pool == "token" else None
-        self.positions = nn.Parameter(torch.empty(1, a.tokens, a.width)) if a.positions == "learned" else None
+        rows = a.tokens if a.class_position else a.grid**2
+        self.positions = nn.Parameter(torch.empty(1, rows, a.width)) if a.positions == "learned" else None
         self.stem = HybridStem(a) if a.family == "hybrid" else nn.Identity()
         self.embedding = PatchEmbedding(a.stem_channels, a.patch_size // a.stem_stride, a.width)
         self.dropout = nn.Dropout(a.dropout)
@@ -50,15 +51,15 @@ class VisionTransformer(Backbone):
         if images.shape[1:] != (3, a.resolution, a.resolution):
             raise ValueError(f"{a.name} takes images [n, 3, {a.resolution}, {a.resolution}], not {list(images.shape)}")
         z: Tensor = self.embedding(self.stem(images), keep)
-        if self.positions is None:
-            table = sincos_positions(a, z.device).to(self.embedding.bias.dtype)
-            z = z + (table if keep is None else table[keep])
-        if self.class_token is not None:
-            z = torch.cat([self.class_token.expand(z.shape[0], -1, -1), z], 1)
-            keep = None if keep is None else F.pad(keep + 1, (1, 0))
-        if self.positions is None:
+        table = (
+            sincos_positions(a, z.device).to(self.embedding.bias.dtype) if self.positions is None else self.positions[0]
+        )
+        class_slot, table = table.split([len(table) - a.grid**2, a.grid**2])
+        z = z + (table if keep is None else F.embedding(keep, table))
+        if self.class_token is None:
             return z
-        return z + (self.positions if keep is None else F.embedding(keep, self.positions[0]))
+        first = self.class_token + class_slot if len(class_slot) else self.class_token
+        return torch.cat([first.expand(z.shape[0], -1, -1), z], 1)
 
     def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in super().fitted(tensors, source):
@@ -168,7 +169,7 @@ def resize_positions(positions: Tensor, source: Architecture, grid: int) -> Tens
     """[1, T, D] interpolated to grid x grid patches, by the rule that the weights came with."""
     if grid == source.grid:
         return positions
-    class_slot, patches = positions.split([source.tokens - source.grid**2, source.grid**2], 1)
+    class_slot, patches = positions.split([positions.shape[1] - source.grid**2, source.grid**2], 1)
     resized = F.interpolate(
         patches.unflatten(1, (source.grid, source.grid)).permute(0, 3, 1, 2),
         size=(grid, grid),

@@ -10,14 +10,15 @@ from vitrail.model.families.vit.network import sincos_positions
 
 
 def plain(a: Architecture) -> Architecture:
-    return dataclasses.replace(a, positions="learned", layer_scale=0.0)
+    return dataclasses.replace(a, positions="learned", class_position=True, layer_scale=0.0)
 
 
 def plain_tensors(a: Architecture, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Every token gets a row in a table of positions, and each layer scale goes into the layer before it."""
     found = dict(tensors)
-    if a.positions == "sincos":
-        found["positions"] = F.pad(sincos_positions(a), (0, 0, a.tokens - a.grid**2, 0))[None]
+    if a.depth:
+        table = sincos_positions(a)[None] if a.positions == "sincos" else found["positions"]
+        found["positions"] = F.pad(table, (0, 0, a.tokens - table.shape[1], 0))
     for block in (f"blocks.{i}" for i in range(a.depth) if a.layer_scale):
         for layer, name in ((f"{block}.attention.out", "scale1"), (f"{block}.mlp.out", "scale2")):
             scale = found.pop(f"{block}.{name}")
