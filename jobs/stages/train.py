@@ -39,6 +39,7 @@ from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.transforms.settings import Augmentation
 
 FINETUNE_RESOLUTION = 384  # the paper's, for the paper's networks
+_RANDOMNESS = ("dropout", "stochastic_depth", "uniform_stochastic_depth")  # keys of a stage that its network takes
 SIGMOID_HEAD_BIAS = -10.0  # every class starts as unlikely, as nearly all of 20,000 are
 
 
@@ -62,6 +63,7 @@ class TrainStage(Stage, Cadence, Classes):
     head_bias: Annotated[float, Within()] | None = None
     dropout: Rate = 0
     stochastic_depth: Rate = 0
+    uniform_stochastic_depth: bool = False
     ema: Annotated[Rate | None, Off] = None
     augment: Augmentation = Augmentation(flip=True)
     activation_checkpointing: Annotated[bool, INCIDENTAL] = False
@@ -77,6 +79,8 @@ class TrainStage(Stage, Cadence, Classes):
             raise ValueError("give either `epochs` or `steps`")
         if len({weight is None for weight in self.train.values()}) > 1:
             raise ValueError("give every dataset in `train` a weight, or none")
+        if self.uniform_stochastic_depth and not self.stochastic_depth:
+            raise ValueError("`uniform_stochastic_depth` needs `stochastic_depth`, which gives the rate")
         if self.patience and not self.keep_best:
             raise ValueError("`patience` needs `keep_best`, which names the metric to watch")
         if self.head == "keep" and self.head_bias is not None:
@@ -91,7 +95,7 @@ class TrainStage(Stage, Cadence, Classes):
 
     def task(self, given: Given) -> Task:
         datasets, classes, class_names = self._numbered(given, [given.dataset(name) for name in self.train])
-        card = self._network(given, classes, dropout=self.dropout, stochastic_depth=self.stochastic_depth)
+        card = self._network(given, classes, **{key: getattr(self, key) for key in _RANDOMNESS})
         weights = tuple(weight or each.samples for weight, each in zip(self.train.values(), datasets, strict=True))
         interpolation = card.interpolation if card.sets_defaults else Crop.interpolation
         crop = Crop(self.augment.crop, interpolation=interpolation, area=self.augment.crop_area)

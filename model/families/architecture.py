@@ -25,6 +25,7 @@ class Architecture:
     head_bias: float = 0.0
     dropout: float = 0.0
     stochastic_depth: float = 0.0  # the last block's rate; it rises from 0 at the first
+    uniform_stochastic_depth: bool = False  # every block has that rate
 
     patch_size: int = 0  # in pixels, for hybrids too
     width: int = 0

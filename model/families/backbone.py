@@ -88,7 +88,7 @@ class Backbone(nn.Module):
 
 
 def branch_scales(
-    images: Tensor, noise: Tensor | None, rate: float, blocks: int, branches: int
+    images: Tensor, noise: Tensor | None, rate: float, blocks: int, branches: int, uniform: bool = False
 ) -> Sequence[Tensor | None]:
     """Stochastic depth. For each block [n, branches]: 0 where an image skips a branch, else 1 / (its chance to stay).
 
@@ -98,7 +98,7 @@ def branch_scales(
         return [None] * blocks
     if noise is None:
         noise = torch.rand(images.shape[0], blocks * branches, device=images.device)
-    rates = torch.linspace(0, rate, blocks, device=images.device)[:, None]
+    rates = torch.linspace(rate * uniform, rate, blocks, device=images.device)[:, None]
     scales: Tensor = (noise.unflatten(1, (blocks, branches)) >= rates) / (1 - rates)
     return scales.unbind(1)
 

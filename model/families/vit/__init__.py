@@ -94,7 +94,8 @@ def cost(a: Architecture) -> Cost:
     return tally(a, shapes(a), macs, root + sum(stored for _, stored in units), blocks, saved)
 
 
+TRAINING_ONLY = ("uniform_stochastic_depth",)  # no other family has them
 _SIZES = ("width", "depth", "heads", "mlp")
-_SETTINGS = (*_SIZES, "pool", "positions", "class_position", "layer_scale", "pre_logits", *TRAINING)
+_SETTINGS = (*_SIZES, "pool", "positions", "class_position", "layer_scale", "pre_logits", *TRAINING, *TRAINING_ONLY)
 VIT = Family("ViT", f"{__name__}.network:VisionTransformer", _SETTINGS, check, cost, shapes, named, is_vit=True)
 HYBRID = dataclasses.replace(VIT, title="Hybrid", settings=(*_SETTINGS, "stages", "stem_width"))

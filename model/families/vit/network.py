@@ -40,7 +40,8 @@ class VisionTransformer(Backbone):
     def _encode(self, images: Tensor, noise: Tensor | None, keep: Tensor | None, every_token: bool) -> Tensor:
         z = self.dropout(self.embed(images, keep))
         rate = self.architecture.stochastic_depth if self.training else 0
-        for block, scales in zip(self.blocks, branch_scales(images, noise, rate, len(self.blocks), 2), strict=True):
+        kept = branch_scales(images, noise, rate, len(self.blocks), 2, self.architecture.uniform_stochastic_depth)
+        for block, scales in zip(self.blocks, kept, strict=True):
             z = block(z, scales, every_token)
         normed: Tensor = self.norm(z)
         return normed
