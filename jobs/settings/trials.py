@@ -15,7 +15,7 @@ from vitrail.jobs.settings.jobfile import Job, SweptStage, Variant, is_stage_nam
 from vitrail.jobs.settings.overlap import check_overlap
 from vitrail.jobs.stages.stage import Given, Stage
 from vitrail.jobs.task import Task
-from vitrail.model.families import FAMILIES, cost
+from vitrail.model.families import FAMILIES, cost, training_cost
 from vitrail.model.families.architecture import Cost, Use
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Trial:
     @property
     def flops(self) -> int:
         """Of training: two for each multiply-add forward, and four backward."""
-        return 6 * self.cost.macs * self.images_seen
+        return 6 * training_cost(self.task.card.architecture).macs * self.images_seen
 
 
 def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list[Trial]]:

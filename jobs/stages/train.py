@@ -39,7 +39,12 @@ from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.transforms.settings import Augmentation
 
 FINETUNE_RESOLUTION = 384  # the paper's, for the paper's networks
-_RANDOMNESS = ("dropout", "stochastic_depth", "uniform_stochastic_depth")  # keys of a stage that its network takes
+_RANDOMNESS = (
+    "dropout",
+    "stochastic_depth",
+    "uniform_stochastic_depth",
+    "patch_dropout",
+)  # keys of a stage that its network takes
 SIGMOID_HEAD_BIAS = -10.0  # every class starts as unlikely, as nearly all of 20,000 are
 
 
@@ -64,6 +69,7 @@ class TrainStage(Stage, Cadence, Classes):
     dropout: Rate = 0
     stochastic_depth: Rate = 0
     uniform_stochastic_depth: bool = False
+    patch_dropout: Rate = 0
     ema: Annotated[Rate | None, Off] = None
     augment: Augmentation = Augmentation(flip=True)
     activation_checkpointing: Annotated[bool, INCIDENTAL] = False

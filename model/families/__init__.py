@@ -51,6 +51,10 @@ def cost(a: Architecture) -> Cost:
     return FAMILIES[a.family].cost(a)
 
 
+def training_cost(a: Architecture) -> Cost:
+    return (FAMILIES[a.family].training_cost or cost)(a)
+
+
 def tensor_shapes(a: Architecture) -> Shapes:
     """Each tensor's stored name and shape. Empty where only building the network can tell."""
     return FAMILIES[a.family].shapes(a)
@@ -60,7 +64,7 @@ def checked(a: Architecture) -> Architecture:
     """`a`, if such a network can be built."""
     a.require_choice("family", *FAMILIES)
     a.require_counts("resolution", *["classes"] * (a.classes != 0))
-    for key in ("dropout", "stochastic_depth"):
+    for key in ("dropout", "stochastic_depth", "patch_dropout"):
         a.require(0 <= getattr(a, key) < 1, f"`{key}` must be at least 0 and below 1, not {getattr(a, key)}")
     FAMILIES[a.family].check(a)
     blocks = a.depth + sum(a.stages)
@@ -72,6 +76,8 @@ def _with(base: Architecture, overrides: dict[str, Any]) -> Architecture:
     allowed = FAMILIES[base.family].settings
     changes = {key: tuple(v) if key == "stages" else v for key, v in overrides.items() if v is not None}
     for key in (key for key, value in changes.items() if key not in allowed and value != getattr(base, key, None)):
+        if key in vit.TRAINING_ONLY:
+            raise UserError(f"`{key}` is for plain ViTs and hybrids, and {base.name} is neither. Leave it out.")
         advice = " Pass the network's own settings under `args`." * ("args" in allowed)
         raise UserError(f"{base.name} has no setting `{key}`. It has: {', '.join(allowed)}.{advice}")
     return checked(dataclasses.replace(base, **{key: changes[key] for key in allowed if key in changes}))

@@ -26,6 +26,7 @@ class Architecture:
     dropout: float = 0.0
     stochastic_depth: float = 0.0  # the last block's rate; it rises from 0 at the first
     uniform_stochastic_depth: bool = False  # every block has that rate
+    patch_dropout: float = 0.0  # the share of patches that training leaves out
 
     patch_size: int = 0  # in pixels, for hybrids too
     width: int = 0
@@ -58,6 +59,11 @@ class Architecture:
     @property
     def tokens(self) -> int:
         return self.grid**2 + (self.pool == "token")
+
+    @property
+    def kept_patches(self) -> int:
+        """Those that training computes."""
+        return int(self.grid**2 * (1 - self.patch_dropout))
 
     @property
     def stem_stride(self) -> int:
@@ -149,6 +155,7 @@ class Family:
     settings: tuple[str, ...]  # the fields of Architecture that a job may set
     check: Callable[[Architecture], None]
     cost: Callable[[Architecture], Cost]
+    training_cost: Callable[[Architecture], Cost] | None = None  # where training computes less of an image
     shapes: Callable[[Architecture], Shapes] = lambda _: {}
     named: Callable[[str], Architecture | None] = lambda _: None  # from a name in lower case, if it is the family's
     check_use: Callable[[Architecture, Use], None] = lambda *_: None  # that it can be done, and exactly

@@ -57,4 +57,4 @@ def cost(a: Architecture) -> Cost:
 
 
 _SETTINGS = ("stages", "stem_width", "pre_logits", *TRAINING)
-RESNET = Family("ResNet", f"{__name__}.network:BigTransferResNet", _SETTINGS, check, cost, shapes, named)
+RESNET = Family("ResNet", f"{__name__}.network:BigTransferResNet", _SETTINGS, check, cost, shapes=shapes, named=named)

@@ -55,6 +55,7 @@ def check(a: Architecture) -> None:
         a.resolution % a.patch_size == 0,
         f"the patch size {a.patch_size} does not divide the resolution {a.resolution}. Use resolution {near}",
     )
+    a.require(a.kept_patches, f"`patch_dropout` {a.patch_dropout} leaves none of its {a.grid**2} patches")
 
 
 def shapes(a: Architecture) -> Shapes:
@@ -81,21 +82,38 @@ def block_shapes(a: Architecture) -> Shapes:
     return found
 
 
-def cost(a: Architecture) -> Cost:
+def cost(a: Architecture, patches: int | None = None, every_token: bool = False) -> Cost:
+    """Of all patches, or of only so many. `every_token`: more than the class token is read from the last block."""
     macs, root, units = resnet.convolution_cost(a)  # nothing, without a stem
-    tokens, width, saved = a.tokens, a.width, 0
-    dense = 4 * width**2 + 2 * width * a.mlp  # for each token
-    block = tokens * (dense + 2 * tokens * width)
-    macs += a.grid**2 * a.stem_channels * (a.patch_size // a.stem_stride) ** 2 * width + a.depth * block
-    blocks = [(tokens * width, tokens * ((10 if a.layer_scale else 8) * width + 2 * a.mlp))] * a.depth
-    if a.pool == "token":
-        saved = block - dense - 2 * tokens * a.heads * width
+    patches = patches or a.grid**2
+    tokens, width, saved = patches + (a.pool == "token"), a.width, 0
+    block, inside = block_cost(a, tokens)
+    macs += patches * a.stem_channels * (a.patch_size // a.stem_stride) ** 2 * width + a.depth * block
+    blocks = [(tokens * width, inside)] * a.depth
+    if a.pool == "token" and not every_token:
+        saved = block - 4 * width**2 - 2 * width * a.mlp - 2 * tokens * a.heads * width
         blocks[-1] = (tokens * width, 2 * tokens * width)
     return tally(a, shapes(a), macs, root + sum(stored for _, stored in units), blocks, saved)
 
 
-TRAINING_ONLY = ("uniform_stochastic_depth",)  # no other family has them
+def block_cost(a: Architecture, tokens: int) -> tuple[int, int]:
+    """One block's multiply-adds, and the values that it stores."""
+    dense = 4 * a.width**2 + 2 * a.width * a.mlp  # for each token
+    return tokens * (dense + 2 * tokens * a.width), tokens * ((10 if a.layer_scale else 8) * a.width + 2 * a.mlp)
+
+
+TRAINING_ONLY = ("uniform_stochastic_depth", "patch_dropout")  # no other family has them
 _SIZES = ("width", "depth", "heads", "mlp")
 _SETTINGS = (*_SIZES, "pool", "positions", "class_position", "layer_scale", "pre_logits", *TRAINING, *TRAINING_ONLY)
-VIT = Family("ViT", f"{__name__}.network:VisionTransformer", _SETTINGS, check, cost, shapes, named, is_vit=True)
+VIT = Family(
+    "ViT",
+    f"{__name__}.network:VisionTransformer",
+    _SETTINGS,
+    check,
+    cost,
+    lambda a: cost(a, a.kept_patches),
+    shapes,
+    named,
+    is_vit=True,
+)
 HYBRID = dataclasses.replace(VIT, title="Hybrid", settings=(*_SETTINGS, "stages", "stem_width"))

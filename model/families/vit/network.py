@@ -16,7 +16,7 @@ class VisionTransformer(Backbone):
 
     def __init__(self, a: Architecture) -> None:
         super().__init__(a)
-        self.noise_draws = 2 * a.depth if a.stochastic_depth else 0
+        self.noise_draws = 2 * a.depth * bool(a.stochastic_depth) + a.grid**2 * bool(a.patch_dropout)
         self.class_token = nn.Parameter(torch.empty(1, 1, a.width)) if a.pool == "token" else None
         rows = a.tokens if a.class_position else a.grid**2
         self.positions = nn.Parameter(torch.empty(1, rows, a.width)) if a.positions == "learned" else None
@@ -38,9 +38,14 @@ class VisionTransformer(Backbone):
         return self._encode(images, noise, keep, every_token=True)
 
     def _encode(self, images: Tensor, noise: Tensor | None, keep: Tensor | None, every_token: bool) -> Tensor:
+        a = self.architecture
+        if a.patch_dropout and self.training:  # its draws follow those of stochastic depth
+            noise = torch.rand(images.shape[0], self.noise_draws, device=images.device) if noise is None else noise
+            noise, draws = noise.tensor_split([self.noise_draws - a.grid**2], 1)
+            keep = draws.argsort(dim=1, stable=True)[:, : a.kept_patches] if keep is None else keep
         z = self.dropout(self.embed(images, keep))
-        rate = self.architecture.stochastic_depth if self.training else 0
-        kept = branch_scales(images, noise, rate, len(self.blocks), 2, self.architecture.uniform_stochastic_depth)
+        rate = a.stochastic_depth if self.training else 0
+        kept = branch_scales(images, noise, rate, a.depth, 2, a.uniform_stochastic_depth)
         for block, scales in zip(self.blocks, kept, strict=True):
             z = block(z, scales, every_token)
         normed: Tensor = self.norm(z)
