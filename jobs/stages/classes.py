@@ -33,6 +33,8 @@ class Classes:
     head: Literal["new", "keep"] = "new"
     label_smoothing: Rate = 0
     class_weights: Annotated[Any, Off, After(_class_weights)] = None
+    mean_over_classes: bool = False
+    whole_mixed_labels: bool = False
 
     def _numbered(
         self, given: Given, datasets: list[Dataset]
@@ -59,7 +61,12 @@ class Classes:
                 f"{several[0]} has images with several labels, and the softmax loss makes them compete for one "
                 "probability. `loss: sigmoid` judges each class on its own."
             )
-        return replace(objective, label_smoothing=self.label_smoothing, class_weights=self._weights(sampler))
+        if self.mean_over_classes and objective.name != "sigmoid":
+            raise UserError("`mean_over_classes` is for `loss: sigmoid`.")
+        if self.whole_mixed_labels and objective.name == "softmax":
+            raise UserError("`whole_mixed_labels` is for `loss: sigmoid`: under the softmax, labels share 1.")
+        taken = {key: getattr(self, key) for key in ("label_smoothing", "mean_over_classes", "whole_mixed_labels")}
+        return replace(objective, class_weights=self._weights(sampler), **taken)
 
     def _weights(self, sampler: TrainSampler) -> tuple[float, ...] | None:
         classes = sampler.datasets[0].classes

@@ -87,6 +87,8 @@ class TrainStage(Stage, Cadence, Classes):
             raise ValueError("give every dataset in `train` a weight, or none")
         if self.uniform_stochastic_depth and not self.stochastic_depth:
             raise ValueError("`uniform_stochastic_depth` needs `stochastic_depth`, which gives the rate")
+        if self.whole_mixed_labels and not (self.augment.mixup or self.augment.cutmix):
+            raise ValueError("`whole_mixed_labels` needs `augment.mixup` or `augment.cutmix`")
         if self.patience and not self.keep_best:
             raise ValueError("`patience` needs `keep_best`, which names the metric to watch")
         if self.head == "keep" and self.head_bias is not None:

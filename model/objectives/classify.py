@@ -36,6 +36,8 @@ class Classify:
     label_smoothing: float = 0
     class_weights: tuple[float, ...] | None = None
     own: str | None = None  # module:function
+    mean_over_classes: bool = False  # of the sigmoid loss, in place of the sum
+    whole_mixed_labels: bool = False  # both labels of a mixed image count as 1
 
     @classmethod
     def named(cls, loss: str, otherwise: str) -> Self:
@@ -47,7 +49,7 @@ class Classify:
         return self.own or self.loss
 
     def for_scoring(self) -> Self:
-        return dataclasses.replace(self, label_smoothing=0, class_weights=None)
+        return dataclasses.replace(self, label_smoothing=0, class_weights=None, mean_over_classes=False)
 
     def losses(self, logits: "Tensor", targets: "Tensor") -> "Tensor":
         """One for each image."""
@@ -55,10 +57,11 @@ class Classify:
 
         logits, smoothing = logits.float(), self.label_smoothing
         weights = _on(logits.device, self.class_weights) if self.class_weights else None
+        targets = (targets > 0).to(targets.dtype) if self.whole_mixed_labels else targets
         smoothed = targets * (1 - smoothing) + smoothing / targets.shape[1] if smoothing else targets
         if self.name == "sigmoid":
             each = functional.binary_cross_entropy_with_logits(logits, smoothed, reduction="none", pos_weight=weights)
-            return each.sum(1)
+            return each.mean(1) if self.mean_over_classes else each.sum(1)
         shares = targets / targets.sum(1, keepdim=True).clamp(min=1)  # several labels share the probability
         if not self.own:
             return functional.cross_entropy(logits, shares, weights, reduction="none", label_smoothing=smoothing)
