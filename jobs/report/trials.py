@@ -21,7 +21,7 @@ from vitrail.jobs.stages.stage import Stage
 # Settings that say how a trial is run or what it is scored on, and not what it learns.
 _INCIDENTAL = {"seed", "kind", "from"} | {
     key for kind in KINDS.values() for key, _, marks in fields.keys(kind) if fields.INCIDENTAL in marks
-} - {"eval_resize"}
+} - {"eval_resize", "eval_crop"}
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,6 +57,7 @@ class Stage(Execution):
     workers: WorkerCount = None
     eval: Annotated[Names, INCIDENTAL] = ()
     eval_resize: Annotated[Literal["squash", "center"] | None, INCIDENTAL] = None  # None: the weights' own
+    eval_crop: Annotated[Annotated[float, Within(ge=0.1, le=1)] | None, INCIDENTAL] = None
     resolution: Resolution | None = None
     max_bad_samples: Annotated[Whole | None, INCIDENTAL] = None
     activation_checkpointing: Annotated[bool, DERIVED] = False
@@ -74,7 +75,7 @@ class Stage(Execution):
 
     def identity(self, task: Task) -> dict[str, Any]:
         """What decides its result, beside the network and the settings that `identify` finds by itself."""
-        return {"eval_resize": self.eval_resize or "squash"}
+        return {"eval_resize": self.eval_resize or "squash"} | ({"eval_crop": self.eval_crop} if self.eval_crop else {})
 
     def resolved(self, task: Task) -> dict[str, Any]:
         """The settings whose value was worked out, for the record."""
@@ -90,5 +91,6 @@ class Stage(Execution):
     def _task(self, given: Given, card: Card, **rest: Any) -> Task:
         if self.eval_resize not in (None, card.resize):
             card = dataclasses.replace(card, resize=self.eval_resize, crop_share=None)
+        card = dataclasses.replace(card, crop_share=self.eval_crop or card.crop_share)
         execution, limit = part(Execution, self), self.max_bad_samples
         return Task("", card, given.seed, given.source, execution=execution, max_bad_samples=limit, **rest)
