@@ -1,11 +1,12 @@
 """With every transform on, each optimiser gives one curve on any workers, and through a stop."""
 
 import dataclasses
+import math
 
 import pytest
 
 from tests.jobs import local
-from tests.jobs.samples import augmented_job, curve, task_of
+from tests.jobs.samples import augmented_job, curve, finetune, task_of
 from tests.jobs.test_loop import laid_out, run_all, run_until, weights
 
 AUGMENT = {"crop_area": [0.3, 1], "repeats": 3, "three_augment": True, "randaugment": True, "color_jitter": 0.3}
@@ -39,3 +40,16 @@ def test_a_run_that_moves_from_fsdp_on_three_to_hsdp_on_four_to_ddp_on_two_is_th
             assert weights(resumed)[name].equal(tensor)
             if not name.endswith("qkv.bias"):  # the keys' bias has no gradient, and Adam magnifies its rounding
                 assert (weights(other)[name] - tensor).abs().max() < 1e-4, name
+
+
+def test_the_keys_of_deit_iii_reach_the_network_and_a_later_stage_starts_without_them(local_run, cifar, tmp_path):
+    keys = {"patch_dropout": 0.5, "uniform_stochastic_depth": True, "eval_resize": "center", "eval_crop": 1}
+    keys |= {"loss": "sigmoid", "head_bias": 0, "mean_over_classes": True, "whole_mixed_labels": True}
+    job = augmented_job(cifar, tmp_path, steps=1, **keys)
+    job["stages"]["whole"] = finetune(resolution=32, steps=1, head="keep")
+    pre, _ = local_run(job)["stages"].values()
+    assert curve(pre["folder"])[1] == pytest.approx(math.log(2))  # every logit starts at 0
+    first, second = (task.card for task in local_run.tasks)
+    assert (first.architecture.kept_patches, first.architecture.uniform_stochastic_depth) == (8, True)
+    assert (second.architecture.kept_patches, second.architecture.uniform_stochastic_depth) == (16, False)
+    assert second.cropping[:2] == ("center", 1)
