@@ -11,7 +11,7 @@ from vitrail.pipeline.sources.class_names import folded
 
 Names = tuple[str, ...] | None
 
-_warn_once = functools.cache(logging.getLogger(__name__).warning)  # a sweep numbers a dataset many times
+warn_once = functools.cache(logging.getLogger(__name__).warning)  # a sweep numbers a dataset many times
 
 
 def label_map(dataset: str, index: Index, classes: int, names: Names) -> tuple[int, ...] | None:
@@ -57,7 +57,7 @@ def _by_number(dataset: str, own: tuple[str, ...], classes: int) -> tuple[int, .
     """Folders named 0, 1, 2 and so on are class numbers, as in ImageNetV2."""
     numbers = tuple(map(int, own))
     if sorted(numbers) == list(range(1, classes + 1)):
-        _warn_once(
+        warn_once(
             f"Dataset {dataset} has the classes 1 to {classes}. They are scored as the model's 0 to {classes - 1}."
         )
         return tuple(number - 1 for number in numbers)
@@ -67,7 +67,7 @@ def _by_number(dataset: str, own: tuple[str, ...], classes: int) -> tuple[int, .
             f"(0 to {classes - 1}). Use data with the same classes, or fine-tune on this data."
         )
     if len(numbers) < classes:
-        _warn_once(
+        warn_once(
             f"Dataset {dataset} has the classes {some(own)}. They are taken as numbers among the model's {classes}."
         )
     return numbers
@@ -93,7 +93,7 @@ def _expect_same_order(dataset: str, index: Index, own: tuple[str, ...], classes
             f"({some(names, most=3)}). {remedy}"
         )
     pairs = [f"{name} as {names[n] if names else n}" for n, name in enumerate(own) if name not in numbers]
-    _warn_once(
+    warn_once(
         f"{len(unknown):,} of the {classes:,} classes of dataset {dataset} have names that the model lacks. There are "
         f"as many classes in both, so they are paired by position: {some(pairs, most=3)}. Check that this is right."
     )

@@ -23,7 +23,7 @@ __all__ = [
     "decode",
     "decode_crops",
     "doubt_about",
-    "may_be_deep",
+    "may_be_doubtful",
     "open_image",
 ]
 
@@ -93,14 +93,15 @@ def open_image(data: bytes | memoryview) -> Image.Image:
     return _upright_rgb(*_open(bytes(data)))
 
 
-def may_be_deep(data: bytes) -> bool:
-    """Whether a file may have more than 8 bits a value, going by its first bytes."""
-    deep_png = data[24:25] == b"\x10" and data.startswith(metadata.PNG)
-    return deep_png or data.startswith((b"II*", b"MM\0", b"P5", b"\0\0\0\x0cjP"))
+def may_be_doubtful(data: bytes) -> bool:
+    """Whether a file may have transparency or more than 8 bits a value, going by its first bytes."""
+    if data.startswith(metadata.PNG):
+        return data[24:25] == b"\x10" or data[25:26] in (b"\4", b"\6")
+    return data.startswith((b"II*", b"II+", b"MM\0", b"P5", b"BM", b"\0\0\0\x0cjP"))
 
 
 def doubt_about(data: bytes) -> str | None:
-    """Words to follow the name of a deep image that cannot be scaled, or that comes out nearly black."""
+    """Words to follow the name of an image that is bad, or that comes out nearly black or plain white."""
     try:
         return open_image(data).info.get(DOUBT)
     except BadImage as error:

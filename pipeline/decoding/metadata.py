@@ -27,7 +27,11 @@ _DOT_END = _chunk(b"IDAT", zlib.compress(bytes(2))) + _chunk(b"IEND", b"")
 
 def orientation(image: Image.Image) -> int:
     """1 to 8, from EXIF or XMP. Pillow turns a TIFF itself."""
-    return (image.format != "TIFF" and _stated(image)) or 1
+    if image.format != "TIFF":
+        return _stated(image) or 1
+    if not isinstance(xmp := image.info.get("xmp", b""), bytes):  # stored as text or numbers, on which that fails
+        image.info["xmp"] = str(xmp).encode(errors="replace")
+    return 1
 
 
 def _stated(image: Image.Image) -> int | None:

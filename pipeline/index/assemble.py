@@ -127,7 +127,7 @@ def _numbering(contents: Contents, account: Account) -> Numbering:
         )
     if not known:
         account.doubt(*class_names.check_labels(names, contents.separator, partial(_owner, contents)))
-    account.doubt(*class_names.spelt_twice(names), *pair_doubts(contents.forms))
+    account.doubt(*class_names.spelt_twice(known or names), *pair_doubts(contents.forms))
     ordered = known or (tuple(sorted(names)) if names else None)
     sources = [contents.side] if contents.side else contents.scans
     fewest = 2 if pairs_are_vectors(contents.forms) else largest + 1

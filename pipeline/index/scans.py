@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vitrail.cluster import storage
-from vitrail.pipeline.decoding.decode import doubt_about, may_be_deep
+from vitrail.pipeline.decoding.decode import doubt_about, may_be_doubtful
 from vitrail.pipeline.index import freshness
 from vitrail.pipeline.sources import files, origins, tar
 from vitrail.pipeline.sources.account import Account, some
@@ -22,7 +22,7 @@ from vitrail.pipeline.sources.samples import Fields, Sample, WrongFields, sample
 
 FORMAT = 2
 VERIFY = "`vitrail inspect --verify` counts such images."
-_IMAGES_TRIED = 8  # of a shard's images that may have more than 8 bits
+_IMAGES_TRIED = 8  # of a shard's images that may have transparency or more than 8 bits
 LABEL_COLUMNS = pa.schema([("numbers", pa.list_(pa.int32())), ("names", pa.list_(pa.string()))])
 _COLUMNS = pa.schema(
     {"key": pa.string(), "file": pa.string(), "offset": pa.uint64(), "length": pa.uint32(), "checksum": pa.uint32()}
@@ -91,10 +91,10 @@ def _scan(name: str, shard: File, fields: Fields) -> tuple[Scan, list[Sample]]:
 
 
 def _tried(members: Iterable[tuple[str, int, bytes]], account: Account) -> Iterator[tuple[str, int, bytes]]:
-    """Decodes a few deep images on the way, since they can be valid and still come out black."""
+    """Decodes a few images on the way, since they can be valid and still come out black or white."""
     tries = _IMAGES_TRIED
     for member in members:
-        if tries and may_be_deep(member[2]):
+        if tries and may_be_doubtful(member[2]):
             tries -= 1
             if doubt := doubt_about(member[2]):
                 account.doubt(f"The image {some([member[0]])} {doubt}. {VERIFY}")

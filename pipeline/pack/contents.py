@@ -1,5 +1,7 @@
 """Reading a source through once: its images go into a plan, and all else is accounted for."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -132,12 +134,16 @@ def read_containers(
     if names_file := shards.class_names_file(shards.Listing([found.containers[0].file])):
         contents.class_names = read_class_names(names_file)
     columns: set[tuple[str, str]] = set()
+    series = defaultdict[str, set[str]](set)
     for container, (_, stem) in zip(found.containers, jobs, strict=True):
         its, url = read_catalogue(stem), storage.redact(container.file.url)
         if its.class_names and contents.class_names and list(contents.class_names) != its.class_names:
             raise UserError(f"{url} names other classes than the files before it: {some(its.class_names)}.")
         contents.class_names = its.class_names or contents.class_names
         contents.own_labels |= not its.in_folders
+        if not its.in_folders:
+            above, slash, name = container.name.rpartition("/")
+            series[container.split].add(above + slash + re.sub(r"\d+(-of-[^.]*)?", "*", name))
         for group in columns & its.account.left_out.keys():  # each file has the same ones
             del its.account.left_out[group]
         columns |= {group for group in its.account.left_out if group[0] == "column"}
@@ -145,4 +151,9 @@ def read_containers(
         for path, text in its.label_files.items():
             contents.label_files[contents.prefix(container.name) + path] = f"{url}/{path}", text.encode("latin-1")
         plan.add(container.name, read_entries(stem), its.in_folders)
+    for names in series.values() if found.is_folder else ():
+        if len(names) > 1:
+            contents.account.doubt(
+                f"The files {some(sorted(names))} are packed as one set. For one version, give its pattern."
+            )
     return contents

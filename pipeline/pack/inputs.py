@@ -58,6 +58,11 @@ class Found:
     strays: str = ""  # a fingerprint of the names of all else
     without: Collection[str] = ()
 
+    @property
+    def is_folder(self) -> bool:
+        """Else it was a file or a pattern."""
+        return bool(self.strays)
+
 
 def is_label_file(path: str) -> bool:
     return _LABEL_FILE.fullmatch(path) is not None and not kinds.is_clutter(path)
@@ -149,7 +154,7 @@ def account_for_others(found: Found, source: str, account: Account, labels: str 
     """Put into `account` what lies beside the containers, label files aside."""
     urls = {container.file.url for container in found.containers}
     account.doubt(*series.gaps(container.name for container in found.containers))
-    if source == found.root:
+    if found.is_folder:
         listings = (each for listed in walk(source, account, found.without) for each in listed.items())
         others = {path: file for path, file in listings if file.url not in urls and path not in found.label_files}
     else:

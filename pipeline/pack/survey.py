@@ -192,11 +192,11 @@ class Reading:
         if names and largest >= 0:
             raise UserError(
                 f"{self._owner(largest)} has the label {largest}. {self._owner(min(names))} has the label "
-                f"{min(names)!r}. Labels are all numbers or all names."
+                f"{min(names)!r}. Labels are all numbers or all names. In a JSON file, a number in quotes is a name."
             )
         if given and largest >= len(given):
             raise UserError(f"{where} has the label {largest}, but names only {len(given)} classes.")
-        self._account.doubt(*class_names.spelt_twice(names))
+        self._account.doubt(*class_names.spelt_twice(names or given or ()))
         if not given and largest > 2 * len(values):
             self._account.doubt(
                 f"The labels are class numbers up to {largest:,}, and only {len(values):,} of them are used. "

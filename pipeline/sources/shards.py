@@ -194,6 +194,7 @@ def _add_folder(listing: Listing, folder: str, split: str | None, label_file: st
         if "" in splits:
             raise UserError(f"{storage.redact(folder)} is not divided into splits, so it has no split {split!r}.")
         raise choose_split(folder, sorted(splits), split)
+    _account_beside(listing.account, listed, splits, label_file)
     if (names := splits[split or ""]) is None:
         _add_folder(listing, f"{folder}/{split}", None, label_file)
         return
@@ -202,17 +203,22 @@ def _add_folder(listing: Listing, folder: str, split: str | None, label_file: st
             listing.shards.append(file)
         else:
             listing.missing.append(f"{folder}/{name}")
-    account = listing.account
     # What `pack` wrote beside a shard shows that it is gone, even from the end of the series.
     packed = storage.names(f"{folder}/{ORIGINS}") if ORIGINS in listed.folders else []
-    account.doubt(*series.gaps(names, [name.removesuffix(".json") + ".tar" for name in packed]))
+    listing.account.doubt(*series.gaps(names, [name.removesuffix(".json") + ".tar" for name in packed]))
+
+
+def _account_beside(
+    account: Account, listed: files.Folder, splits: dict[str, list[str] | None], label_file: str | None
+) -> None:
+    """All in a folder that belongs to none of its splits."""
     beside = {name for name, file in listed.files.items() if file.url != label_file}
     _pass_over(account, beside, {name for its in splits.values() for name in its or ()})
     account.clutter += len(listed.litter)
     for name in listed.unreadable:
         account.pass_over(name, "a broken link, or no plain file")
     for name in listed.folders:
-        if name not in (FOLDER, ORIGINS):
+        if name not in (FOLDER, ORIGINS) and splits.get(name, ()) is not None:
             account.leave_out("folder", "only the shards directly in a folder are read. `**/*.tar` goes deeper", name)
 
 

@@ -121,6 +121,12 @@ def test_what_lies_beside_the_shards_is_named_each_time(tmp_path, caplog):
         ]
 
 
+def test_a_folder_beside_the_only_split_is_named(tmp_path, caplog):
+    write_tar(tmp_path / "train/0.tar", plain([0]))
+    write_tar(tmp_path / "val/0.tar.gz", plain([0]), mode="w:gz")
+    assert index_of(tmp_path).samples == 1 and "Left out 1 folder (val)" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("names", "missing"),
     [

@@ -118,6 +118,11 @@ def test_a_mix_has_the_union_of_named_classes():
     assert shared_numbering([named("dog", "cat"), named("cow", "dog")])[2] == ("dog", "cat", "cow")
 
 
+def test_a_mix_warns_of_one_name_spelt_in_two_ways(caplog):
+    assert shared_numbering([named("Cat", "dog"), named("cat", "dog")])[1] == 3
+    assert "'Cat' and 'cat'" in caplog.text
+
+
 def test_a_mix_of_bare_numbers_keeps_them_and_cannot_take_in_names():
     small, large = Dataset("small", Counted(classes=3)), Dataset("large", Counted(classes=5))
     datasets, classes, names = shared_numbering([small, large])

@@ -178,6 +178,14 @@ def test_configurations_of_a_hub_dataset_are_not_merged(tmp_path):
     assert (surveyed(tmp_path / "full").samples, surveyed(tmp_path / "**/*.parquet").samples) == (2, 4)
 
 
+def test_versions_in_one_folder_are_joined_aloud(tmp_path):
+    for name in ("full-train-0", "full-train-1", "small-train-0", "full-test-0"):
+        parquet(tmp_path / f"{name}.parquet", image=[picture(0)], label=[0])
+    [warning] = surveyed(tmp_path).warnings
+    assert "full-train-*.parquet, small-train-*.parquet are packed as one set" in warning
+    assert surveyed(tmp_path / "full-*.parquet").warnings == []
+
+
 def test_parquet_rows_with_no_image_or_no_label_are_left_out_aloud(tmp_path, caplog):
     parquet(tmp_path / "src/train.parquet", jpg=[picture(0), None, picture(1)], label=[0, 1, 1], url=["u"] * 3)
     parquet(tmp_path / "src/test.parquet", jpg=[picture(2)], label=pa.array([None], pa.int64()), url=["u"])

@@ -65,6 +65,7 @@ RAMPS = {
     "wrong checksum": with_chunk(of(RAMP), b"tIME", bytes(7), checksum=1),
     "short pHYs": with_chunk(of(RAMP), b"pHYs", b"\0"),
     "damaged raw profile": with_chunk(of(RAMP), b"tEXt", b"Raw profile type exif\0\nexif\n8\nnot hex"),
+    "XMP as text in a TIFF": of(RAMP, "TIFF", description="x").replace(b"\x0e\x01\x02\0", b"\xbc\x02\x02\0", 1),
     "short JFIF": with_segment(of(RAMP, "JPEG", quality=100), 0xE0, b"JFIF"),
     "short Adobe": with_segment(of(RAMP, "JPEG", quality=100, progressive=True), 0xEE, b"Adobe"),
     "short profile": with_segment(of(RAMP, "JPEG", quality=100), 0xE2, b"ICC_PROFILE\0"),
