@@ -1,7 +1,9 @@
 """A `wsd` run equals a longer one until its cooldown, so the longer one starts with its checkpoint and curve."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+import logging
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from vitrail.cluster import storage
 from vitrail.jobs.driver.identity import Identity
@@ -11,6 +13,18 @@ from vitrail.model.training.checkpoint_store import Commit
 
 ENDING = {"steps", "optimizer.cooldown_steps", "optimizer.end_lr"}  # the keys that act only from the cooldown on
 BY_LENGTH = {"optimizer.warmup_steps", "keep_best_on.every"}  # those whose defaults follow `steps`
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Another folder of the stage, as a trial sees it."""
+
+    folder: str
+    identity: Identity
+    changes: dict[str, tuple[Any, Any]]  # from its settings to the trial's
+    busy: bool  # this command may train in it
 
 
 def begins_alike(identity: Identity, changed: Collection[str]) -> bool:
@@ -23,32 +37,43 @@ def takes_over(identity: Identity, folder: str, other: Identity) -> bool:
     return commit is None or commit.step <= _cooldown_after(identity)
 
 
-def start(
-    folder: str, identity: Identity, others: Mapping[str, Identity], busy: Collection[str]
-) -> tuple[str, int] | None:
-    """Which of the runs that begin alike has the furthest checkpoint of use, and its step, if that beats our own."""
-    own, found = _latest(folder), {}
-    for other, theirs in others.items():
-        commit = _latest(other, min(_cooldown_after(identity), _cooldown_after(theirs)))
-        if commit and (other not in busy or commit.step == _cooldown_after(theirs)):  # any other may be pruned
-            found[other] = commit.step
-    best = max(found.items(), key=lambda each: each[1], default=None)
-    return best if best and best[1] > (own.step if own else 0) else None
+def start(folder: str, identity: Identity, others: Sequence[Run]) -> tuple[str, Commit] | None:
+    """The run that begins alike and has the furthest checkpoint of use, and that checkpoint, if it beats our own."""
+    found = []
+    for other in (other for other in others if begins_alike(identity, other.changes)):
+        commit = _latest(other.folder, min(_cooldown_after(identity), _cooldown_after(other.identity)))
+        if commit and (not other.busy or commit.step == _cooldown_after(other.identity)):  # any other may be pruned
+            found.append((other.folder, commit))
+    best = max(found, key=lambda each: each[1].step, default=None)
+    return best if best and not ((own := _latest(folder)) and own.step >= best[1].step) else None
 
 
-def copy_start(source: str, step: int, folder: str) -> None:
+def extend(title: str, folder: str, identity: Identity, others: Sequence[Run]) -> int | None:
+    """Bring a folder as far as another run takes it, and return that step. Say so if only a default prevents it."""
+    if found := start(folder, identity, others):
+        source, commit = found
+        logger.info("%s: going on from step %d of %s.", title, commit.step, source)
+        _copy(source, commit, folder)
+        return commit.step
+    for other in others if others and not journal.segments(folder) else ():
+        if "steps" in other.changes and (keys := other.changes.keys() - ENDING) and keys <= BY_LENGTH:
+            message = "%s: starting from step 1, and not from %s, because %s was %s there and is %s here."
+            logger.warning(message, title, other.folder, min(keys), *other.changes[min(keys)])
+            break
+    return None
+
+
+def _copy(source: str, commit: Commit, folder: str) -> None:
     """Give a folder what training to that step would leave. The checkpoint vouches for the rest, so it is last."""
     logged, records = journal.history(folder), []
     for record in (record for segment in journal.segments(source) for record in journal.read_segment(segment)):
         missing = {name: value for name, value in record.metrics.items() if record.step not in logged.get(name, ())}
-        if missing and record.step <= step:
+        if missing and record.step <= commit.step:
             records.append(dataclasses.replace(record, metrics=missing))
     if records:
         journal.write_segment(folder, records)
     if storage.exists(picture := storage.join(source, "batch.png")):
         storage.copy(picture, storage.join(folder, "batch.png"))
-    commit = _latest(source, step)
-    assert commit
     checkpoint_store.copy(commit, storage.join(folder, "checkpoints"))
 
 

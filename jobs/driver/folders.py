@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.metadata
-import logging
 import platform
 import time
 import uuid
@@ -20,8 +19,6 @@ from vitrail.jobs.task import Task
 from vitrail.model.families.external import source_digests
 from vitrail.model.training import checkpoint_store
 from vitrail.model.weights.store import CARD_FILE, open_weights
-
-logger = logging.getLogger(__name__)
 
 
 def weights_of(folder: str) -> str | None:
@@ -80,32 +77,20 @@ class StageFolders:
         self._assigned = [found[i] for i in range(len(wanted))]
         return self._assigned
 
-    def extend(self, trial: Trial, folder: str) -> None:
-        """Start a trial that has yet to finish training from as far as an earlier `wsd` run takes it."""
-        identity = self._records[folder]["identity"]
-        if "extends" in self._records[folder] or not extension.begins_alike(identity, ()):
-            return
-        changes = {
-            other: _changes(record, trial, identity)
+    def other_runs(self, trial: Trial, identity: Identity, folder: str) -> list[extension.Run]:
+        """Those that a trial may go on from. It does so once: a copy that was deleted as damaged stays deleted."""
+        if not extension.begins_alike(identity, ()) or "extends_from_step" in self._records.get(folder, {}):
+            return []
+        return [
+            extension.Run(other, record["identity"], _changes(record, trial, identity), other in self._assigned)
             for other, record in self._records.items()
             if other != folder and not record.get("retired") and record.get("extendable", True)
-        }
-        alike = {
-            other: self._records[other]["identity"]
-            for other in changes
-            if extension.begins_alike(identity, changes[other])
-        }
-        if found := extension.start(folder, identity, alike, busy=self._assigned):
-            source, step = found
-            logger.info("%s: going on from step %d of %s.", trial.title, step, source)
-            extension.copy_start(source, step, folder)
-            self.note(folder, extends={"folder": source.removeprefix(f"{self._output}/"), "step": step})
-        elif not journal.segments(folder):
-            for other, changed in changes.items():
-                if "steps" in changed and (keys := changed.keys() - extension.ENDING) and keys <= extension.BY_LENGTH:
-                    message = "%s: starting from step 1, and not from %s, because %s was %d there and is %d here."
-                    logger.warning(message, trial.title, other, min(keys), *changed[min(keys)])
-                    break
+        ]
+
+    def extend(self, trial: Trial, folder: str) -> None:
+        identity = self._records[folder]["identity"]
+        if step := extension.extend(trial.title, folder, identity, self.other_runs(trial, identity, folder)):
+            self.note(folder, extends_from_step=step)
 
     def has_label(self, label: str) -> bool:
         return any(record["label"] == label for record in self._records.values())

@@ -1,6 +1,7 @@
 """What `run` would do with each trial, going by the output folder. Nothing is written."""
 
 from vitrail.cluster import storage
+from vitrail.jobs.driver import extension
 from vitrail.jobs.driver.folders import StageFolders, remaining, weights_of
 from vitrail.jobs.driver.placement import Results, place, winner
 from vitrail.jobs.output import scores
@@ -10,7 +11,7 @@ from vitrail.jobs.task import Task
 from vitrail.model.training import checkpoint_store
 from vitrail.model.weights.store import open_weights
 
-Outlook = dict[str, str]  # `action`: new, reuse, score, resume, restart or refuse; and a `reason` for people
+Outlook = dict[str, str]  # `action`: new, reuse, score, resume, extend, restart or refuse; and a `reason` for people
 
 
 def outlook(job: Job, trials: dict[str, list[Trial]]) -> dict[tuple[str, str], Outlook]:
@@ -27,6 +28,10 @@ def outlook(job: Job, trials: dict[str, list[Trial]]) -> dict[tuple[str, str], O
         for trial, task, identity in ready:
             changes, is_unfinished = folders.changes(trial, identity)
             found[name, trial.label] = _of(task, folders, list(changes), is_unfinished, name)
+            start = extension.start(task.folder, identity, folders.other_runs(trial, identity, task.folder))
+            if start and found[name, trial.label]["action"] in ("new", "resume", "restart"):
+                reason = f"goes on from step {start[1].step:,} of {start[0]}"
+                found[name, trial.label] = {"action": "extend", "reason": reason}
         done = [(trial, task) for trial, task, _ in ready if remaining(task) is None]
         if stage.select and ready and ready[0][0].swept:
             is_decided = done and len(done) + sum(bool(folders.divergence(t.folder)) for _, t, _ in ready) == len(ready)

@@ -19,6 +19,13 @@ def test_each_operation_gives_the_cpus_pixels(magnitude, device="cuda"):
         assert torch.equal(operation(images.to(device), amount).cpu(), operation(images, amount)), operation.__name__
 
 
+def test_the_later_transforms_give_the_cpus_pixels(device="cuda"):
+    settings = dataclasses.replace(EVERYTHING, three_augment=True, color_jitter=0.3, erasing=0.5, cutmix=1)
+    [ours], [expected] = (to_device([batch_of(33, side=96)], settings, 10, each) for each in (device, "cpu"))
+    torch.testing.assert_close(ours.images.cpu(), expected.images, atol=1e-6, rtol=0)
+    torch.testing.assert_close(ours.targets.cpu(), expected.targets, atol=1e-6, rtol=0)
+
+
 @pytest.mark.parametrize("count", [0, 1, 33])
 def test_batches_equal_the_cpus_while_the_device_lags_behind_the_copies(count, device="cuda"):
     first = batch_of(count, side=96)

@@ -8,8 +8,12 @@ import pytest
 from tests.jobs.samples import digits_job, trial_of
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
+from vitrail.jobs.driver.outlook import outlook
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.jobs.output import journal
+from vitrail.jobs.settings.assets import Assets
+from vitrail.jobs.settings.jobfile import load_job
+from vitrail.jobs.settings.trials import resolve
 from vitrail.model.training import checkpoint_store
 from vitrail.model.training.settings import Optimization
 
@@ -17,8 +21,17 @@ WSD = {"name": "muon", "lr": 1e-2, "schedule": "wsd", "cooldown_steps": 4}
 
 
 def job(digits, output, **changes):
-    stage = {"optimizer": WSD, "ema": 0.9, "eval_every": 5, "checkpoint_every": 3, "keep_checkpoints": 1}
-    return digits_job(digits, output, **stage | {"batch_size": 8, "micro_batch_size": 400} | changes)
+    stage = {
+        "optimizer": WSD,
+        "ema": 0.9,
+        "eval_every": 5,
+        "keep_best": "test/loss",
+        "checkpoint_every": 3,
+        "keep_checkpoints": 1,
+    }
+    made = digits_job(digits, output, **stage | {"batch_size": 8} | changes)
+    made["datasets"]["test"] = {"shards": made["datasets"]["test"], "limit": 20}
+    return made
 
 
 def outcome(stage):
@@ -63,6 +76,11 @@ def test_a_run_that_is_extended_twice_equals_the_one_planned_that_long(digits, t
     caplog.set_level(logging.INFO)
     short = local_run(job(digits, tmp_path))["stages"]["pre"]
     before = outcome(short)
+    longer = load_job(job(digits, tmp_path, steps=14))
+    assert outlook(longer, resolve(longer, Assets(longer)))["pre", ""] == {
+        "action": "extend",
+        "reason": f"goes on from step 8 of {short['folder']}",
+    }
     first, _ = first_step(local_run, job(digits, tmp_path), "stages.pre.epochs=0.08")  # 14 steps
     assert first == 9 and f"going on from step 8 of {short['folder']}" in caplog.text
     first, long = first_step(local_run, job(digits, tmp_path, steps=18))
