@@ -1,11 +1,14 @@
 """`vitrail export` and `vitrail predict`."""
 
 import enum
-from typing import Annotated
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
 
-from vitrail.cluster.errors import UserError
+from vitrail.cluster.errors import UserError, counted
 
 IMAGES_A_PASS = 16
 Source = Annotated[
@@ -42,7 +45,9 @@ def export(
 
 def predict(
     weights: Source,
-    images: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Paths or URLs.", show_default=False)],
+    images: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Images, or folders of them.", show_default=False)
+    ],
     top: Annotated[int, typer.Option(min=1, help="How many classes to show for each image.")] = 5,
 ) -> None:
     """Classify images. Prints `image<TAB>probability<TAB>class` lines, the likeliest class first."""
@@ -53,7 +58,7 @@ def predict(
 
     source = open_weights(weights)
     if not source.has_head:
-        raise UserError(f"{weights} has no classification head. Fine-tune it first, or score it with a fewshot stage.")
+        raise UserError(f"{weights} has no classification head. Fine-tune it, or take embeddings with a predict stage.")
 
     from vitrail.jobs.commands.tables import print_row
     from vitrail.model import load
@@ -62,15 +67,49 @@ def predict(
     from vitrail.pipeline.decoding.decode import BadImage, decode
 
     network, card, side = load(weights), source.card, source.card.architecture.resolution
-    for group in (images[start : start + IMAGES_A_PASS] for start in range(0, len(images), IMAGES_A_PASS)):
-        pixels = np.empty((len(group), side, side, 3), np.uint8)
-        for image, out in zip(group, pixels, strict=True):
+    unread = []
+
+    def decoded() -> Iterator[tuple[str, Any]]:
+        for image, in_folder in _listed(images):
             try:
-                decode(storage.read(storage.resolve(image)), out, Crop(*card.cropping))
+                decode(
+                    storage.read(storage.resolve(image)),
+                    out := np.empty((side, side, 3), np.uint8),
+                    Crop(*card.cropping),
+                )
             except (BadImage, OSError) as error:
-                reason = getattr(error, "strerror", None) or error
-                raise UserError(storage.redact(f"Cannot read the image {image}: {reason}")) from None
-        for image, probabilities in zip(group, prediction.predict(network, card, pixels), strict=True):
+                problem = storage.redact(f"Cannot read the image {image}: {getattr(error, 'strerror', None) or error}")
+                if not in_folder:
+                    raise UserError(problem) from None
+                logging.getLogger(__name__).warning("%s", problem)
+                unread.append(image)
+            else:
+                yield image, out
+
+    waiting = decoded()
+    while group := list(itertools.islice(waiting, IMAGES_A_PASS)):
+        paths, pixels = zip(*group, strict=True)
+        for image, probabilities in zip(paths, prediction.predict(network, card, np.stack(pixels)), strict=True):
             for label in np.argsort(-probabilities, kind="stable")[:top]:
                 name = " ".join(card.class_names[label].split()) if card.class_names else str(label)
                 print_row(storage.redact(image), f"{probabilities[label]:.4f}", name)
+    if unread:
+        raise UserError(f"{counted(len(unread), 'image')} could not be read. All others have their rows.")
+
+
+def _listed(paths: list[str]) -> Iterator[tuple[str, bool]]:
+    """Each image under the path that it was given by, and whether it was found in a folder."""
+    from vitrail.cluster import storage
+    from vitrail.pipeline.pack.inputs import images_in
+    from vitrail.pipeline.sources import files
+    from vitrail.pipeline.sources.account import Account
+
+    for path in paths:
+        folder, account = storage.resolve(path), Account()
+        if folder.startswith(("http://", "https://")) or files.file_at(folder) or not storage.exists(folder):
+            yield path, False
+            continue
+        yield from ((path.rstrip("/") + file.url.removeprefix(folder), True) for file in images_in(folder, account))
+        account.warn(path)
+        if not account.used:
+            raise UserError(f"{storage.redact(path)} holds no images.")

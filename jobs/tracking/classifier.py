@@ -26,14 +26,19 @@ class Classifier:
         self._card = cast(Card, self._network.card)
 
     def predict(self, model_input: Any) -> pandas.DataFrame:
-        """A row of probabilities for each image of a list, an array or a one-column frame. Columns are classes."""
+        """A row of probabilities for each image of a list, an array or a one-column frame. Columns are classes.
+
+        A network with no head gives its features.
+        """
+        if isinstance(model_input, dict) and len(model_input) == 1:  # a column, as a model server passes it on
+            [model_input] = model_input.values()
         if isinstance(model_input, pandas.DataFrame):
             if model_input.shape[1] != 1:
                 raise UserError(f"Give one column of images, not {model_input.shape[1]}.")
             model_input = model_input.iloc[:, 0]
         images = [model_input] if isinstance(model_input, bytes | str) else list(model_input)
         side, classes = self._card.architecture.resolution, self._card.architecture.classes
-        probabilities = np.empty((len(images), classes), np.float32)
+        rows = []
         for start in range(0, len(images), _BATCH):
             pixels = np.empty((min(_BATCH, len(images) - start), side, side, 3), np.uint8)
             for i, out in enumerate(pixels, start):
@@ -41,11 +46,15 @@ class Classifier:
                     decode(_file_bytes(images[i]), out, Crop(*self._card.cropping))
                 except BadImage as error:
                     raise UserError(f"Image {i}: {error}") from None
-            probabilities[start : start + _BATCH] = predict(self._network, self._card, pixels)
-        return pandas.DataFrame(probabilities, columns=self._card.class_names)
+            rows.append(predict(self._network, self._card, pixels))
+        return pandas.DataFrame(
+            np.concatenate(rows or [np.empty((0, classes), np.float32)]), columns=self._card.class_names
+        )
 
 
 def _file_bytes(image: object) -> bytes:
+    if isinstance(image, dict) and len(image) == 1:  # a row
+        [image] = image.values()
     if isinstance(image, bytes):
         return image
     if isinstance(image, str):  # as a model server passes it on

@@ -1,20 +1,28 @@
 """Logs a finished trial's weights as an MLflow model, and registers it, each once."""
 
+import base64
 import importlib.metadata
+import io
 import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import mlflow.pyfunc
+import numpy as np
 from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus
 from mlflow.exceptions import MlflowException
-from mlflow.models import Model
+from mlflow.models import Model, ModelSignature
+from mlflow.types import ColSpec, Schema, TensorSpec
+from PIL import Image
 
 import vitrail
 from vitrail.cluster import storage
 from vitrail.jobs.tracking.layout import Wanted
 from vitrail.jobs.tracking.run_copy import RunCopy
+from vitrail.model.families import FAMILIES
+from vitrail.model.weights.card import Card
+from vitrail.model.weights.store import CARD_FILE, FORMAT
 
 NAME = "model"
 _MODEL_TAG, _REGISTERED_TAG = "vitrail.model_uri", "vitrail.registered"
@@ -54,18 +62,38 @@ def _upload(copy: RunCopy, model: LoggedModel, weights: str, answer: Callable[..
                 storage.retry(weights, lambda: fs.get(f"{path}/", f"{source}/", recursive=True))
             # The model carries the code that reads it, so it loads where Vitrail is absent or of another version.
             shutil.copytree(Path(vitrail.__file__).parent, code, ignore=_all_but_python)
+            a = Card.from_dict(storage.read_json(str(source / CARD_FILE), FORMAT)).architecture
+            library = None if a.factory else FAMILIES[a.family].library
+            needs = (*_NEEDS, library, "torchvision") if library else _NEEDS
             mlflow.pyfunc.save_model(
                 str(folder),
                 loader_module="vitrail.jobs.tracking.classifier",
                 data_path=str(source),
                 code_paths=[str(code)],
-                pip_requirements=[f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in _NEEDS],
+                pip_requirements=[f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in needs],
+                signature=_signature(a.classes),
+                input_example=_example(),
                 mlflow_model=Model(run_id=copy.id, model_id=model.model_id),
             )
             copy.client.log_model_artifacts(model.model_id, str(folder))
     finally:
         answer(busy=0)
     copy.client.finalize_logged_model(model.model_id, LoggedModelStatus.READY)
+
+
+def _signature(classes: int) -> ModelSignature:
+    """Image files in, as base64; out, probabilities, or the features of a network that has no head."""
+    outputs = TensorSpec(np.dtype("float32"), (-1, classes or -1))
+    signature = ModelSignature(Schema([ColSpec("string")]), Schema([outputs]))
+    # MLflow's one way to let a model check its own input. Its own check would refuse arrays, which the model takes too.
+    signature._is_signature_from_type_hint = True
+    return signature
+
+
+def _example() -> list[str]:
+    """A made-up picture, since a user's data does not belong in a registry."""
+    Image.linear_gradient("L").resize((32, 32)).save(file := io.BytesIO(), "PNG")
+    return [base64.b64encode(file.getvalue()).decode()]
 
 
 def _all_but_python(folder: str, names: list[str]) -> list[str]:

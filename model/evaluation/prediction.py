@@ -16,6 +16,11 @@ def normalised(card: Card, images: NDArray[np.uint8], device: torch.device | str
 
 @torch.inference_mode()
 def predict(network: nn.Module, card: Card, images: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """[n, classes] for images [n, H, W, 3]. A row sums to 1, unless the network was trained with the sigmoid loss."""
+    """[n, classes] for images [n, H, W, 3]. A row sums to 1, unless the network was trained with the sigmoid loss.
+
+    With no head, it is the features.
+    """
     logits = network.eval()(normalised(card, images, next(network.parameters()).device))
+    if not card.architecture.classes:
+        return np.asarray(logits.cpu())
     return np.asarray((logits.sigmoid() if card.loss == "sigmoid" else logits.softmax(1)).cpu())

@@ -53,3 +53,19 @@ def test_export_leaves_its_source_alone(tmp_path, dest, message):
     with pytest.raises(UserError, match=message):
         export(str(tmp_path), str(tmp_path / dest))
     assert sorted(file.name for file in tmp_path.iterdir()) == ["model.json", "model.safetensors"]
+
+
+def test_predict_takes_folders_and_accounts_for_every_file(tmp_path, capsys, caplog, monkeypatch):
+    saved(tmp_path / "weights", miniature("vit"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos" / "deep [1]").mkdir(parents=True)
+    for name in ("b.JPG", "deep [1]/é.png"):
+        Image.new("RGB", (9, 9)).save(f"photos/{name}")
+    (tmp_path / "photos" / "a.jpg").write_text("cut short")
+    (tmp_path / "photos" / "slides.pdf").write_text("slides")
+    with pytest.raises(UserError, match="1 image could not be read"):
+        predict("weights", ["photos/", "photos/b.JPG"], top=1)
+    assert [row[0] for row in rows(capsys)] == ["photos/b.JPG", "photos/deep [1]/é.png", "photos/b.JPG"]
+    assert "photos/a.jpg" in caplog.text and "slides.pdf" in caplog.text
+    with pytest.raises(UserError, match="weights holds no images"):
+        predict("weights", ["weights"])

@@ -17,6 +17,9 @@ from vitrail.model.families.external.foreign import Foreign
 
 CLASSIFIERS: Mapping[str, Any] = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 POOLER = "add_pooling_layer"  # the one key of `args` that is an argument of the model, and not of its configuration
+# The card holds the labels. The rest say how the weights were saved, or could name code or kernels to download.
+_LEFT_OUT = {"id2label", "label2id", "num_labels", "problem_type", "vitrail", "transformers_version", "torch_dtype"}
+_LEFT_OUT |= {"dtype", "auto_map", "custom_pipelines", "attn_implementation", "experts_implementation"}
 
 
 class Transformers(Foreign):
@@ -81,11 +84,18 @@ class Transformers(Foreign):
         return last[:, 0] if hasattr(getattr(body, "embeddings", None), "cls_token") else last.mean(1)
 
 
+def cleaned(settings: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in settings.items() if key not in _LEFT_OUT and not key.startswith("_")}
+    return {key: cleaned(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
 def configuration(settings: Mapping[str, Any], **changes: Any) -> Any:
     kind = settings["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
         raise UserError(f"transformers {transformers.__version__} has no `{kind}` model. A later one may: upgrade it.")
-    config = transformers.CONFIG_MAPPING[kind].from_dict({key: settings[key] for key in settings.keys() - {POOLER}})
+    if settings.get("backbone_config") or settings.get("backbone") or kind == "timm_backbone":
+        raise UserError(f"A `{kind}` model is built on a backbone. Give that backbone's own weights.")
+    config = transformers.CONFIG_MAPPING[kind].from_dict({k: v for k, v in cleaned(settings).items() if k != POOLER})
     for key, value in changes.items():
         setattr(getattr(config, "vision_config", None) or config, key, value)
     config.return_dict = True

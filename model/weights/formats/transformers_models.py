@@ -24,6 +24,7 @@ from vitrail.model.families.external.transformers import (
     POOLER,
     Transformers,
     body_of,
+    cleaned,
     configuration,
     declared,
     quiet,
@@ -34,10 +35,6 @@ from vitrail.model.weights.formats.files import Header
 from vitrail.model.weights.formats.layout import Contents, some
 
 log = logging.getLogger(__name__)
-
-# The card holds the labels. The rest say how the weights were saved, or could name code or kernels to download.
-_LEFT_OUT = {"id2label", "label2id", "num_labels", "problem_type", "vitrail", "transformers_version", "torch_dtype"}
-_LEFT_OUT |= {"dtype", "auto_map", "custom_pipelines", "attn_implementation", "experts_implementation"}
 
 
 def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Contents:
@@ -50,9 +47,7 @@ def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, A
         )
     if config.get("quantization_config"):
         raise UserError(f"{file} is quantised, so it cannot be trained. Give the weights that it was made from.")
-    if config.get("backbone_config") or config.get("backbone") or kind == "timm_backbone":
-        raise UserError(f"{file} is a `{kind}` model, which is built on a backbone. Give that backbone's own weights.")
-    arguments = _cleaned(config)
+    arguments = cleaned(config)
     classifiers = [CLASSIFIERS[kind]] if isinstance(CLASSIFIERS.get(kind), str) else CLASSIFIERS.get(kind, ())
     if not saved_from and classifiers and any(key.startswith("classifier.") for key in stored):
         arguments["architectures"] = [saved_from := classifiers[0]]
@@ -110,16 +105,11 @@ def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, A
     return Contents(card, {}, load=load)
 
 
-def _cleaned(settings: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in settings.items() if key not in _LEFT_OUT and not key.startswith("_")}
-    return {key: _cleaned(value) if isinstance(value, dict) else value for key, value in kept.items()}
-
-
 def _preprocessing(a: Architecture, preprocessor: Mapping[str, Any]) -> Card:
     """Each model's processor has its own defaults and rules, so it is given known pictures and its results are read."""
     with tempfile.TemporaryDirectory() as folder, quiet():
         Path(folder, "config.json").write_text(json.dumps(a.args))
-        Path(folder, configs.PREPROCESSOR_FILE).write_text(json.dumps(_cleaned(preprocessor)))
+        Path(folder, configs.PREPROCESSOR_FILE).write_text(json.dumps(cleaned(preprocessor)))
         processor = cast(Any, transformers.AutoImageProcessor).from_pretrained(folder, trust_remote_code=False)
 
     def processed(*colours: Any) -> Any:

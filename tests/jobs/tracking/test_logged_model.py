@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import numpy as np
 import pandas
 import pytest
 import torch
+from mlflow.pyfunc import scoring_server
 from PIL import Image
 
 from tests.jobs.tracking.test_runs import copy, run_of
@@ -89,6 +91,14 @@ def test_a_model_takes_files_text_frames_and_arrays(first_use, experiment, tmp_p
     assert expected.shape == (35, 3) and not np.allclose(expected.iloc[0], expected.iloc[34])
     for same in (arrays, pandas.DataFrame({"image": files}), [base64.encodebytes(file).decode() for file in files]):
         pandas.testing.assert_frame_equal(model.predict(same), expected)
+    assert model.metadata.get_input_schema().input_types() == [mlflow.types.DataType.string]
+    assert model.metadata.get_output_schema().inputs[0].shape == (-1, 3)
+    assert model.predict(model.input_example).shape == (1, 3)
+    example = mlflow.models.convert_input_example_to_serving_input(model.input_example)
+    assert scoring_server.invocations(example, "application/json", model, None).status == 200
+    request = json.dumps({"inputs": [base64.b64encode(files[0]).decode()]})
+    served = scoring_server.invocations(request, "application/json", model, model.metadata.get_input_schema())
+    assert json.loads(served.response)["predictions"] == [pytest.approx(dict(expected.iloc[0]), abs=1e-6)]
     for wrong in (b"not an image", "photo.png", np.zeros((8, 8, 3))):
         with pytest.raises(Exception, match=r"^Image 1: "):
             model.predict([files[0], wrong])
