@@ -35,12 +35,30 @@ from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.export import export
+from vitrail.model.weights.formats.timm_models import untie_state
 from vitrail.model.weights.store import open_weights, save_weights
 
 SIDE = 64  # for models that take any size
 # They take clips, or are whole detectors, depth estimators or upscalers, or stand for a model of timm's.
 NOT_BACKBONES = r"video|timesformer|vivit|detr$|table-transformer|yolos|depth_pro|dpt|glpn|swin2sr|timm_|shieldgemma"
-_SMALL = re.compile(r"test|atto|pico|femto|nano|tiny|small|xs|micro|mini|_[tsn]\d?(_|$)|[a-z]0|10t|11|18|26")
+_SMALL = [
+    r"test",
+    r"atto",
+    r"femto",
+    r"pico",
+    r"nano",
+    r"xxs",
+    r"micro",
+    r"tiny",
+    r"_ti_",
+    r"mini",
+    r"xs",
+    r"small",
+    r"128",
+    r"_[tsn]\d?(_|$)",
+    r"[a-z]0(_|$)",
+    r"1[018]",
+]
 
 
 class TooSlow(BaseException):
@@ -66,13 +84,17 @@ def size(model):
     return sum(parameter.numel() for parameter in model.parameters())
 
 
+def rank(name):
+    return next((i for i, word in enumerate(_SMALL) if re.search(word, name)), len(_SMALL))
+
+
 def smallest_of_timm():
     """Counting every architecture takes many minutes, so up to four of a family are counted, going by their names."""
     file = RESULTS / f"smallest-of-timm-{timm.__version__}.json"
     if not file.exists():
         found = {}
         for family in timm.list_modules():
-            names = sorted(timm.list_models(module=family), key=lambda name: not _SMALL.search(name))[:4]
+            names = sorted(timm.list_models(module=family), key=rank)[:4]
             with torch.device("meta"):
                 found[family] = min((size(timm.create_model(name)), name) for name in names)
         RESULTS.mkdir(exist_ok=True)
@@ -88,6 +110,7 @@ def save_timm(name, folder):
         with contextlib.suppress(Exception):
             model(torch.zeros(1, 3, small := max(SIDE, *settings.get("min_input_size", [0])), small))
             side = small
+    untie_state(model)
     timm.models.save_for_hf(model, folder, safe_serialization=True, data_config={"input_size": (3, side, side)})
     return model(images := torch.randn(1, 3, side, side)), images
 

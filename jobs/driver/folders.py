@@ -189,5 +189,6 @@ def _changes(record: dict[str, Any], trial: Trial, identity: Identity) -> dict[s
 
 
 def _versions() -> dict[str, str]:
-    libraries = {name: importlib.metadata.version(name) for name in ("torch", "ray", "numpy", "pillow")}
+    names = "torch", "ray", "numpy", "pillow", "timm", "transformers"
+    libraries = {name: importlib.metadata.version(name) for name in names}
     return {"vitrail": vitrail.__version__, "python": platform.python_version(), **libraries}

@@ -1,11 +1,13 @@
 """Send a job to a Ray cluster, and refuse what could not work there."""
 
+import contextlib
 import copy
 import dataclasses
 import ipaddress
 import json
 import logging
 import os
+import re
 import secrets
 import socket
 from collections.abc import Sequence
@@ -15,11 +17,12 @@ from urllib.parse import urlsplit
 import psutil
 
 from vitrail.cluster import jobs_api, storage
-from vitrail.cluster.errors import UserError
+from vitrail.cluster.errors import RunError, UserError
 from vitrail.cluster.ray import entrypoint
 from vitrail.jobs.settings.jobfile import Job, dump_job
 from vitrail.jobs.submission import progress, upload
 from vitrail.jobs.tracking import store
+from vitrail.model.weights.store import CARD_FILE, open_weights
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ def submit(job: Job, address: str, restart: Sequence[str] = ()) -> tuple[jobs_ap
     url = jobs_api.normalise(address)
     tracking = job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
     _check_locations(job, tracking)
-    code = upload.named_code(job.factories(), job.folder)
+    code = upload.named_code(job.factories() + _stored_factories(job), job.folder)
     nearby = is_this_machine(urlsplit(url).hostname or "")
     if not nearby:
         _check_remote_tracking(tracking)
@@ -61,6 +64,17 @@ def submit(job: Job, address: str, restart: Sequence[str] = ()) -> tuple[jobs_ap
     environment = entrypoint.runtime_env(api.upload(package))
     api.submit(id, entrypoint.command(DRIVER), environment, {"job_name": job.name, "output": job.output})
     return api, id
+
+
+def _stored_factories(job: Job) -> list[str]:
+    """Those that the weights of a `from` name, if this machine sees the weights and the code is beside the job."""
+    found = []
+    for location in (place for key, place in job.locations().items() if key.startswith("stages.")):
+        with contextlib.suppress(UserError, RunError, OSError):  # they may be for the cluster alone to read
+            if not location.startswith("hf://") and storage.exists(storage.join(location, CARD_FILE)):
+                found.append(open_weights(location).card.architecture.factory or "")
+    roots = {factory: job.folder / re.split("[.:]", factory)[0] for factory in found if factory}
+    return [factory for factory, root in roots.items() if root.is_dir() or root.with_suffix(".py").exists()]
 
 
 def _check_locations(job: Job, tracking: str | None) -> None:

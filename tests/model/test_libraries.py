@@ -156,8 +156,6 @@ def test_what_cannot_be_read_is_refused_on_opening(tmp_path, make, changes, mess
 
 
 def test_a_resolution_that_the_library_cannot_do_is_refused():
-    mixer = describe("timm/test_vit", resolution=32)
-    assert retarget(mixer, resolution=64, classes=3).resolution == 64
     with pytest.raises(UserError, match=r"timm/test_convnext fails on images \[2, 3, 8, 8\].* another `resolution`"):
         retarget(describe("timm/test_convnext", resolution=32), resolution=8, classes=None)
 
@@ -192,6 +190,19 @@ def test_a_factory_may_return_a_plain_timm_model_which_timm_gets_back_unless_it_
             torch.testing.assert_close(in_its_library(tmp_path / "out")(images()), network(images()))
     assert (new_card(a).std, len(network.blocks)) == ((0.229, 0.224, 0.225), 4)
     assert not (tmp_path / "refused").exists()
+
+
+def timm_vit(classes, resolution):
+    return timm.create_model("test_vit", num_classes=classes, img_size=resolution, depth=1)
+
+
+def test_timm_resizes_a_factorys_positions(tmp_path):
+    a = describe(None, classes=3, resolution=32, factory=f"{__name__}:timm_vit")
+    theirs = build(a).network.eval()
+    save_weights(str(tmp_path), new_card(a), theirs.state_dict())
+    theirs.set_input_size(64)
+    with torch.inference_mode():
+        torch.testing.assert_close(vitrail.model.load(tmp_path, resolution=64)(images(64)), theirs(images(64)))
 
 
 @pytest.mark.parametrize(

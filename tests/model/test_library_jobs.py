@@ -1,6 +1,7 @@
 """The libraries' models through jobs: one result on any number of workers, and every kind of stage."""
 
 import dataclasses
+from functools import partialmethod
 
 import pytest
 import torch
@@ -14,8 +15,10 @@ from tests.model import libraries
 from tests.model.miniatures import images, miniature, random_network
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.task import Paused
+from vitrail.model.families import describe
 from vitrail.model.families.networks import initial_tensors
 from vitrail.model.objectives.classify import Classify
+from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.parallel import place
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
@@ -45,7 +48,7 @@ def test_one_worker_and_three_give_one_curve_through_a_pause(digits, tmp_path):
         ("few", Execution()),
         ("dinov2", Execution(parallel="fsdp", activation_checkpointing=True, micro_batch_size=3)),
         ("dinov2", Execution(micro_batch_size=3)),
-        ("timm_resnet", Execution(parallel="fsdp", micro_batch_size=3)),
+        ("timm_resnet", Execution(parallel="hsdp", micro_batch_size=3)),
     ]
     spread = [
         dataclasses.replace(alone[name], folder=str(tmp_path / str(i)), execution=how)
@@ -65,6 +68,25 @@ def test_one_worker_and_three_give_one_curve_through_a_pause(digits, tmp_path):
 
     assert torch.equal(variances(f"{alone['timm_resnet'].folder}/weights"), variances(tmp_path / "timm_resnet"))
     assert (variances(f"{alone['new'].folder}/weights") != 1).all()
+
+
+def test_blocks_compile_with_their_keyed_randomness_and_recomputation(monkeypatch):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(nn.Module, "compile", partialmethod(nn.Module.compile, backend=backend, fullgraph=True))
+    a = describe("timm/test_vit", classes=3, resolution=32, stochastic_depth=0.5, args={"depth": 4})
+    world, found = Distributed(0, 1, 1, torch.device("cpu"), None, None), []
+    for on in (False, True):
+        replica = place(a, initial_tensors(a, 0), Execution(compile=on, activation_checkpointing=on), world)
+        noise = torch.linspace(0, 1, 3)[:, None].expand(3, replica.backbone.noise_draws)
+        replica.backward(replica.forward(replica.backbone, images(), noise).square().sum())
+        found.append([parameter.grad for parameter in replica.network.parameters()])
+    torch.testing.assert_close(*found)
+    assert 0 < len(graphs) < 4
 
 
 def test_every_kind_of_stage(digits, local_run, tmp_path):

@@ -11,6 +11,8 @@ from tests.jobs.conftest import local_run  # noqa: F401
 from tests.model.miniatures import images
 from tests.pins import write_data
 from vitrail.cluster.errors import UserError
+from vitrail.jobs.settings.jobfile import load_job
+from vitrail.jobs.submission import send
 from vitrail.model.families import cost, describe
 from vitrail.model.families.networks import build, initial_tensors
 from vitrail.model.training.distributed import Distributed
@@ -191,5 +193,7 @@ def test_edited_code_is_trained_again_unless_the_trial_has_no_record_of_it(local
 
 def test_stored_weights_find_their_factory_beside_the_job(local_run, beside_the_job):  # noqa: F811
     weights = local_run(beside_the_job(first=TRAIN))["stages"]["first"]["weights"]
-    summary = local_run(beside_the_job(score={"kind": "evaluate", "from": weights, "eval": ["all"]}))
+    job = beside_the_job(score={"kind": "evaluate", "from": weights, "eval": ["all"]})
+    assert send._stored_factories(load_job(job)) == ["own_nets:Net"]
+    summary = local_run(job)
     assert summary["stages"]["score"]["metrics"]["all/count"] == 200

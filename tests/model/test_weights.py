@@ -155,6 +155,21 @@ def test_a_hub_model_stays_at_its_pinned_commit(repository):
     assert "positions" in dict(first.tensors())
 
 
+def test_a_hub_model_may_be_in_shards(repository, tmp_path):
+    ours = saved(tmp_path / "ours", miniature("vit"))
+    export(open_weights(str(tmp_path / "ours")), str(repository))
+    places = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(load_file(repository / "model.safetensors"))}
+    for part in set(places.values()):
+        tensors = load_file(repository / "model.safetensors")
+        save_file({name: tensors[name] for name in places if places[name] == part}, repository / part)
+    (repository / "model.safetensors").unlink()
+    (index := repository / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert torch.equal(vitrail.model.load("hf://org/name")(images()), ours(images()))
+    index.write_text(json.dumps({"weight_map": {"positions": "../ours/model.safetensors"}}))
+    with pytest.raises(UserError, match="files that lie beside it"):
+        open_weights("hf://org/name")
+
+
 def test_hub_mistakes_are_named(repository):
     (repository / "config.json").write_text(json.dumps({"model_type": "vit"}))
     for location, message in [

@@ -1,8 +1,9 @@
 """A user's own network, made by a function that is named by its import path."""
 
+import dataclasses
 import inspect
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -59,6 +60,17 @@ class Factory(Foreign):
         if self._is_timms and not self._has_own_head:
             return timm_outputs(self.wrapped, images)
         return super().features_and_logits(images)
+
+    def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
+        if self._is_timms:
+            from timm.models import get_model_args
+
+            from vitrail.model.families.external.timm import resized
+
+            name, arguments = self.wrapped.pretrained_cfg.get("architecture"), get_model_args(self.wrapped)
+            plain = dataclasses.replace(self.architecture, name=f"timm/{name}", args=arguments)
+            tensors = resized(self, plain, dict(tensors), source).items()
+        return super().fitted(tensors, source)
 
     def averaged_statistics(self) -> dict[str, Tensor]:
         """Stored checkpoints of networks with a `head` of their own have no average of these."""

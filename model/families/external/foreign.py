@@ -87,9 +87,10 @@ class Foreign(Backbone):
     def prepare(self) -> Trial:
         """Freeze what the forward pass never uses, and leave only the randomness that was asked for, keyed by image."""
         a = self.architecture
-        for module in self.wrapped.modules() if a.stochastic_depth or self.is_users else ():
-            if type(module).__name__.endswith("DropPath") and getattr(module, "drop_prob", 0):
-                module.forward = self._drop(module.drop_prob, 1, 0)
+        for parent in list(self.wrapped.modules()) if a.stochastic_depth or self.is_users else ():
+            for name, module in parent.named_children():
+                if type(module).__name__.endswith("DropPath") and (rate := getattr(module, "drop_prob", 0)):
+                    setattr(parent, name, self._drop(rate, 1, 0))
         a.require(self._drops or not a.stochastic_depth, "it has no layers for `stochastic_depth`. Leave that out")
         a.require(self.classifiers or not a.dropout, "`dropout` acts on the head's input, and it has no head")
         for layer in self.classifiers if a.dropout else ():
@@ -125,17 +126,18 @@ class Foreign(Backbone):
         if noise is None and self._drops and self.training:
             noise = images.new_ones(images.shape[0], self.noise_draws)  # nothing is dropped without draws
         for drop in self._drops:
-            drop.scales = (noise[:, drop.draws] >= drop.rate) / (1 - drop.rate) if self.training else None  # type: ignore[index]
+            drop.scales = (noise[:, drop.draws] >= drop.drop_prob) / (1 - drop.drop_prob) if self.training else None  # type: ignore[index]
 
 
-class _Drop:
+class _Drop(nn.Module):
     """Dropout of whole branches or of features, by each image's own draws. They stay set for a recomputation."""
 
     def __init__(self, rate: float, draws: slice, axis: int) -> None:
-        self.rate, self.draws, self.axis = rate, draws, axis
+        super().__init__()
+        self.drop_prob, self.draws, self.axis = rate, draws, axis
         self.scales: Tensor | None = None  # [n, draws]
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if self.scales is None:
             return x
         scales = self.scales.repeat_interleave(x.shape[0] // self.scales.shape[0], 0)  # an image's windows share them

@@ -25,6 +25,7 @@ def _remembered(answer: Callable[..., T]) -> Callable[..., T]:
     return lambda a, *more: (answer if a.factory else cached)(a, *more)
 
 
+@torch.inference_mode(False)
 def _tried(a: Architecture) -> tuple[Foreign, Trial]:
     backbone = cast(Foreign, build(a))
     try:

@@ -25,18 +25,22 @@ class Timm(Foreign):
         return timm_outputs(self.wrapped, images)
 
     def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
-        """timm resizes position tables as it loads them."""
-        found, own, head = dict(tensors), self.network.state_dict(), self.head_names()
-        misfit = any(found[name].shape != own[name].shape for name in found.keys() & own.keys() - head)
-        if misfit and source.resolution != self.architecture.resolution:
-            try:
-                found = create(self.architecture, found, num_classes=source.classes).state_dict()
-            except Exception as error:
-                raise UserError(
-                    f"timm cannot fit {source.name} from {source.resolution} px to {self.architecture.resolution} px: "
-                    f"{' '.join(str(error).split())[:300]} Use `resolution: {source.resolution}`."
-                ) from None
-        return super().fitted(found.items(), source)
+        return super().fitted(resized(self, self.architecture, dict(tensors), source).items(), source)
+
+
+def resized(backbone: Foreign, a: Architecture, tensors: dict[str, Tensor], source: Architecture) -> dict[str, Tensor]:
+    """For `backbone`, which timm builds from `a`. timm resizes position tables as it loads them."""
+    own, head = backbone.network.state_dict(), backbone.head_names()
+    misfit = any(tensors[name].shape != own[name].shape for name in tensors.keys() & own.keys() - head)
+    if not misfit or source.resolution == a.resolution:
+        return tensors
+    try:
+        return create(a, tensors, num_classes=source.classes).state_dict()
+    except Exception as error:
+        raise UserError(
+            f"timm cannot fit {source.name} from {source.resolution} px to {a.resolution} px: "
+            f"{' '.join(str(error).split())[:300]} Use `resolution: {source.resolution}`."
+        ) from None
 
 
 def create(

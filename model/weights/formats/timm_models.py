@@ -54,7 +54,13 @@ def write(backbone: Backbone, card: Card, folder: Path) -> None:
     model.pretrained_cfg = {key: value for key, value in model.pretrained_cfg.items() if key not in _OF_OTHER_WEIGHTS}
     extra: dict[str, Any] = {"vitrail": {"loss": card.loss}}
     extra |= {"label_names": card.class_names} if a.classes and card.class_names else {}
+    untie_state(model)
     timm.models.save_for_hf(model, str(folder), extra, safe_serialization=True, data_config=stated)
+
+
+def untie_state(model: Any) -> None:
+    """timm cannot save a model that holds one module in two places, as CoaT does, unless its state is of copies."""
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update({key: state[key].clone() for key in state}))
 
 
 def outputs(folder: Path, images: Tensor) -> Tensor:
