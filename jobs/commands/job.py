@@ -29,7 +29,7 @@ def run(
 ) -> None:
     """Run a job, or resume it."""
     from vitrail import jobs
-    from vitrail.jobs.commands.tables import print_results
+    from vitrail.jobs.commands.results import print_results
 
     summary = jobs.run(job, overrides or (), address=address, restart=restart or ())
     print_results(summary)
@@ -41,7 +41,7 @@ def demo() -> None:
 
     job = prepare(Path("vitrail-demo"))
     run(job)
-    typer.echo(f"\nSee the runs with `vitrail ui`. Edit {job}, and run it again with `vitrail run {job}`.", err=True)
+    typer.echo(f"\nOr edit {job}, and run it again with `vitrail run {job}`.", err=True)
 
 
 def plan(
@@ -75,13 +75,14 @@ def peek(
     _, trials = _resolved(job, overrides, upto=stage)
     task = choose(trials, stage, trial, step)
     assert task.training
-    for shard, key, labels in task.training.sampler.describe(step):
-        print_row(shard, key, ",".join(map(str, labels)))
-    if png:
+    rows = task.training.sampler.describe(step)
+    if png:  # first, since a reader such as `head` may end this process at any line
         try:
             png.write_bytes(draw(task, step))
         except OSError as error:
             raise UserError(f"--png: cannot write {png}: {error.strerror}.") from None
+    for shard, key, labels in rows:
+        print_row(shard, key, ",".join(map(str, labels)))
 
 
 def _resolved(

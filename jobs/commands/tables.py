@@ -1,39 +1,10 @@
-"""What the commands print for people to read: results, plans and rows of samples."""
+"""What the commands print for people to read: plans and rows of samples."""
 
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
-
-
-def print_results(summary: dict[str, Any]) -> None:
-    table = Table("Stage", "Status", "Dataset", "Scores", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    weights = []
-    for name, stage in summary["stages"].items():
-        for entry in stage.get("trials", [stage]):
-            title = f"{name} ({entry['label']})" if "label" in entry else name
-            status = "reused" if entry["reused"] and entry["status"] == "finished" else entry["status"]
-            status += ", selected" * ("label" in entry and entry["label"] == stage.get("selected"))
-            for dataset, scores in (_scores(entry["metrics"]) or {"": []}).items():
-                table.add_row(title, status, dataset, ", ".join(scores))
-                title = status = ""
-        weights += [f"Weights of {name}: {stage['weights']}"] if stage.get("weights") else []
-    _print(table, *weights)
-
-
-def _scores(metrics: dict[str, float]) -> dict[str, list[str]]:
-    by_dataset: dict[str, list[str]] = {}
-    for key, value in metrics.items():
-        dataset, _, name = key.partition("/")
-        if name.endswith("shot"):
-            text = f"{name.replace('shot', '-shot')} {100 * value:.1f} ± {100 * metrics[f'{key}_std']:.1f}%"
-        elif name.startswith("top"):
-            text = f"top-{name[3:]} {value:.1%}"
-        else:
-            text = {"loss": f"loss {value:.3f}", "count": f"{value:,.0f} images"}.get(name, "")
-        by_dataset.setdefault(dataset, []).extend([text] if text else [])
-    return by_dataset
 
 
 def print_plan(plan: dict[str, Any]) -> None:
@@ -63,7 +34,7 @@ def print_plan(plan: dict[str, Any]) -> None:
             )
     actions = {action for action, _ in outlooks}
     verdict = "`run` would stop at an unfinished stage" if "refuse" in actions else "The job is sound"
-    _print(
+    print_table(
         table,
         *([line for _, line in outlooks] if actions != {"new"} else ["Nothing is reused: every stage is new."]),
         f"{verdict}. Its training takes {plan['flops']:.2e} FLOPs in all.",
@@ -81,7 +52,7 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
-def _print(table: Table, *lines: str) -> None:
+def print_table(table: Table, *lines: str) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 1000  # a file or a pipe gets each row on one line

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from vitrail.cluster.errors import UserError
+from vitrail.jobs.tracking import UI_PORT
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def sync(output: Annotated[str, typer.Argument(help="A job's output: a folder or
     print(f"MLflow at {content['tracking']['uri']} is up to date: run {content['mlflow_run_id']}")
 
 
-def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on loopback.")] = 5000) -> None:
+def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on loopback.")] = UI_PORT) -> None:
     """Serve the MLflow UI for the embedded store, until Ctrl-C."""
     from vitrail.jobs.tracking import store
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import rich.console
 import rich.progress
+import rich.table
 
 from vitrail.jobs.output import journal
 from vitrail.jobs.output.summary import Summary, entries
@@ -23,8 +24,20 @@ USAGE_SECONDS = 15
 logger = logging.getLogger(__name__)
 
 
-def details(progress: Progress) -> str:
-    parts = [] if progress.loss is None else [f"loss {progress.loss:.4f}"]
+def details(progress: Progress, logged: Progress | None = None) -> str:
+    """`logged` is an earlier step that had a loss."""
+    parts = []
+    if progress.loss is not None:
+        parts.append(f"loss {progress.loss:.4f}")
+    elif logged and progress.activity == "training":
+        parts.append(f"loss {logged.loss:.4f} at step {logged.step}")
+    if progress.epochs:
+        digits = 1 if progress.epochs >= 5 else 2
+        parts.append(
+            f"epoch {progress.epochs * progress.step / progress.steps:.{digits}f}/{progress.epochs:.{digits}f}"
+        )
+    if progress.lr is not None:
+        parts.append(f"lr {progress.lr:.3g}")
     if progress.images_per_second and progress.seconds_left is not None:
         left = datetime.timedelta(seconds=round(progress.seconds_left))
         parts += [
@@ -34,17 +47,49 @@ def details(progress: Progress) -> str:
     return ", ".join(parts)
 
 
+@dataclasses.dataclass
+class _Trial:
+    """What has been heard of a running trial."""
+
+    latest: Progress
+    logged: Progress | None = None  # the last that had a loss
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    line_at: float = -math.inf
+    loss_line_at: float = -math.inf
+
+    def hear(self, progress: Progress) -> None:
+        self.latest, self.scores = progress, self.scores | (progress.scores or {})
+        if progress.loss is not None:
+            self.logged = progress
+
+    def takes_line(self, now: float) -> bool:
+        """Steps with a loss are preferred. Others get a line only where those are far apart."""
+        if self.latest.loss is not None:
+            if is_due := now - self.loss_line_at > LINE_SECONDS:
+                self.line_at = self.loss_line_at = now
+            return is_due
+        if self.line_at < 0 and self.latest.activity != "training":  # most scoring is over before it is worth a line
+            self.line_at = now
+        if is_due := now - self.line_at > 2 * LINE_SECONDS:
+            self.line_at = now
+        return is_due
+
+    def status(self) -> dict[str, Any]:
+        loss = {"loss": self.logged.loss, "loss_step": self.logged.step} if self.logged else {}
+        return dataclasses.asdict(self.latest) | loss | {"scores": self.scores}
+
+
 class ProgressDisplay:
     def __init__(self, summary: Summary, on_status: Callable[[dict[str, Any]], None] | None) -> None:
         self._summary, self._on_status = summary, on_status
-        self._progress: dict[str, Progress] = {}  # by the trial's folder
+        self._trials: dict[str, _Trial] = {}  # by folder
         self._status_at = self._usage_at = 0.0
         console = rich.console.Console(stderr=True)
         self._bars = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
-            rich.progress.BarColumn(bar_width=20),
+            rich.progress.BarColumn(bar_width=12),
             rich.progress.MofNCompleteColumn(),
-            rich.progress.TextColumn("{task.fields[details]}"),
+            rich.progress.TextColumn("{task.fields[details]}", table_column=rich.table.Column()),
             console=console,
             transient=True,
             redirect_stdout=False,
@@ -65,28 +110,26 @@ class ProgressDisplay:
     @contextmanager
     def following(self, title: str, folder: str) -> Iterator[Callable[[Progress], None]]:
         """Show one trial. Yields the function that takes its progress."""
-        bar, printed_at = self._bars.add_task(title, total=None, details=""), -math.inf
+        bar = self._bars.add_task(title, total=None, details="")
 
         def show(progress: Progress) -> None:
-            nonlocal printed_at
-            self._progress[folder] = progress
+            trial = self._trials.setdefault(folder, _Trial(progress))
+            trial.hear(progress)
+            if progress.scores:  # the worker puts them in the log
+                return
             training = progress.activity == "training"
             name = title if training else f"{title}: {progress.activity}"
-            self._bars.update(
-                bar, description=name, completed=progress.step, total=progress.steps, details=details(progress)
-            )
-            if printed_at < 0 and not training:  # most scoring is over before it is worth a line
-                printed_at = time.monotonic()
-            is_due = self._bars.disable and time.monotonic() - printed_at > LINE_SECONDS
+            text = details(progress, trial.logged)
+            self._bars.update(bar, description=name, completed=progress.step, total=progress.steps, details=text)
+            is_due = self._bars.disable and trial.takes_line(time.monotonic())
             if is_due or (training and progress.step == progress.steps):
-                printed_at = time.monotonic()
                 where = f"{name}: step" if training else f"{name}, batch"
                 logger.info("%s", f"{where} {progress.step}/{progress.steps}, {details(progress)}".rstrip(", "))
 
         try:
             yield show
         finally:
-            self._progress.pop(folder, None)
+            self._trials.pop(folder, None)
             self._bars.remove_task(bar)
 
     def tick(self, node_usage: Callable[[], dict[str, float]]) -> None:
@@ -94,7 +137,9 @@ class ProgressDisplay:
         if now - self._status_at > STATUS_SECONDS:
             self._status_at = now
             self._tell_status()
-        if (running := dict(self._progress)) and now - self._usage_at > USAGE_SECONDS:
+        if (
+            running := {folder: trial.latest for folder, trial in dict(self._trials).items()}
+        ) and now - self._usage_at > USAGE_SECONDS:
             self._usage_at = now
             try:
                 usage = node_usage()
@@ -108,6 +153,6 @@ class ProgressDisplay:
         if self._on_status:
             content = self._summary.snapshot()
             for entry in entries(content):
-                if progress := self._progress.get(entry.get("folder", "")):
-                    entry["progress"] = dataclasses.asdict(progress)
+                if trial := self._trials.get(entry.get("folder", "")):
+                    entry["progress"] = trial.status()
             self._on_status(content)

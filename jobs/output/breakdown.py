@@ -17,10 +17,15 @@ class Example:
 
     shard: str
     key: str
+    file: str | None  # what it was packed from, where that is known
     labels: Sequence[int]
     guess: int
     probability: float
     jpeg: str  # a small copy in base64, so that a report needs no access to the data
+
+    @property
+    def name(self) -> str:
+        return self.file or self.key
 
 
 @dataclass(frozen=True)

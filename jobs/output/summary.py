@@ -67,15 +67,15 @@ class Summary:
             if self.is_ours():
                 storage.write_json(storage.join(self.output, FILE), FORMAT, self._content)
 
-    def set_run_id(self, run_id: str, stage: str | None = None, folder: str | None = None) -> None:
-        """Note the MLflow run of the trial in `folder`; with no folder, of `stage`; with neither, of the job."""
+    def note(self, stage: str | None = None, folder: str | None = None, **fields: Any) -> None:
+        """Set fields of the trial in `folder`; with no folder, of `stage`; with neither, of the job."""
         with self.edit() as content:
             if folder is not None:
                 found = [entry for entry in entries(content) if entry.get("folder") == folder]
             else:
                 found = [content if stage is None else content["stages"][stage]]
             for entry in found:
-                entry["mlflow_run_id"] = run_id
+                entry.update(fields)
 
     def mark_stopped(self) -> None:
         """Record that nothing is running any more. What was running is pending again: the job resumes it."""

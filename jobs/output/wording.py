@@ -1,10 +1,10 @@
-"""Scores in words, for the log, the terminal and the report."""
+"""Scores and links in words, for the log, the terminal and the report."""
 
 from collections.abc import Mapping
+from typing import Any
 
+from vitrail.jobs.tracking import UI_PORT, store
 from vitrail.model.evaluation.metrics import METRICS
-
-_DETAILS = ("top5", "loss", "count")
 
 
 def title(metric: str) -> str:
@@ -12,13 +12,13 @@ def title(metric: str) -> str:
     return METRICS[metric].title if metric in METRICS else metric.replace("shot", "-shot")
 
 
+def _is_headline(metric: str) -> bool:
+    """Whether it is a share that sums an evaluation up. The rest are details, for which there is not always room."""
+    return metric != "top5" and METRICS[metric].is_share if metric in METRICS else metric.endswith("shot")
+
+
 def headline(metrics: Mapping[str, float]) -> dict[str, float]:
-    """The scores that sum a stage up, where there is no room for all."""
-    return {
-        key: value
-        for key, value in metrics.items()
-        if key.rpartition("/")[2] not in _DETAILS and not key.endswith("_std")
-    }
+    return {key: value for key, value in metrics.items() if _is_headline(key.rpartition("/")[2])}
 
 
 def by_dataset(metrics: Mapping[str, float]) -> dict[str, str]:
@@ -42,3 +42,16 @@ def by_dataset(metrics: Mapping[str, float]) -> dict[str, str]:
 
 def sentence(metrics: Mapping[str, float]) -> str:
     return "; ".join(f"{dataset} {text}" for dataset, text in by_dataset(metrics).items())
+
+
+def mlflow_link(summary: Mapping[str, Any]) -> str | None:
+    """A line that says where the job's run is, once it has one."""
+    if not (run := summary.get("mlflow_run_id")):
+        return None
+    uri, experiment = summary["tracking"]["uri"], summary.get("mlflow_experiment_id")
+    page = f"/#/experiments/{experiment}/runs/{run}"
+    if experiment and uri.startswith(("http://", "https://")):
+        return f"MLflow: {uri.rstrip('/')}{page}"
+    if experiment and store.sqlite_file(uri) == store.embedded_file():
+        return f"MLflow: http://127.0.0.1:{UI_PORT}{page} (with `vitrail ui` running)"
+    return f"MLflow: run {run} in {uri}"

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,15 +18,17 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import NDArray
 
+from vitrail.jobs.output import wording
 from vitrail.jobs.report.naming import grouped
 from vitrail.jobs.report.results import Model, Result
-from vitrail.jobs.report.tables import metric_name, scientific, short_number
+from vitrail.jobs.report.tables import scientific, short_number
 from vitrail.jobs.stages import KINDS
 from vitrail.model.families import FAMILIES
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart, and three of Paul Tol's.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222", "#882255", "#999933", "#888888")
 _MARKERS = "osD^vP*Xph"
+_BEST: dict[str, Any] = {"marker": "*", "markersize": 11, "linestyle": "", "zorder": 3}
 _MOST_POINTS = 300
 _MOST_CHUNKS = 7  # along a side: more are too small to read
 _STYLE: dict[Any, Any] = {
@@ -47,6 +50,12 @@ _STYLE: dict[Any, Any] = {
 class Picture:
     caption: str
     source: str  # a data: URL
+
+
+@dataclass(frozen=True)
+class Curve:
+    points: Mapping[int, float]  # by step
+    best_step: int | None = None
 
 
 @contextmanager
@@ -71,23 +80,31 @@ def _legend(figure: Figure, entries: Mapping[str, Line2D]) -> None:
     figure.legend(list(entries.values()), labels, loc="outside lower center", ncols=columns)
 
 
-def loss_curves(caption: str, curves: Mapping[str, Sequence[Mapping[int, float]]]) -> Picture:
+def curves(caption: str, by_label: Mapping[str, Sequence[Curve]], quantity: str) -> Picture:
     """A label has one colour, and a curve for each seed."""
     with _canvas() as (figure, axes):
-        lines = {}
-        for colour, (label, seeds) in zip(COLOURS, curves.items(), strict=False):
+        lines, best_steps = {}, set()
+        dashes = itertools.cycle(("-", "--", ":", "-.") if "%" in quantity else "-")  # scores often coincide
+        for colour, dash, (label, seeds) in zip(COLOURS, dashes, by_label.items(), strict=False):
             for curve in seeds:
-                parts = np.array_split(np.array(list(curve.items())), min(len(curve), _MOST_POINTS))
-                steps, losses = np.array([part.mean(0) for part in parts]).T
-                (lines[label],) = axes.plot(steps, losses, color=colour, marker="o" if len(steps) < 3 else "")
+                parts = np.array_split(np.array(list(curve.points.items())), min(len(curve.points), _MOST_POINTS))
+                steps, values = np.array([part.mean(0) for part in parts]).T
+                (lines[label],) = axes.plot(steps, values, dash + "o" * (len(steps) < 20), color=colour, markersize=3)
+                if curve.best_step in curve.points:
+                    best_steps.add(step := curve.best_step)
+                    axes.plot(step, curve.points[step], color=colour, **_BEST)
+        lines = {label: line for label, line in lines.items() if label}
+        if best_steps:
+            where = f"step {min(best_steps):,}" if len(best_steps) == 1 else "best step"
+            lines[f"the weights kept ({where})"] = Line2D([], [], color="#222222", **_BEST)
         low, high = axes.dataLim.intervaly
-        if low > 0 and high > 30 * low:
+        if "%" not in quantity and low > 0 and high > 30 * low:
             _log_scale(axes, "y", "{:g}".format)
         axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: short_number(step)))
-        axes.set(xlabel="Step", ylabel="Training loss", xlim=(0, None))
+        axes.set(xlabel="Step", ylabel=quantity, xlim=(0, None))
         axes.grid()
-        if any(lines):
+        if lines:
             _legend(figure, lines)
         return _picture(figure, caption)
 
@@ -142,10 +159,10 @@ def accuracy_against(cost: Cost, results: Sequence[Result], models: Sequence[Mod
             lines[label] = Line2D([], [], color=colour, marker=marker)
         _log_scale(axes, "x", cost.show)
         first = results[0]
-        axes.set(xlabel=cost.label, ylabel=f"{metric_name(first.metric).capitalize()} accuracy (%)")
+        axes.set(xlabel=cost.label, ylabel=f"{wording.title(first.metric).capitalize()} accuracy (%)")
         axes.grid()
         _legend(figure, lines)
-        return _picture(figure, f"{first.dataset}: {KINDS[first.kind].title.lower()}, {metric_name(first.metric)}")
+        return _picture(figure, f"{first.dataset}: {KINDS[first.kind].title.lower()}, {wording.title(first.metric)}")
 
 
 def _mosaic(chunks: NDArray[np.float32], fill: float) -> NDArray[np.float32]:

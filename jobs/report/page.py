@@ -1,21 +1,18 @@
 """Puts the report together, writes it under the first output, and attaches it to that job's MLflow run."""
 
 import logging
-import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from importlib import resources
-
-import jinja2
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError
-from vitrail.jobs.output import journal, lease
+from vitrail.jobs.output import breakdown, lease, wording
 from vitrail.jobs.output.summary import Summary
-from vitrail.jobs.report import charts, tables, vtab
+from vitrail.jobs.report import charts, classes, tables, vtab
+from vitrail.jobs.report.curves import curves
 from vitrail.jobs.report.inside import inside_views
-from vitrail.jobs.report.naming import grouped, phrase
+from vitrail.jobs.report.naming import grouped
 from vitrail.jobs.report.results import Model, Result, models, results
+from vitrail.jobs.report.templates import render
 from vitrail.jobs.report.trials import Output, Trial, read_outputs
 from vitrail.jobs.tracking.layout import REPORT_FILES
 from vitrail.jobs.tracking.store import sqlite_file
@@ -24,13 +21,14 @@ from vitrail.jobs.tracking.sync import sync
 logger = logging.getLogger(__name__)
 
 MOST_PLOTS = 12  # in one section
+MOST_BREAKDOWNS = 6
 
 
 def write_report(locations: list[str]) -> tuple[str, str]:
     """Returns the locations of the page and of the CSV file."""
     page, sheet = (storage.join(locations[0], name) for name in REPORT_FILES)
     html, rows = _render(read_outputs(locations))
-    storage.write(sheet, tables.as_csv(rows))
+    storage.write(sheet, tables.results_csv(rows))
     storage.write(page, html.encode())
     return page, sheet
 
@@ -53,25 +51,30 @@ def _render(outputs: Sequence[Output]) -> tuple[str, list[Result]]:
     trials = [trial for output in outputs for trial in output.trials]
     model_of = models(trials)
     every_model, every_result = list(dict.fromkeys(model_of.values())), results(model_of)
-    suites = vtab.vtab_scores(every_result)
+    suites = vtab.vtab_scores([result for result in every_result if result.is_accuracy])
     means = [mean for suite in suites for mean in suite.means.values()]
     in_suites = {id(result) for suite in suites for result in suite.tasks.values()}
-    others = [result for result in every_result if id(result) not in in_suites]
-    columns = grouped(means + others, lambda result: (result.kind, result.dataset, result.metric))
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    html = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8")).render(
+    tasks = {result.dataset for suite in suites for result in suite.tasks.values()}
+    others = [r for r in every_result if id(r) not in in_suites and (r.is_accuracy or r.dataset not in tasks)]
+    accuracies = (result for result in means + others if result.is_accuracy)
+    columns = grouped(accuracies, lambda result: (result.kind, result.dataset, result.metric))
+    evaluations, several = _evaluations(outputs), len(outputs) > 1
+    html = render(
+        "page.html",
         outputs=outputs,
         trials=trials,
         unfinished=[trial for trial in trials if trial.status != "finished"],
         results=tables.vtab_tables(suites) + tables.result_tables(others),
         has_seeds=any(result.deviation is not None for result in every_result),
-        differences=tables.difference_table(outputs) if len(outputs) > 1 else None,
+        differences=tables.difference_table(outputs) if several else None,
         costs=tables.cost_table(every_model),
         by_images=_against([charts.IMAGES], columns, every_model),
         by_compute=_against([charts.FLOPS, charts.HOURS], columns, every_model),
-        losses=_losses(trials, with_output=len(outputs) > 1),
+        curves=curves(trials, with_output=several),
+        views=[_view(*each, with_output=several) for each in evaluations[:MOST_BREAKDOWNS]],
+        views_left_out=len(evaluations[MOST_BREAKDOWNS:]),
         insides=inside_views(outputs, model_of),
-        trial_table=tables.trial_table(trials, with_output=len(outputs) > 1),
+        trial_table=tables.trial_table(trials, with_output=several),
     )
     return html, means + every_result
 
@@ -90,28 +93,13 @@ def _against(
     return [charts.accuracy_against(*pair, every_model) for pair in wanted[:MOST_PLOTS]], len(wanted[MOST_PLOTS:])
 
 
-def _losses(trials: Sequence[Trial], *, with_output: bool) -> tuple[list[charts.Picture], int]:
-    """A plot for each stage, split by model and then by count where it would be crowded; and the number left out."""
+def _evaluations(outputs: Sequence[Output]) -> list[tuple[Trial, str]]:
+    """The trials and datasets that have a breakdown, but for a sweep's losers. Later stages come first."""
+    stages = [stage for output in outputs for stage in grouped(output.trials, lambda trial: trial.stage)[::-1]]
+    return [(t, dataset) for stage in stages for t in stage if t.selected is not False for dataset in t.breakdowns]
 
-    def label(trial: Trial) -> str:
-        keys = [key for key in trial.swept if key.rpartition(".")[2] != "seed"]
-        return ": ".join(filter(None, (trial.output if with_output else "", phrase(trial.swept, keys))))
 
-    panels = []
-    for stage in grouped((trial for trial in trials if trial.kind.trains), lambda t: t.stage):
-        settings = grouped(stage, label)
-        by_model = grouped(settings, lambda seeds: seeds[0].facts["model"]["name"])
-        for part in by_model if len(settings) >= 3 * len(by_model) else [settings]:
-            title = stage[0].stage + (f": {part[0][0].facts['model']['name']}" if len(part) < len(settings) else "")
-            count = math.ceil(len(part) / len(charts.COLOURS))
-            for i in range(count):
-                caption = f"{title} ({i + 1} of {count})" if count > 1 else title
-                panels.append((caption, part[i * len(part) // count : (i + 1) * len(part) // count]))
-    pictures = []
-    with ThreadPoolExecutor(16) as pool:
-        for caption, settings in panels[: 2 * MOST_PLOTS]:
-            histories = {label(seeds[0]): pool.map(journal.history, [t.folder for t in seeds]) for seeds in settings}
-            curves = {name: [h["train/loss"] for h in found if "train/loss" in h] for name, found in histories.items()}
-            if any(curves.values()):
-                pictures.append(charts.loss_curves(caption, curves))
-    return pictures, len(panels[2 * MOST_PLOTS :])
+def _view(trial: Trial, dataset: str, *, with_output: bool) -> classes.Classes:
+    title = (f"{trial.output} / " if with_output else "") + trial.stage + (f" ({trial.label})" if trial.swept else "")
+    scores = wording.by_dataset(trial.metrics)[dataset]
+    return classes.view(f"{title}: {dataset}", scores, breakdown.read(trial.breakdowns[dataset]))

@@ -1,17 +1,15 @@
-"""Accuracies by model and dataset. Trials that differ in nothing but their seeds share a cell."""
+"""Scores by model and dataset. Trials that differ in nothing but their seeds share a cell."""
 
-import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vitrail.cluster import storage
+from vitrail.jobs.output import wording
 from vitrail.jobs.report.naming import fingerprint, grouped, phrase, telling_keys
 from vitrail.jobs.report.trials import Trial
 from vitrail.jobs.stages import KINDS
-
-_ACCURACY = re.compile(r"(.+)/(top1|\d+shot)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +34,13 @@ class Result:
     model: Model
     variant: str  # what tells it from other results of this model on this dataset
     dataset: str
-    metric: str  # top1, or 5shot and the like
+    metric: str  # top1, macro_f1, 5shot and the like
     by_seeds: Mapping[tuple[Any, ...], float]
+
+    @property
+    def is_accuracy(self) -> bool:
+        """Whether it is of the kind that papers plot, and that VTAB averages."""
+        return self.metric == "top1" or self.metric.endswith("shot")
 
     @property
     def mean(self) -> float:
@@ -109,10 +112,9 @@ def results(model_of: Mapping[Trial, Model]) -> list[Result]:
 
 def _of_kind(trials: list[Trial], model_of: Mapping[Trial, Model]) -> list[Result]:
     scores = [
-        _Score(trial, match[1], match[2], value)
+        _Score(trial, name.partition("/")[0], name.partition("/")[2], value)
         for trial in trials
-        for name, value in trial.metrics.items()
-        if (match := _ACCURACY.fullmatch(name))
+        for name, value in wording.headline(trial.metrics).items()
     ]
     recipes = {trial: _after_pretraining(trial) for trial in trials}
     described = {t: recipes[t] | {"output": t.output, "stage": t.stage, "trial": t.label} for t in trials}

@@ -1,14 +1,14 @@
 """The report's tables, as text that is ready to show, and the results as CSV."""
 
-import csv
-import io
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vitrail.cluster import storage
+from vitrail.jobs.output import wording
 from vitrail.jobs.report import vtab
 from vitrail.jobs.report.naming import grouped, text
 from vitrail.jobs.report.results import Model, Result
+from vitrail.jobs.report.sheets import as_csv
 from vitrail.jobs.report.trials import Output, Trial
 from vitrail.jobs.settings.document import flattened
 from vitrail.jobs.stages import KINDS
@@ -44,10 +44,6 @@ def scientific(value: float) -> str:
     """3.56e8, 2e21."""
     mantissa, _, exponent = f"{value:.2e}".partition("e")
     return f"{float(mantissa):g}e{int(exponent)}"
-
-
-def metric_name(metric: str) -> str:
-    return "top-1" if metric == "top1" else metric.replace("shot", "-shot")
 
 
 def _number(value: float | None, show: Callable[[float], str] = short_number) -> Cell:
@@ -87,7 +83,7 @@ def result_tables(results: Sequence[Result]) -> list[Table]:
         models, datasets, cells = [_model_cell(row[0]) for row in rows], [], []
         for column in grouped(of_kind, lambda result: (result.dataset, result.metric)):
             by_row = {(result.model, result.variant): result for result in column}
-            datasets.append(Cell(column[0].dataset, metric_name(column[0].metric), "name"))
+            datasets.append(Cell(column[0].dataset, wording.title(column[0].metric), "name"))
             cells.append(_accuracies([by_row.get((row[0].model, row[0].variant)) for row in rows]))
         if len(datasets) > max(7, len(models)):
             table = _table("Dataset", models, datasets, cells)
@@ -113,7 +109,7 @@ def vtab_tables(scores: Sequence[vtab.Vtab]) -> list[Table]:
             cells += [_accuracies([score.tasks.get(task) for score in alike]) for task in tasks]
         table, first = _table("Task", [_model_cell(_any(score)) for score in alike], names, cells), _any(alike[0])
         tables.append(
-            Table(table.head, table.rows, f"VTAB-1k: {KINDS[first.kind].title.lower()}, {metric_name(first.metric)}")
+            Table(table.head, table.rows, f"VTAB-1k: {KINDS[first.kind].title.lower()}, {wording.title(first.metric)}")
         )
     return tables
 
@@ -134,26 +130,32 @@ def cost_table(models: Iterable[Model]) -> Table:
         ]
         for model in models
     ]
-    return Table([Cell("Model"), Cell("Family"), *(Cell(name, style="number") for name in numbers)], rows)
+    return _filled([Cell("Model"), Cell("Family"), *(Cell(name, style="number") for name in numbers)], rows)
+
+
+def _filled(head: Sequence[Cell], rows: Sequence[Sequence[Cell]]) -> Table:
+    """Without the columns that have nothing in them."""
+    kept = [i for i in range(len(head)) if any(row[i].text not in ("", _NONE) for row in rows)]
+    return Table([head[i] for i in kept], [[row[i] for i in kept] for row in rows])
 
 
 def trial_table(trials: Iterable[Trial], *, with_output: bool) -> Table:
     rows = []
     for trial in trials:
-        scores = [
-            f"{name} {100 * value:.2f}" for name, value in trial.metrics.items() if name.endswith(("/top1", "shot"))
-        ]
+        scores = [f"{name} {100 * value:.2f}" for name, value in wording.headline(trial.metrics).items()]
+        scores += [f"predictions for {dataset}" for dataset in trial.predictions]
         rows.append(
             [
                 Cell(f"{trial.output} / {trial.stage}" if with_output else trial.stage, trial.label, "name"),
                 Cell("selected" if trial.selected else trial.status, style="best" if trial.selected else trial.status),
                 _number(trial.facts["steps"] if trial.kind.trains else None, "{:,}".format),
+                _number(trial.best_step, "{:,}".format),
                 _number(trial.device_hours, _hours),
                 Cell(_shortened(trial.error) if trial.error else ", ".join(scores), style="prose"),
             ]
         )
-    numbers = (Cell(name, style="number") for name in ("Steps", "Device-hours"))
-    return Table([Cell("Stage"), Cell("Status"), *numbers, Cell("Result")], rows)
+    numbers = (Cell(name, style="number") for name in ("Steps", "Best step", "Device-hours"))
+    return _filled([Cell("Stage"), Cell("Status"), *numbers, Cell("Result")], rows)
 
 
 def difference_table(outputs: Sequence[Output]) -> Table:
@@ -184,20 +186,13 @@ def _shortened(value: str) -> str:
     )
 
 
-def as_csv(results: Iterable[Result]) -> bytes:
-    """A line for each result. Accuracies are fractions."""
-    file = io.StringIO()
-    writer = csv.writer(file)
+def results_csv(results: Iterable[Result]) -> bytes:
+    """A line for each result. Scores are fractions."""
     names = "kind model settings family dataset metric mean std seeds parameters"
-    writer.writerow([*names.split(), "pretraining_images", "images_seen", "flops", "device_hours"])
+    rows = []
     for result in results:
         model = result.model
         words = (result.kind, model.name, result.settings, model.family, result.dataset, result.metric)
         cost = (model.parameters, model.images, model.images_seen, model.flops, model.device_hours)
-        writer.writerow([*map(_inert, words), result.mean, result.deviation, len(result.by_seeds), *cost])
-    return file.getvalue().encode()
-
-
-def _inert(word: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{word}" if word.lstrip().startswith(("=", "+", "-", "@")) else word
+        rows.append([*words, result.mean, result.deviation, len(result.by_seeds), *cost])
+    return as_csv([*names.split(), "pretraining_images", "images_seen", "flops", "device_hours"], rows)

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from vitrail.cluster import fields, storage
-from vitrail.jobs.output import journal, lease, trial_file
+from vitrail.jobs.output import breakdown, journal, lease, trial_file
 from vitrail.jobs.output.summary import Summary, has_started, trial_folder
 from vitrail.jobs.report.naming import phrase
 from vitrail.jobs.settings import sweep
@@ -37,6 +37,9 @@ class Trial:
     facts: Mapping[str, Any]  # trial.json
     device_hours: float | None
     upstream: Trial | None
+    best_step: int | None  # with `keep_best`
+    breakdowns: Mapping[str, str]  # locations, by dataset
+    predictions: tuple[str, ...]  # the datasets that have them
 
     @property
     def kind(self) -> type[Stage]:
@@ -121,6 +124,9 @@ def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
             facts=facts,
             device_hours=hours,
             upstream=trials.get(storage.join(location, facts.get("source") or "")),
+            best_step=entry.get("best_step"),
+            breakdowns={k: v for k, v in breakdown.locations(folder, entry).items() if storage.exists(v)},
+            predictions=tuple(entry.get("predictions") or ()),
         )
     job = yaml.safe_load(storage.read(storage.join(location, "job.yaml")))
     waiting = tuple(name for name in summary["stages"] if name not in {stage for stage, _, _ in started})

@@ -45,7 +45,7 @@ class Reporter(logging.Handler):
 
 
 def run(folder: Path, reporter: Reporter) -> None:
-    from vitrail.jobs.commands.tables import print_results
+    from vitrail.jobs.commands.results import print_results
     from vitrail.jobs.driver.runner import run_job
     from vitrail.jobs.settings.jobfile import load_job
 

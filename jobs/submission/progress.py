@@ -13,6 +13,7 @@ from urllib.parse import quote
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError
 from vitrail.cluster.jobs_api import ENDED, JobsApi, Submission
+from vitrail.jobs.output import wording
 from vitrail.jobs.tracking import store
 
 FORMAT = 1
@@ -92,8 +93,8 @@ def describe(job: Submission, report: Report, now: float) -> str:
     if "output" in job.metadata:
         lines.append(f"output: {job.metadata['output']}")
     summary = report.get("summary") or {"stages": {}}
-    if summary.get("mlflow_run_id"):
-        lines.append(f"mlflow: run {summary['mlflow_run_id']} at {summary['tracking']['uri']}")
+    if link := wording.mlflow_link(summary):
+        lines.append(link)
     if job.status == "failed":
         lines.append(f"cause: {cause(job, report)}")
     elif job.status == "running" and report.get("note"):
@@ -101,7 +102,9 @@ def describe(job: Submission, report: Report, now: float) -> str:
     if job.status == "running" and report.get("accepted") and now - report["time"] > STALE_SECONDS:
         lines.append(f"The driver last reported {_clock(now - report['time'])} ago.")
 
-    rows = [("stage", "status", "step", "images/s", "left", "bottleneck", "result")]
+    rows: list[tuple[str, ...]] = [
+        ("stage", "status", "step", "epoch", "lr", "images/s", "left", "bottleneck", "result")
+    ]
     for name, stage in summary["stages"].items():
         rows.append(_row(name, stage, job))
         rows += [_row(f"  {trial['label']}", trial, job) for trial in stage.get("trials", ())]
@@ -111,29 +114,36 @@ def describe(job: Submission, report: Report, now: float) -> str:
     return "\n".join(lines)
 
 
-def _row(name: str, entry: Mapping[str, Any], job: Submission) -> tuple[str, str, str, str, str, str, str]:
+def _row(name: str, entry: Mapping[str, Any], job: Submission) -> tuple[str, ...]:
     status = "stopped" if entry.get("stopped") else "reused" if entry.get("reused") else entry["status"]
     if status == "running" and job.status in ENDED:  # the driver was killed
         status = job.status
     progress = entry.get("progress") or {}
     if progress.get("activity", "training") != "training" and status == "running":
-        return name, progress["activity"], f"batch {progress['step']}/{progress['steps']}", "", "", "", ""
+        return name, progress["activity"], f"batch {progress['step']}/{progress['steps']}", *[""] * 5, _result(progress)
     step = f"{progress['step']}/{progress['steps']}" if progress else ""
     step = str(entry.get("steps") or "") if entry["status"] == "finished" else step
     live = progress if status == "running" else {}
-    speed, left, wait = (live.get(key) for key in ("images_per_second", "seconds_left", "data_wait"))
-    scores = {key: value for key, value in entry["metrics"].items() if key.endswith(("/top1", "shot"))}
-    if live.get("loss") is not None:
-        scores = {"loss": live["loss"]}
+    speed, left, wait, epochs, lr = map(live.get, ("images_per_second", "seconds_left", "data_wait", "epochs", "lr"))
     return (
         name,
         status,
         step,
+        f"{epochs * live['step'] / live['steps']:.1f}/{epochs:.1f}" if epochs else "",
+        "" if lr is None else f"{lr:.3g}",
         "" if speed is None else f"{speed:,.0f}",
         "" if left is None else _clock(left),
         "" if wait is None else f"{'data' if wait > DATA_BOUND else 'model'} (waits {wait:.0%})",
-        ", ".join(f"{key} {value:.4f}" for key, value in scores.items()),
+        _result(live or {"scores": entry["metrics"]}),
     )
+
+
+def _result(progress: Mapping[str, Any]) -> str:
+    parts = [f"{key} {value:.4f}" for key, value in wording.headline(progress.get("scores") or {}).items()]
+    if progress.get("loss") is not None:
+        when = f" at step {progress['loss_step']}" if "loss_step" in progress else ""
+        parts.insert(0, f"loss {progress['loss']:.4f}{when}")
+    return ", ".join(parts)
 
 
 def _clock(seconds: float) -> str:

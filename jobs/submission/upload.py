@@ -19,8 +19,8 @@ MOST_BYTES = 50 * 2**20  # Ray takes 100 MiB
 
 
 def own_code() -> dict[str, Path]:
-    """Vitrail's modules by their place in the upload. An editable install's symlinks are followed."""
-    return dict(_sources(Path(vitrail.__file__).parent, "vitrail"))
+    """Vitrail's modules and templates by their place in the upload. An editable install's symlinks are followed."""
+    return dict(_sources(Path(vitrail.__file__).parent, "vitrail", (".py", ".html")))
 
 
 def named_code(factories: Sequence[str], folder: Path) -> dict[str, Path]:
@@ -59,7 +59,7 @@ def _is_installed(place: str) -> bool:
     return any(Path(place).resolve().is_relative_to(Path(home).resolve()) for home in homes)
 
 
-def _sources(package: Path, name: str) -> Iterator[tuple[str, Path]]:
+def _sources(package: Path, name: str, endings: tuple[str, ...] = (".py",)) -> Iterator[tuple[str, Path]]:
     visited = set()
     for parent, folders, names in os.walk(package, followlinks=True):
         visited.add(os.path.realpath(parent))
@@ -70,7 +70,7 @@ def _sources(package: Path, name: str) -> Iterator[tuple[str, Path]]:
             and os.path.realpath(Path(parent, folder)) not in visited
             and not Path(parent, folder, "pyvenv.cfg").exists()
         ]
-        for file in (Path(parent, file) for file in names if file.endswith(".py") and not file.startswith(".")):
+        for file in (Path(parent, file) for file in names if file.endswith(endings) and not file.startswith(".")):
             if file.is_file():
                 yield f"{name}/{file.relative_to(package).as_posix()}", file
 

@@ -1,1 +1,3 @@
 """MLflow as a mirror of a job's output folder."""
+
+UI_PORT = 5000

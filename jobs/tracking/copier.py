@@ -1,7 +1,8 @@
 """The child process of `mirror`: the only one that imports MLflow.
 
 It reads its settings and then each new summary from standard input, and answers on standard output:
-`run` (a run's id), `busy` (seconds that are not to be held against the server), `problem` and `done`.
+`experiment` and `run` (ids), `registered` (a model's version), `busy` (seconds that are not to be held against the
+server), `problem` and `done`.
 """
 
 import gc

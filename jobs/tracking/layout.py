@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.jobs.output import journal, trial_file
+from vitrail.jobs.output import breakdown, journal, trial_file, wording
 from vitrail.jobs.output.summary import has_started, trial_folder
 
 REPORT_FILES = ("report.html", "report.csv")
@@ -29,9 +29,11 @@ class Wanted:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     tags: Mapping[str, Any] = field(default_factory=dict)
     files: tuple[str, ...] = ()  # locations, attached once they exist
+    breakdowns: Mapping[str, str] = field(default_factory=dict)  # locations, by dataset
     results: Mapping[str, float] = field(default_factory=dict)
     log_model: bool = False
     register: str | None = None
+    noted_version: str | None = None  # the registered model, as summary.json has it
     weights: str | None = None
 
 
@@ -55,6 +57,7 @@ def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Ite
         noted_id=summary.get("mlflow_run_id"),
         tags={"vitrail.output": output, "vitrail.error": summary.get("error")},
         files=tuple(storage.join(output, name) for name in ("job.yaml", *REPORT_FILES)),
+        results=_headline(summary),
     )
     for name, stage in summary["stages"].items():
         started = [trial for trial in stage.get("trials") or () if has_started(trial)]
@@ -96,9 +99,11 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
         | {"vitrail": facts | {"folder": folder, "model": trial.get("model")}}
         | {"version": trial.get("versions"), "data": trial.get("data")},
         files=(storage.join(folder, trial_file.FILE), storage.join(folder, "batch.png")),
+        breakdowns=breakdown.locations(folder, entry),
         results=_scores(entry),
         log_model=entry["status"] == "finished" and bool(trial.get("log_model") or trial.get("register")),
         register=trial.get("register"),
+        noted_version=entry.get("registered"),
         weights=(entry.get("weights") or "").replace(entry["folder"], folder) or None,
     )
 
@@ -108,8 +113,18 @@ def _scores(entry: Mapping[str, Any]) -> dict[str, float]:
     return journal.beside_training(scores) if entry.get("steps") else scores
 
 
+def _headline(summary: Mapping[str, Any]) -> dict[str, float]:
+    """Each stage's under its name. A finished job also has its last network's under none, so that jobs compare."""
+    stages = summary["stages"]
+    scored = {name: found for name, stage in stages.items() if (found := wording.headline(_scores(stage)))}
+    results = {f"{name}/{key}": value for name, found in scored.items() for key, value in found.items()}
+    if scored and summary["status"] == "finished":
+        results |= scored[([name for name in scored if stages[name].get("weights")] or list(scored))[-1]]
+    return results
+
+
 def _stage_tags(entry: Mapping[str, Any]) -> dict[str, Any]:
-    return {"vitrail.error": entry.get("error"), "vitrail.weights": entry.get("weights")}
+    return {f"vitrail.{key}": entry.get(key) for key in ("error", "weights", "best_step")}
 
 
 def _status(entry: Mapping[str, Any]) -> str:

@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError
+from vitrail.jobs.output import wording
 from vitrail.jobs.output.summary import Summary
 from vitrail.jobs.tracking.store import QUIET, sqlite_file
 
@@ -66,7 +67,7 @@ class _Link:
         self._ending = threading.Event()
         self._waited_for_since: float | None = None  # None while the child is busy with no fault of the server's
         self._problem: str | None = None
-        self._caught_up = self._warned = False
+        self._caught_up = self._warned = self._linked = False
         impatient = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         self._child = subprocess.Popen(
@@ -124,8 +125,15 @@ class _Link:
             if not line.endswith("\n"):  # killed in mid-line
                 return
             match json.loads(line):
+                case {"experiment": experiment}:
+                    self._note(mlflow_experiment_id=experiment)
                 case {"run": [run_id, stage, folder]}:
-                    self._note(run_id, stage, folder)
+                    self._note(stage, folder, mlflow_run_id=run_id)
+                    if self._live and not (stage or folder or self._linked):
+                        self._linked = True
+                        logger.info("%s", wording.mlflow_link(self._summary.snapshot()))
+                case {"registered": [version, folder]}:
+                    self._note(folder=folder, registered=version)
                 case {"busy": seconds}:
                     self._waited_for_since = time.monotonic() + seconds
                 case {"problem": problem}:
@@ -133,11 +141,13 @@ class _Link:
                 case {"done": last}:
                     self._caught_up, self._problem = last, None
 
-    def _note(self, run_id: str, stage: str | None, folder: str | None) -> None:
+    def _note(self, stage: str | None = None, folder: str | None = None, **fields: str) -> None:
         try:
-            self._summary.set_run_id(run_id, stage=stage, folder=folder)
+            self._summary.note(stage, folder, **fields)
         except Exception as error:  # an output that cannot be written is for the job itself to report
-            logger.log(logging.DEBUG if self._live else logging.WARNING, "summary.json lacks a run's id: %s", error)
+            logger.log(
+                logging.DEBUG if self._live else logging.WARNING, "summary.json lacks an id of MLflow's: %s", error
+            )
 
     def _fail(self, problem: str) -> None:
         self._problem = problem

@@ -11,7 +11,8 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from vitrail.cluster import storage
-from vitrail.jobs.output import journal
+from vitrail.jobs.output import breakdown, journal
+from vitrail.jobs.report import artifacts
 from vitrail.jobs.tracking.client import short_text, texts, valid_name
 from vitrail.jobs.tracking.layout import Wanted
 
@@ -65,6 +66,16 @@ class RunCopy:
             except FileNotFoundError:
                 if self.status == "RUNNING":
                     continue
+            self._sought.add(location)
+
+    def attach_breakdowns(self, locations: Mapping[str, str]) -> None:
+        """Each as files for people to look at, in a folder that has the dataset's name."""
+        for dataset, location in locations.items():
+            if location not in self._sought and storage.exists(location):
+                tag, digest = valid_name(f"vitrail.copied.breakdown.{dataset}"), _digest(storage.read(location))
+                if self.tags.get(tag) != digest:
+                    self._upload(artifacts.files(dataset, breakdown.read(location)), valid_name(dataset))
+                    self.set_tags({tag: digest})
             self._sought.add(location)
 
     def set_status(self, status: str) -> None:
@@ -155,7 +166,11 @@ class RunCopy:
             data = storage.redact(data.decode()).encode()
         tag = f"vitrail.copied.{name}"
         if self.tags.get(tag) != _digest(data):
-            with tempfile.TemporaryDirectory() as folder:
-                Path(folder, name).write_bytes(data)
-                self.client.log_artifact(self.id, str(Path(folder, name)))
+            self._upload({name: data})
             self.set_tags({tag: _digest(data)})
+
+    def _upload(self, files: Mapping[str, bytes], under: str | None = None) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, data in files.items():
+                Path(folder, name).write_bytes(data)
+                self.client.log_artifact(self.id, str(Path(folder, name)), under)

@@ -40,6 +40,8 @@ class Runs:
     def _update(self, summary: Mapping[str, Any]) -> None:
         client = self._client = self._client or open_client(self._uri)
         experiment = self._experiment_id = self._experiment_id or self._survey(client, summary["id"])
+        if summary.get("mlflow_experiment_id") != experiment:
+            self._answer(experiment=experiment)
         self._forget_changed_trials(summary)
         wanted = wanted_runs(self._output, summary, self._trial_in)
         for run in wanted:
@@ -60,9 +62,13 @@ class Runs:
                 parent.active_until = max(parent.active_until, copy.active_until)
         for run in reversed(wanted):
             with _put_off(errors):
-                self._copies[run.key].attach(run.files)
+                copy = self._copies[run.key]
+                copy.attach(run.files)
+                copy.attach_breakdowns(run.breakdowns)
                 if run.log_model:
-                    log_model(self._copies[run.key], run, self._answer)
+                    log_model(copy, run, self._answer)
+                if run.register and (version := copy.tags.get("vitrail.registered")) != run.noted_version:
+                    self._answer(registered=[version, run.noted_folder])
         if errors:
             raise errors[0]
 

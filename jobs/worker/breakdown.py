@@ -46,9 +46,18 @@ def never_predicted(dataset: Dataset, breakdown: Breakdown) -> str | None:
 def _examples(dataset: Dataset, mistakes: Sequence[Mistake]) -> list[Example]:
     ids = np.array([mistake.id for mistake in mistakes], np.int64)
     jpegs = {place: _thumbnail(data) for place, data in fetch(dataset.index, ids)}
+    names, labels = dataset.index.names(ids).to_pylist(), dataset.labels(ids)
     return [
-        Example(*dataset.index.origin(each.id), labels[labels >= 0].tolist(), each.guess, each.probability, jpegs[i])
-        for i, (each, labels) in enumerate(zip(mistakes, dataset.labels(ids), strict=True))
+        Example(
+            names[i]["shard"],
+            names[i]["key"],
+            names[i]["file"],
+            labels[i][labels[i] >= 0].tolist(),
+            mistake.guess,
+            mistake.probability,
+            jpegs[i],
+        )
+        for i, mistake in enumerate(mistakes)
     ]
 
 

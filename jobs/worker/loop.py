@@ -47,7 +47,8 @@ def train(
             noise = _randomise(task.seed, inputs, learner, world.rank)
             result = learner.step(step, inputs.images, inputs.targets, inputs.weights, noise, passes)
             if step == 1 and world.is_main:
-                storage.write(storage.join(task.folder, "batch.png"), picture(inputs, training.augmentation))
+                png = picture(inputs, training.augmentation, task.card.class_names)
+                storage.write(storage.join(task.folder, "batch.png"), png)
 
             # Clocks and messages differ between workers, so they vote, and all act at the same step.
             overdue = time.monotonic() - saved_at > 60 * cadence.checkpoint_minutes

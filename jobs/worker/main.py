@@ -78,14 +78,15 @@ class _MailboxReporter:
     def __init__(self, mailbox: Any, listens: bool) -> None:
         self._mailbox = mailbox
         self._paused = mailbox.collect.remote(PAUSE).future() if listens else None
-        self._reported = 0.0
+        self._reported = {True: 0.0, False: 0.0}  # with a loss and without, or most losses would be passed over
 
     def post(self, *news: object) -> Any:
         return self._mailbox.post.remote(pickle.dumps(news), NEWS)
 
     def report(self, progress: Progress) -> None:
-        if time.monotonic() - self._reported > REPORT_SECONDS or progress.step in (1, progress.steps):
-            self._reported = time.monotonic()
+        has_loss = progress.loss is not None
+        if time.monotonic() - self._reported[has_loss] > REPORT_SECONDS or progress.step in (1, progress.steps):
+            self._reported[has_loss] = time.monotonic()
             self.post("report", progress)
 
     def say(self, level: int, message: str) -> None:

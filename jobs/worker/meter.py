@@ -55,10 +55,28 @@ class Meter:
         elif len(self._results) >= LONGEST_UNCHECKED:
             self.fetch()
         if self._context.world.is_main:
-            speed = self._latest.get("speed/images_per_second")
-            left = speed and (steps - step) * self._training.sampler.batch_size / speed
-            loss, wait = self._latest.get("train/loss"), self._latest.get("speed/data_wait")
-            self._context.reporter.report(Progress("training", step, steps, loss, speed, left, wait))
+            self._context.reporter.report(self._progress(step))
+
+    def _progress(self, step: int) -> Progress:
+        sampler, optimization = self._training.sampler, self._training.optimization
+        speed = self._latest.get("speed/images_per_second")
+        if not speed and step > self._logged_step + 1:  # one step says more of the start-up than of the rest
+            speed = self._speed(step, time.monotonic())
+        return Progress(
+            "training",
+            step,
+            optimization.steps,
+            loss=self._latest["train/loss"] if step == self._logged_step else None,
+            images_per_second=speed,
+            seconds_left=speed and (optimization.steps - step) * sampler.batch_size / speed,
+            data_wait=self._latest.get("speed/data_wait"),
+            epochs=optimization.steps * sampler.batch_size / sampler.samples,
+            lr=optimization.learning_rate(step),
+        )
+
+    def _speed(self, step: int, now: float) -> float:
+        """In images a second, since the last step that was logged."""
+        return (step - self._logged_step) * self._training.sampler.batch_size / (now - self._logged_at)
 
     def fetch(self) -> tuple[float, float]:
         """Wait for the device, and check that every step was finite. Returns the last one's loss and gradient norm."""
@@ -88,8 +106,7 @@ class Meter:
     def _log(self, step: int, bad_samples: int) -> None:
         loss, norm = self.fetch()
         world, now = self._context.world, time.monotonic()
-        seconds = now - self._logged_at
-        speed = (step - self._logged_step) * self._training.sampler.batch_size / seconds
+        seconds, speed = now - self._logged_at, self._speed(step, now)
         self._latest = {
             "train/loss": loss,
             "train/lr": self._training.optimization.learning_rate(step),

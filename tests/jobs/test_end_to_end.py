@@ -26,6 +26,8 @@ def test_the_demo_from_the_wheel_learns_is_tracked_and_is_reused(installed, tmp_
     assert stages["fewshot"]["metrics"]["digits-test/5shot"] >= 0.85
     assert first.stderr.count("Starting 1 CPU worker") == 1 and "step 800/800, loss" in first.stderr
     assert not re.search("(?i)warning|traceback|INFO|pid=", first.stderr) and "top-1" in first.stdout
+    link = f"/runs/{summary['mlflow_run_id']} (with `vitrail ui` running)"
+    assert link in first.stderr and link in first.stdout
 
     again = vitrail("run", "vitrail-demo/job.yaml", cwd=tmp_path)
     assert again.returncode == 0 and "Starting" not in again.stderr

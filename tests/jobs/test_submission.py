@@ -53,7 +53,7 @@ def test_the_upload_is_a_whole_vitrail_which_can_upload_itself(tmp_path):
     """Unpacked, it is laid out as an installed wheel is: real folders, where a checkout has symlinks."""
     package = upload.archive(upload.own_code())
     zipfile.ZipFile(io.BytesIO(package)).extractall(tmp_path)
-    assert (tmp_path / "vitrail/model/networks.py").is_file() and not (tmp_path / "vitrail/model").is_symlink()
+    assert (tmp_path / "vitrail/jobs/report/base.html").is_file() and not (tmp_path / "vitrail/model").is_symlink()
     script = "import sys, vitrail.jobs.submission.upload as c; assert c.__file__.startswith(sys.argv[1]); "
     script += "sys.stdout.buffer.write(c.archive(c.own_code()))"
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=tmp_path) == package

@@ -178,8 +178,8 @@ def test_closing_closes_the_source_and_ends_the_thread():
 def test_the_picture_shows_the_pixels_before_normalisation():
     batch, settings = batch_of(9, side=96), Augmentation(mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.4))
     sheet = np.asarray(Image.open(io.BytesIO(picture(inputs_of(batch, settings), settings, most=4))))
-    assert sheet.shape == (204, 204, 3)
-    assert np.array_equal(sheet[104:200, 4:100], batch.images[2])
+    assert sheet.shape == (236, 204, 3)
+    assert np.array_equal(sheet[120:216, 4:100], batch.images[2])
     assert Image.open(io.BytesIO(picture(inputs_of(batch_of(0), settings), settings))).format == "PNG"
 
 
@@ -187,3 +187,10 @@ def test_a_batch_in_pieces_gives_what_a_whole_one_does():
     batch, settings = batch_of(7), Augmentation(flip=True, mixup=0.2)
     cut = dataclasses.replace(batch, pieces=tuple(np.split(batch.images, [3, 3])))
     assert torch.equal(inputs_of(cut, settings).images, inputs_of(batch, settings).images)
+
+
+def test_the_picture_is_captioned_with_class_names_in_any_script():
+    settings = Augmentation()
+    inputs = inputs_of(batch_of(1, side=96), settings)
+    names = ("cat", "кот", "猫", "犬", "long " * 99)
+    assert len({picture(inputs, settings, [name] * 10) for name in names}) == len(names)

@@ -120,7 +120,7 @@ def test_vtab_has_no_mean_while_a_task_is_missing(tmp_path):
 def test_no_csv_cell_is_a_formula(tmp_path):
     output = Output(tmp_path, {"pretrain": "pretrain"})
     finish(output, "pretrain", {"-1-2/top1": 0.25}, model={"name": '=1+1,"é"\n', "family": "custom", "parameters": 7})
-    [row] = csv.DictReader(io.StringIO(tables.as_csv(results_of(output)).decode()))
+    [row] = csv.DictReader(io.StringIO(tables.results_csv(results_of(output)).decode()))
     assert (row["model"], row["dataset"], row["mean"], row["std"]) == ('\'=1+1,"é"\n', "'-1-2", "0.25", "")
 
 

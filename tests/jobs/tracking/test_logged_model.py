@@ -54,6 +54,7 @@ def test_the_winner_of_a_sweep_is_registered_once_and_predicts(bucket, server, e
     copy(output)
     [version] = client.search_model_versions(f"name = '{experiment}'")
     assert version.run_id == winner.run_id
+    assert [output.entry(folder).get("registered") for folder in folders] == [f"{experiment}/1", None]
     assert [model.status for model in client.search_logged_models([winner.experiment_id])] == ["READY", "READY"]
     assert len(client.get_run(winner.run_id).outputs.model_outputs) == 1
 

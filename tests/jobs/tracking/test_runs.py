@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
+from tests.jobs.report.test_classes import even
 from tests.outputs import EPOCH, Output, log_losses
-from vitrail.jobs.output import journal
+from vitrail.jobs.output import breakdown, journal
 from vitrail.jobs.output.summary import Summary
 from vitrail.jobs.tracking import store
 from vitrail.jobs.tracking.runs import Runs
@@ -28,9 +29,11 @@ def begin(tmp_path, first_use, experiment):
 
 
 def copier(output, note=True):
-    def answer(run=None, **_):
+    def answer(run=None, registered=None, **_):
+        if registered:
+            output.summary.note(folder=registered[1], registered=registered[0])
         if run and note:
-            output.summary.set_run_id(*run)
+            output.summary.note(*run[1:], mlflow_run_id=run[0])
 
     runs = Runs(output.summary.output, output.uri, output.experiment, answer)
     return lambda: runs.update(output.summary.snapshot())
@@ -232,3 +235,27 @@ def test_a_deleted_run_is_made_again_and_a_deleted_experiment_is_named(begin, cl
     client.delete_experiment(run_of(client, output).info.experiment_id)
     with pytest.raises(Exception, match=r"was deleted\. Restore it"):
         copy(output)
+
+
+def test_the_jobs_own_run_has_its_headline_scores(begin, client):
+    output = begin(first="pretrain", tune="finetune", near="knn", vectors="predict")
+    output.end(output.start("first"), weights="w")
+    output.end(output.start("tune"), weights="w", metrics={"val/top1": 0.9, "val/map": 0.8, "val/count": 9})
+    output.end(output.start("near"), metrics={"val/top1": 0.7})
+    output.end(output.start("vectors"))
+    output.end()
+    copy(output)
+    by_stage = {"tune/val/top1": 0.9, "tune/val/map": 0.8, "near/val/top1": 0.7}
+    assert run_of(client, output).data.metrics == by_stage | {"val/top1": 0.9, "val/map": 0.8}
+
+
+def test_a_breakdown_is_attached_and_follows_a_new_score(begin, client, tmp_path):
+    output = begin(tune="finetune")
+    folder, update = output.start("tune"), copier(output)
+    for wrong in (1, 2):
+        breakdown.write(location := f"{folder}/breakdowns/val-{wrong}.json", even(3, wrong))
+        output.end(folder, breakdowns={"val": location})
+        update()
+        files = Path(client.download_artifacts(output.entry(folder)["mlflow_run_id"], "val", str(tmp_path)))
+        assert len((files / "confusions.csv").read_text().splitlines()) == 1 + wrong
+        assert "Confusion matrix" in (files / "overview.html").read_text()

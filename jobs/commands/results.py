@@ -1,0 +1,74 @@
+"""What is printed when a job ends: its scores, where its results are, and what to do next."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from vitrail.cluster import storage
+from vitrail.jobs.commands.tables import print_table, printable
+from vitrail.jobs.output import wording
+from vitrail.jobs.output.summary import Entry, entries
+
+
+def print_results(summary: dict[str, Any]) -> None:
+    table = Table("Stage", "Status", "Dataset", "Scores", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for title, entry, is_selected in _trials(summary):
+        status = "reused" if entry["reused"] and entry["status"] == "finished" else entry["status"]
+        status += ", selected" * is_selected + (
+            f", best at step {entry['best_step']}" if entry.get("best_step") else ""
+        )
+        for dataset, scores in (wording.by_dataset(entry["metrics"]) or {"": ""}).items():
+            table.add_row(title, status, dataset, scores)
+            title = status = ""
+    lines = ("", *_places(summary), *_older_scores(summary), "", "Next:", *_next_commands(summary))
+    print_table(table, *(printable(line) for line in lines))
+
+
+def _trials(summary: dict[str, Any]) -> Iterator[tuple[str, Entry, bool]]:
+    for name, stage in summary["stages"].items():
+        for entry in stage.get("trials", [stage]):
+            title = f"{name} ({entry['label']})" if "label" in entry else name
+            yield title, entry, "label" in entry and entry["label"] == stage.get("selected")
+
+
+def _places(summary: dict[str, Any]) -> Iterator[str]:
+    """Of a sweep with a winner, the winner's."""
+    losers = [trial for stage in summary["stages"].values() if stage.get("selected") for trial in stage["trials"]]
+    for title, entry, is_selected in _trials(summary):
+        if is_selected or entry not in losers:
+            if weights := entry.get("weights"):
+                yield f"Weights of {title}: {storage.redact(weights)}"
+            for dataset, location in (entry.get("predictions") or {}).items():
+                yield f"Predictions of {title} for {dataset}: {storage.redact(location)}"
+            if registered := entry.get("registered"):
+                yield f"Registered {title} in MLflow as models:/{registered}"
+    if link := wording.mlflow_link(summary):
+        yield link
+
+
+def _older_scores(summary: dict[str, Any]) -> Iterator[str]:
+    for title, entry, _ in _trials(summary):
+        metrics = entry["metrics"]
+        if any(key.endswith("/top5") and f"{key.removesuffix('top5')}macro_f1" not in metrics for key in metrics):
+            folder = storage.redact(storage.join(entry["folder"], "scores"))
+            yield (
+                f"The stored scores of {title} have no balanced top-1 or macro F1. To get them with no training, "
+                f"delete {folder} and run the job again."
+            )
+            return
+
+
+def _next_commands(summary: dict[str, Any]) -> Iterator[str]:
+    def command(*words: str) -> str:
+        return "  " + shlex.join(["vitrail", *map(storage.redact, words)])
+
+    folder = next(entry["folder"] for entry in entries(summary) if entry.get("folder"))
+    yield command("report", folder.rsplit("/", 3)[0])
+    if trained := [stage for stage in summary["stages"].values() if stage.get("weights")]:
+        last = trained[-1]
+        if last["kind"] == "finetune" or any(key.endswith("/top5") for key in last["metrics"]):  # so it has a head
+            yield command("predict", last["weights"], "IMAGE...")
+        yield command("export", last["weights"], "exported", "--format", "onnx")
