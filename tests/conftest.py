@@ -50,6 +50,14 @@ def private_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_thread_a_worker():
+    """On busy cores a worker's threads spin while they wait for each other, at several times the work's own cost."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VITRAIL_THREADS", "1")
+        yield
+
+
 def real_data(name):
     if not (REAL_DATA / name).exists():
         pytest.skip(f"needs {name}: set VITRAIL_TEST_DATA to the folder that holds it")

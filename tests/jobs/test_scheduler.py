@@ -129,9 +129,10 @@ def test_trials_side_by_side_share_max_restarts(job, caplog):
     assert {grant.room for grant in run.grants} == {2} and caplog.text.count("Restart") == 3
 
 
-def test_after_a_sweep_in_lanes_the_next_stage_has_all_the_cores_again(local_run, job):
+def test_after_a_sweep_in_lanes_the_next_stage_has_all_the_cores_again(local_run, job, monkeypatch):
     from vitrail.jobs.worker.main import take_share
 
+    monkeypatch.delenv("VITRAIL_THREADS")
     local_run.cluster = [Node({"CPU": 6})]
     job["stages"]["pre"] |= {"steps": 2, "sweep": {"seed": [0, 1, 2]}, "select": "test/loss"}
     job["stages"]["tune"] = finetune(steps=2)
