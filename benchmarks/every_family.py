@@ -40,7 +40,9 @@ from vitrail.model.weights.store import open_weights, save_weights
 
 SIDE = 64  # for models that take any size
 # They take clips, or are whole detectors, depth estimators or upscalers, or stand for a model of timm's.
-NOT_BACKBONES = r"video|timesformer|vivit|detr$|table-transformer|yolos|depth_pro|dpt|glpn|swin2sr|timm_|shieldgemma"
+NOT_BACKBONES = (
+    r"video|timesformer|vivit|detr$|table-transformer|yolos|depth_pro|dpt|glpn|swin2sr|timm_|shieldgemma|cohere2"
+)
 _SMALL = [
     r"test",
     r"atto",
@@ -132,10 +134,12 @@ def shrink(config):
     for key in ("num_hidden_layers", "num_self_attends_per_block"):
         if isinstance(settings.get(key), int) and "depths" not in settings:
             settings[key] = 2
-            settings |= dict.fromkeys(settings.keys() & {"out_features", "out_indices", "stage_names"})
-    for key in ("depths", "depth"):
-        if isinstance(settings.get(key), list | tuple):
-            settings[key] = [1] * len(settings[key])
+            for following in ("out_features", "out_indices", "stage_names", "layer_types"):
+                settings.pop(following, None)
+    if isinstance(settings.get("depths"), list | tuple):
+        settings["depths"] = [1] * len(settings["depths"])
+    if "depth_coefficient" in settings:  # EfficientNet's default is B7
+        settings |= {"depth_coefficient": 1.0, "width_coefficient": 1.0, "hidden_dim": 1280, "image_size": SIDE}
     if isinstance(patch := settings.get("patch_size"), int) and patch >= 14 and "image_size" in settings:
         settings["image_size"] = 4 * patch
     for key in settings.keys() & {"vision_config", "text_config", "qformer_config"}:

@@ -74,7 +74,7 @@ def checked(a: Architecture) -> Architecture:
 
 def _with(base: Architecture, overrides: dict[str, Any]) -> Architecture:
     allowed = FAMILIES[base.family].settings
-    changes = {key: tuple(v) if key == "stages" else v for key, v in overrides.items() if v is not None}
+    changes: dict[str, Any] = {key: tuple(v) if key == "stages" else v for key, v in overrides.items() if v is not None}
     for key in (key for key, value in changes.items() if key not in allowed and value != getattr(base, key, None)):
         if key in vit.TRAINING_ONLY:
             raise UserError(f"`{key}` is for plain ViTs and hybrids, and {base.name} is neither. Leave it out.")

@@ -18,7 +18,8 @@ class MovingAverage:
     def update(self, step: int) -> None:
         for kind in {type(live) for live in self._live}:  # sharded parameters and whole buffers cannot share a kernel
             pairs = [pair for pair in zip(self.tensors.values(), self._live, strict=True) if type(pair[1]) is kind]
-            torch._foreach_lerp_(*zip(*pairs, strict=True), (1 - self._decay) / (1 - self._decay**step))
+            averages, lives = zip(*pairs, strict=True)
+            torch._foreach_lerp_(averages, lives, (1 - self._decay) / (1 - self._decay**step))
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -18,12 +18,8 @@ class Optimizer:
         self.parameters = {name: p for name, p in backbone.network.named_parameters() if p.requires_grad}
         depths = backbone.layer_depths() if settings.layer_decay < 1 else dict.fromkeys(self.parameters, 0)
         top = max(depths.values())
-        own = (
-            {name: p for name, p in beside.named_parameters("objective") if p.requires_grad}
-            if beside is not None
-            else {}
-        )
-        self.parameters, depths = self.parameters | own, depths | dict.fromkeys(own, top)  # as deep as the head
+        more = {} if beside is None else {n: p for n, p in beside.named_parameters("objective") if p.requires_grad}
+        self.parameters, depths = self.parameters | more, depths | dict.fromkeys(more, top)  # as deep as the head
         if OPTIMIZERS[settings.name].relative and settings.weight_decay:
             _draw_zero_head(backbone)
         self._kinds = _kinds(backbone, self.parameters, settings.name)

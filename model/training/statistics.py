@@ -21,7 +21,7 @@ class GlobalBatch(TorchFunctionMode):
     def cover(self, network: nn.Module) -> None:
         for module in network.modules():
             if isinstance(module, BATCH_NORMS) and not isinstance(module, nn.SyncBatchNorm):
-                module.forward = torch.compiler.disable(partial(self._within, module.forward))
+                vars(module)["forward"] = torch.compiler.disable(partial(self._within, module.forward))
 
     def _within(self, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         with self:

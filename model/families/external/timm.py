@@ -64,5 +64,5 @@ def create(
         arguments |= {"pretrained": True, "pretrained_cfg_overlay": overlay | {"source": None}}
     network: nn.Module = timm.create_model(name, **arguments)
     if tensors is not None:
-        del network.pretrained_cfg["state_dict"]  # type: ignore[union-attr]
+        del vars(network)["pretrained_cfg"]["state_dict"]
     return network

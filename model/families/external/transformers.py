@@ -32,7 +32,7 @@ class Transformers(Foreign):
             with torch.device("meta"):
                 plain = body_of(declared(config)(config))
             parameters = inspect.signature(plain.forward).parameters
-            a.require("pixel_values" in parameters, "it takes no images, so it is not an image backbone")
+            a.require(takes_images(plain), "it takes no images, so it is not an image backbone")
             is_resized = getattr(plain.config, "image_size", None) not in (a.resolution, [a.resolution] * 2)
             self.options = (
                 {"interpolate_pos_encoding": True} if is_resized and "interpolate_pos_encoding" in parameters else {}
@@ -54,7 +54,7 @@ class Transformers(Foreign):
         if not self.architecture.classes:
             return self._pooled(self.wrapped, images)
         if isinstance(self.wrapped, nn.ModuleDict):
-            logits: Tensor = self.wrapped.classifier(self._pooled(self.wrapped.body, images))
+            logits: Tensor = self.wrapped["classifier"](self._pooled(self.wrapped["body"], images))
             return logits
         return cast(Tensor, self.wrapped(pixel_values=images, **self.options).logits)
 
@@ -117,7 +117,11 @@ def body_of(model: Any) -> Any:
     """The part that turns an image into features."""
     tower = getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", None)
     towers = (module for module in model.modules() if type(getattr(module, "config", 0)) is type(tower))
-    return next(towers, model.base_model)
+    return next(towers, model.base_model if takes_images(model.base_model) else model)
+
+
+def takes_images(model: nn.Module) -> bool:
+    return "pixel_values" in inspect.signature(model.forward).parameters
 
 
 @contextmanager
@@ -139,7 +143,7 @@ def _classifier(config: Any, classes: int) -> nn.Module | None:
     if (whole := config.model_type.removesuffix("_vision_model")) not in CLASSIFIERS:
         return None
     if whole != config.model_type:  # the classifier on a tower takes the configuration of the whole model
-        config = transformers.CONFIG_MAPPING[whole](vision_config=config.to_dict())
+        config = transformers.CONFIG_MAPPING[whole].from_dict({"vision_config": config.to_dict()})
     names = [CLASSIFIERS[whole]] if isinstance(CLASSIFIERS[whole], str) else CLASSIFIERS[whole]
     config.num_labels = classes
     model: nn.Module = getattr(transformers, next((n for n in names if n in (config.architectures or ())), names[0]))(

@@ -28,6 +28,7 @@ from vitrail.model.families.external.transformers import (
     configuration,
     declared,
     quiet,
+    takes_images,
 )
 from vitrail.model.weights.card import Card, channels
 from vitrail.model.weights.formats import transformers as configs
@@ -55,7 +56,7 @@ def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, A
 
     with quiet(), torch.device("meta"):
         body = body_of(declared(settings := configuration(arguments))(settings))
-    if "pixel_values" not in inspect.signature(body.forward).parameters:
+    if not takes_images(body):
         raise UserError(f"{file} is a `{kind}` model, which has no image backbone.")
     if POOLER in inspect.signature(type(body)).parameters:
         with quiet(), torch.device("meta"):
