@@ -31,21 +31,25 @@ def vitrail(*arguments):
     subprocess.run([sys.executable, "-m", "vitrail.jobs", *arguments], cwd=RESULTS, check=True)
 
 
-def write_fashion(folder):
+def write_fashion(folder, counts=(None, None)):
     def png(pixels):
         Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
         return file.getvalue()
 
-    for split, prefix in {"train": "train", "test": "t10k"}.items():
+    for split, prefix, count in zip(("train", "test"), ("train", "t10k"), counts, strict=True):
         images, labels = (
             np.frombuffer(
                 gzip.decompress((FASHION / f"{prefix}-{part}-ubyte.gz").read_bytes()), np.uint8, offset=header
             )
             for part, header in {"images-idx3": 16, "labels-idx1": 8}.items()
         )
-        pairs = enumerate(zip(images.reshape(-1, 28, 28), labels, strict=True))
+        pairs = enumerate(zip(images.reshape(-1, 28, 28)[:count], labels[:count], strict=True))
         samples = ((f"{number:05d}", png(pixels), "png", int(label)) for number, (pixels, label) in pairs)
         write_shards(samples, str(folder / split), GARMENTS)
+
+
+def write_small_fashion(folder):
+    write_fashion(folder, (20_000, 3000))
 
 
 def write_cifar(folder):
@@ -59,13 +63,16 @@ def write_photos(folder):
     shutil.copy(PHOTOS, folder)
 
 
+WRITERS = {"fashion": write_fashion, "small-fashion": write_small_fashion, "cifar": write_cifar, "photos": write_photos}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=[file.stem for file in JOBS.glob("*.yaml")])
     RESULTS.mkdir(exist_ok=True)
     for name in parser.parse_args().names:
         job = Path(shutil.copy(JOBS / f"{name}.yaml", RESULTS))
-        for data, write in {"fashion": write_fashion, "cifar": write_cifar, "photos": write_photos}.items():
+        for data, write in WRITERS.items():
             if f"data/{data}" in job.read_text() and not (RESULTS / "data" / data).exists():
                 write(RESULTS / "data" / data)
         started = time.monotonic()
