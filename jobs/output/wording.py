@@ -9,12 +9,14 @@ from vitrail.model.evaluation.metrics import METRICS
 
 def title(metric: str) -> str:
     """top-1, macro F1, 5-shot."""
-    return METRICS[metric].title if metric in METRICS else metric.replace("shot", "-shot")
+    return (
+        METRICS[metric].title if metric in METRICS else metric.replace("shot", "-shot").replace("knn_top1", "kNN top-1")
+    )
 
 
 def _is_headline(metric: str) -> bool:
     """Whether it is a share that sums an evaluation up. The rest are details, for which there is not always room."""
-    return metric != "top5" and METRICS[metric].is_share if metric in METRICS else metric.endswith("shot")
+    return metric != "top5" and METRICS[metric].is_share if metric in METRICS else metric.endswith(("shot", "knn_top1"))
 
 
 def headline(metrics: Mapping[str, float]) -> dict[str, float]:
