@@ -72,7 +72,7 @@ class Vote(Scoring):
         assert self.support
         bank = knn.Bank(scorer.context.world, self.support.labels(np.zeros(1, np.int64)).shape[1])
         for batch, usable, features in _labelled(self.support, scorer, self.k):
-            bank.add(features[usable], batch.ids[usable], batch.labels[usable])
+            bank.add(features[np.flatnonzero(usable).tolist()], batch.ids[usable], batch.labels[usable])
         for query in self.queries:
             right = count = 0
             for batch, usable, features in _labelled(query, scorer, 1):
@@ -89,7 +89,7 @@ def _labelled(dataset: Dataset, scorer: "Scorer", fewest: int) -> Iterator[tuple
     for inputs, features, _ in scorer.outputs(dataset):
         usable = (inputs.batch.weights > 0) & (inputs.batch.labels >= 0).any(1)
         count += int(usable.sum())
-        broken += int((~features[usable].isfinite().all(1)).sum())
+        broken += int((usable & ~features.isfinite().all(1).cpu().numpy()).sum())
         yield inputs.batch, usable, features
     all_count, all_broken = scorer.context.world.all_reduce([count, broken])
     if all_broken:

@@ -30,8 +30,10 @@ class Optimizer:
             groups[self._kinds[name]].setdefault(key, []).append(parameter)
 
         self._inner: dict[str, torch.optim.Optimizer] = {}
-        for kind, own in groups.items():
-            listed = [{"params": group, "scale": scale, "weight_decay": decay} for (scale, decay), group in own.items()]
+        for kind, alike in groups.items():
+            listed = [
+                {"params": group, "scale": scale, "weight_decay": decay} for (scale, decay), group in alike.items()
+            ]
             self._inner[kind] = import_module(f"{__package__}.optimizers.{kind}").build(listed, settings)
         for name, kind in self._kinds.items():  # torch would wait for a step; a checkpoint must be loaded sooner
             parameter, moments = self.parameters[name], OPTIMIZERS[kind].moments

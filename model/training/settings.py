@@ -52,6 +52,10 @@ class Optimization:
     def __post_init__(self) -> None:
         if self.cooldown_steps and self.schedule != "wsd":
             raise ValueError(f"cooldown_steps is for `schedule: wsd`, and this schedule is {self.schedule}")
+        if self.freeze_backbone and (rest := OPTIMIZERS[self.name].rest):
+            raise UserError(
+                f"{self.name} is for the backbone's matrices, which freeze_backbone keeps still. Use {rest}."
+            )
 
     @property
     def cooldown_after(self) -> int | None:

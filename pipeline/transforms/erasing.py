@@ -25,7 +25,7 @@ def boxes(height: int, width: int, draws: NDArray[np.float64]) -> NDArray[np.int
     aspect = np.exp(np.interp(draws[:, ATTEMPTS:-2], (0, 1), np.log(ASPECT)))
     sizes = np.rint(np.sqrt(np.stack([area / aspect, area * aspect], 2))).astype(np.int64)  # [n, attempts, 2]
     sides = np.array([width, height])
-    fits = (sizes < sides).all(2)
+    fits = np.asarray((sizes < sides).all(2))
     size = sizes[np.arange(len(draws)), fits.argmax(1)] * fits.any(1)[:, None]
     corner = (draws[:, -2:] * (sides - size + 1)).astype(np.int64)
     return np.hstack([corner, corner + size])

@@ -103,6 +103,8 @@ def test_muon_leaves_depthwise_kernels_to_adamw_and_refuses_a_network_with_nothi
     backbone.blocks.requires_grad_(False)
     with pytest.raises(UserError, match="Use adamw"):
         Optimizer(backbone, settings)
+    with pytest.raises(UserError, match="freeze_backbone keeps still"):
+        dataclasses.replace(settings, freeze_backbone=True)
 
 
 def test_momentum_defaults_to_the_optimisers_own():

@@ -54,7 +54,8 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     """Newton-Schulz: the same singular vectors, with all but the faintest singular values brought near 1."""
     if matrix.shape[0] > matrix.shape[1]:  # the smaller Gram matrix is enough
         return orthogonalised(matrix.T).T
-    (a, b, c), x = QUINTIC, matrix / matrix.norm().clamp(min=1e-7)
+    a, b, c = QUINTIC
+    x: Tensor = matrix / matrix.norm().clamp(min=1e-7)
     for _ in range(ITERATIONS):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
