@@ -41,15 +41,15 @@ class PackedSource:
             storage.remove(f"{home}/{name}")
 
 
+def _name(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+
 def pack_under(
     home: str, source: str, options: PackOptions, without: Collection[str], start_ray: StartRay | None
 ) -> PackedSource:
     found = find(source, options, without)
-    names = (
-        hashlib.sha256(json.dumps(it).encode()).hexdigest()[:16]
-        for it in ([source, vars(options)], packing.state_of(found, options))
-    )
-    folder = storage.join(home, *names)
+    folder = storage.join(home, _name([source, vars(options)]), _name(packing.state_of(found, options)))
     is_new, surveys = not storage.exists(folder), []
 
     def show(survey: Survey) -> None:

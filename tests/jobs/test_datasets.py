@@ -100,7 +100,8 @@ def test_images_with_no_labels_flow_through_the_loaders_and_are_refused_where_la
     assert (inputs.images.shape, inputs.targets.shape, inputs.weights.sum()) == ((4, 3, 16, 16), (4, 0), 4)
     assert [labels for _, _, labels in sampler.describe(1)] == [[]] * 4
     few = {"kind": "fewshot", "from": "fit", "train": "web", "eval": "train"}
-    for stages in ({"fit": FIT | {"train": "web"}}, {"fit": FIT | {"eval": "web"}}, {"fit": FIT, "few": few}):
+    later = [{"fit": FIT, "next": few | {"kind": kind}} for kind in ("fewshot", "knn")]
+    for stages in ({"fit": FIT | {"train": "web"}}, {"fit": FIT | {"eval": "web"}}, *later):
         with pytest.raises(UserError, match="Dataset web has no labels"):
             planned(datasets, **stages)
 
