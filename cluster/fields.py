@@ -48,10 +48,10 @@ class Key:
 
 
 class ByKind:
-    """Picks the member of a union that a mapping is checked against, by the mapping's `kind`."""
+    """Picks the member of a union that a mapping is checked against, by the mapping's `kind` or another key."""
 
-    def __init__(self, **sections: type) -> None:
-        self.sections = sections
+    def __init__(self, key: str = "kind", /, **sections: type) -> None:
+        self.key, self.sections = key, sections
 
 
 def _name(text: str) -> str:

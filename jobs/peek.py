@@ -33,5 +33,5 @@ def draw(task: Task, step: int) -> bytes:
     assert task.training
     sampler, augmentation = task.training.sampler, task.training.augmentation
     batches = read(sampler, range(step, step + 1), range(min(sampler.batch_size, MOST_DRAWN)))
-    with closing(to_device(batches, augmentation, task.card.architecture.classes, "cpu")) as stream:
+    with closing(to_device(batches, augmentation, task.label_classes, "cpu")) as stream:
         return picture(next(stream), augmentation, task.card.class_names, most=None)

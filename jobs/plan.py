@@ -56,7 +56,7 @@ def _figures(trial: Trial, options: StreamOptions) -> dict[str, Any]:
     }
     if task.training:
         sampler = task.training.sampler
-        pace = workers * ASSUMED_FLOPS / (6 * trial.cost.macs_done)  # images a second
+        pace = workers * ASSUMED_FLOPS / task.work.flops_done  # images a second
         mean_bytes = sum(
             share * each.index.mean_bytes for share, each in zip(sampler.shares, sampler.datasets, strict=True)
         )
@@ -74,21 +74,25 @@ def _figures(trial: Trial, options: StreamOptions) -> dict[str, Any]:
 def _memory(trial: Trial, workers: int) -> int:
     """An estimate for one GPU, without the CUDA context or the allocator's slack."""
     task, cost = trial.task, trial.cost
-    execution, pixels = task.execution, 3 * task.card.architecture.resolution**2
+    execution = task.execution
     shards = shard_count(execution.parallel, workers, min(workers, ASSUMED_NODE_SIZE))
     value_bytes = 2 if execution.uses_bf16(gpu=trial.request.device != "cpu") else 4
     if not task.training:
         images = execution.scoring_batch_size
         return 4 * cost.parameters // shards + images * cost.activation_bytes(value_bytes, checkpointing=True) // 2
-    optimization = task.training.optimization
+    optimization, work = task.training.optimization, task.work
+    cost, pixels = work.trained, 3 * task.training.sampler.resolution**2
     moments = OPTIMIZERS[optimization.name].state_values(cost.parameters, cost.block_matrices)
     state = (
         cost.parameters if optimization.freeze_backbone else (2 + bool(optimization.ema)) * cost.parameters + moments
     )
     state += cost.parameters * bool(task.training.keep_best)
+    state += work.teacher.parameters
     held = len(worker_slots(task.training.sampler.batch_size, 0, workers))
     images = math.ceil(held / execution.passes(held))
     activations = cost.activation_bytes(value_bytes, execution.activation_checkpointing or optimization.freeze_backbone)
+    # A teacher's activations are freed before the student's are made.
+    activations = max(activations, work.teacher.activation_bytes(value_bytes, checkpointing=True) // 2)
     casts = 2 * cost.parameters * (value_bytes == 2)  # autocast keeps a bf16 copy of each kernel for the backward pass
-    inputs = held * (pixels * (2 + 4) + 4 * task.card.architecture.classes)  # two batches as uint8, one as fp32
+    inputs = held * (pixels * (2 + 4) + 4 * task.label_classes)  # two batches as uint8, one as fp32
     return 4 * state // shards + casts + images * activations + inputs

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from vitrail.cluster.errors import RunError
 from vitrail.cluster.fields import INCIDENTAL, Count, Positive
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classify import Classify, Supervised
+from vitrail.model.objectives.objective import Objective, Work
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import Weights
@@ -75,6 +76,7 @@ class Training:
     peek: str = "vitrail peek JOB --stage STAGE"  # the command that shows a batch, less its --step
     keep_best: KeepBest | None = None
     keep_head: bool = False
+    objective: Objective = field(default_factory=Supervised)
 
 
 @dataclass(frozen=True)
@@ -86,12 +88,24 @@ class Task:
     seed: int = 0
     source: Weights | None = None  # None: random weights
     training: Training | None = None
-    objective: Classify = field(default_factory=Classify)
+    objective: Classify = field(default_factory=Classify)  # the loss on labels, wherever they are used
     scorings: tuple[Scoring, ...] = ()
     steps: int = 0  # the step that final scores are logged at
     wanted: tuple[str, ...] = ()  # metrics that it is judged by: stored scores that lack one are measured again
     max_bad_samples: int | None = None
     execution: Execution = field(default_factory=Execution)
+    teacher: Weights | None = None
+
+    @property
+    def label_classes(self) -> int:
+        """The width of training's targets: 0 where labels are not needed."""
+        return self.card.architecture.classes if self.training and self.training.objective.needs_labels else 0
+
+    @property
+    def work(self) -> Work:
+        """What training costs for one image."""
+        assert self.training
+        return self.training.objective.work(self.card.architecture)
 
     @property
     def new_head(self) -> bool:

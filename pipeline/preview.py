@@ -19,13 +19,13 @@ _FONT_SIZE = 11
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
-def contact_sheet(images: Sequence[NDArray[np.uint8]], captions: Sequence[str] = ()) -> bytes:
+def contact_sheet(images: Sequence[NDArray[np.uint8]], captions: Sequence[str] = (), columns: int = 0) -> bytes:
     """A PNG grid of [H, W, 3] images. Small ones are enlarged by a whole factor, so that their pixels stay visible."""
     side = max((max(image.shape[:2]) for image in images), default=1)
     cell = side * math.ceil(_SMALLEST_CELL / side)
     texts = [caption.splitlines()[:_MOST_LINES] for caption in captions]
     across, down = cell + _GAP, cell + _GAP + _LINE_HEIGHT * max(map(len, texts), default=0)
-    columns = max(1, math.ceil(math.sqrt(len(images))))
+    columns = columns or max(1, math.ceil(math.sqrt(len(images))))
     sheet = Image.new("RGB", (columns * across + _GAP, math.ceil(len(images) / columns) * down + _GAP), "white")
     pen, font = ImageDraw.Draw(sheet), _font()
     for place, image in enumerate(images):

@@ -48,6 +48,9 @@ def listed(value):
 
 def keys_of(annotation, prefix=""):
     """The full paths of the keys under a type. What lies under a name of the user's choosing starts afresh."""
+    for mark in typing.get_args(annotation):
+        if isinstance(mark, fields.ByKind):
+            return {key for section in mark.sections.values() for key in keys_of(section, prefix)}
     if not dataclasses.is_dataclass(annotation):
         prefix = "" if typing.get_origin(annotation) is dict else prefix
         inner = [each for each in typing.get_args(annotation) if not dataclasses.is_dataclass(type(each))]

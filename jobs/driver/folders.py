@@ -157,7 +157,7 @@ class StageFolders:
         """The folders of unfinished training that the trial would leave behind."""
         for folder in free:
             record = self._records[folder]
-            follows_a_change = trial.parent is not None and "from" in _changes(record, trial, identity)
+            follows_a_change = trial.follows.keys() & _changes(record, trial, identity)
             if record["label"] == trial.label and not follows_a_change and self._is_unfinished(folder):
                 yield folder
 

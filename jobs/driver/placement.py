@@ -15,13 +15,19 @@ Results = dict[Trial, Weights]  # of the trials that later stages follow
 def place(
     candidates: list[Trial], results: Results, folders: StageFolders, *, restart: bool = False, refuse: bool = True
 ) -> list[tuple[Trial, Task, Identity]]:
-    """The trials whose source is there, each with its source and folder filled in."""
-    trials = [trial for trial in candidates if trial.parent is None or trial.parent in results]
-    tasks = [dataclasses.replace(t.task, source=results[t.parent]) if t.parent else t.task for t in trials]
+    """The trials whose source and teacher are there, each with those and its folder filled in."""
+    trials = [trial for trial in candidates if all(each in results for each in trial.follows.values())]
+    tasks = [_with_weights(trial.task, {key: results[each] for key, each in trial.follows.items()}) for trial in trials]
     identities = [identify(trial.settings, task) for trial, task in zip(trials, tasks, strict=True)]
     assigned = folders.assign(list(zip(trials, identities, strict=True)), restart, refuse)
     tasks = [dataclasses.replace(task, folder=folder) for task, folder in zip(tasks, assigned, strict=True)]
     return list(zip(trials, tasks, identities, strict=True))
+
+
+def _with_weights(task: Task, made: Mapping[str, Weights]) -> Task:
+    return dataclasses.replace(
+        task, source=made.get("from", task.source), teacher=made.get("objective.teacher", task.teacher)
+    )
 
 
 def winner(select: str, task: Task, metrics: Sequence[Mapping[str, float]]) -> int:

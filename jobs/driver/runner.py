@@ -153,6 +153,8 @@ class _Run:
         if task.source and not trained_before:
             for level, note in adaptation_notes(task.source, task.card.architecture, task.new_head):
                 logger.log(level, "%s: %s", trial.title, note)
+            for note in task.training.objective.notes(task.source.card) if task.training else ():
+                logger.warning("%s: %s", trial.title, note)
         try:
             with self._display.following(trial.title, task.folder) as on_progress:
                 supervisor.perform(trial.title, trial.request, lambda: remaining(task), on_progress, groups)

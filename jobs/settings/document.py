@@ -14,7 +14,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 200_000  # counted after anchors are expanded
 
 # What a short form stands for, so that `stages.a.model.depth=2` can extend `model: ViT-B/16`.
-_SHORT_FORMS = {"model": "name", "datasets": "shards"}
+_SHORT_FORMS = {"model": "name", "objective": "name", "datasets": "shards"}
 _RIVALS = {"steps": "epochs", "epochs": "steps"}
 
 

@@ -123,17 +123,24 @@ def _locations(resolved: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
             yield f"datasets.{name}" + (f".shards[{i}]" if i else ""), dataset["shards"], i
         yield from ((f"datasets.{name}.{key}", dataset, key) for key in ("images", "labels") if key in dataset)
     for name, stage in resolved["stages"].items():
-        sources: list[tuple[str, Any, Any]] = [("from", stage, "from")] if "from" in stage else []
-        for joined, rows in stage["sweep"].items() if isinstance(stage.get("sweep"), dict) else ():
-            keys = [key.strip() for key in joined.split(",")]
-            for i, row in enumerate(rows) if "from" in keys and isinstance(rows, list) else ():
-                if len(keys) == 1:
-                    sources.append((f"sweep.from[{i}]", rows, i))
-                elif isinstance(row, list) and len(row) == len(keys):
-                    sources.append((f"sweep.from[{i}]", row, keys.index("from")))
-        for key, holder, at in sources:
-            if isinstance(holder[at], str) and holder[at] and not is_stage_name(holder[at]):
-                yield f"stages.{name}.{key}", holder, at
+        for shown, key, holder, at in _values(stage):
+            if key == "objective" and isinstance(holder[at], dict) and "teacher" in holder[at]:
+                shown, key, holder, at = f"{shown}.teacher", "objective.teacher", holder[at], "teacher"
+            names_weights = key in ("from", "objective.teacher") and isinstance(holder[at], str)
+            if names_weights and holder[at] and not is_stage_name(holder[at]):
+                yield f"stages.{name}.{shown}", holder, at
+
+
+def _values(stage: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
+    """Each value that a stage or its sweep gives: its key as messages show it, its key, its holder and its place."""
+    yield from ((key, key, stage, key) for key in stage)
+    for joined, rows in stage["sweep"].items() if isinstance(stage.get("sweep"), dict) else ():
+        keys = [key.strip() for key in joined.split(",")]
+        for i, row in enumerate(rows) if isinstance(rows, list) else ():
+            if len(keys) == 1:
+                yield f"sweep.{keys[0]}[{i}]", keys[0], rows, i
+            elif isinstance(row, list) and len(row) == len(keys):
+                yield from ((f"sweep.{key}[{i}]", key, row, at) for at, key in enumerate(keys))
 
 
 def _stage(name: str, given: dict[str, Any]) -> SweptStage:
@@ -170,10 +177,10 @@ def _check_names(name: str, stage: Stage, top: JobSettings, stages: dict[str, Sw
             if dataset not in top.datasets:
                 hint = nearest(dataset, top.datasets)
                 raise UserError(f"stages.{name}.{key}: there is no dataset `{dataset}`. {hint}")
-    if is_stage_name(stage.source):
-        trained = [key for key, other in stages.items() if key != name and KINDS[other.kind].trains]
-        if stage.source not in trained:
+    trained = [key for key, other in stages.items() if key != name and KINDS[other.kind].trains]
+    for key, source in stage.sources().items():
+        if is_stage_name(source) and source not in trained:
             raise UserError(
-                f"stages.{name}.from: no pretrain or finetune stage `{stage.source}` comes before this one. "
-                f"{nearest(stage.source, trained)} For a folder, write ./{stage.source}"
+                f"stages.{name}.{key}: no pretrain or finetune stage `{source}` comes before this one. "
+                f"{nearest(source, trained)} For a folder, write ./{source}"
             )

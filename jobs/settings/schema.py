@@ -61,17 +61,17 @@ def _validators(mark: Any) -> list[Any]:
     if isinstance(mark, fields.Within):
         return [pydantic.Field(**dataclasses.asdict(mark)), pydantic.BeforeValidator(_number)]
     if isinstance(mark, fields.ByKind):
-        return [pydantic.PlainValidator(functools.partial(_by_kind, mark.sections))]
+        return [pydantic.PlainValidator(functools.partial(_by_kind, mark.key, mark.sections))]
     if isinstance(mark, fields.Before):
         return [pydantic.BeforeValidator(mark.convert)]
     return [pydantic.AfterValidator(mark.check)] if isinstance(mark, fields.After) else []
 
 
-def _by_kind(sections: dict[str, type], given: Any) -> Any:
+def _by_kind(key: str, sections: dict[str, type], given: Any) -> Any:
     if not isinstance(given, dict):
         raise ValueError(f"should be a mapping of keys to values, not {given!r:.60}")
-    if (kind := str(given.get("kind"))) not in sections:
-        raise ValueError(f"kind cannot be `{kind}`. {nearest(kind, sections)}")
+    if (kind := str(given.get(key, ""))) not in sections:
+        raise ValueError(f"{key} {f'cannot be `{kind}`' if kind else 'is missing'}. {nearest(kind, sections)}")
     return _adapter(sections[kind]).validate_python(given)
 
 

@@ -1,8 +1,10 @@
 """From a job's settings to its trials. All that can be checked before a worker starts is checked here."""
 
+import itertools
 import logging
 import shlex
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +17,7 @@ from vitrail.jobs.settings.jobfile import Job, SweptStage, Variant, is_stage_nam
 from vitrail.jobs.settings.overlap import check_overlap
 from vitrail.jobs.stages.stage import Given, Stage
 from vitrail.jobs.task import Task
-from vitrail.model.families import FAMILIES, cost, training_cost
+from vitrail.model.families import FAMILIES, cost
 from vitrail.model.families.architecture import Cost, Use
 
 logger = logging.getLogger(__name__)
@@ -23,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """One run of a stage. Its task has no folder yet, and no source if that is an earlier trial's result."""
+    """One run of a stage. Its task has no folder yet, and no source or teacher that is an earlier trial's result."""
 
     stage: str
     swept: dict[str, Any]  # its own swept keys, and those of the trial it follows as `<stage>.<key>`
@@ -32,7 +34,16 @@ class Trial:
     task: Task
     cost: Cost
     request: Request
-    parent: "Trial | None"
+    follows: dict[str, "Trial"]  # the earlier trials whose weights it takes, by the key that names them
+
+    @property
+    def parent(self) -> "Trial | None":
+        return self.follows.get("from")
+
+    @property
+    def ancestors(self) -> list["Trial"]:
+        """All that its result depends on, teachers included."""
+        return list(dict.fromkeys(each for trial in self.follows.values() for each in (trial, *trial.ancestors)))
 
     @property
     def label(self) -> str:
@@ -44,7 +55,7 @@ class Trial:
 
     @property
     def lineage(self) -> list[Task]:
-        return [self.task, *(self.parent.lineage if self.parent else ())]
+        return [self.task, *(trial.task for trial in self.ancestors)]
 
     @property
     def images_seen(self) -> int:
@@ -52,8 +63,8 @@ class Trial:
 
     @property
     def flops(self) -> int:
-        """Of training: two for each multiply-add forward, and four backward."""
-        return 6 * training_cost(self.task.card.architecture).macs * self.images_seen
+        """Of training."""
+        return self.task.work.flops * self.images_seen if self.task.training else 0
 
 
 def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list[Trial]]:
@@ -65,10 +76,8 @@ def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list
         trials[name] = []
         labels = set()
         for variant in stage.variants:
-            source = variant.settings.source
-            parents: list[Trial] | list[None] = trials[source] if is_stage_name(source) else [None]
-            for parent in parents:
-                trials[name].append(_trial(job, stage, variant, parent, assets))
+            for follows in _combinations(variant.settings, trials):
+                trials[name].append(_trial(job, stage, variant, follows, assets))
                 labels.add(trials[name][-1].label)
                 sweep.check_count(len(labels), f"stages.{name}, with the sweeps that it follows,")
         if stage.select and not any(trial.swept for trial in trials[name]):
@@ -83,18 +92,33 @@ def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list
     return trials
 
 
-def _trial(job: Job, stage: SweptStage, variant: Variant, parent: Trial | None, assets: Assets) -> Trial:
+def _combinations(settings: Stage, trials: dict[str, list[Trial]]) -> Iterator[dict[str, Trial]]:
+    """The earlier trials that a stage may follow. Where two of them descend from one sweep, it is from one trial."""
+    named = {key: trials[source] for key, source in settings.sources().items() if is_stage_name(source)}
+    for chosen in itertools.product(*named.values()):
+        involved = {each for trial in chosen for each in (trial, *trial.ancestors)}
+        if len(involved) == len({each.stage for each in involved}):
+            yield dict(zip(named, chosen, strict=True))
+
+
+def _trial(job: Job, stage: SweptStage, variant: Variant, follows: dict[str, Trial], assets: Assets) -> Trial:
     settings, swept, brief = variant.settings, variant.swept, variant.brief
-    if parent and not job.stages[parent.stage].select:
+    for parent in (parent for parent in follows.values() if not job.stages[parent.stage].select):
         swept = {f"{parent.stage}.{key}": value for key, value in parent.swept.items()} | swept
         brief = {f"{parent.stage}.{key}": value for key, value in parent.brief.items()} | brief
     peek = ["vitrail", "peek", *job.arguments, "--stage", stage.name]
     peek += ["--trial", sweep.label(brief)] if swept else []
     try:
-        source = assets.weights(settings.source) if settings.source and not parent else None
-        card = parent.task.card if parent else source.card if source else None
+        outside = {key: assets.weights(source) for key, source in settings.sources().items() if key not in follows}
+        cards = {key: each.card for key, each in outside.items()} | {
+            key: each.task.card for key, each in follows.items()
+        }
+        card, teacher = cards.get("from"), cards.get("objective.teacher")
         seed = job.seed if settings.seed is None else settings.seed
-        task = settings.task(Given(assets.dataset, seed, card, source, storage.redact(shlex.join(peek))))
+        task = settings.task(
+            Given(assets.dataset, seed, card, outside.get("from"), storage.redact(shlex.join(peek)), teacher)
+        )
+        task = replace(task, teacher=outside.get("objective.teacher"))
         _check_select(stage.select, task)
         task = replace(task, wanted=(*task.wanted, stage.select)) if stage.select else task
         price = cost(task.card.architecture)
@@ -114,7 +138,7 @@ def _trial(job: Job, stage: SweptStage, variant: Variant, parent: Trial | None, 
         wait_minutes=wanted.wait_minutes,
         key=f"stages.{stage.name}.workers" if settings.workers else "workers",
     )
-    return Trial(stage.name, swept, brief, settings, task, price, request, parent)
+    return Trial(stage.name, swept, brief, settings, task, price, request, follows)
 
 
 def _check_use(task: Task, is_trained: bool) -> None:
@@ -122,6 +146,9 @@ def _check_use(task: Task, is_trained: bool) -> None:
     batch_size = task.training.sampler.batch_size if task.training else 0
     in_parts = (execution.micro_batch_size or batch_size) < batch_size
     FAMILIES[a.family].check_use(a, Use(bool(batch_size), is_trained, in_parts, execution.parallel != "ddp"))
+    if task.training and (teacher := task.training.objective.teacher_card):
+        t = teacher.architecture
+        FAMILIES[t.family].check_use(t, Use(False, True, False, execution.parallel != "ddp"))
 
 
 def _check_select(select: str | None, task: Task) -> None:

@@ -9,13 +9,28 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from vitrail.cluster.errors import UserError, counted
-from vitrail.cluster.fields import After, Off, Rate
+from vitrail.cluster.fields import After, Off, Rate, keys
 from vitrail.jobs.stages.stage import Given
 from vitrail.model.objectives.classify import Classify, Loss
+from vitrail.model.objectives.objective import Objective
 from vitrail.pipeline.dataset import Dataset, shared_numbering
 from vitrail.pipeline.sampling.sampler import TrainSampler
 
 warn_once = functools.cache(logging.getLogger(__name__).warning)  # a sweep resolves a stage many times
+
+# Keys of a training stage that do nothing without labels in its loss, and those that do nothing without a head.
+_FOR_LABELS = ("label_smoothing", "class_weights", "mean_over_classes", "whole_mixed_labels")
+_FOR_A_HEAD = (
+    "loss",
+    "head",
+    "head_bias",
+    "freeze_backbone",
+    "eval",
+    "eval_every",
+    "predictions",
+    "log_model",
+    "register",
+)
 
 
 def _class_weights(given: Any) -> Any:
@@ -36,24 +51,44 @@ class Classes:
     mean_over_classes: bool = False
     whole_mixed_labels: bool = False
 
+    def _refuse_unused(self, objective: Objective) -> None:
+        stated = {key for key, field, _ in keys(self) if getattr(self, field.name) != field.default}
+        for key in () if objective.needs_labels else filter(stated.__contains__, _FOR_LABELS):
+            raise UserError(
+                f"`{key}` would do nothing, as this `{objective.name}` stage learns no labels. Leave it out."
+            )
+        for key in () if objective.needs_labels or objective.classes_from else filter(stated.__contains__, _FOR_A_HEAD):
+            remedy = "Score its features with `probes`, or a knn stage" if key.startswith("eval") else "Leave it out"
+            raise UserError(f"`{key}` needs a head, and this `{objective.name}` stage trains none. {remedy}.")
+
     def _numbered(
-        self, given: Given, datasets: list[Dataset]
+        self, given: Given, objective: Objective, datasets: list[Dataset]
     ) -> tuple[tuple[Dataset, ...], int, tuple[str, ...] | None]:
         """The training sets in the head's numbering, with its class count and names."""
-        if self.head == "new":
-            return shared_numbering(datasets)
-        if not given.has_head:
+        if self.head == "keep" and not given.has_head:
             raise UserError("`head: keep` needs `from` to name weights that have a classifier.")
-        assert given.card
-        classes, names = given.card.architecture.classes, given.card.class_names
+        kept = given.card if self.head == "keep" else None
+        if not (head := objective.classes_from or kept):
+            return shared_numbering(datasets) if objective.needs_labels else (tuple(datasets), 0, None)
+        classes, names = head.architecture.classes, head.class_names
+        if kept and (kept.architecture.classes != classes or (names and kept.class_names not in (None, names))):
+            raise UserError("`head: keep` cannot be used: the weights' classes are not the teacher's.")
         try:
-            return tuple(dataset.numbered_as(classes, names) for dataset in datasets), classes, names
+            numbered = (
+                dataset.numbered_as(classes, names) if objective.needs_labels else dataset for dataset in datasets
+            )
+            return tuple(numbered), classes, names
         except UserError as error:
-            raise UserError(f"`head: keep` cannot be used. {error}") from None
+            raise UserError(f"{'`head: keep`' if kept else 'The labels'} cannot be used. {error}") from None
 
-    def _classify(self, given: Given, sampler: TrainSampler) -> Classify:
+    def _classify(self, given: Given, training: Objective, sampler: TrainSampler) -> Classify:
+        if (teacher := training.classes_from) and self.loss not in (None, teacher.loss):
+            raise UserError(f"`loss` cannot be {self.loss}: the network takes the teacher's {teacher.loss} head.")
+        if not training.needs_labels:
+            return Classify(teacher.loss) if teacher else Classify()
         several = [dataset.name for dataset in sampler.datasets if dataset.multi_label]
-        usual = given.card.loss if given.card and self.head == "keep" else Classify.loss
+        head = teacher or (given.card if self.head == "keep" else None)
+        usual = head.loss if head else Classify.loss
         objective = Classify.named(self.loss or usual, "sigmoid" if several else usual)
         objective.check(sampler.datasets[0].classes)
         if several and objective.loss == "softmax":

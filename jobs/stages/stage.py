@@ -8,13 +8,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from vitrail.cluster.fields import DERIVED, INCIDENTAL, Count, Key, Names, Text, Whole, Within, part, short_for
 from vitrail.jobs.task import Task
 from vitrail.model.families import retarget
+from vitrail.model.families.settings import Resolution
 from vitrail.model.training.settings import Execution
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import Weights
 from vitrail.pipeline.dataset import Dataset
 
 From = Annotated[Text, Key("from")]
-Resolution = Annotated[int, Within(ge=1, le=4096)]
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Given:
     card: Card | None  # of the weights that `from` names
     source: Weights | None  # those weights, unless an earlier stage has yet to make them
     peek: str  # the command that shows a batch, less its --step
+    teacher: Card | None = None
 
     @property
     def has_head(self) -> bool:
@@ -65,6 +66,10 @@ class Stage(Execution):
     def uses(self) -> dict[str, list[str]]:
         """The datasets that it names, by key. It learns from those under `train`."""
         return {"eval": list(self.eval)}
+
+    def sources(self) -> dict[str, str]:
+        """The weights that it names, by key: `from`, and `objective.teacher`."""
+        return {"from": self.source} if self.source else {}
 
     def factories(self) -> list[str]:
         """The import paths of the user's own code."""

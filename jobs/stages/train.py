@@ -26,12 +26,13 @@ from vitrail.jobs.stages import keep_best
 from vitrail.jobs.stages.classes import Classes, warn_once
 from vitrail.jobs.stages.evaluate import Evaluation, numbered_for
 from vitrail.jobs.stages.probes import ProbeSettings
-from vitrail.jobs.stages.stage import From, Given, Resolution, Stage
+from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Cadence, Scoring, Task, Training
 from vitrail.model.families import describe, retarget
 from vitrail.model.families.external import source_digests
-from vitrail.model.families.settings import ModelSettings
-from vitrail.model.objectives.classify import own_code
+from vitrail.model.families.settings import ModelSettings, Resolution
+from vitrail.model.objectives import ObjectiveSettings
+from vitrail.model.objectives.classify import Supervised, own_code
 from vitrail.model.training.settings import Optimization
 from vitrail.model.weights.card import Card, new_card
 from vitrail.pipeline.decoding.crop import Crop
@@ -61,6 +62,7 @@ class TrainStage(Stage, Cadence, Classes):
     longest_warmup: ClassVar[int]
 
     train: Annotated[dict[Name, Positive | None], Filled, Before(_mix)]
+    objective: ObjectiveSettings = field(default_factory=Supervised)
     epochs: Positive | None = None
     steps: Count | None = None
     batch_size: Count
@@ -97,21 +99,26 @@ class TrainStage(Stage, Cadence, Classes):
     def factories(self) -> list[str]:
         return own_code(self.loss)
 
+    def sources(self) -> dict[str, str]:
+        return super().sources() | ({"objective.teacher": self.objective.teacher} if self.objective.teacher else {})
+
     def uses(self) -> dict[str, list[str]]:
         probes = {f"probes.{key}": [probe.train, *probe.eval] for key, probe in self.probes.items()}
         return super().uses() | {"train": list(self.train)} | probes
 
     def task(self, given: Given) -> Task:
-        datasets, classes, class_names = self._numbered(given, [given.dataset(name) for name in self.train])
+        objective = self.objective.given(given.card, given.teacher)
+        self._refuse_unused(objective)
+        datasets, classes, class_names = self._numbered(given, objective, [given.dataset(name) for name in self.train])
         card = self._network(given, classes, **{key: getattr(self, key) for key in _RANDOMNESS})
         weights = tuple(weight or each.samples for weight, each in zip(self.train.values(), datasets, strict=True))
         interpolation = card.interpolation if card.sets_defaults else Crop.interpolation
         crop = Crop(self.augment.crop, interpolation=interpolation, area=self.augment.crop_area)
-        side = card.architecture.resolution
+        side = objective.side(card.architecture)
         sampler = TrainSampler(datasets, weights, self.batch_size, given.seed, side, crop, self.augment.repeats)
         steps = self.steps or math.ceil(Fraction(str(self.epochs)) * sampler.samples / self.batch_size)  # 0.1 x 30 is 3
-        objective = self._classify(given, sampler)
-        card = dataclasses.replace(card, class_names=class_names, loss=objective.loss)
+        labels = self._classify(given, objective, sampler)
+        card = dataclasses.replace(card, class_names=class_names, loss=labels.loss, objective=objective.kept())
         augmentation = dataclasses.replace(self.augment, seed=given.seed, mean=card.mean, std=card.std)
         training = Training(
             sampler,
@@ -120,11 +127,12 @@ class TrainStage(Stage, Cadence, Classes):
             part(Cadence, self),
             given.peek,
             keep_head=self.head == "keep",
+            objective=objective.for_network(card),
         )
         scorings: list[Scoring] = [probe.scoring(given, probe.every) for probe in self.probes.values()]
         if queries := numbered_for(card, self.eval, given):
             scorings.insert(0, Evaluation(queries, self.eval_every, predictions=self.predictions))
-        task = self._task(given, card, training=training, objective=objective, scorings=tuple(scorings), steps=steps)
+        task = self._task(given, card, training=training, objective=labels, scorings=tuple(scorings), steps=steps)
         return keep_best.watching(task, self.keep_best, self.patience) if self.keep_best else task
 
     def identity(self, task: Task) -> dict[str, Any]:
@@ -134,6 +142,8 @@ class TrainStage(Stage, Cadence, Classes):
             **{key: getattr(optimization, key) for key in ("steps", "ema", "freeze_backbone")},
             "seed": task.seed,
             "train": sampler | {"datasets": dict(enumerate(sampler["datasets"]))},
+            "objective": task.training.objective.identity()
+            | ({"teacher": task.teacher.digest} if task.teacher else {}),
             "batch_size": self.batch_size,
             "label_smoothing": self.label_smoothing,
             "optimizer": optimization.identity(),
@@ -145,7 +155,7 @@ class TrainStage(Stage, Cadence, Classes):
     def resolved(self, task: Task) -> dict[str, Any]:
         assert task.training
         found = {"steps": task.steps, "loss": task.objective.name, "optimizer": plain(task.training.optimization)}
-        return super().resolved(task) | found
+        return super().resolved(task) | found | {"objective": plain(task.training.objective)}
 
     def _network(self, given: Given, classes: int, **changes: Any) -> Card:
         raise NotImplementedError

@@ -98,7 +98,7 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
         tags=_stage_tags(entry)
         | {"vitrail": facts | {"folder": folder, "model": trial.get("model")}}
         | {"version": trial.get("versions"), "data": trial.get("data")},
-        files=(storage.join(folder, trial_file.FILE), storage.join(folder, "batch.png")),
+        files=(storage.join(folder, trial_file.FILE), storage.join(folder, "batch.png"), *pictures(folder)),
         breakdowns=breakdown.locations(folder, entry),
         results=_scores(entry),
         log_model=entry["status"] == "finished" and bool(trial.get("log_model") or trial.get("register")),
@@ -106,6 +106,11 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
         noted_version=entry.get("registered"),
         weights=(entry.get("weights") or "").replace(entry["folder"], folder) or None,
     )
+
+
+def pictures(folder: str) -> list[str]:
+    names = storage.names(place := storage.join(folder, "pictures"))
+    return [storage.join(place, name) for name in names if name.endswith(".png")]
 
 
 def _scores(entry: Mapping[str, Any]) -> dict[str, float]:

@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from vitrail.cluster.errors import counted
 from vitrail.jobs.task import KeepBest
@@ -14,9 +14,11 @@ from vitrail.jobs.worker.context import WorkerContext
 class Best:
     """Without `keep_best` it holds nothing and does nothing."""
 
-    def __init__(self, settings: KeepBest | None, network: nn.Module, context: WorkerContext) -> None:
-        self._settings, self._network, self._context = settings, network, context
-        self._tensors = {name: live.clone() for name, live in network.state_dict().items()} if settings else {}
+    def __init__(
+        self, settings: KeepBest | None, weights: Callable[[], dict[str, Tensor]], context: WorkerContext
+    ) -> None:
+        self._settings, self._weights, self._context = settings, weights, context
+        self._tensors = {name: live.clone() for name, live in weights().items()} if settings else {}
         self.step, self._value, self._since = 0, 0.0, 0  # since: evaluations without a gain
 
     @property
@@ -34,14 +36,14 @@ class Best:
             self._since += 1
             return
         self.step, self._value, self._since = step, value, 0
-        for name, live in self._network.state_dict().items():
+        for name, live in self._weights().items():
             self._tensors[name].copy_(live)
 
     def restore(self, last_step: int) -> None:
         """Put the best weights in the network."""
         if not (settings := self._settings):
             return
-        for name, live in self._network.state_dict().items():
+        for name, live in self._weights().items():
             live.copy_(self._tensors[name])
         message = f"Keeping the weights of step {self.step}, with {settings.metric} {self._value:.4f}."
         if self.is_out_of_patience:

@@ -10,7 +10,7 @@ from torch import Tensor
 from vitrail.cluster import storage
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Paused, Task, Training
-from vitrail.jobs.worker import scoring
+from vitrail.jobs.worker import pictures, scoring
 from vitrail.jobs.worker.bad_samples import BadSamples
 from vitrail.jobs.worker.best import Best
 from vitrail.jobs.worker.context import WorkerContext
@@ -37,18 +37,21 @@ def train(
     spared = training.optimization.cooldown_after  # a longer run goes on from there
     saver = checkpoint.Saver(folder, cadence.keep_checkpoints, world, before_commit=journal.flush, spared=spared)
     passes, saved_at, step = context.passes(task, sampler.batch_size), time.monotonic(), start.step
-    stream = context.inputs(
-        sampler, range(start.step + 1, steps + 1), training.augmentation, task.card.architecture.classes
-    )
+    stream = context.inputs(sampler, range(start.step + 1, steps + 1), training.augmentation, task.label_classes)
 
     with closing(stream), saver.closing(after=Diverged):
         for inputs in stream:
             step = inputs.batch.step
-            noise = _randomise(task.seed, inputs, learner, world.rank)
-            result = learner.step(step, inputs.images, inputs.targets, inputs.weights, noise, passes)
+            noise, draws = _randomise(task.seed, inputs, learner, world.rank)
+            result = learner.step(step, inputs.images, inputs.targets, inputs.weights, noise, passes, draws)
             if step == 1 and world.is_main:
                 png = picture(inputs, training.augmentation, task.card.class_names)
                 storage.write(storage.join(task.folder, "batch.png"), png)
+            if pictures.is_due(training, step):
+                with meter.aside():
+                    views = learner.picture(inputs.images, inputs.targets, noise, draws, pictures.IMAGES)
+                    if world.is_main:
+                        pictures.write(task.folder, training, step, views)
 
             # Clocks and messages differ between workers, so they vote, and all act at the same step.
             overdue = time.monotonic() - saved_at > 60 * cadence.checkpoint_minutes
@@ -91,11 +94,14 @@ def _resume(folder: str, learner: Learner, best: Best, context: WorkerContext) -
     return start
 
 
-def _randomise(seed: int, inputs: Inputs, learner: Learner, rank: int) -> Tensor | None:
-    """Seed dropout by step and rank, and draw stochastic depth's noise by step and slot."""
+def _randomise(seed: int, inputs: Inputs, learner: Learner, rank: int) -> list[Tensor | None]:
+    """Seed dropout by step and rank, and draw the network's noise and the objective's by step and slot."""
     step, device = inputs.batch.step, inputs.images.device
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     generator.manual_seed(int(rng.key(seed, "dropout", step, rank)))
-    if not (count := learner.replica.backbone.noise_draws):
-        return None
-    return send(rng.uniform(seed, "depth", step, inputs.batch.slots, count).astype("float32"), device)
+    backbone, objective = learner.replica.backbone, learner.objective
+    counts = {"depth": backbone.noise_draws, objective.name: objective.draws(backbone.architecture)}
+    return [
+        send(rng.uniform(seed, purpose, step, inputs.batch.slots, count).astype("float32"), device) if count else None
+        for purpose, count in counts.items()
+    ]

@@ -11,7 +11,6 @@ from torch import Tensor
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Progress, Task, Training
 from vitrail.jobs.worker.context import WorkerContext
-from vitrail.model.families import cost
 
 LONGEST_UNCHECKED = 100  # steps that a non-finite loss may go unnoticed
 
@@ -38,7 +37,7 @@ class Meter:
         peak = peak_flops(context.world.device) if task.execution.uses_bf16(gpu=True) else None
         if training.optimization.freeze_backbone:
             peak = None  # the count below assumes a whole backward pass
-        self._mfu_per_image = 6 * cost(task.card.architecture).macs_done / (peak * context.world.size) if peak else 0
+        self._mfu_per_image = task.work.flops_done / (peak * context.world.size) if peak else 0
 
     @property
     def device_hours(self) -> float:

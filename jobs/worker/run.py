@@ -1,39 +1,36 @@
 """One task from start to end, on each worker: place the network, train it, save it, score it."""
 
-from collections.abc import Iterator
-
-from torch import Tensor
+import dataclasses
 
 from vitrail.cluster import storage
 from vitrail.jobs.output import best_file
 from vitrail.jobs.output.journal import Journal
-from vitrail.jobs.task import Task
+from vitrail.jobs.task import Task, Training
 from vitrail.jobs.worker.best import Best
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.loop import train
 from vitrail.jobs.worker.scoring import Scorer
+from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.networks import adapted_tensors, initial_tensors
-from vitrail.model.training.parallel import place
+from vitrail.model.training.parallel import Replica, place
 from vitrail.model.training.step import Learner
-from vitrail.model.weights.store import save_weights
+from vitrail.model.weights.store import Weights, save_weights
 
 
 def run_task(task: Task, context: WorkerContext) -> None:
-    training = task.training
-    trainable = "none" if training is None else "head" if training.optimization.freeze_backbone else "all"
-    starting, is_trained = _starting_tensors(task), task.source is not None
-    replica = place(task.card.architecture, starting, task.execution, context.world, trainable, is_trained)
-    scorer = Scorer(task, replica, context, final=True)
+    if not (training := task.training):
+        replica = _frozen(task.source, task.card.architecture, task, context)
+        with Journal(task.folder) as journal:
+            Scorer(task, replica, context, final=True).run(task.steps, journal)
+        return
+    learner = new_learner(task, training, context)
+    replica, scorer = learner.replica, Scorer(task, learner.replica, context, final=True)
     with Journal(task.folder) as journal:
-        if training is None:
-            scorer.run(task.steps, journal)
-            return
-        learner = Learner(replica, training.optimization, task.objective, training.sampler.batch_size)
-        best = Best(training.keep_best, replica.network, context)
+        best = Best(training.keep_best, learner.weights, context)
         last_step = train(task, training, learner, best, context, journal)
         with learner.final_weights():
             best.restore(last_step)
-            tensors = replica.whole_tensors()
+            tensors = replica.whole_tensors(learner.weights())
             if context.world.is_main:
                 journal.flush()  # saved weights mean that training is over, so its metrics must be stored by then
                 if best.step:
@@ -43,7 +40,20 @@ def run_task(task: Task, context: WorkerContext) -> None:
             scorer.run(best.step or task.steps, journal)
 
 
-def _starting_tensors(task: Task) -> Iterator[tuple[str, Tensor]]:
-    if task.source is None:
-        return initial_tensors(task.card.architecture, task.seed)
-    return adapted_tensors(task.source, task.card.architecture, task.new_head)
+def new_learner(task: Task, training: Training, context: WorkerContext) -> Learner:
+    a, source, objective = task.card.architecture, task.source, training.objective
+    taught_by = objective.teacher_card
+    teacher = _frozen(task.teacher, taught_by.architecture, task, context) if taught_by else None
+    tensors = (
+        adapted_tensors(source, a, task.new_head) if source else objective.initial(a, initial_tensors(a, task.seed))
+    )
+    trainable = "head" if training.optimization.freeze_backbone else "all"
+    own = objective.modules(a, task.seed, source)
+    replica = place(a, tensors, task.execution, context.world, trainable, source is not None, own, objective.frozen)
+    return Learner(replica, training.optimization, task.objective, training.sampler.batch_size, objective, teacher)
+
+
+def _frozen(weights: Weights | None, a: Architecture, task: Task, context: WorkerContext) -> Replica:
+    tensors = adapted_tensors(weights, a, new_head=False) if weights else initial_tensors(a, task.seed)
+    execution = dataclasses.replace(task.execution, activation_checkpointing=False)
+    return place(a, tensors, execution, context.world, "none", is_trained=True)

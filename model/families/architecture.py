@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -132,6 +133,10 @@ class Cost:
     stored: int  # values that the backward pass needs
     stored_with_checkpointing: int  # each block's input, and the inside of the largest block
     block_matrices: int = 0  # the parameters that are in the blocks' matrices
+    features: int = 0  # their width
+
+    def __add__(self, beside: "Cost") -> "Cost":
+        return Cost(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(beside)))
 
     def activation_bytes(self, bytes_per_value: int, checkpointing: bool) -> int:
         """An estimate of the memory that one image takes while training."""
@@ -171,8 +176,12 @@ def tally(a: Architecture, shapes: Shapes, macs: int, outside: int, blocks: list
     outside += 3 * a.resolution**2 + 2 * a.classes
     inputs, insides = zip(*blocks, strict=True)
     parameters = sum(map(math.prod, shapes.values()))
-    matrices = sum(math.prod(s) for name, s in shapes.items() if name.startswith("blocks.") and is_matrix(name, s))
-    return Cost(parameters, macs, macs - saved, outside + sum(insides), outside + sum(inputs) + max(insides), matrices)
+    stored = outside + sum(insides), outside + sum(inputs) + max(insides)
+    return Cost(parameters, macs, macs - saved, *stored, block_matrices(shapes), a.features)
+
+
+def block_matrices(shapes: Shapes) -> int:
+    return sum(math.prod(s) for name, s in shapes.items() if name.startswith("blocks.") and is_matrix(name, s))
 
 
 def is_matrix(name: str, shape: tuple[int, ...]) -> bool:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from vitrail.cluster.fields import Count, Off, Positive, Within
 
 Number = Annotated[float, Within()]
+Resolution = Annotated[int, Within(ge=1, le=4096)]
 
 
 @dataclass(frozen=True)

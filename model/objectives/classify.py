@@ -5,10 +5,11 @@ import functools
 import pkgutil
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from vitrail.cluster.errors import UserError, nearest
 from vitrail.cluster.fields import After
+from vitrail.model.objectives.objective import Objective, Pass
 
 if TYPE_CHECKING:
     import torch
@@ -30,8 +31,25 @@ def own_code(loss: str | None) -> list[str]:
     return [loss] if loss and loss not in BUILT_IN else []
 
 
+@dataclass(frozen=True, kw_only=True)
+class Supervised(Objective):
+    name: str = "classify"
+
+    @property
+    def needs_labels(self) -> bool:
+        return True
+
+    def identity(self) -> dict[str, Any]:
+        return {}
+
+    def image_losses(self, each: Pass) -> "Tensor":
+        return each.label_losses(each.replica.forward(each.replica.backbone, each.images, each.noise))
+
+
 @dataclass(frozen=True)
 class Classify:
+    """The loss on labels, in training and in evaluation."""
+
     loss: str = "softmax"  # or sigmoid: how logits become probabilities, and the loss unless there is an `own`
     label_smoothing: float = 0
     class_weights: tuple[float, ...] | None = None

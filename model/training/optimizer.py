@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from vitrail.cluster.errors import UserError
+from vitrail.model.families.architecture import is_matrix
 from vitrail.model.families.backbone import Backbone
 from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.parallel import shard_like, whole
@@ -22,7 +23,7 @@ class Optimizer:
         self.parameters, depths = self.parameters | more, depths | dict.fromkeys(more, top)  # as deep as the head
         if OPTIMIZERS[settings.name].relative and settings.weight_decay:
             _draw_zero_head(backbone)
-        self._kinds = _kinds(backbone, self.parameters, settings.name)
+        self._kinds = _kinds(backbone, beside, self.parameters, settings.name)
         groups: dict[str, dict[tuple[float, float], list[Tensor]]] = {kind: {} for kind in self._kinds.values()}
         for name, parameter in self.parameters.items():
             is_kernel = parameter.ndim > 1 and name.endswith("weight")
@@ -76,7 +77,7 @@ def _draw_zero_head(backbone: Backbone) -> None:
         kernel.copy_(shard_like(kernel, torch.where(given.any(), given, drawn.to(given.device))))
 
 
-def _kinds(backbone: Backbone, parameters: dict[str, nn.Parameter], name: str) -> dict[str, str]:
+def _kinds(backbone: Backbone, beside: nn.Module, parameters: dict[str, nn.Parameter], name: str) -> dict[str, str]:
     """The optimiser of each parameter."""
     if not (rest := OPTIMIZERS[name].rest):
         return dict.fromkeys(parameters, name)
@@ -86,4 +87,5 @@ def _kinds(backbone: Backbone, parameters: dict[str, nn.Parameter], name: str) -
             f"optimizer.name: {name} is for the matrices in a network's `blocks`, and this stage trains none: the "
             f"backbone is frozen, or has no `blocks`. Use {rest}."
         )
+    matrices |= {p for key, p in beside.named_parameters() if key.startswith("blocks.") and is_matrix(key, p.shape)}
     return {key: name if parameter in matrices else rest for key, parameter in parameters.items()}

@@ -1,6 +1,6 @@
 """A network laid out on the workers: activation checkpointing, per-block compilation, then DDP or FSDP."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -82,9 +82,9 @@ class Replica:
         with module.no_sync() if more_to_come and isinstance(module, DistributedDataParallel) else nullcontext():
             yield
 
-    def whole_tensors(self) -> dict[str, Tensor]:
-        """On rank 0, the network's state on the CPU; elsewhere, nothing. Every worker must call this."""
-        gathered = ((name, whole(tensor)) for name, tensor in self.network.state_dict().items())
+    def whole_tensors(self, state: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """On rank 0, `state` or else the network's, on the CPU; elsewhere, nothing. Every worker must call this."""
+        gathered = ((name, whole(tensor)) for name, tensor in (state or self.network.state_dict()).items())
         return {name: tensor.to("cpu", copy=True) for name, tensor in gathered if self.world.is_main}
 
 
@@ -96,17 +96,21 @@ def place(
     trainable: str = "all",
     is_trained: bool = False,
     beside: nn.Module | None = None,
+    frozen: Collection[str] = (),
 ) -> Replica:
     """Build a network from its tensors, which arrive one at a time, so that a sharded one of ours is never whole.
 
     `trainable` is `all`, `head` or `none`. Tensors that are trained already keep their batch statistics. `beside` is
-    trained too: it comes on the CPU with the same values on every worker, and may have `blocks`.
+    trained too: it comes on the CPU with the same values on every worker, and may have `blocks`. The parameters that
+    `frozen` names are not trained.
     """
     backbone, batch = build(architecture), GlobalBatch()
     backbone.prepare()
     backbone.keeps_statistics |= is_trained or trainable != "all"
     if trainable != "all":
         backbone.requires_grad_(False).head.requires_grad_(trainable == "head")
+    for name, parameter in backbone.network.named_parameters():
+        parameter.requires_grad &= name not in frozen
     if world.size > 1 and not backbone.keeps_statistics:
         batch.cover(backbone)
     root = Root(backbone, nn.Module() if beside is None else beside)

@@ -2,46 +2,78 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classify import Classify, Supervised
+from vitrail.model.objectives.objective import Objective, Pass
 from vitrail.model.training.ema import MovingAverage
 from vitrail.model.training.optimizer import Optimizer
 from vitrail.model.training.parallel import Replica, whole
 from vitrail.model.training.settings import Optimization
+from vitrail.model.weights.store import OBJECTIVE_PREFIX
 
 
 class Learner:
     """A replica with its optimiser and, if asked for, its moving average."""
 
-    def __init__(self, replica: Replica, optimization: Optimization, objective: Classify, batch_size: int) -> None:
-        self.replica = replica
+    def __init__(
+        self,
+        replica: Replica,
+        optimization: Optimization,
+        labels: Classify,
+        batch_size: int,
+        objective: Objective | None = None,
+        teacher: Replica | None = None,
+    ) -> None:
+        self.replica, self.objective = replica, objective or Supervised()
         self.optimizer = Optimizer(replica.backbone, optimization, replica.root.beside)
         averaged = self.optimizer.parameters | replica.backbone.averaged_statistics()
         self.average = MovingAverage(averaged, optimization.ema) if optimization.ema else None
-        self._objective = objective
+        self._labels, self._teacher = labels, teacher and partial(infer, teacher)
         # Gradients are averaged over workers, so this makes them the mean over the global batch, however it is cut.
         self._scale = replica.world.size / batch_size
 
     def step(
-        self, step: int, images: Tensor, targets: Tensor, weights: Tensor, noise: Tensor | None = None, passes: int = 1
+        self,
+        step: int,
+        images: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        noise: Tensor | None = None,
+        passes: int = 1,
+        draws: Tensor | None = None,
     ) -> Tensor:
         """Learn from this worker's slice. Returns its summed loss, its summed weight and the global gradient norm."""
         replica = self.replica
         total = torch.zeros((), device=images.device)
-        columns = [targets, weights, images] + ([] if noise is None else [noise])
-        for i, (target, weight, *inputs) in enumerate(_micro_batches(columns, passes)):
+        for i, (weight, *inputs) in enumerate(_micro_batches([weights, images, targets, noise, draws], passes)):
             with replica.accumulating(more_to_come=i < passes - 1, padding=i >= len(images)):
-                logits = replica.forward(replica.backbone, *inputs)
-                loss = (self._objective.losses(logits, target) * weight).sum()
+                loss = (self.objective.image_losses(self._pass(*inputs)) * weight).sum()
                 replica.backward(loss * self._scale)
             total += loss.detach()
         norm = whole(self.optimizer.update(step))
         if self.average:
             self.average.update(step)
         return torch.stack([total, weights.sum(), norm])
+
+    @torch.no_grad()
+    def picture(self, images: Tensor, targets: Tensor, noise: Tensor | None, draws: Tensor | None, most: int) -> Tensor:
+        """The objective's views of the first images. Every worker must call this."""
+        [first] = _micro_batches([None if each is None else each[:most] for each in (images, targets, noise, draws)], 1)
+        with torch.compiler.set_stance("force_eager"):  # too rare to be worth compiling for
+            return self.objective.picture(self._pass(*first))
+
+    def _pass(self, images: Tensor, targets: Tensor, noise: Tensor | None, draws: Tensor | None) -> Pass:
+        return Pass(self.replica, self._teacher, images, partial(self._labels.losses, targets=targets), noise, draws)
+
+    def weights(self) -> dict[str, Tensor]:
+        """The live tensors that a finished stage saves."""
+        kept = self.replica.root.beside.state_dict(prefix=OBJECTIVE_PREFIX) if self.objective.kept() else {}
+        return self.replica.network.state_dict() | kept
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds. Their names are the same under every strategy."""
@@ -68,7 +100,9 @@ def infer(replica: Replica, images: Tensor, passes: int = 1) -> tuple[Tensor, Te
     return features, logits
 
 
-def _micro_batches(columns: Sequence[Tensor], passes: int) -> Iterator[list[Tensor]]:
+def _micro_batches(columns: Sequence[Tensor | None], passes: int) -> Iterator[list[Any]]:
     """Cut tensors into `passes` parts of nearly one size. An empty part becomes one row of zeros, of no weight."""
-    for parts in zip(*(column.tensor_split(passes) for column in columns), strict=True):
-        yield [part if len(part) else part.new_zeros((1, *part.shape[1:])) for part in parts]
+    for parts in zip(
+        *([None] * passes if each is None else each.tensor_split(passes) for each in columns), strict=True
+    ):
+        yield [part if part is None or len(part) else part.new_zeros((1, *part.shape[1:])) for part in parts]

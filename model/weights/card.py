@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from vitrail.model.families import FAMILIES, checked
@@ -24,6 +24,8 @@ class Card:
     crop_share: float | None = None  # of the image's side, which `resize` keeps; None is that mode's usual share
     interpolation: str = "bilinear"
     sets_defaults: bool = False  # whether training from these weights takes their resolution and interpolation
+    # The settings of the objective whose own modules, such as a decoder, are stored with the network.
+    objective: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if self.interpolation not in INTERPOLATIONS.values() or not 0 < (self.crop_share or 1) <= 1:
@@ -47,6 +49,7 @@ class Card:
             "preprocessing": {"mean": list(self.mean), "std": list(self.std), "resize": self.resize, **later},
             "class_names": None if self.class_names is None else list(self.class_names),
             "loss": self.loss,
+            **({"objective": dict(self.objective)} if self.objective else {}),
         }
 
     @classmethod
@@ -59,6 +62,7 @@ class Card:
             preprocessing["resize"],
             None if names is None else tuple(names),
             stored.get("loss", "softmax"),
+            objective=stored.get("objective", {}),
             **{key: preprocessing[key] for key in _LATER if key in preprocessing},
         )
 

@@ -18,7 +18,7 @@ from vitrail.cluster.errors import RunError, UserError
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.formats import files, hub, npz, timm, transformers
-from vitrail.model.weights.formats.layout import Contents, lay_out
+from vitrail.model.weights.formats.layout import Contents, Layout, lay_out
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,6 +29,7 @@ FORMAT = 1
 CARD_FILE = "model.json"
 TENSOR_FILE = "model.safetensors"
 CONFIG_FILE = "config.json"
+OBJECTIVE_PREFIX = "objective."  # of the tensors that are an objective's own, and not the network's
 _SETTINGS_FILES = (CARD_FILE, CONFIG_FILE, transformers.PREPROCESSOR_FILE, "processor_config.json")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".pth.tar")
 _NO_PICKLES = "Pickles could run code, so they are never loaded: save the model as safetensors."
@@ -47,10 +48,21 @@ class Weights:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor, under our name and in our shape, one at a time."""
+        yield from _tensors(stored := self._verified(), _inspect(stored)[0])
+
+    def objective_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Those of the modules that `card.objective` describes."""
+        import torch
+
+        with files.tensor_reader(stored := self._verified()) as read:
+            for name, keys in _inspect(stored)[0].objective.items():
+                yield name, torch.cat([read(key).float() for key in keys])
+
+    def _verified(self) -> files.Header:
         stored = files.read_header(_find(self.location, self.revision)[0])
         if stored.digest() != self.digest:
             raise UserError(f"{stored.file} is damaged or was changed: its SHA-256 is no longer {self.digest}.")
-        yield from _tensors(stored, _inspect(stored)[0])
+        return stored
 
 
 def open_weights(location: str, revision: str | None = None) -> Weights:
@@ -123,7 +135,12 @@ def _inspect(stored: files.Header, warn: bool = False) -> tuple[Contents, str | 
             record = storage.read_json(card, FORMAT)
             ours = Card.from_dict(record)
             layout = lay_out(ours.architecture, ()) or {name: (name,) for name in stored}
-            return Contents(ours, layout).check(stored), record["sha256"]
+            own: Layout = {
+                name.removeprefix(OBJECTIVE_PREFIX): (name,)
+                for name in stored
+                if ours.objective and name.startswith(OBJECTIVE_PREFIX)
+            }
+            return Contents(ours, layout, objective=own).check(stored), record["sha256"]
         if not storage.exists(config):
             raise UserError(f"{file} has no {CARD_FILE} or {CONFIG_FILE} beside it to say what network it is.")
         settings = files.read_config(config)
@@ -173,6 +190,6 @@ def adaptation_notes(weights: Weights, target: Architecture, new_head: bool) -> 
         notes.append((logging.WARNING if sharp else logging.INFO, f"{change} for {target.resolution} px.{advice}"))
     if source.pre_logits and not target.pre_logits:
         notes.append((logging.INFO, "Pre-logits layer dropped."))
-    if new_head:
+    if new_head and target.classes:
         notes.append((logging.INFO, f"Head reset to zero, for {target.classes:,} classes."))
     return notes

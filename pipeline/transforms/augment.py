@@ -104,10 +104,10 @@ def _normalise(images: Tensor, settings: Augmentation, mixing: tuple[Tensor, Ten
 
 
 def _multi_hot(labels: NDArray[np.int32], classes: int, device: torch.device) -> Tensor:
+    if not classes:  # any labels are not wanted
+        return torch.zeros(len(labels), 0, device=device)
     if labels.max(initial=-1) >= classes:  # on CUDA this would be an assertion that names nothing
         raise UserError(f"label {labels.max()} does not fit a model of {classes} classes")
     columns = send(labels.astype(np.int64), device)
     targets = torch.zeros(len(labels), classes, device=device)
-    if not classes:
-        return targets
     return targets.scatter_add_(1, columns.clamp(min=0), (columns >= 0).float()).clamp_(max=1)

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from vitrail.pipeline.loading.prefetch import Inputs
 from vitrail.pipeline.preview import contact_sheet
@@ -14,12 +16,17 @@ def picture(
 ) -> bytes:
     """A PNG grid of the first `most` augmented images, in slot order, with the normalisation undone.
 
-    Each is captioned with its own labels, whatever was mixed into it.
+    Each is captioned with its own labels, whatever was mixed into it, unless training ignores them.
     """
-    images = inputs.images[:most].cpu().permute(0, 2, 3, 1)
-    pixels = (images * torch.tensor(augmentation.std)).add_(torch.tensor(augmentation.mean)).mul_(255)
+    labels = inputs.batch.labels[:most, : None if inputs.targets.shape[1] else 0]
     captions = [
-        ", ".join(class_names[n] if class_names else str(n) for n in labels if n >= 0) if weight else "(bad image)"
-        for labels, weight in zip(inputs.batch.labels[:most].tolist(), inputs.batch.weights, strict=False)
+        ", ".join(class_names[n] if class_names else str(n) for n in own if n >= 0) if weight else "(bad image)"
+        for own, weight in zip(labels.tolist(), inputs.batch.weights, strict=False)
     ]
-    return contact_sheet(list(pixels.round_().clamp_(0, 255).to(torch.uint8).numpy()), captions)
+    return contact_sheet(as_pixels(inputs.images[:most], augmentation), captions)
+
+
+def as_pixels(images: torch.Tensor, augmentation: Augmentation) -> list[NDArray[np.uint8]]:
+    """Each image as [H, W, 3], with the normalisation undone."""
+    pixels = images.cpu().permute(0, 2, 3, 1) * torch.tensor(augmentation.std)
+    return list(pixels.add_(torch.tensor(augmentation.mean)).mul_(255).round_().clamp_(0, 255).to(torch.uint8).numpy())

@@ -68,7 +68,7 @@ def _run(backbone: "Foreign") -> Trial:
     least = stored + (sum(watch.inputs[block] for block in blocks) - sum(insides) + max(insides, default=0)) // 2
     parameters, matrices = (sum(map(Tensor.numel, each)) for each in (network.parameters(), backbone.block_matrices()))
     return Trial(
-        Cost(parameters, macs, macs, stored, min(stored, least), matrices),
+        Cost(parameters, macs, macs, stored, min(stored, least), matrices, features.shape[1]),
         tuple(names[block] for block in blocks),
         tuple(name for name, p in network.named_parameters() if p.requires_grad and p not in used),
         tuple(names[module] for module in watch.random),

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from vitrail.cluster.errors import UserError
@@ -34,11 +34,12 @@ class Contents:
     layout: Layout
     inputs_first: bool = False  # kernels lie as JAX and TensorFlow have them: (in, out) and (height, width, in, out)
     load: Callable[[dict[str, Tensor]], Mapping[str, Tensor]] | None = None  # in place of a layout: a library does it
+    objective: Layout = field(default_factory=dict)  # of an objective's own modules
 
     def check(self, stored: Header, spare: tuple[str, ...] = ()) -> Contents:
         """Itself, if every tensor is there, with its shape, and no other but those that start with `spare`."""
         a = self.card.architecture
-        wanted = {key for keys in self.layout.values() for key in keys}
+        wanted = {key for keys in (*self.layout.values(), *self.objective.values()) for key in keys}
         differences = (
             ("lacks", wanted - stored.keys()),
             ("has the unexpected", {key for key in stored.keys() - wanted if not key.startswith(spare)}),

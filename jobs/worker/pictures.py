@@ -1,0 +1,25 @@
+"""What an objective shows of its progress, such as reconstructions: `pictures/<view>s-<step>.png`."""
+
+from torch import Tensor
+
+from vitrail.cluster import storage
+from vitrail.jobs.task import Training
+from vitrail.pipeline.preview import contact_sheet
+from vitrail.pipeline.transforms.picture import as_pixels
+
+IMAGES = 12
+_ACROSS = 3  # images in a row, each with all its views
+_FIRST = 1000
+
+
+def is_due(training: Training, step: int) -> bool:
+    """At the last step, and at 1,000, 2,000, 4,000 and so on, so that a run of any length leaves few."""
+    doubles = step % _FIRST == 0 and (step // _FIRST).bit_count() == 1
+    return bool(training.objective.views) and (doubles or step == training.optimization.steps)
+
+
+def write(folder: str, training: Training, step: int, views: Tensor) -> None:
+    """`views` is [images, views, 3, H, W]."""
+    captions, pixels = training.objective.views, as_pixels(views.flatten(0, 1), training.augmentation)
+    sheet = contact_sheet(pixels, captions * len(views), _ACROSS * len(captions))
+    storage.write(storage.join(folder, "pictures", f"{captions[-1]}s-{step:07d}.png"), sheet)
