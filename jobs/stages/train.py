@@ -1,4 +1,4 @@
-"""The stages that train. Pretraining and fine-tuning differ in their defaults, and in where the network comes from."""
+"""The stages that train. Pretraining and fine-tuning differ in their defaults, and only one takes a new network."""
 
 import dataclasses
 import math
@@ -30,7 +30,7 @@ from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Cadence, Scoring, Task, Training
 from vitrail.model.families import describe, retarget
 from vitrail.model.families.external import source_digests
-from vitrail.model.families.settings import ModelSettings, Resolution
+from vitrail.model.families.settings import ModelSettings
 from vitrail.model.objectives import ObjectiveSettings
 from vitrail.model.objectives.classify import Supervised, own_code
 from vitrail.model.training.settings import Optimization
@@ -39,7 +39,7 @@ from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.transforms.settings import Augmentation
 
-FINETUNE_RESOLUTION = 384  # the paper's, for the paper's networks
+PRETRAIN_RESOLUTION, FINETUNE_RESOLUTION = 224, 384  # the paper's, for the paper's networks
 _RANDOMNESS = (
     "dropout",
     "stochastic_depth",
@@ -160,6 +160,14 @@ class TrainStage(Stage, Cadence, Classes):
     def _network(self, given: Given, classes: int, **changes: Any) -> Card:
         raise NotImplementedError
 
+    def _adapted(self, card: Card, usual_resolution: int, classes: int, **changes: Any) -> Card:
+        changes |= {"classes": None} if self.head == "keep" else {"classes": classes, "head_bias": self._bias(classes)}
+        changes["resolution"] = self.resolution or usual_resolution
+        return dataclasses.replace(card, architecture=retarget(card.architecture, **changes))
+
+    def _bias(self, classes: int) -> float:
+        return self.head_bias or 0.0
+
     def _optimization(self, steps: int) -> Optimization:
         return dataclasses.replace(
             self.optimizer.over(steps, self.longest_warmup), ema=self.ema, precision=self.precision
@@ -170,22 +178,35 @@ class TrainStage(Stage, Cadence, Classes):
 class Pretrain(TrainStage):
     title, pretrains, longest_warmup = "Pretrained", True, 10_000
 
-    model: Annotated[ModelSettings, short_for("name")]
-    resolution: Resolution = 224
+    source: Annotated[str, Key("from")] = ""
+    model: Annotated[ModelSettings | None, short_for("name")] = None
     batch_size: Count = 4096
     optimizer: Optimization = Optimization()
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.source) == bool(self.model):
+            raise ValueError("give either `from` or `model`: weights to go on from, or a new network")
+        if self.model and self.model.positions == "learned" and "positions" in self.objective.frozen:
+            raise ValueError(
+                f"`objective: {self.objective.name}` keeps the positions fixed. Leave out `model.positions`"
+            )
+
     def factories(self) -> list[str]:
-        return super().factories() + ([self.model.factory] if self.model.factory else [])
+        return super().factories() + ([self.model.factory] if self.model and self.model.factory else [])
 
     def _network(self, given: Given, classes: int, **changes: Any) -> Card:
+        if not self.model:
+            assert given.card
+            return self._adapted(given.card, given.card.architecture.resolution, classes, **changes)
         changes |= dataclasses.asdict(self.model) | {"head_bias": self._bias(classes)}
+        changes |= {"resolution": self.resolution or PRETRAIN_RESOLUTION, "classes": classes}
         pixels = changes.pop("mean"), changes.pop("std")
-        return new_card(describe(classes=classes, resolution=self.resolution, pretraining=True, **changes), *pixels)
+        return new_card(describe(pretraining=isinstance(self.objective, Supervised), **changes), *pixels)
 
     def _bias(self, classes: int) -> float:
         if self.head_bias is not None or self.loss != "sigmoid":
-            return self.head_bias or 0.0
+            return super()._bias(classes)
         if classes < 1000:  # the tanh layer saturates to make up the difference, and then passes little gradient
             warn_once(
                 f"The sigmoid head's bias starts at {SIGMOID_HEAD_BIAS:g}, which suits thousands of classes. With "
@@ -205,12 +226,8 @@ class Finetune(TrainStage):
 
     def _network(self, given: Given, classes: int, **changes: Any) -> Card:
         assert given.card
-        changes |= (
-            {"classes": None} if self.head == "keep" else {"classes": classes, "head_bias": self.head_bias or 0.0}
-        )
         usual = given.card.architecture.resolution if given.card.sets_defaults else FINETUNE_RESOLUTION
-        changes["resolution"] = self.resolution or usual
-        return dataclasses.replace(given.card, architecture=retarget(given.card.architecture, **changes))
+        return self._adapted(given.card, usual, classes, **changes)
 
     def _optimization(self, steps: int) -> Optimization:
         return dataclasses.replace(super()._optimization(steps), freeze_backbone=self.freeze_backbone)
