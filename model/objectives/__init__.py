@@ -3,11 +3,12 @@
 from typing import Annotated
 
 from vitrail.cluster.fields import ByKind, short_for
-from vitrail.model.objectives import classify
+from vitrail.model.objectives import classify, mae
 from vitrail.model.objectives.objective import Objective
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "classify": classify.Supervised,
+    "mae": mae.Mae,
 }
 
 ObjectiveSettings = Annotated[Objective, ByKind("name", **OBJECTIVES), short_for("name")]

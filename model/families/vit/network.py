@@ -163,9 +163,13 @@ class Mlp(nn.Module):
         return result
 
 
-def sincos_positions(a: Architecture, device: torch.device | None = None) -> Tensor:
-    """Fixed 2-D positions [grid x grid, D]: sin and cos of the column, then of the row, at D / 4 frequencies."""
-    frequencies = 10_000 ** -torch.linspace(0, 1, a.width // 4, device=device)
+def sincos_positions(a: Architecture, device: torch.device | None = None, to_the_end: bool = True) -> Tensor:
+    """Fixed 2-D positions [grid x grid, D]: sin and cos of the column, then of the row, at D / 4 frequencies.
+
+    big_vision's frequencies go all the way from 1 to 1 / 10,000. MAE's stop one step short.
+    """
+    count = a.width // 4
+    frequencies = 10_000 ** -torch.linspace(0, 1 if to_the_end else 1 - 1 / count, count, device=device)
     angles = torch.arange(a.grid, device=device)[:, None] * frequencies
     waves = torch.cat([angles.sin(), angles.cos()], 1)  # [grid, D / 2]
     return torch.cat([waves.repeat(a.grid, 1), waves.repeat_interleave(a.grid, 0)], 1)

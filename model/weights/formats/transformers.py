@@ -58,9 +58,31 @@ def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, A
 
     prefix = next((start for start in ("vit.", "bit.") if any(key.startswith(start) for key in stored)), "")
     layout = _layout(a, prefix, any(".q_proj." in key for key in stored))
-    spare = ("decoder.",) * (kind == "vit_mae") + (f"{prefix}pooler.",) * (not a.pre_logits)
+    spare = (f"{prefix}pooler.",) * (not a.pre_logits)
     card = dataclasses.replace(labelled(_preprocessing(a, preprocessor), config), sets_defaults=kind == "vit_mae")
-    return Contents(card, layout).check(stored, spare)
+    settings, decoder = _decoder(stored, config, a) if "decoder.mask_token" in stored else ({}, {})
+    return Contents(dataclasses.replace(card, objective=settings), layout, objective=decoder).check(stored, spare)
+
+
+def _decoder(stored: Header, config: Mapping[str, Any], a: Architecture) -> tuple[dict[str, Any], Layout]:
+    """The settings of `objective: mae` that a masked autoencoder was trained with, and where its decoder lies."""
+    blocks = "decoder.decoder_encoder.layer."  # as transformers 5 saves them
+    blocks = blocks if any(key.startswith(blocks) for key in stored) else "decoder.decoder_layers."
+    sizes = {
+        "width": config.get("decoder_hidden_size", 512),
+        "depth": stored.layers(re.escape(blocks) + r"(\d{1,3})\."),
+        "heads": config.get("decoder_num_attention_heads", 16),
+        "mlp": config.get("decoder_intermediate_size", 2048),
+    }
+    layout: Layout = {"mask_token": ("decoder.mask_token",), "positions": ("decoder.decoder_pos_embed",)}
+    for ours, theirs in {"embedding": "embed", "norm": "norm", "pixels": "pred"}.items():
+        layout |= {f"{ours}.{part}": (f"decoder.decoder_{theirs}.{part}",) for part in ("weight", "bias")}
+    renamed = f"{blocks}0.attention.q_proj.weight" in stored
+    for name, keys in _layout(dataclasses.replace(a, depth=sizes["depth"]), "", renamed).items():
+        if name.startswith("blocks."):
+            layout[name] = tuple(re.sub(r"^\D+", blocks, key) for key in keys)
+    settings = {"mask": config.get("mask_ratio", 0.75), "normalise_targets": config.get("norm_pix_loss", False)}
+    return {"name": "mae", **settings, "decoder": sizes}, layout
 
 
 def has_trained_pooler(stored: Header) -> bool:
