@@ -20,7 +20,7 @@ Identity = dict[str, Any]
 
 # Keys that an identity holds by what they lead to, and not as they were given.
 _WORKED_OUT = re.compile(
-    r"(from|model|objective|train|seed|resolution|epochs|head_bias|dropout|stochastic_depth|augment\.randaugment)\b"
+    r"(from|model|pool|objective|train|seed|resolution|epochs|head_bias|dropout|stochastic_depth|augment\.randaugment)\b"
 )
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.cluster.fields import INCIDENTAL, Filled, Names
+from vitrail.cluster.fields import DERIVED, INCIDENTAL, Filled, Names
 from vitrail.jobs.output import breakdown, scores
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Scoring, Task
@@ -31,6 +31,7 @@ class Evaluate(Stage):
     title = "Evaluated"
 
     source: From = field()
+    pool: Annotated[None, DERIVED] = None
     eval: Annotated[Names, Filled, INCIDENTAL] = field()
     loss: Loss | None = None
     predictions: Annotated[bool, INCIDENTAL] = False

@@ -34,11 +34,12 @@ class Predict(Stage):
 
     def task(self, given: Given) -> Task:
         card = self._card(given)
-        if not (given.has_head or self.embeddings):
+        has_head = given.has_head and card.architecture.classes > 0  # `pool` may have dropped it
+        if not (has_head or self.embeddings):
             raise UserError(f"{self.source} has no classifier, so there is nothing to write. Set `embeddings: true`.")
         datasets = tuple(map(given.dataset, self.data))
-        queries = tuple(_numbered_for(card, dataset) for dataset in datasets) if given.has_head else datasets
-        prediction = Prediction(queries, guesses=given.has_head, embeddings=self.embeddings)
+        queries = tuple(_numbered_for(card, dataset) for dataset in datasets) if has_head else datasets
+        prediction = Prediction(queries, guesses=has_head, embeddings=self.embeddings)
         return self._task(given, card, objective=Classify(card.loss), scorings=(prediction,))
 
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from vitrail.cluster.fields import DERIVED, INCIDENTAL, Count, Key, Names, Text, Whole, Within, part, short_for
 from vitrail.jobs.task import Task
-from vitrail.model.families import retarget
+from vitrail.model.families import FAMILIES, retarget
+from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.settings import Resolution
 from vitrail.model.training.settings import Execution
 from vitrail.model.weights.card import Card
@@ -54,6 +55,7 @@ class Stage(Execution):
 
     kind: str
     source: Annotated[str, DERIVED] = ""  # a kind that starts from weights declares it as `From`
+    pool: Literal["token", "mean"] | None = None
     seed: Whole | None = None
     workers: WorkerCount = None
     eval: Annotated[Names, INCIDENTAL] = ()
@@ -89,9 +91,19 @@ class Stage(Execution):
     def _card(self, given: Given) -> Card:
         """The weights of `from` as they are, at this stage's resolution."""
         assert given.card
-        before = given.card.architecture
-        architecture = retarget(before, resolution=self.resolution or before.resolution, classes=None)
-        return dataclasses.replace(given.card, architecture=architecture)
+        before, pooling = given.card.architecture, self._pooling(given.card.architecture)
+        side = self.resolution or before.resolution
+        architecture = retarget(before, resolution=side, classes=0 if pooling else None, **pooling)
+        return dataclasses.replace(given.card, architecture=architecture, **{"class_names": None} if pooling else {})
+
+    def _pooling(self, a: Architecture) -> dict[str, Any]:
+        """The change that `pool` makes to the weights' network, if any. No head survives one."""
+        if not self.pool:
+            return {}
+        a.require(FAMILIES[a.family].is_vit, "`pool` is for plain ViTs and hybrids. Leave it out")
+        a.require(self.pool == "mean" or a.has_class_token, "`pool: token` needs a class token, and it has none")
+        pool = "patches" if self.pool == "mean" and a.has_class_token else self.pool
+        return {} if pool == a.pool else {"pool": pool}
 
     def _task(self, given: Given, card: Card, **rest: Any) -> Task:
         if self.eval_resize not in (None, card.resize):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar
 
+from vitrail.cluster.errors import UserError
 from vitrail.cluster.fields import (
     INCIDENTAL,
     Before,
@@ -162,7 +163,9 @@ class TrainStage(Stage, Cadence, Classes):
 
     def _adapted(self, card: Card, usual_resolution: int, classes: int, **changes: Any) -> Card:
         changes |= {"classes": None} if self.head == "keep" else {"classes": classes, "head_bias": self._bias(classes)}
-        changes["resolution"] = self.resolution or usual_resolution
+        if (pooling := self._pooling(card.architecture)) and self.head == "keep":
+            raise UserError("`head: keep` cannot be used: `pool` changes the features that the head was trained on.")
+        changes |= pooling | {"resolution": self.resolution or usual_resolution}
         return dataclasses.replace(card, architecture=retarget(card.architecture, **changes))
 
     def _bias(self, classes: int) -> float:
@@ -187,6 +190,8 @@ class Pretrain(TrainStage):
         super().__post_init__()
         if bool(self.source) == bool(self.model):
             raise ValueError("give either `from` or `model`: weights to go on from, or a new network")
+        if self.model and self.pool:
+            raise ValueError("`pool` is for weights that `from` names. A new network takes `model.pool`")
         if self.model and self.model.positions == "learned" and "positions" in self.objective.frozen:
             raise ValueError(
                 f"`objective: {self.objective.name}` keeps the positions fixed. Leave out `model.positions`"

@@ -34,7 +34,7 @@ class Architecture:
     depth: int = 0
     heads: int = 0
     mlp: int = 0
-    pool: str = "token"  # token | mean
+    pool: str = "token"  # token | mean | patches: their mean, in a network that has a class token too
     positions: str = "learned"  # learned | sincos
     class_position: bool = True  # whether a learnt table of positions has a row for the class token
     layer_scale: float = 0.0  # the starting value of a learnt scale on each branch's channels; 0: no such scale
@@ -58,8 +58,12 @@ class Architecture:
         return self.resolution // self.patch_size
 
     @property
+    def has_class_token(self) -> bool:
+        return self.pool != "mean"
+
+    @property
     def tokens(self) -> int:
-        return self.grid**2 + (self.pool == "token")
+        return self.grid**2 + self.has_class_token
 
     @property
     def kept_patches(self) -> int:

@@ -35,13 +35,14 @@ def check(a: Architecture) -> None:
     if a.family == "hybrid":
         resnet.check(a)
     a.require_counts("patch_size", "width", "depth", "heads", "mlp")
-    a.require_choice("pool", "token", "mean")
+    if a.pool != "patches":  # which follows from a stage's `pool: mean`
+        a.require_choice("pool", "token", "mean")
     a.require_choice("positions", "learned", "sincos")
     a.require_choice("gelu", "exact", "tanh")
     a.require_choice("position_resize", "bilinear", "bicubic", "antialiased")
     a.require(a.width % a.heads == 0, f"{a.heads} heads do not divide the width {a.width}. Set `heads`")
     a.require(a.layer_scale >= 0, f"`layer_scale` must be positive, not {a.layer_scale}")
-    has_row = a.pool == "token" and a.positions == "learned"
+    has_row = a.has_class_token and a.positions == "learned"
     a.require(a.class_position or has_row, "`class_position` is for a class token with learned positions. Leave it out")
     quarters = a.width % 4 == 0 and a.width >= 8
     a.require(a.positions == "learned" or quarters, "sincos positions need a width of 8, 12, 16 and so on")
@@ -59,7 +60,7 @@ def check(a: Architecture) -> None:
 
 
 def shapes(a: Architecture) -> Shapes:
-    found: Shapes = {"class_token": (1, 1, a.width)} if a.pool == "token" else {}
+    found: Shapes = {"class_token": (1, 1, a.width)} if a.has_class_token else {}
     if a.positions == "learned":
         found["positions"] = (1, a.tokens if a.class_position else a.grid**2, a.width)
     if a.family == "hybrid":
@@ -86,7 +87,7 @@ def cost(a: Architecture, patches: int | None = None, every_token: bool = False)
     """Of all patches, or of only so many. `every_token`: more than the class token is read from the last block."""
     macs, root, units = resnet.convolution_cost(a)  # nothing, without a stem
     patches = patches or a.grid**2
-    tokens, width, saved = patches + (a.pool == "token"), a.width, 0
+    tokens, width, saved = patches + a.has_class_token, a.width, 0
     block, inside = block_cost(a, tokens)
     macs += patches * a.stem_channels * (a.patch_size // a.stem_stride) ** 2 * width + a.depth * block
     blocks = [(tokens * width, inside)] * a.depth

@@ -17,7 +17,7 @@ class VisionTransformer(Backbone):
     def __init__(self, a: Architecture) -> None:
         super().__init__(a)
         self.noise_draws = 2 * a.depth * bool(a.stochastic_depth) + a.grid**2 * bool(a.patch_dropout)
-        self.class_token = nn.Parameter(torch.empty(1, 1, a.width)) if a.pool == "token" else None
+        self.class_token = nn.Parameter(torch.empty(1, 1, a.width)) if a.has_class_token else None
         rows = a.tokens if a.class_position else a.grid**2
         self.positions = nn.Parameter(torch.empty(1, rows, a.width)) if a.positions == "learned" else None
         self.stem = HybridStem(a) if a.family == "hybrid" else nn.Identity()
@@ -30,7 +30,8 @@ class VisionTransformer(Backbone):
 
     def features(self, images: Tensor, noise: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
         """With `keep` [n, K], of those patches alone, numbered row by row. The others cost nothing."""
-        y = self._encode(images, noise, keep, every_token=False).mean(1)  # (4). It may be just the class token.
+        z = self._encode(images, noise, keep, every_token=False)  # it may be just the class token
+        y = (z[:, 1:] if self.architecture.pool == "patches" else z).mean(1)  # (4)
         return y if self.pre_logits is None else torch.tanh(self.pre_logits(y))
 
     def tokens(self, images: Tensor, noise: Tensor | None = None, keep: Tensor | None = None) -> Tensor:

@@ -203,8 +203,8 @@ def _vit_arguments(a: Architecture) -> tuple[str, dict[str, Any]]:
         "num_heads": a.heads,
         "mlp_ratio": (a.mlp + 0.5 * bool(a.mlp % a.width)) / a.width,  # timm rounds width x ratio down
     }
-    if a.pool == "mean":
-        arguments |= {"global_pool": "avg", "class_token": False, "fc_norm": False}
+    if a.pool != "token":
+        arguments |= {"global_pool": "avg", "class_token": a.has_class_token, "fc_norm": False}
     if a.gelu == "tanh":
         arguments["act_layer"] = "gelu_tanh"
     return _HYBRIDS[a.stages] if a.stem_width else "vit_base_patch16_224", arguments

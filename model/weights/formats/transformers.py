@@ -185,7 +185,7 @@ def _layout(a: Architecture, prefix: str, renamed: bool = False) -> Layout:
 def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
     """Where each tensor goes, and the JSON files to put beside them."""
     a = card.architecture
-    if (a.depth and a.stem_width) or a.pool == "mean":
+    if (a.depth and a.stem_width) or a.pool != "token":
         lacks = "hybrid ViT" if a.stem_width else "ViT with mean pooling"
         raise UserError(f"The transformers format cannot hold {a.name}: it has no {lacks}. Use --format timm.")
     if len(a.stages) > 4:
