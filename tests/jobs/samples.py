@@ -10,6 +10,7 @@ import yaml
 from vitrail.jobs.output import journal
 
 TINY = {"name": "ViT-Ti/4", "width": 32, "depth": 2, "heads": 4, "mlp": 64}
+MAE = {"name": "mae", "decoder": {"width": 16, "depth": 2, "heads": 2}}
 
 
 def digits_job(digits, output, **pretrain):
@@ -66,3 +67,21 @@ def assert_same_curve(folder, expected):
         for record in journal.read_segment(segment):
             if "train/loss" in record.metrics:
                 assert record.metrics["train/loss"] == pytest.approx(expected[record.step], abs=1e-5), record.step
+
+
+def mae_job(cifar, output, **pretrain):
+    stage = {"model": TINY | {"name": "ViT-Ti/8"}, "resolution": 32, "objective": dict(MAE), "train": "web", "eval": []}
+    job = digits_job(cifar, output, **stage | pretrain)
+    job["datasets"]["web"] = {"shards": str(cifar / "train"), "label": "none"}
+    return job
+
+
+def first_inputs(task):
+    """The whole batch of step 1, as the objective gets it."""
+    from vitrail.pipeline.loading.local import read
+    from vitrail.pipeline.loading.prefetch import to_device
+
+    sampler = task.training.sampler
+    batches = read(sampler, range(1, 2), range(sampler.batch_size))
+    [inputs] = to_device(batches, task.training.augmentation, task.label_classes, "cpu")
+    return inputs
