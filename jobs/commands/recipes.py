@@ -14,7 +14,7 @@ def recipes(
     name: Annotated[str | None, typer.Argument(help="The recipe to copy out. Default: list them all.")] = None,
     dest: Annotated[Path, typer.Argument(help="The file to write, or a folder to put it in.")] = Path(),
 ) -> None:
-    """List the job files for the paper's experiments, or copy one out to edit and run."""
+    """List the job files for published experiments, or copy one out to edit and run."""
     texts = {file.stem: file.read_text(encoding="utf-8") for file in sorted(FOLDER.glob("*.yaml"))}
     if name is None:
         width = max(map(len, texts))

@@ -64,6 +64,24 @@ def test_a_recipe_resolves_on_data_in_its_published_layout(downloads, name):
         assert sweeps == str(job.stages[stage].select).endswith("holdout/top1")
 
 
+def trials_of(folder, name, *overrides):
+    recipes(name, folder)
+    job = load_job(folder / f"{name}.yaml", overrides)
+    return [trial for [trial] in resolve(job, Assets(job)).values()]
+
+
+def test_the_later_recipes_resolve(downloads):
+    trials = trials_of(downloads, "pretrain-deit3") + trials_of(downloads, "pretrain-mae", "datasets.bank.slice=[0, 1]")
+    assert [round(trial.flops / trial.images_seen / 1e9) for trial in trials] == [77, 105, 58]
+    [tuned] = trials_of(downloads, "finetune-mae", "stages.finetune.from=./weights")
+    assert tuned.task.card.architecture.pool == "patches"
+    data = (f"datasets.{name}=data/pets/train" for name in ("web", "train", "val"))
+    *_, big, small = trials_of(
+        downloads, "adapt-and-distill", *data, "stages.adapt.from=./weights", "stages.small.from=./weights"
+    )
+    assert small.follows == {"objective.teacher": big} and small.task.card.architecture.classes == 4
+
+
 def test_a_copy_never_overwrites(tmp_path):
     (tmp_path / "mine.yaml").write_text("edited")
     with pytest.raises(UserError, match=r"mine.yaml: File exists"):
