@@ -61,12 +61,13 @@ def predict(
         raise UserError(f"{weights} has no classification head. Fine-tune it, or take embeddings with a predict stage.")
 
     from vitrail.jobs.commands.tables import print_row
-    from vitrail.model import load
     from vitrail.model.evaluation import prediction
+    from vitrail.model.families.networks import adapted_tensors, assemble
     from vitrail.pipeline.decoding.crop import Crop
     from vitrail.pipeline.decoding.decode import BadImage, decode
 
-    network, card, side = load(weights), source.card, source.card.architecture.resolution
+    card, side = source.card, source.card.architecture.resolution
+    network = assemble(card.architecture, adapted_tensors(source, card.architecture, new_head=False))
     unread = []
 
     def decoded() -> Iterator[tuple[str, Any]]:

@@ -47,7 +47,7 @@ class Weights:
         return self.card.architecture.classes > 0
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor, under our name and in our shape, one at a time."""
+        """Each tensor, under our name and in our shape: one at a time, unless a library has to load them."""
         yield from _tensors(stored := self._verified(), _inspect(stored)[0])
 
     def objective_tensors(self) -> Iterator[tuple[str, Tensor]]:

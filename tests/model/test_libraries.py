@@ -161,14 +161,18 @@ def test_a_resolution_that_the_library_cannot_do_is_refused():
 
 
 def test_a_new_timm_model_is_seeded_measured_and_cut_into_blocks():
-    first, again, other = (vitrail.model.create("timm/resnet18", resolution=64, seed=seed) for seed in (1, 1, 2))
+    first, again, other = (
+        vitrail.model.create("timm/resnet10t", args=libraries.RESNET, seed=seed) for seed in (1, 1, 2)
+    )
     assert torch.equal(first.head.weight, again.head.weight) and not torch.equal(first.head.weight, other.head.weight)
-    depths = first.layer_depths()
+    a = describe("timm/resnet18", resolution=64)
+    depths = build(a).layer_depths()
     assert [depths[f"{name}.weight"] for name in ("conv1", "layer1.0.bn1", "layer4.1.conv2", "fc")] == [0, 1, 8, 9]
-    found = cost(first.architecture)
+    found = cost(a)
     assert (found.parameters, found.macs / 1e9) == (11_689_512, pytest.approx(1.814 * (64 / 224) ** 2, rel=0.01))
     assert found.stored_with_checkpointing < found.stored
-    assert new_card(first.architecture).mean == (0.485, 0.456, 0.406)
+    card = new_card(first.architecture)
+    assert (card.mean, card.cropping) == ((0.485, 0.456, 0.406), ("squash", None, "bilinear"))
 
 
 def plain_timm(classes, resolution, altered=False):

@@ -82,12 +82,16 @@ def check_use(a: Architecture, use: Use) -> None:
 def check_resolution(source: Architecture, target: Architecture) -> None:
     """Fit new tensors of the one to the other, as the trained ones will be."""
     cost(target)
+    patch = target.args.get("vision_config", target.args).get("patch_size")
+    if isinstance(patch, int) and target.resolution % patch:
+        spare = f"the last {target.resolution % patch} of {target.resolution} rows and columns"
+        _warn_once(f"{target.name} cuts patches of {patch} px, so {spare} fill no whole patch.")
     for _ in fitted_tensors(build(source).network.state_dict().items(), source, target, True, source.name):
         pass
 
 
 def preprocessing(a: Architecture) -> dict[str, Any]:
-    """What a timm model states for itself."""
+    """What a timm model states for itself. Only a factory's may be trained, and so have a crop that suits it."""
     network = build(a).network
     stated = dict(getattr(network, "pretrained_cfg", None) or {})
     if a.factory and isinstance(getattr(network, "head", None), torch.nn.Linear):
@@ -96,4 +100,4 @@ def preprocessing(a: Architecture) -> dict[str, Any]:
             wanted = f"`mean: {list(stated['mean'])}` and `std: {list(stated['std'])}`"
             _warn_once(f"{a.name} is given pixels in [-1, 1]. For what timm states, add {wanted} to `model`.")
         return {}
-    return stated
+    return stated if a.factory else stated | {"crop_mode": "squash", "crop_pct": 1.0, "interpolation": "bilinear"}
