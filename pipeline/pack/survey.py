@@ -197,7 +197,7 @@ class Reading:
         if given and largest >= len(given):
             raise UserError(f"{where} has the label {largest}, but names only {len(given)} classes.")
         self._account.doubt(*class_names.spelt_twice(names or given or ()))
-        if not given and largest > 2 * len(values):
+        if labelling.files and not given and largest > 2 * len(values) + 10:
             self._account.doubt(
                 f"The labels are class numbers up to {largest:,}, and only {len(values):,} of them are used. "
                 f"If they are codes, make them names, such as c{largest}."

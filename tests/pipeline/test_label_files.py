@@ -89,7 +89,11 @@ def test_what_is_no_class_name_is_refused_by_pack_and_by_the_index(tmp_path, cel
 
 @pytest.mark.parametrize(
     ("cells", "doubt"),
-    [(["hot dog", "dog", "cat"], "may be several names"), (["Cat", "cat", "cat."], "'Cat' and 'cat' and 'cat.'")],
+    [
+        (["1001", "2005", "1001"], "If they are codes"),
+        (["hot dog", "dog", "cat"], "may be several names"),
+        (["Cat", "cat", "cat."], "'Cat' and 'cat' and 'cat.'"),
+    ],
 )
 def test_doubtful_names_stay_as_they_are_with_a_warning(tmp_path, cells, doubt, caplog):
     assert in_order(packed(tmp_path, with_cells(*cells))) == cells
