@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from vitrail.model.evaluation.metrics.metric import Outputs, Problem
+from vitrail.model.evaluation.metrics.metric import Outputs, Problem, Rows
 from vitrail.model.training.distributed import Distributed
 
 MOST_MISTAKES = 24
@@ -28,8 +27,7 @@ class Mistakes:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._waiting: list[tuple[NDArray[np.int64], NDArray[np.int32], Tensor]] = []
-        self._images_waiting = 0
+        self._ids, self._labels, self._found = Rows(), Rows(), Rows()
         self._pairs: Counter[int] = Counter()  # label x classes + guess
         self._worst = np.empty((0, 3))  # score, id and guess
 
@@ -38,9 +36,10 @@ class Mistakes:
         guess, wrong = outputs.guesses[:, :1], (outputs.labelled & ~outputs.hits[:, 0])[:, None]
         logits = outputs.logits.double()  # many a softmax is 1 in float32
         score = (logits.log_softmax(1) if self._problem.objective.loss == "softmax" else logits).gather(1, guess)
-        self._waiting.append((ids, labels, torch.cat([score, guess.where(wrong, -1).double()], 1)))
-        self._images_waiting += len(ids)
-        if self._images_waiting >= _MOST_WAITING:
+        self._found.append(torch.cat([score, guess.where(wrong, -1).double()], 1))
+        self._ids.append(torch.tensor(ids))
+        self._labels.append(torch.tensor(labels, dtype=torch.int64))
+        if self._ids.count >= _MOST_WAITING:
             self._fetch()
 
     def result(self, world: Distributed) -> tuple[list[tuple[int, int, int]], list[Mistake]]:
@@ -60,17 +59,15 @@ class Mistakes:
         )
 
     def _fetch(self) -> None:
-        if not self._waiting:
+        if not self._ids.count:
             return
-        all_ids, all_labels, found = zip(*self._waiting, strict=True)
-        scores, guesses = torch.cat(found).cpu().numpy().T
+        scores, guesses = self._found.take().cpu().numpy().T
         wrong = guesses >= 0
-        ids, labels = np.concatenate(all_ids)[wrong], np.concatenate(all_labels)[wrong].astype(np.int64)
+        ids, labels = self._ids.take().numpy()[wrong], self._labels.take().numpy()[wrong]
         pairs = labels * self._problem.classes + guesses[wrong, None].astype(np.int64)
         self._pairs.update(pairs[labels >= 0].tolist())
         rows = np.column_stack([scores[wrong], ids, guesses[wrong]])
         self._worst = _most_confident(self._worst, rows[np.isfinite(rows[:, 0])])
-        self._waiting, self._images_waiting = [], 0
 
 
 def _most_confident(*parts: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.model.evaluation.metrics.metric import Accumulator, Outputs, Problem, Score, ratio, total
+from vitrail.model.evaluation.metrics.metric import Accumulator, Outputs, Problem, Rows, Score, ratio, total
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +29,7 @@ def applies(problem: Problem) -> bool:
 class MeanAveragePrecision(Accumulator):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self._positives: list[Tensor] = []  # keys, and -1 where an image has fewer labels than the most
+        self._positives = Rows()  # keys, and -1 where an image has fewer labels than the most
         self._kept: list[tuple[Tensor, Tensor]] = []
         self._keeps = problem.images_per_worker * problem.classes <= MOST_KEPT
 
@@ -44,7 +44,7 @@ class MeanAveragePrecision(Accumulator):
     def result(self, world: Distributed, again: Iterable[Outputs]) -> Score:
         import torch
 
-        own = torch.cat(self._positives)
+        own = self._positives.take()
         everyones = world.gather(own[own >= 0].cpu().numpy())
         # Each class starts with a key below all its scores, so that every negative falls on a key of its own class.
         floors = np.arange(self.problem.classes, dtype=np.int64) << 32

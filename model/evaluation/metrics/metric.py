@@ -132,6 +132,30 @@ class Metric:
     applies: Callable[[Problem], bool] = lambda _: True
 
 
+class Rows:
+    """A tensor that grows. A list of small ones would lie between the batches' freed logits, and pin that memory."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._room: Tensor | None = None
+
+    def append(self, rows: Tensor) -> None:
+        end = self.count + len(rows)
+        if self._room is None or end > len(self._room):
+            larger = rows.new_empty((2 * end, *rows.shape[1:]))
+            if self._room is not None:
+                larger[: self.count] = self._room[: self.count]
+            self._room = larger
+        self._room[self.count : end] = rows
+        self.count = end
+
+    def take(self) -> Tensor:
+        """All the rows. The next that are appended overwrite them."""
+        assert self._room is not None
+        rows, self.count = self._room[: self.count], 0
+        return rows
+
+
 def total(world: Distributed, tensor: Tensor) -> NDArray[np.float64]:
     """A tensor, summed over the workers."""
     parts = tensor.double().flatten().cpu().split(_MOST_REDUCED)
