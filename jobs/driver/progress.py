@@ -84,7 +84,7 @@ class ProgressDisplay:
         self._summary, self._on_status = summary, on_status
         self._trials: dict[str, _Trial] = {}  # by folder
         self._status_at = self._usage_at = 0.0
-        console = rich.console.Console(stderr=True)
+        console = rich.console.Console(stderr=True, soft_wrap=True)  # or it would break a link in two
         self._bars = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
             rich.progress.BarColumn(bar_width=12),

@@ -36,8 +36,10 @@ def by_dataset(metrics: Mapping[str, float]) -> dict[str, str]:
             text = f"{title(name)} {100 * value:.1f} ± {metrics[f'{key}_std']:.1%}"
         elif name in METRICS and not METRICS[name].is_share:
             text = f"{title(name)} {value:.3f}"
-        else:
+        elif name in METRICS or _is_headline(name):
             text = f"{title(name)} {value:.1%}"
+        else:
+            text = f"{value:,.0f} {name}"
         phrases.setdefault(dataset, []).append(text)
     return {dataset: ", ".join(texts) for dataset, texts in phrases.items()}
 

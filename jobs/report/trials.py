@@ -121,7 +121,7 @@ def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
             selected=entry.get("label") == stage["selected"] if stage.get("selected") else None,
             metrics=entry.get("metrics") or {},
             folder=folder,
-            facts=facts,
+            facts=_as_run(facts, entry.get("last_step")),
             device_hours=hours,
             upstream=trials.get(storage.join(location, facts.get("source") or "")),
             best_step=entry.get("best_step"),
@@ -131,6 +131,13 @@ def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
     job = yaml.safe_load(storage.read(storage.join(location, "job.yaml")))
     waiting = tuple(name for name in summary["stages"] if name not in {stage for stage, _, _ in started})
     return Output(location, title, status(summary), job, tuple(trials.values()), waiting)
+
+
+def _as_run(facts: dict[str, Any], last_step: int | None) -> dict[str, Any]:
+    """trial.json has the planned cost, of which `patience` may have saved some."""
+    if not last_step:
+        return facts
+    return facts | {key: facts[key] * last_step // facts["steps"] for key in ("steps", "images_seen", "flops")}
 
 
 def _started(summary: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:

@@ -24,6 +24,7 @@ from vitrail.jobs.output.summary import pending
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.submission.progress import describe
 from vitrail.jobs.tracking import store
+from vitrail.model.evaluation.metrics import average_precision
 
 
 def test_the_log_has_each_score_and_no_stale_loss(local_run, digits, tmp_path, caplog, monkeypatch):
@@ -65,11 +66,13 @@ def test_the_end_says_where_things_are_and_what_to_do_next(capsys):
         "near": finished("near", 1, kind="knn", metrics={"val/top1": 0.5}),
         "vectors": finished("vectors", 1, kind="predict", predictions={"web": "s3://key:secret@bucket/web"}),
     }
+    stages["vectors"]["metrics"] = {"web/count": 1200, "web/undecodable": 3}
     print_results({"stages": stages})
     table, places, commands = (part.splitlines() for part in capsys.readouterr().out.split("\n\n"))
     assert " ".join(table[3].split()).startswith(
         "tune (lr=2) finished, selected, best at step 9 val top-1 64.5%, balanced top-1 31.2%"
     )
+    assert table[-1].rstrip().endswith("1,200 images, 3 undecodable")
     assert places == [
         "Weights of tune (lr=2): /w2",
         "Registered tune (lr=2) in MLflow as models:/birds/3",
@@ -103,11 +106,15 @@ def test_scores_of_the_first_release_gain_a_metric_only_when_it_is_asked_for(loc
     assert "have no balanced" not in capsys.readouterr().out
 
 
-def test_map_can_be_selected_only_where_it_is_given(local_run, digits, tmp_path):
+def test_map_is_selectable_only_where_given_and_the_same_from_a_second_pass(local_run, digits, tmp_path, monkeypatch):
     job = digits_job(digits, tmp_path, steps=1, sweep={"seed": [0]}, select="test/map", head_bias=0)
     with pytest.raises(UserError, match="has no metric `test/map`"):
         local_run(job)
-    assert 0 < local_run(job, "stages.pre.loss=sigmoid")["stages"]["pre"]["metrics"]["test/map"] < 1
+    stage = local_run(job, "stages.pre.loss=sigmoid")["stages"]["pre"]
+    shutil.rmtree(f"{stage['trials'][0]['folder']}/scores")
+    monkeypatch.setattr(average_precision, "MOST_KEPT", 0)
+    again = local_run(job, "stages.pre.loss=sigmoid")["stages"]["pre"]
+    assert len(local_run.tasks) == 1 and 0 < again["metrics"]["test/map"] == stage["metrics"]["test/map"] < 1
 
 
 def test_peek_writes_its_picture_though_nothing_reads_its_lines(digits, tmp_path):

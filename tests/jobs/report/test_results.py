@@ -131,3 +131,11 @@ def test_runs_of_equal_flops_are_not_joined_by_the_noise_in_their_hours():
 
     series = [result(2e9, 2.0, 0.75), result(1e9, 1.1, 0.25), result(1e9, 0.9, 0.5)]
     assert charts.frontier(charts.HOURS, series).tolist() == [[0.9, 50], [2, 75]]
+
+
+def test_a_stage_that_stopped_early_costs_the_steps_that_it_took(tmp_path):
+    output = Output(tmp_path, {"pretrain": "pretrain"})
+    finish(output, "pretrain", {"val/top1": 0.5})
+    output.end("pretrain", best_step=10, last_step=25)
+    [result] = results_of(output)
+    assert (result.model.images_seen, result.model.flops) == (1600, 2.5e11)
