@@ -22,11 +22,8 @@ def outlook(job: Job, trials: dict[str, list[Trial]]) -> dict[tuple[str, str], O
         folders = StageFolders(job.output, name)
         for trial in trials[name]:  # unless the weights that it follows turn out to be there
             waits = trial.follows and folders.has_label(trial.label)
-            reason = (
-                f"starts over, after {' and '.join(dict.fromkeys(t.stage for t in trial.follows.values()))}"
-                if waits
-                else "new"
-            )
+            earlier = " and ".join(dict.fromkeys(each.stage for each in trial.follows.values()))
+            reason = f"starts over, after {earlier}" if waits else "new"
             found[name, trial.label] = {"action": "restart" if waits else "new", "reason": reason}
         ready = place(trials[name], results, folders, refuse=False)
         for trial, task, identity in ready:

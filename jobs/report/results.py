@@ -93,7 +93,8 @@ def models(trials: Iterable[Trial]) -> dict[Trial, Model]:
 
 
 def _origin(root: Trial) -> dict[str, Any]:
-    return root.recipe() if root.kind.pretrains else {"from": storage.redact(root.facts["source"])}
+    source = {"from": storage.redact(location)} if (location := root.facts.get("source")) else {}
+    return root.recipe() | source if root.kind.pretrains else source
 
 
 @dataclass(frozen=True)

@@ -20,17 +20,8 @@ warn_once = functools.cache(logging.getLogger(__name__).warning)  # a sweep reso
 
 # Keys of a training stage that do nothing without labels in its loss, and those that do nothing without a head.
 _FOR_LABELS = ("label_smoothing", "class_weights", "mean_over_classes", "whole_mixed_labels")
-_FOR_A_HEAD = (
-    "loss",
-    "head",
-    "head_bias",
-    "freeze_backbone",
-    "eval",
-    "eval_every",
-    "predictions",
-    "log_model",
-    "register",
-)
+_FOR_A_HEAD: tuple[str, ...] = ("loss", "head", "head_bias", "freeze_backbone")
+_FOR_A_HEAD += ("eval", "eval_every", "predictions", "log_model", "register")
 
 
 def _class_weights(given: Any) -> Any:

@@ -41,12 +41,7 @@ from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.transforms.settings import Augmentation
 
 PRETRAIN_RESOLUTION, FINETUNE_RESOLUTION = 224, 384  # the paper's, for the paper's networks
-_RANDOMNESS = (
-    "dropout",
-    "stochastic_depth",
-    "uniform_stochastic_depth",
-    "patch_dropout",
-)  # keys of a stage that its network takes
+_RANDOMNESS = ("dropout", "stochastic_depth", "uniform_stochastic_depth", "patch_dropout")  # the network takes them
 SIGMOID_HEAD_BIAS = -10.0  # every class starts as unlikely, as nearly all of 20,000 are
 
 
@@ -139,12 +134,12 @@ class TrainStage(Stage, Cadence, Classes):
     def identity(self, task: Task) -> dict[str, Any]:
         assert task.training
         sampler, optimization = task.training.sampler.identity(), task.training.optimization
+        teacher = {"teacher": task.teacher.digest} if task.teacher else {}
         return {
             **{key: getattr(optimization, key) for key in ("steps", "ema", "freeze_backbone")},
             "seed": task.seed,
             "train": sampler | {"datasets": dict(enumerate(sampler["datasets"]))},
-            "objective": task.training.objective.identity()
-            | ({"teacher": task.teacher.digest} if task.teacher else {}),
+            "objective": task.training.objective.identity() | teacher,
             "batch_size": self.batch_size,
             "label_smoothing": self.label_smoothing,
             "optimizer": optimization.identity(),

@@ -65,7 +65,9 @@ class Distill(Objective):
 
     def identity(self) -> dict[str, Any]:
         card = self._teacher
-        model = card.architecture.to_dict() | {"mean": card.mean, "std": card.std, "loss": card.loss}
+        model = card.architecture.to_dict() | {
+            key: getattr(card, key) for key in ("mean", "std", "interpolation", "loss")
+        }
         return super().identity() | {"teacher_model": model, "teacher_code": source_digests(card.architecture.factory)}
 
     def modules(self, a: Architecture, seed: int, start: Weights | None) -> "nn.Module | None":

@@ -149,3 +149,12 @@ def test_a_stage_can_take_the_mean_of_the_patches(local_run, cifar, tmp_path):
     job["stages"]["back"] = finetune("tuned", pool="token", head="keep", resolution=32)
     with pytest.raises(UserError, match="`pool` changes the features"):
         trial_of(job, "back")
+
+
+def test_keep_best_keeps_the_decoder_of_the_same_step(local_run, cifar, tmp_path):
+    probes = {"near": {"kind": "knn", "train": "test", "eval": ["test"], "k": 1, "every": 1}}  # always right
+    optimizer = {"schedule": "constant", "warmup_steps": 0}
+    job = mae_job(cifar, tmp_path, steps=1, optimizer=optimizer, precision="bf16")
+    job["stages"]["best"] = job["stages"]["pre"] | {"steps": 2, "probes": probes, "keep_best": "test/knn_top1"}
+    first, best = (load_file(f"{stage['weights']}/model.safetensors") for stage in local_run(job)["stages"].values())
+    torch.testing.assert_close(best, first, rtol=0, atol=0)
