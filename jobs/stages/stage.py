@@ -94,7 +94,8 @@ class Stage(Execution):
         before, pooling = given.card.architecture, self._pooling(given.card.architecture)
         side = self.resolution or before.resolution
         architecture = retarget(before, resolution=side, classes=0 if pooling else None, **pooling)
-        return dataclasses.replace(given.card, architecture=architecture, **{"class_names": None} if pooling else {})
+        names = None if pooling else given.card.class_names
+        return dataclasses.replace(given.card, architecture=architecture, class_names=names)
 
     def _pooling(self, a: Architecture) -> dict[str, Any]:
         """The change that `pool` makes to the weights' network, if any. No head survives one."""

@@ -49,7 +49,8 @@ class Mae(Objective):
                 f"objective.decoder: the width {sizes['width']} must be a multiple of 4 and of the {sizes['heads']} "
                 "heads. Set `width` or `heads`."
             )
-        return type(self)(**usual | _stated(self) | {"decoder": DecoderSizes(**sizes)})
+        settings: dict[str, Any] = {**usual, **_stated(self), "decoder": DecoderSizes(**sizes)}
+        return type(self)(**settings)
 
     def for_network(self, card: Card) -> Self:
         a = card.architecture

@@ -23,7 +23,7 @@ class Optimizer:
         self.parameters, depths = self.parameters | more, depths | dict.fromkeys(more, top)  # as deep as the head
         if OPTIMIZERS[settings.name].relative and settings.weight_decay:
             _draw_zero_head(backbone)
-        self._kinds = _kinds(backbone, beside, self.parameters, settings.name)
+        self._kinds = _kinds(backbone, beside or nn.Module(), self.parameters, settings.name)
         groups: dict[str, dict[tuple[float, float], list[Tensor]]] = {kind: {} for kind in self._kinds.values()}
         for name, parameter in self.parameters.items():
             is_kernel = parameter.ndim > 1 and name.endswith("weight")

@@ -33,7 +33,7 @@ class Learner:
         self.optimizer = Optimizer(replica.backbone, optimization, replica.root.beside)
         averaged = self.optimizer.parameters | replica.backbone.averaged_statistics()
         self.average = MovingAverage(averaged, optimization.ema) if optimization.ema else None
-        self._labels, self._teacher = labels, teacher and partial(infer, teacher)
+        self._labels, self._teacher = labels, partial(infer, teacher) if teacher else None
         # Gradients are averaged over workers, so this makes them the mean over the global batch, however it is cut.
         self._scale = replica.world.size / batch_size
 
