@@ -90,8 +90,8 @@ def curves(caption: str, by_label: Mapping[str, Sequence[Curve]], quantity: str)
                 parts = np.array_split(np.array(list(curve.points.items())), min(len(curve.points), _MOST_POINTS))
                 steps, values = np.array([part.mean(0) for part in parts]).T
                 (lines[label],) = axes.plot(steps, values, dash + "o" * (len(steps) < 20), color=colour, markersize=3)
-                if curve.best_step in curve.points:
-                    best_steps.add(step := curve.best_step)
+                if (step := curve.best_step) and step in curve.points:
+                    best_steps.add(step)
                     axes.plot(step, curve.points[step], color=colour, **_BEST)
         lines = {label: line for label, line in lines.items() if label}
         if best_steps:

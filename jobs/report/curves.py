@@ -13,6 +13,7 @@ from vitrail.jobs.report.trials import Trial
 
 MOST_PANELS = 24
 
+Plot = tuple[str, dict[str, list[Curve]], str]  # its caption, its curves by label, and what they measure
 Histories = Mapping[str, Sequence[tuple[Trial, dict[str, dict[int, float]]]]]  # by label, a trial for each seed
 
 
@@ -31,7 +32,8 @@ def curves(trials: Sequence[Trial], *, with_output: bool) -> Curves:
 
     stages = grouped((trial for trial in trials if trial.kind.trains), lambda trial: trial.stage)
     panels = [panel for stage in stages for panel in _panels(grouped(stage, label))]
-    losses, wanted = [], []
+    losses: list[Picture] = []
+    wanted: list[Plot] = []
     with ThreadPoolExecutor(16) as pool:
         for caption, settings in panels[:MOST_PANELS]:
             histories = {
@@ -68,7 +70,7 @@ def _lines(histories: Histories, metric: str, fewest: int = 2, scale: float = 1)
     return lines
 
 
-def _validation(caption: str, histories: Histories) -> Iterator[tuple[str, dict[str, list[Curve]], str]]:
+def _validation(caption: str, histories: Histories) -> Iterator[Plot]:
     """One setting has a dataset's scores in one plot. Several have a plot for each score."""
     logged = {name: 0.0 for seeds in histories.values() for _, history in seeds for name in history}
     for names in grouped(wording.headline(logged), lambda name: name.partition("/")[0]):

@@ -11,6 +11,8 @@ from vitrail.model.evaluation.metrics.metric import Metric, Outputs, Problem, Sc
 if TYPE_CHECKING:
     from vitrail.model.training.distributed import Distributed
 
+__all__ = ["METRICS", "Outputs", "Problem", "Score", "Tally"]
+
 METRICS = {
     "top1": Metric("top-1", mean.Top1),
     "balanced_top1": Metric("balanced top-1", balanced.BalancedTop1),

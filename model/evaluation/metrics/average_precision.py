@@ -7,7 +7,7 @@ is counted in the gap between two of them. The negatives' scores come from memor
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,8 +75,8 @@ def _keys(classes: Tensor, scores: Tensor) -> Tensor:
     return (classes << 32) + 2**31 + size.where(bits >= 0, -size)
 
 
-def _at_or_above(counts: NDArray[np.float64], starts: NDArray[np.intp]) -> NDArray[np.float64]:
+def _at_or_above(counts: NDArray[Any], starts: NDArray[np.intp]) -> NDArray[np.float64]:
     """For each key, the sum of the counts from it to the end of its class."""
     to_the_end = np.append(counts[::-1].cumsum()[::-1], 0)
     ends = np.append(starts[1:], len(counts))
-    return to_the_end[:-1] - to_the_end[ends].repeat(ends - starts)
+    return np.asarray(to_the_end[:-1] - to_the_end[ends].repeat(ends - starts))

@@ -19,12 +19,13 @@ from tests.jobs.report.test_results import finish
 from tests.jobs.samples import digits_job
 from tests.outputs import EPOCH, Output
 from tests.pipeline.archives import picture
-from vitrail.jobs.output import breakdown, journal
+from vitrail.jobs.output import breakdown, journal, trial_file
 from vitrail.jobs.report import artifacts, classes
 from vitrail.jobs.report.curves import curves
 from vitrail.jobs.report.page import write_report
 from vitrail.jobs.report.templates import render
 from vitrail.jobs.report.trials import read_outputs
+from vitrail.jobs.tracking.layout import wanted_runs
 from vitrail.pipeline.pack.writer import write_shards
 
 NAMES = ["<script>document.title = 'ran'</script>", '=1+1 $\\frac{$ & "', "猫 " * 99 + "</td><img src=x>"]
@@ -121,3 +122,16 @@ def test_validation_curves_mark_the_best_step_and_need_two_points(tmp_path):
     ]
     drawn = [base64.b64decode(each.source.partition(",")[2]).decode() for each in pictures]
     assert ["the weights kept (step 20)" in svg for svg in drawn] == [True, True, False, False, False]
+
+
+def test_stages_with_no_head_no_labels_and_no_scores_get_no_empty_sections(local_run, digits, tmp_path):
+    objective = {"name": "mae", "decoder": {"width": 16, "depth": 1, "heads": 2}}
+    job = digits_job(digits, tmp_path, objective=objective, train="web", eval=[], steps=2)
+    job["datasets"]["web"] = {"shards": str(digits / "test"), "label": "none"}
+    job["stages"]["near"] = {"kind": "knn", "from": "pre", "train": "test", "eval": ["test"]}
+    job["stages"]["vectors"] = {"kind": "predict", "from": "pre", "data": ["web"], "embeddings": True}
+    job_run, *stage_runs = wanted_runs(str(tmp_path), local_run(job), trial_file.read)
+    assert list(job_run.results) == ["near/test/top1", "test/top1"] and len(stage_runs) == 3
+    page = Path(write_report([str(tmp_path)])[0]).read_text()
+    assert re.findall('<h2 id="(.*?)"', page) == ["results", "models", "losses", "inside", "trials"]
+    assert "predictions for web" in page and "images of web" in page
