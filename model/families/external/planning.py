@@ -33,7 +33,8 @@ def _tried(a: Architecture) -> tuple[Foreign, Trial]:
     except UserError:
         raise
     except Exception as error:
-        shape, remedy = [2, 3, a.resolution, a.resolution], " Try another `resolution`." * (not a.factory)
+        shape = [2, 3, a.resolution, a.resolution]
+        remedy = " It may need another `resolution`, or inputs other than images." * (not a.factory)
         raise UserError(f"The network {a.name} fails on images {shape}: {error!r}.{remedy}") from None
 
 

@@ -1,6 +1,7 @@
 """Any of transformers' image models, or the image tower of one that also reads text. `args` are its config.json."""
 
 import inspect
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -47,7 +48,7 @@ class Transformers(Foreign):
         return nn.ModuleDict({"body": body.train(), "classifier": nn.Linear(width, a.classes)})
 
     def head_parts(self) -> Iterable[nn.Module]:
-        return [part for name, part in self.wrapped.named_children() if "classifier" in name or name in ("head", "fc")]
+        return [part for name, part in self.wrapped.named_children() if re.search("classifier|head$|^fc$", name)]
 
     def logits(self, images: Tensor) -> Tensor:
         images = images.flip(1) if self.architecture.blue_first else images
@@ -56,7 +57,7 @@ class Transformers(Foreign):
         if isinstance(self.wrapped, nn.ModuleDict):
             logits: Tensor = self.wrapped["classifier"](self._pooled(self.wrapped["body"], images))
             return logits
-        return cast(Tensor, self.wrapped(pixel_values=images, **self.options).logits)
+        return cast(Tensor, self.wrapped(pixel_values=images, **self.options)[0])  # not all of them name it `logits`
 
     def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
         """A classifier holds its body under a name, which most of its tensors' names start with."""
