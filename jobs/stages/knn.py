@@ -31,6 +31,7 @@ class Neighbours:
     def scoring(self, given: Given, every: int | None = None, metric: str = "knn_top1") -> "Vote":
         bank = given.dataset(self.train)
         bank.expect_labels()
+        bank.expect_labels()
         if self.k > bank.samples:
             raise UserError(f"k is {self.k}, and {bank.name} has only {bank.samples} images. Lower k.")
         queries = tuple(given.dataset(name).numbered_as(bank.classes, bank.class_names) for name in self.eval)

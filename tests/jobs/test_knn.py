@@ -100,3 +100,11 @@ def test_a_probe_that_cannot_work_is_refused(digits, probes, message):
     probes = {name: {"train": "train", "eval": "test"} | probe for name, probe in probes.items()}
     with pytest.raises(UserError, match=message):
         trial_of(digits_job(digits, "/unused", probes=probes))
+
+
+@pytest.mark.parametrize("kind", ["knn", "fewshot"])
+def test_a_probe_fitted_to_unlabelled_images_is_refused(digits, kind):
+    job = digits_job(digits, "/unused", probes={"a": {"kind": kind, "train": "bare", "eval": "test"}})
+    job["datasets"]["bare"] = {"shards": job["datasets"]["test"], "label": "none"}
+    with pytest.raises(UserError, match="bare has no labels"):
+        trial_of(job)
