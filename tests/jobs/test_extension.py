@@ -26,7 +26,7 @@ def job(digits, output, **changes):
         "ema": 0.9,
         "eval_every": 5,
         "keep_best": "test/loss",
-        "checkpoint_every": 3,
+        "checkpoint_every": 6,
         "keep_checkpoints": 1,
     }
     made = digits_job(digits, output, **stage | {"batch_size": 8} | changes)
