@@ -21,7 +21,7 @@ def test_plan_tells_what_is_reused_what_resumes_and_what_starts_over(local_run, 
     with pytest.raises(Stopped):
         local_run(file)
     assert "pre (seed=1): reused.\ntune: resumes after step 3.\nThe job is sound" in said()
-    assert "tune: unfinished, and batch_size changed" in (text := said("stages.tune.batch_size=8"))
+    assert "tune: unfinished, and optimizer.lr changed" in (text := said("stages.tune.optimizer.lr=8"))
     assert "sound" not in text
 
     local_run(file)
