@@ -43,7 +43,7 @@ def write_parts(folder: str, dataset: Dataset, scorer: Scorer, *, guesses: bool,
         with closing(_rows(sampler, scorer, guesses, embeddings)) as rows, ThreadPoolExecutor(1) as writer:
             writing: Future[None] = writer.submit(lambda: None)
             for part in missing[world.rank :: world.size]:
-                batches = list(itertools.islice(rows, -(-sampler.lengths(part) // sampler.each)))
+                batches = list(itertools.islice(rows, -(-int(sampler.lengths(part)) // sampler.each)))
                 writing.result()
                 writing = writer.submit(write, part, batches)
             for _ in rows:  # others may have images left, and every worker takes part in every step
@@ -65,7 +65,7 @@ def _rows(sampler: PartSampler, scorer: Scorer, guesses: bool, embeddings: bool)
     for inputs, features, logits in scorer.outputs_of(sampler, sampler.samples if limit is None else limit):
         batch, errors = inputs.batch, np.full(len(inputs.batch.ids), None)
         errors[(batch.ids >= 0) & (batch.weights == 0)] = batch.bad
-        rows = {"ids": batch.ids, "labels": batch.labels, "errors": errors}
+        rows: Rows = {"ids": batch.ids, "labels": batch.labels, "errors": errors}
         if guesses:
             chances = logits.sigmoid() if scorer.task.card.loss == "sigmoid" else logits.softmax(1)
             best = chances.topk(min(5, logits.shape[1]))
@@ -78,7 +78,8 @@ def _rows(sampler: PartSampler, scorer: Scorer, guesses: bool, embeddings: bool)
 def _table(dataset: Dataset, class_names: tuple[str, ...] | None, batches: list[Rows]) -> pa.Table:
     rows = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
     errors = pa.array(rows["errors"], pa.string())
-    failed, columns = errors.is_valid().to_numpy(zero_copy_only=False), {}
+    failed = errors.is_valid().to_numpy(zero_copy_only=False)
+    columns: dict[str, pa.Array] = {}
     if "guesses" in rows:
         labels = rows["labels"] if dataset.numbering else rows["labels"][:, :0]
         columns |= predictions.columns(class_names, labels, rows["guesses"], rows["chances"], failed)
