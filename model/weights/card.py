@@ -76,12 +76,13 @@ def new_card(a: Architecture, mean: Any = None, std: Any = None) -> Card:
 
 def stated_card(a: Architecture, stated: Mapping[str, Any]) -> Card:
     """From one of timm's `pretrained_cfg`. Its defaults are timm's. A share above 1, which pads, is taken as 1."""
+    share = stated.get("crop_pct") or 0.875
     return Card(
         a,
         channels(stated.get("mean", (0.485, 0.456, 0.406))),
         channels(stated.get("std", (0.229, 0.224, 0.225))),
         "squash" if stated.get("crop_mode") == "squash" else "center",
-        crop_share=min(1.0, stated.get("crop_pct") or 0.875),
+        crop_share=1.0 if 1 < share < 2 else share,
         interpolation=stated.get("interpolation") or "bicubic",
     )
 
