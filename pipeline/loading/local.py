@@ -47,7 +47,7 @@ def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
     draws = None
     if isinstance(sampler, TrainSampler) and sampler.crop.mode == "inception":
         draws = np.concatenate([uniform(sampler.seed, "crop", step, slots, CROP_DRAWS) for step in chunk.steps])
-    bad = {}
+    bad: dict[int, str] = {}
     for number, dataset in enumerate(sampler.datasets):
         rows = np.flatnonzero(owners == number)
         if not rows.size:

@@ -29,7 +29,7 @@ class Repeats:
     def image_of(self, slots: range) -> NDArray[np.int64]:
         """Which of a step's images each slot has."""
         block, within = np.divmod(np.asarray(slots, np.int64), 2 * self.count)
-        return 2 * block + within % 2
+        return np.asarray(2 * block + within % 2)
 
     def widened(self, slots: range) -> range:
         """To whole blocks. How an image is decoded depends on all its crops, whoever wants which."""

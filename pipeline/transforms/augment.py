@@ -71,7 +71,8 @@ class Augmenting:
         """A mask [n, 1, H, W] of each image's box: left, top, right, bottom."""
         left, top, right, bottom = send(boxes, self.images.device).T[..., None, None, None]
         y, x = (torch.arange(size, device=self.images.device) for size in self.images.shape[2:])
-        return ((left <= x) & (x < right)) & ((top <= y[:, None]) & (y[:, None] < bottom))
+        inside: Tensor = ((left <= x) & (x < right)) & ((top <= y[:, None]) & (y[:, None] < bottom))
+        return inside
 
 
 def augment(batch: Batch, pixels: Tensor, settings: Augmentation, classes: int) -> tuple[Tensor, Tensor]:

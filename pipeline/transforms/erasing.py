@@ -26,6 +26,6 @@ def boxes(height: int, width: int, draws: NDArray[np.float64]) -> NDArray[np.int
     sizes = np.rint(np.sqrt(np.stack([area / aspect, area * aspect], 2))).astype(np.int64)  # [n, attempts, 2]
     sides = np.array([width, height])
     fits = np.asarray((sizes < sides).all(2))
-    size = sizes[np.arange(len(draws)), fits.argmax(1)] * fits.any(1)[:, None]
+    size = sizes[np.arange(len(draws)), fits.argmax(1)] * fits.any(1, keepdims=True)
     corner = (draws[:, -2:] * (sides - size + 1)).astype(np.int64)
     return np.hstack([corner, corner + size])

@@ -25,4 +25,4 @@ def smaller_side(alpha: float, u: NDArray[np.float64], v: NDArray[np.float64]) -
     # t^2 = 2a (u^(-1/a) - 1) cos^2(2 pi v). So two draws are enough, with no rejection loop.
     power = u ** (1 / alpha)
     spread = (1 - power) * np.cos(2 * np.pi * v) ** 2
-    return 0.5 - 0.5 * np.sqrt(spread / (power + spread))
+    return np.asarray(0.5 - 0.5 * np.sqrt(spread / (power + spread)))

@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tomllib
 from importlib.metadata import version
 from pathlib import Path
 
@@ -101,8 +100,8 @@ def test_the_compose_file_needs_passwords_and_publishes_on_loopback():
 def test_the_dockerfile_copies_all_that_the_package_needs():
     lines = (DEPLOY / "Dockerfile").read_text().splitlines()
     copied = {source for line in lines if line.startswith("COPY") for source in line.split()[1:-1]}
-    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert copied >= {part for package in packages for part in package.split(".")[:2]} | {"pyproject.toml", "README.md"}
+    folders = {link.name for link in (ROOT / "vitrail").iterdir() if link.is_symlink()}
+    assert len(folders) == 4 and copied >= folders | {"vitrail", "pyproject.toml", "README.md"}
     assert [source for source in copied if not (ROOT / source).exists()] == []
     script = "\n".join(["#!/bin/sh", *(line.removeprefix("RUN ") for line in lines if line.startswith("RUN "))])
     subprocess.run([program("shellcheck"), "-"], input=script, text=True, check=True)

@@ -276,3 +276,12 @@ def test_a_later_setting_is_in_an_identity_only_when_it_is_off_its_default(digit
 
     assert changes() == changes(colour="blue") == {}
     assert (changes(blur=Blur()), changes(blur=Blur(3))) == ({"blur": True}, {"blur": True, "blur.radius": 3})
+
+
+def test_the_papers_resolutions_are_the_defaults(digits, tmp_path):
+    job = digits_job(digits, tmp_path)
+    job["stages"]["tune"] = finetune()
+    for stage in job["stages"].values():
+        del stage["resolution"]
+    loaded = load_job(job)
+    assert [each.task.card.architecture.resolution for [each] in resolve(loaded, Assets(loaded)).values()] == [224, 384]
