@@ -188,7 +188,7 @@ def settled(label: Label, vectors: bool) -> Label:
 
 
 def _single(value: object) -> int | str:
-    if isinstance(value, str) and (name := plain_name(value)) and not re.search(r"[\n\r]", name):
+    if isinstance(value, str) and (name := plain_name(value)):
         return name
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return _in_range(int(value))

@@ -60,6 +60,7 @@ def test_patience_stops_at_the_same_step_through_a_resume_and_on_three_workers(l
         resumed = local_run(job)["stages"]["pre"]
         assert resumed["last_step"] == stage["last_step"] and same_weights(stage, resumed)
 
+    del job["stages"]["pre"]["checkpoint_every"]
     task = dataclasses.replace(task_of(job, tmp_path / "three"), execution=Execution(parallel="fsdp"))
     local.together(3, run, task)
     assert best_file.read(task.folder) == {key: stage[key] for key in ("best_step", "last_step")}
