@@ -111,7 +111,8 @@ def test_a_job_trains_on_both_nodes_is_stopped_and_resumes(cluster, laptop):
     def is_training():
         shown = laptop("status", first).stdout
         assert shown.startswith(f"{first}: running"), shown + laptop("logs", first).stdout
-        return re.search(rf"learn +running +\d+/{STEPS} +[\d,]+ +\d:\d\d:\d\d +(model|data) \(waits \d+%\)", shown)
+        steps = rf"\d+/{STEPS} +[\d.]+/[\d.]+ +[\d.e-]+"  # with the epoch and the learning rate
+        return re.search(rf"learn +running +{steps} +[\d,]+ +\d:\d\d:\d\d +(model|data) \(waits \d+%\)", shown)
 
     wait_for(is_training, "training", 300, pause=3)
     upload = next(cluster.head.folder.glob("ray/session_latest/runtime_resources/working_dir_files/*/job.yaml")).parent
