@@ -15,8 +15,8 @@ from vitrail.model.families.architecture import Architecture
 GPU_WEIGHTS = "hf://facebook/dinov2-small"
 CPU_WEIGHTS = "hf://timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
-_CORE_FLOPS, _GPU_FLOPS = 50e9, 20e12  # sustained in training: a server's core in fp32, and a modest card in bf16
-_SECONDS = 360
+_CORE_FLOPS, _GPU_FLOPS = 35e9, 20e12  # sustained in training: a server's core in fp32, and a modest card in bf16
+_SECONDS = 420
 _RESOLUTIONS = 224, 192, 160, 128  # public weights do badly on fewer patches than this, however small the images
 _ENOUGH_EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 4, 30, 200
 

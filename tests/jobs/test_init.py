@@ -81,9 +81,9 @@ def test_a_refusal_writes_nothing_and_a_job_is_never_overwritten():
 @pytest.mark.parametrize(
     ("name", "samples", "side", "machine", "expected"),
     [
-        ("ViT-Ti/16", 4500, 32, Machine(2, 0), (128, 32, 4)),
-        ("ViT-Ti/16", 4500, 500, Machine(8, 0), (224, 32, 4)),
-        ("ViT-Ti/16", 40, 500, Machine(2, 0), (192, 32, 80)),
+        ("ViT-Ti/16", 4500, 32, Machine(2, 0), (128, 32, 3)),
+        ("ViT-Ti/16", 4500, 500, Machine(8, 0), (192, 32, 5)),
+        ("ViT-Ti/16", 40, 500, Machine(2, 0), (160, 32, 80)),
         ("ViT-S/14", 10**6, 150, Machine(2, 0), (126, 32, 1)),
         ("ViT-S/14", 5000, None, Machine(64, 4), (224, 256, 30)),
     ],
