@@ -36,7 +36,7 @@ class Net(torch.nn.Module):
         self.body, self.head = torch.nn.Linear(3 * resolution**2, WIDTH), torch.nn.Linear(WIDTH, classes)
 
     def forward(self, images):
-        if self.training and torch.distributed.is_initialized():
+        if self.training and torch.distributed.is_initialized() and len(images) > 2:  # a trial pass is no step
             assert os.environ["VITRAIL_TEST_SECRET"]
             with open(self.notes / f"{os.getpid()}.steps", "a") as file:
                 print(ray.get_runtime_context().get_node_id(), vitrail.__file__, self.remark, sep="\\t", file=file)
