@@ -18,6 +18,10 @@ class WorkersLost(Exception):
     """A worker or its node is gone. New workers can carry on from the last checkpoint."""
 
 
+class Outage(OSError):
+    """Storage kept failing in a way that may pass. Its one argument is a message that names the location."""
+
+
 class NotPlaced(Exception):
     """The cluster had no free room for the workers in time."""
 
@@ -26,6 +30,8 @@ def explained(error: BaseException) -> UserError | RunError:
     """Any error as one to report. Only a bug keeps its traceback. The message may hold a URL's password."""
     if isinstance(error, UserError | RunError):
         return (UserError if isinstance(error, UserError) else RunError)(str(error).strip())
+    if isinstance(error, Outage):
+        return RunError(f"{error} Run the same command again when the storage is back.")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return RunError(f"The disk is full: {error}. Free some space, and run the same command again.")
     if isinstance(error, OSError) and error.filename:
