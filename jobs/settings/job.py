@@ -37,6 +37,7 @@ class JobSettings:
     seed: Whole = 0
     workers: WorkerCount = None
     max_restarts: Whole = 3
+    stall_seconds: Positive = 300.0
     resources: Resources = Resources()
     tracking: Tracking = Tracking()
     datasets: dict[Name, Annotated[DatasetSettings, short_for("shards")]]
