@@ -12,8 +12,11 @@ import time
 from urllib.parse import urlsplit
 
 FAULTS = ("refused", "dropped", "cut")  # a 503; a connection closed before any answer; one closed in mid-answer
-_BUSY = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
-_REFUSAL = b"HTTP/1.1 503 Slow Down\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (len(_BUSY), _BUSY)
+_ERRORS = {
+    500: ("InternalError", "We encountered an internal error. Please try again."),
+    503: ("SlowDown", "Please reduce your request rate."),
+    400: ("ExpiredToken", "The provided token has expired."),
+}
 
 
 @contextlib.contextmanager
@@ -22,6 +25,9 @@ def proxy(upstream, *, delay=0.0, failures=0.0, seed=0, host="127.0.0.1"):
 
     Yields a `Proxy`: clients use its `url`, `counts` has "requests" and each of FAULTS, and `delay` and `failures` may
     be changed while it runs. A request that is cut has reached the server, so a write may succeed and seem to fail.
+
+    For an outage, set `error` to 500 or 503 (S3's InternalError and SlowDown), which then answers every request, or
+    `frozen` to True, which stops every byte in both directions as SIGSTOP would. None and False end them.
     """
     with Proxy(host, upstream, delay, failures, seed) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
@@ -41,12 +47,14 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.url = f"http://{host}:{self.server_address[1]}"
         self.upstream = urlsplit(upstream).hostname, urlsplit(upstream).port
         self.delay, self.failures, self.closed = delay, failures, False
+        self.error, self.frozen = None, False
         self.counts = collections.Counter()
         self._random, self._lock = random.Random(seed), threading.Lock()
 
     def next_fault(self):
         with self._lock:
             fault = self._random.choice(FAULTS) if self._random.random() < self.failures else None
+            fault = "refused" if self.error else fault
             self.counts.update(["requests", fault] if fault else ["requests"])
         return fault
 
@@ -65,6 +73,8 @@ class _Connection(socketserver.BaseRequestHandler):
         answered, fault = True, None
         while not self.server.closed:
             for source in select.select([client, server], [], [], 0.5)[0]:
+                while self.server.frozen and not self.server.closed:
+                    time.sleep(0.05)
                 data = buffer[: source.recv_into(buffer)]
                 if not data:
                     return
@@ -73,7 +83,7 @@ class _Connection(socketserver.BaseRequestHandler):
                         answered, fault = False, self.server.next_fault()
                         time.sleep(self.server.delay)
                         if fault == "refused":
-                            client.sendall(_REFUSAL)
+                            _refuse(client, self.server.error or 503, with_body=data[:4] != b"HEAD")
                         if fault in ("refused", "dropped"):
                             return
                     server.sendall(data)
@@ -85,6 +95,15 @@ class _Connection(socketserver.BaseRequestHandler):
                 else:
                     answered = True
                     client.sendall(data)
+
+
+def _refuse(client, status, with_body):
+    body = "<Error><Code>{}</Code><Message>{}</Message></Error>".format(*_ERRORS[status])
+    head = f"HTTP/1.1 {status} {_ERRORS[status][0]}\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+    client.sendall((head + body * with_body).encode())
+    client.settimeout(1)
+    while client.recv(2**16):  # to close with bytes unread would reset the connection, and the answer could be lost
+        pass
 
 
 def _first_half(answer):
