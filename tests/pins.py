@@ -14,7 +14,6 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import yaml
-from torch.distributed.checkpoint import FileSystemReader
 
 from tests.jobs.samples import curve
 from vitrail.jobs.commands.recipes import FOLDER
@@ -23,6 +22,7 @@ from vitrail.jobs.output import scores
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.settings.trials import resolve
+from vitrail.model.training import checkpoint_store
 from vitrail.model.training.parallel import place
 from vitrail.model.training.settings import Execution
 from vitrail.model.training.step import Learner
@@ -91,11 +91,11 @@ def of_small_job(run, data, output):
             record = json.loads((folder / "trial.json").read_text())
             if STAGES[name].get("from") in STAGES:
                 del record["identity"]["from"]  # the digest of trained weights follows the machine's rounding
-            saved = [FileSystemReader(each).read_metadata() for each in folder.glob("checkpoints/*")]
+            saved = list(checkpoint_store.commits(str(folder / "checkpoints")))
             exact[title] = {
                 "identity": plain(record["identity"]),
                 "scores": sorted(file.name for file in folder.glob("scores/*.json")),
-                "checkpoint": " ".join(sorted(key for each in saved for key in each.state_dict_metadata)),
+                "checkpoint": " ".join(sorted(key for each in saved for key in each.tensors)),
             }
             close[title] = trial["metrics"] | {
                 f"step {n}": loss for n, loss in (curve(folder) if saved else {}).items()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from vitrail.cluster import storage
@@ -10,6 +10,7 @@ from vitrail.jobs.driver.identity import Identity
 from vitrail.jobs.output import journal
 from vitrail.model.training import checkpoint_store
 from vitrail.model.training.checkpoint_store import Commit
+from vitrail.model.weights.checksum import Damaged
 
 ENDING = {"steps", "optimizer.cooldown_steps", "optimizer.end_lr"}  # the keys that act only from the cooldown on
 BY_LENGTH = {"optimizer.warmup_steps", "keep_best_on.every"}  # those whose defaults follow `steps`
@@ -37,11 +38,13 @@ def takes_over(identity: Identity, folder: str, other: Identity) -> bool:
     return commit is None or commit.step <= _cooldown_after(identity)
 
 
-def start(folder: str, identity: Identity, others: Sequence[Run]) -> tuple[str, Commit] | None:
+def start(
+    folder: str, identity: Identity, others: Sequence[Run], warn: Callable[[str], None] | None = None
+) -> tuple[str, Commit] | None:
     """The run that begins alike and has the furthest checkpoint of use, and that checkpoint, if it beats our own."""
     found = []
     for other in (other for other in others if begins_alike(identity, other.changes)):
-        commit = _latest(other.folder, min(_cooldown_after(identity), _cooldown_after(other.identity)))
+        commit = _latest(other.folder, min(_cooldown_after(identity), _cooldown_after(other.identity)), warn)
         if commit and (not other.busy or commit.step == _cooldown_after(other.identity)):  # any other may be pruned
             found.append((other.folder, commit))
     best = max(found, key=lambda each: each[1].step, default=None)
@@ -50,8 +53,17 @@ def start(folder: str, identity: Identity, others: Sequence[Run]) -> tuple[str, 
 
 def extend(title: str, folder: str, identity: Identity, others: Sequence[Run]) -> int | None:
     """Bring a folder as far as another run takes it, and return that step. Say so if only a default prevents it."""
-    if found := start(folder, identity, others):
+
+    def warn(message: str) -> None:
+        logger.warning("%s: %s", title, message)
+
+    while found := start(folder, identity, others, warn):
         source, commit = found
+        try:
+            checkpoint_store.verify(commit)
+        except Damaged as damage:
+            checkpoint_store.note_damage(commit.location, damage)  # the next round names it, and passes it over
+            continue
         logger.info("%s: going on from step %d of %s.", title, commit.step, source)
         _copy(source, commit, folder)
         return commit.step
@@ -81,5 +93,5 @@ def _cooldown_after(identity: Identity) -> int:
     return int(identity["steps"] - identity["optimizer.cooldown_steps"])
 
 
-def _latest(folder: str, upto: int | None = None) -> Commit | None:
-    return checkpoint_store.latest(storage.join(folder, "checkpoints"), upto)
+def _latest(folder: str, upto: int | None = None, warn: Callable[[str], None] | None = None) -> Commit | None:
+    return checkpoint_store.latest(storage.join(folder, "checkpoints"), upto, warn)

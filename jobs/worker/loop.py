@@ -15,7 +15,7 @@ from vitrail.jobs.worker.bad_samples import BadSamples
 from vitrail.jobs.worker.best import Best
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.meter import Meter
-from vitrail.model.training import checkpoint, checkpoint_store
+from vitrail.model.training import checkpoint, checkpoint_load, checkpoint_store
 from vitrail.model.training.step import Learner
 from vitrail.pipeline import rng
 from vitrail.pipeline.loading.prefetch import Inputs
@@ -35,7 +35,7 @@ def train(
     meter = Meter(task, training, context, journal, start.step, start.counters.get("device_hours", 0))
     bad = BadSamples(context, task.max_bad_samples, int(start.counters.get("bad_samples", 0)))
     spared = training.optimization.cooldown_after  # a longer run goes on from there
-    saver = checkpoint.Saver(folder, cadence.keep_checkpoints, world, before_commit=journal.flush, spared=spared)
+    saver = checkpoint.Saver(folder, cadence.keep_checkpoints, world, journal.flush, spared, context.reporter.say)
     passes, saved_at, step = context.passes(task, sampler.batch_size), time.monotonic(), start.step
     stream = context.inputs(sampler, range(start.step + 1, steps + 1), training.augmentation, task.label_classes)
 
@@ -69,12 +69,15 @@ def train(
             if pause or timed_save or step % cadence.checkpoint_every == 0 or step == spared:
                 meter.fetch()  # never save weights that have diverged
                 counters = {"bad_samples": bad.count, "device_hours": meter.device_hours, **best.counters()}
-                saver.save(step, learner.state() | best.state(), counters)
+                saver.save(step, learner.state() | best.state(), counters, last=bool(pause))
                 saved_at = time.monotonic()
             if pause and step < steps:
                 saver.close()
-                if world.is_main:
+                if world.is_main and saver.saved_step == step:
                     context.reporter.say(logging.INFO, f"Saved a checkpoint at step {step}.")
+                elif world.is_main:
+                    lost_from = (saver.saved_step or start.step) + 1
+                    context.reporter.say(logging.ERROR, f"Not saved: steps {lost_from} to {step} will be taken again.")
                 raise Paused
             if best.is_out_of_patience:
                 break
@@ -82,11 +85,10 @@ def train(
 
 
 def _resume(folder: str, learner: Learner, best: Best, context: WorkerContext) -> checkpoint_store.Commit:
-    """Load the newest complete checkpoint, if there is one."""
-    start = context.world.broadcast(checkpoint_store.latest(folder) if context.world.is_main else None)
+    """Load the newest sound checkpoint, if there is one."""
+    start = checkpoint_load.resume(folder, learner.state() | best.state(), context.world, context.reporter.say)
     if start is None:
         return checkpoint_store.Commit(folder, 0, {})
-    checkpoint.load(start.location, learner.state() | best.state(), context.world)
     best.resume(start.counters)
     learner.optimizer.resume_after(start.step)
     if context.world.is_main:

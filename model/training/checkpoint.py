@@ -1,40 +1,69 @@
-"""Distributed checkpoints, written in the background. They load on any worker count and under any strategy."""
+"""Writing checkpoints in the background. Training waits for a copy to host memory, and goes on past a failed write."""
 
-import warnings
-from collections.abc import Callable, Iterator
+import concurrent.futures
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import torch.distributed.checkpoint as dcp
+import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError
-from vitrail.model.training import checkpoint_store
+from vitrail.cluster.errors import Outage, UserError
+from vitrail.model.training import checkpoint_layout, checkpoint_store
+from vitrail.model.training.checkpoint_store import Commit, Part
 from vitrail.model.training.distributed import Distributed
+from vitrail.model.weights import checksum
 
-warnings.filterwarnings("ignore", message="TypedStorage is deprecated")
+PATIENCE_SECONDS = 5.0  # a write that is older holds up no later save
+
+logger = logging.getLogger(__name__)
 
 
-def load(location: str, state: dict[str, Tensor], world: Distributed) -> None:
-    """Fill `state` in place. Its metadata is a pickle, so `location` must be a checkpoint of the job's own."""
-    remote = storage.is_remote(location)
-    reader = FsspecReader(location, **storage.options(location)) if remote else dcp.FileSystemReader(location)
-    try:
-        dcp.load(state, storage_reader=reader, process_group=world.host_group)
-    except dcp.CheckpointException as error:
-        raise RunError(
-            f"Cannot load the checkpoint {location}: {_cause(error)}. If it is damaged, delete that folder, and the "
-            "job resumes from the one before."
-        ) from None
+class Snapshot:
+    """Host memory for this worker's files, and for no more of the state than those."""
+
+    def __init__(self, state: Mapping[str, Tensor], world: Distributed) -> None:
+        self.tensors, parts = checkpoint_layout.plan(state, world)
+        self._device, listed = world.device, list(self.tensors.items())
+        pinned = world.device.type == "cuda"
+        self.files = {
+            part: torch.zeros(part.size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for part in parts
+        }
+        self._views = {
+            name: view
+            for part, data in self.files.items()
+            for name, view, _ in checkpoint_layout.views(data, part, listed)
+        }
+
+    @torch.no_grad()
+    def take(self, state: Mapping[str, Tensor]) -> None:
+        """All use of the GPU is here, in the training thread: any other thread would open a context on GPU 0."""
+        for name, view in self._views.items():
+            view.copy_(checkpoint_layout.local(state[name]), non_blocking=True)
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def write(self, location: str) -> list[Part]:
+        written = []
+        for part, data in self.files.items():
+            with storage.staged(storage.join(location, part.name)) as draft:
+                draft.write_bytes(data.numpy().data)
+            written.append(part._replace(crc32=checksum.crc32(data.numpy().data)))
+        return written
 
 
 class Saver:
-    """Every worker calls `save` at the same steps. Training waits only for a copy to host memory."""
+    """Every worker makes one, and calls `save` at the same steps. `save` exchanges nothing with the others.
+
+    Each call has its turn in the background, where the workers agree whether it is written, and then on its outcome.
+    Rank 0 tells `say` of every save that is skipped or fails.
+    """
 
     def __init__(
         self,
@@ -43,35 +72,49 @@ class Saver:
         world: Distributed,
         before_commit: Callable[[], None] = lambda: None,
         spared: int | None = None,
+        say: Callable[[int, str], None] = logger.log,
     ) -> None:
-        self._spared = spared  # the step whose checkpoint is never pruned
+        self._spared = spared  # the step whose checkpoint is never skipped or pruned
         self._folder, self._keep, self._world, self._before_commit = folder, keep, world, before_commit
-        pinned = world.device.type == "cuda"
-        self._stager = DefaultStager(
-            StagingOptions(pinned, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=pinned)
-        )
+        self._say, self._token = say, world.broadcast(checkpoint_store.new_token())
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._writing: Future[None] | None = None
+        self._turns: list[Future[None]] = []
+        self._snapshots: list[Snapshot] = []
+        self._patient_until, self._has_failed = 0.0, False
+        self.saved_step: int | None = None  # of the last that was committed; after `wait`, the same on every worker
 
-    def save(self, step: int, state: dict[str, Tensor], counters: dict[str, float]) -> None:
-        self.wait()  # the last one is still being read from the buffers that this one is copied to
-        location = self._world.broadcast(checkpoint_store.new_location(self._folder, step))
-        self._writing = self._thread.submit(self._write, location, step, self._stager.stage(state), counters)
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._turns) and not self._turns[-1].done()
+
+    def save(self, step: int, state: Mapping[str, Tensor], counters: dict[str, float], last: bool = False) -> None:
+        """Skipped if an earlier write is slow or stuck, unless it is the `last` before a pause, which waits."""
+        patience = 0 if self._has_failed else max(0, self._patient_until - time.monotonic())
+        concurrent.futures.wait(self._turns, None if last else patience)
+        self.check()
+        snapshot = None
+        if not self.is_writing or step == self._spared:
+            if self.is_writing or not self._snapshots:  # an earlier write still reads from the last one
+                self._snapshots.append(Snapshot(state, self._world))
+            (snapshot := self._snapshots[-1]).take(state)
+            self._patient_until = time.monotonic() + PATIENCE_SECONDS
+        else:
+            self._warn(f"No checkpoint at step {step}: an earlier one is still being written. Training goes on.")
+        self._turns.append(self._thread.submit(self._turn, step, snapshot, dict(counters)))
 
     def check(self) -> None:
-        """Raise the error of a write that has failed. Workers see it at different steps, so nothing is exchanged."""
-        if self._writing and self._writing.done():
-            self.wait()
+        """Raise what went wrong in the background, other than storage's failures: a lost worker, or a bug."""
+        while self._turns and self._turns[0].done():
+            self._turns.pop(0).result()
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        while self._turns:
+            self._turns.pop(0).result()
 
     def close(self) -> None:
         self.wait()
         self._thread.shutdown()
-        self._stager.close()
+        self._snapshots.clear()
 
     @contextmanager
     def closing(self, after: type[Exception]) -> Iterator[None]:
@@ -83,34 +126,56 @@ class Saver:
             raise
         self.close()
 
-    def _write(self, location: str, step: int, staged: Any, counters: dict[str, float]) -> None:
-        remote = storage.is_remote(location)
+    def _turn(self, step: int, snapshot: Snapshot | None, counters: dict[str, float]) -> None:
+        busy = torch.tensor([snapshot is None], dtype=torch.int32, device="cpu")
+        dist.all_reduce(busy, group=self._world.background_group)
+        if snapshot and busy.item():
+            self._warn(f"No checkpoint at step {step}: a worker was still writing an earlier one.")
+        elif snapshot:
+            self._write(step, snapshot, counters)
+
+    def _write(self, step: int, snapshot: Snapshot, counters: dict[str, float]) -> None:
+        location = checkpoint_store.new_location(self._folder, step, self._token)
+        outcome: list[Part] | Exception
         try:
-            writer = FsspecWriter(location, **storage.options(location)) if remote else _DiskWriter(location)
-            dcp.save(staged, storage_writer=writer, process_group=self._world.background_group)
-            if self._world.is_main:
-                self._before_commit()
-                checkpoint_store.commit(location, step, counters)
-        except (dcp.CheckpointException, OSError) as error:
-            storage.remove(location)
-            raise RunError(
-                f"Cannot write the checkpoint {location}: {_cause(error)}. Earlier checkpoints are intact: mend the "
-                "cause and run the same command to resume."
-            ) from None
+            outcome = snapshot.write(location)
+        except (OSError, UserError) as error:
+            outcome = _as_told(error, f"worker {self._world.rank}: " * (self._world.size > 1))
+        outcomes: list[Any] = [None] * self._world.size * self._world.is_main
+        dist.gather_object(outcome, outcomes or None, dst=0, group=self._world.background_group)
+        saved = self._commit(Commit(location, step, counters, tensors=snapshot.tensors), outcomes) if outcomes else None
+        failed = torch.tensor([saved is None], dtype=torch.int32, device="cpu")
+        dist.broadcast(failed, src=0, group=self._world.background_group)
+        self._has_failed = bool(failed.item())
+        if not self._has_failed:
+            self.saved_step = step
+        if saved:
+            try:
+                checkpoint_store.prune(self._folder, self._keep, saved, self._spared)
+            except (OSError, UserError) as error:
+                self._warn(f"Old checkpoints were not removed this time: {error}")
+
+    def _commit(self, commit: Commit, outcomes: list[Any]) -> Commit | None:
+        try:
+            for failure in (each for each in outcomes if isinstance(each, Exception)):
+                raise failure
+            commit = dataclasses.replace(commit, parts=[part for parts in outcomes for part in parts])
+            self._before_commit()
+            checkpoint_store.commit(commit)
+            return commit
+        except (OSError, UserError) as error:
+            cause = str(error).rstrip(".")
+            self._warn(f"The checkpoint of step {commit.step} was not saved: {cause}. Earlier checkpoints are intact.")
+            if not isinstance(error, Outage):  # a full disk needs the room; what an outage leaves is pruned later
+                with suppress(OSError, UserError):
+                    checkpoint_store.remove(commit.location)
+            return None
+
+    def _warn(self, message: str) -> None:
         if self._world.is_main:
-            checkpoint_store.prune(self._folder, self._keep, upto=step, spared=self._spared)
+            self._say(logging.WARNING, storage.redact(message))
 
 
-class _DiskWriter(dcp.FileSystemWriter):
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
-        try:
-            return super().write_data(plan, planner)
-        except RuntimeError:  # `torch.save` hides why a write failed, so let a plain one fail in the open
-            Path(self.path, "probe").write_bytes(bytes(2**20))
-            raise
-
-
-def _cause(error: BaseException) -> str:
-    if isinstance(error, dcp.CheckpointException):
-        error, _ = next(iter(error.failures.values()))
-    return str(error).strip() or type(error).__name__
+def _as_told(error: Exception, prefix: str) -> OSError:
+    """A client's own errors may not survive pickling."""
+    return (Outage if isinstance(error, Outage) else OSError)(f"{prefix}{error}")

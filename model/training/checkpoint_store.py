@@ -1,13 +1,42 @@
-"""Which checkpoints in a folder are complete. A checkpoint is committed by a marker, written last."""
+"""Which checkpoints in a folder can be used. A checkpoint is committed by a marker, written last. No torch."""
 
 import re
 import uuid
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vitrail.cluster import storage
+from vitrail.model.weights import checksum
+from vitrail.model.weights.checksum import Damaged
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "committed.json"
+DAMAGE_NOTE = "damaged.txt"
+DCP_METADATA = ".metadata"  # of format 1, which is torch's
+
+
+class Stored(NamedTuple):
+    """A tensor, cut along `axis` as `torch.chunk` cuts it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    axis: int = 0
+    shards: int = 1
+
+
+class Part(NamedTuple):
+    """A file that holds one shard of each of the tensors numbered `start` to `stop`, which is excluded."""
+
+    shard: int
+    start: int
+    stop: int
+    size: int = 0
+    crc32: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.start:05d}-{self.shard:05d}.bin"
 
 
 @dataclass(frozen=True)
@@ -15,43 +44,133 @@ class Commit:
     location: str
     step: int
     counters: dict[str, float]  # running totals of the loop, such as bad samples
+    format: int = FORMAT
+    tensors: Mapping[str, Stored] = field(default_factory=dict, repr=False)
+    parts: Sequence[Part] = field(default=(), repr=False)
 
 
-def new_location(folder: str, step: int) -> str:
+class Unfinished(Damaged):
+    """A checkpoint has no marker."""
+
+
+def new_location(folder: str, step: int, token: str | None = None) -> str:
     """A name of its own for each write: workers that outlive their driver must not share files with the new ones."""
-    return storage.join(folder, f"step-{step:09d}-{uuid.uuid4().hex[:8]}")
+    return storage.join(folder, f"step-{step:09d}-{token or new_token()}")
 
 
-def commit(location: str, step: int, counters: dict[str, float]) -> None:
-    storage.write_json(storage.join(location, MARKER), FORMAT, {"step": step, "counters": counters})
+def new_token() -> str:
+    return uuid.uuid4().hex[:8]
 
 
-def latest(folder: str, upto: int | None = None) -> Commit | None:
+def commit(written: Commit) -> None:
+    content = {"step": written.step, "counters": written.counters, "tensors": written.tensors, "parts": written.parts}
+    checksum.write_json(storage.join(written.location, MARKER), FORMAT, content)
+
+
+def commits(folder: str, upto: int | None = None, warn: Callable[[str], None] | None = None) -> Iterator[Commit]:
+    """Newest first, those with a sound marker and all their files. `warn` hears of the others."""
     for step, location in _newest_first(folder):
-        if (upto is None or step <= upto) and storage.exists(marker := storage.join(location, MARKER)):
-            content = storage.read_json(marker, FORMAT)
-            return Commit(location, content["step"], content["counters"])
-    return None
+        if upto is None or step <= upto:
+            try:
+                yield _open(location, step)
+            except Damaged as damage:
+                if warn:
+                    warn(passing_over(location, damage))
 
 
-def copy(commit: Commit, folder: str) -> None:
-    (fs, path), location = storage.filesystem(commit.location), new_location(folder, commit.step)
-    names = [file.rpartition("/")[2] for file in storage.retry(commit.location, lambda: fs.find(path))]
-    for name in sorted(names, key=lambda name: name == MARKER):
-        storage.copy(storage.join(commit.location, name), storage.join(location, name))
+def latest(folder: str, upto: int | None = None, warn: Callable[[str], None] | None = None) -> Commit | None:
+    return next(commits(folder, upto, warn), None)
 
 
-def prune(folder: str, keep: int, upto: int, spared: int | None = None) -> None:
-    """Of the checkpoints up to a step, keep the newest `keep` that are complete, and the one of step `spared`."""
+def passing_over(location: str, damage: Damaged) -> str:
+    kind = "unfinished" if isinstance(damage, Unfinished) else "damaged"
+    return f"The checkpoint {location} is {kind}, and is not used: {str(damage).removeprefix(f'{location}/')}."
+
+
+def data_files(commit: Commit) -> list[str]:
+    """The files that hold its tensors."""
+    names = sorted(_sizes(commit.location).keys() - {MARKER, DAMAGE_NOTE, DCP_METADATA})
+    return [storage.join(commit.location, name) for name in names if not name.startswith(".")]
+
+
+def read_part(location: str, part: Part) -> bytes:
+    try:
+        data = storage.read(storage.join(location, part.name))
+    except FileNotFoundError:
+        raise Damaged(f"{part.name} is missing") from None
+    if len(data) != part.size or checksum.crc32(data) != part.crc32:
+        raise Damaged(f"{part.name} does not match its checksum")
+    return data
+
+
+def note_damage(location: str, damage: Damaged) -> None:
+    """Only reading all of a checkpoint shows that bits have changed, so whoever finds it tells later readers."""
+    storage.write(storage.join(location, DAMAGE_NOTE), f"{damage}\n".encode())
+
+
+def verify(commit: Commit) -> None:
+    for part in commit.parts:
+        read_part(commit.location, part)
+
+
+def copy(source: Commit, folder: str) -> None:
+    location = new_location(folder, source.step)
+    for name in sorted(_sizes(source.location), key=lambda name: name == MARKER):
+        storage.copy(storage.join(source.location, name), storage.join(location, name))
+
+
+def prune(folder: str, keep: int, newest: Commit, spared: int | None = None) -> None:
+    """Up to the step of `newest`, keep `keep` sound checkpoints with any damaged ones between, and step `spared`."""
+    keep -= 1  # `newest` is not looked at: a network file system may be late to show other nodes' files
     for step, location in _newest_first(folder):
-        marker = storage.join(location, MARKER)
-        if step > upto or (step == spared and storage.exists(marker)):
+        if step > newest.step or location == newest.location:
             continue
-        if keep and storage.exists(marker):
-            keep -= 1
-        else:
-            storage.remove(marker)  # first, so that a kill leaves nothing that looks complete
-            storage.remove(location)
+        if keep or step == spared:
+            try:
+                _open(location, step)
+                keep -= step != spared
+                continue
+            except Damaged as damage:
+                if not isinstance(damage, Unfinished):
+                    continue
+        remove(location)
+
+
+def remove(location: str) -> None:
+    storage.remove(storage.join(location, MARKER))  # first, so that a kill leaves nothing that looks complete
+    storage.remove(location)
+
+
+def _open(location: str, step: int) -> Commit:
+    try:
+        content = checksum.read_json(storage.join(location, MARKER), FORMAT)
+    except FileNotFoundError:
+        raise Unfinished(f"it has no {MARKER}") from None
+    sizes = _sizes(location)  # after the marker, so that all which it lists has been written
+    if DAMAGE_NOTE in sizes:
+        raise Damaged(f"see its {DAMAGE_NOTE}")
+    is_dcp = content["format"] == 1 and content.get("step") == step and isinstance(content.get("counters"), dict)
+    if is_dcp and DCP_METADATA not in sizes:
+        raise Damaged(f"{DCP_METADATA} is missing")
+    if is_dcp:
+        return Commit(location, step, content["counters"], format=1)
+    if checksum.KEY not in content:
+        raise Damaged(f"{MARKER} is not as it was written")
+    parts = [Part(*part) for part in content["parts"]]
+    for part in (part for part in parts if sizes.get(part.name) != part.size):
+        found = f"has {sizes[part.name]:,} of its {part.size:,} bytes" if part.name in sizes else "is missing"
+        raise Damaged(f"{part.name} {found}")
+    tensors = {name: Stored(dtype, tuple(shape), *cut) for name, (dtype, shape, *cut) in content["tensors"].items()}
+    return Commit(location, content["step"], content["counters"], FORMAT, tensors, parts)
+
+
+def _sizes(location: str) -> dict[str, int]:
+    fs, path = storage.filesystem(location)
+    try:
+        entries = storage.retry(location, lambda: fs.ls(path, detail=True))
+    except FileNotFoundError:  # it was pruned just now
+        return {}
+    return {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries if entry["type"] == "file"}
 
 
 def _newest_first(folder: str) -> list[tuple[int, str]]:

@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
@@ -79,9 +78,9 @@ def test_a_student_learns_its_teachers_classes_with_no_labels(local_run, digits,
     big, small = (open_weights(stage["weights"]).card for stage in stages.values())
     assert small.class_names == big.class_names and not small.architecture.pre_logits
 
-    checkpoint = checkpoint_store.latest(f"{stages['small']['folder']}/checkpoints").location
+    checkpoint = checkpoint_store.latest(f"{stages['small']['folder']}/checkpoints")
     own = load_file(f"{stages['small']['weights']}/model.safetensors")
-    held = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata.keys()
+    held = checkpoint.tensors.keys()
     patterns = "network.{}", "optimizer.{}.exp_avg", "optimizer.{}.exp_avg_sq"
     assert held == {pattern.format(name) for name in own for pattern in patterns}  # nothing of the teacher's
 

@@ -14,7 +14,6 @@ from vitrail.jobs.output import journal
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.settings.trials import resolve
-from vitrail.model.training import checkpoint_store
 from vitrail.model.training.settings import Optimization
 
 WSD = {"name": "muon", "lr": 1e-2, "schedule": "wsd", "cooldown_steps": 4}
@@ -124,12 +123,3 @@ def test_a_warm_up_that_grew_with_the_run_is_named(digits, tmp_path, local_run, 
     local_run(job(digits, tmp_path, steps=5, optimizer={"schedule": "wsd"}))
     assert first_step(local_run, job(digits, tmp_path, steps=10, optimizer={"schedule": "wsd"}))[0] == 1
     assert "optimizer.warmup_steps was 1 there and is 2 here" in caplog.text
-
-
-def test_a_checkpoint_is_copied_within_a_bucket(bucket):
-    source = checkpoint_store.new_location(f"{bucket}/one", 7)
-    storage.write(f"{source}/.metadata", b"hidden")
-    checkpoint_store.commit(source, 7, {"bad_samples": 2})
-    checkpoint_store.copy(checkpoint_store.latest(f"{bucket}/one"), f"{bucket}/two")
-    copy = checkpoint_store.latest(f"{bucket}/two")
-    assert (copy.step, copy.counters, storage.read(f"{copy.location}/.metadata")) == (7, {"bad_samples": 2}, b"hidden")

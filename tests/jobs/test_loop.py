@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests.jobs import local
 from tests.jobs.samples import TINY, assert_same_curve, augmented_job, curve, digits_job, task_of
@@ -18,7 +17,7 @@ from vitrail.jobs.output import journal, scores
 from vitrail.jobs.task import Diverged, Paused
 from vitrail.jobs.worker import loop
 from vitrail.model.families.networks import initial_tensors
-from vitrail.model.training import checkpoint_store
+from vitrail.model.training import checkpoint_load, checkpoint_store
 from vitrail.model.training.parallel import place
 from vitrail.model.training.settings import Execution
 from vitrail.model.training.step import Learner
@@ -98,9 +97,7 @@ def test_under_fsdp_a_worker_holds_its_share_of_the_same_initial_weights(unbroke
 
 
 def checkpoint_of(task):
-    location = checkpoint_store.latest(f"{task.folder}/checkpoints").location
-    dcp_to_torch_save(location, f"{task.folder}/whole.pt")
-    return torch.load(f"{task.folder}/whole.pt", weights_only=True)
+    return checkpoint_load.whole_state(checkpoint_store.latest(f"{task.folder}/checkpoints"))
 
 
 def test_a_resume_from_fsdp_on_two_to_ddp_on_three_restores_adam(unbroken, tmp_path):

@@ -1,0 +1,125 @@
+"""Reading a checkpoint, on any number of workers and under any strategy. Nothing is used before all is verified."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vitrail.cluster.errors import RunError
+from vitrail.model.training import checkpoint_dcp, checkpoint_layout, checkpoint_store
+from vitrail.model.training.checkpoint_layout import Box
+from vitrail.model.training.checkpoint_store import Commit, Part
+from vitrail.model.training.distributed import Distributed
+from vitrail.model.weights.checksum import Damaged
+
+Pieces = Iterable[tuple[str, Tensor, Box]]
+
+
+def resume(
+    folder: str, state: Mapping[str, Tensor], world: Distributed, say: Callable[[int, str], None]
+) -> Commit | None:
+    """Fill `state` from the newest sound checkpoint. With none, it stays as it is. Every worker must call this."""
+    passed_over = []
+
+    def warn(message: str) -> None:
+        passed_over.append(message)
+        say(logging.WARNING, message)
+
+    candidates = checkpoint_store.commits(folder, warn=warn) if world.is_main else iter(())
+    while commit := world.broadcast(next(candidates, None)):
+        try:
+            load(commit, state, world)
+            return commit
+        except Damaged as damage:
+            if world.is_main:
+                warn(checkpoint_store.passing_over(commit.location, damage))
+                with suppress(OSError):  # the next reader then finds it out for itself
+                    checkpoint_store.note_damage(commit.location, damage)
+    if passed_over:
+        say(logging.WARNING, "There is no sound checkpoint, so training starts again from step 1.")
+    return None
+
+
+def load(commit: Commit, state: Mapping[str, Tensor], world: Distributed) -> None:
+    """Fill `state` in place, or leave it untouched and raise `Damaged` on every worker."""
+    boxes = {name: checkpoint_layout.holding(tensor, world.rank).box for name, tensor in state.items()}
+    pieces: Pieces = ()
+    found = None
+    try:
+        pieces = (_read_dcp if commit.format == 1 else _read)(commit, state, boxes, world)
+    except Damaged as damage:
+        found = str(damage)
+    if found := world.broadcast(next(filter(None, world.gather(found)), None)):
+        raise Damaged(found)
+    for name, piece, box in pieces:
+        if name in state:
+            checkpoint_layout.copy_overlap(checkpoint_layout.local(state[name]), boxes[name], piece, box)
+
+
+def whole_state(commit: Commit) -> dict[str, Tensor]:
+    """All the tensors of a checkpoint, in one process that needs no process group."""
+    if commit.format == 1:
+        reader = checkpoint_dcp.Reader(commit.location)
+        shapes = reader.shapes
+        pieces = reader.pieces({name: tuple((0, n) for n in shape) for name, shape in shapes.items()})
+    else:
+        shapes, tensors = {name: each.shape for name, each in commit.tensors.items()}, list(commit.tensors.items())
+        pieces = (each for part in commit.parts for each in checkpoint_layout.views(_data(commit, part), part, tensors))
+    state: dict[str, Tensor] = {}
+    for name, piece, box in pieces:
+        if name not in state:
+            state[name] = piece.new_empty(shapes[name])
+        checkpoint_layout.copy_overlap(state[name], tuple((0, n) for n in shapes[name]), piece, box)
+    return state
+
+
+def _read(commit: Commit, state: Mapping[str, Tensor], boxes: Mapping[str, Box], world: Distributed) -> Pieces:
+    """A file that most workers need is read by one of them, and is sent to the others once the pieces are asked for."""
+    _check_fit(commit, {name: each.shape for name, each in commit.tensors.items()}, state)
+    tensors = list(commit.tensors.items())
+
+    def is_needed(part: Part) -> bool:
+        distinct = {(stored, boxes[name]) for name, stored in tensors[part.start : part.stop] if name in boxes}
+        shared = (checkpoint_layout.overlap(checkpoint_layout.box_of(each, part.shard), own) for each, own in distinct)
+        return any(each is not None for each in shared)
+
+    needed = [is_needed(part) for part in commit.parts]
+    common = [part for part, n in zip(commit.parts, world.all_reduce(needed), strict=True) if n > (world.size + 1) / 2]
+    readers = {part: i % world.size for i, part in enumerate(common)}
+    own = {
+        part: _data(commit, part)
+        for part, needs in zip(commit.parts, needed, strict=True)
+        if (readers[part] == world.rank if part in readers else needs)
+    }
+
+    def pieces() -> Iterator[tuple[str, Tensor, Box]]:
+        for part in [*readers, *(own.keys() - readers.keys())]:
+            data = own.pop(part) if part in own else torch.empty(part.size, dtype=torch.uint8, device="cpu")
+            if part in readers:
+                dist.broadcast(data, readers[part], group=world.host_group)
+            yield from checkpoint_layout.views(data, part, tensors)
+
+    return pieces()
+
+
+def _read_dcp(commit: Commit, state: Mapping[str, Tensor], boxes: Mapping[str, Box], world: Distributed) -> Pieces:
+    reader = checkpoint_dcp.Reader(commit.location)
+    _check_fit(commit, reader.shapes, state)
+    return list(reader.pieces(boxes))
+
+
+def _data(commit: Commit, part: Part) -> Tensor:
+    with warnings.catch_warnings(action="ignore"):  # that the bytes must not be written to, which they are not
+        return torch.frombuffer(checkpoint_store.read_part(commit.location, part), dtype=torch.uint8)
+
+
+def _check_fit(commit: Commit, shapes: Mapping[str, tuple[int, ...]], state: Mapping[str, Tensor]) -> None:
+    for name in (name for name, tensor in state.items() if shapes.get(name) != tuple(tensor.shape)):
+        raise RunError(
+            f"The checkpoint {commit.location} has no {name} of shape {list(state[name].shape)}. If the network's code "
+            "or its library has changed, undo that, or start afresh with --restart. Otherwise delete that folder."
+        )

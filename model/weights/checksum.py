@@ -1,0 +1,41 @@
+"""JSON files that carry a checksum of their own content."""
+
+import json
+import zlib
+from typing import Any
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
+
+KEY = "checksum"
+
+
+class Damaged(UserError):
+    """A stored file is not what was written. Storage that does not answer raises an `OSError` instead."""
+
+
+def crc32(data: bytes | memoryview) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def write_json(location: str, version: int, content: dict[str, Any]) -> None:
+    content = json.loads(json.dumps({"format": version} | content))  # as a reader will see it
+    storage.write_json(location, version, content | {KEY: _of(content)})
+
+
+def read_json(location: str, version: int) -> dict[str, Any]:
+    """The checksum, if there is one, is tested first: one flipped bit would make a file look like a newer release's."""
+    try:
+        content: dict[str, Any] = json.loads(storage.read(location))
+        is_newer = content["format"] > version
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise Damaged(f"{location} is cut short, or is not Vitrail's JSON") from None
+    if KEY in content and content[KEY] != _of(content):
+        raise Damaged(f"{location} does not match its checksum")
+    if is_newer:
+        raise UserError(f"{location} has format {content['format']}, and this Vitrail reads up to {version}. Upgrade.")
+    return content
+
+
+def _of(content: dict[str, Any]) -> str:
+    return crc32(json.dumps({key: value for key, value in content.items() if key != KEY}).encode())
