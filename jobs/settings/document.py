@@ -1,5 +1,6 @@
 """A job file's text as plain data: YAML as people write it, within limits, and the command line's overrides."""
 
+import itertools
 import re
 from collections.abc import Hashable, Mapping
 from pathlib import Path
@@ -11,7 +12,9 @@ from vitrail.cluster.errors import UserError
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 32
-MAX_VALUES = 200_000  # counted after anchors are expanded
+MAX_VALUES = 200_000  # counted after anchors are expanded, as the text is against MAX_BYTES
+_TOO_DEEP = f"it nests deeper than the limit of {MAX_DEPTH} levels"
+_TOO_LARGE = f"it expands past the limit of {MAX_VALUES:,} values, {MAX_BYTES // 2**20} MiB or {MAX_DEPTH} levels"
 
 # What a short form stands for, so that `stages.a.model.depth=2` can extend `model: ViT-B/16`.
 _SHORT_FORMS = {"model": "name", "objective": "name", "datasets": "shards"}
@@ -25,12 +28,12 @@ class _Loader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":bool", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
-    depth = 0
+    depth = nodes = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+        self.depth, self.nodes = self.depth + 1, self.nodes + 1
+        if self.depth > MAX_DEPTH or self.nodes > 2 * MAX_VALUES + 1:  # a value may have a key
+            raise ValueError(_TOO_DEEP if self.depth > MAX_DEPTH else _TOO_LARGE)
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
@@ -52,16 +55,27 @@ class _Loader(yaml.SafeLoader):
 
     def construct_document(self, node: yaml.Node) -> Any:
         # Anchors can make a small file stand for a vast or endless one, so count before building.
-        waiting, count = [(node, 1)], 0
+        waiting, count, length = [(node, 0)], 0, 0
         while waiting:
             item, depth = waiting.pop()
             if isinstance(item, yaml.CollectionNode):
-                children = [pair[1] for pair in item.value] if isinstance(item, yaml.MappingNode) else item.value
-                count += len(children)
-                if count > MAX_VALUES or depth > MAX_DEPTH:
-                    raise ValueError(f"it expands past the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels")
+                count += len(item.value)
+                children = itertools.chain(*item.value) if isinstance(item, yaml.MappingNode) else item.value
                 waiting += [(child, depth + 1) for child in children]
+            else:
+                length += len(item.value)
+            if count > MAX_VALUES or length > MAX_BYTES or depth > MAX_DEPTH:
+                raise ValueError(_TOO_LARGE)
         return super().construct_document(node)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag.rpartition(":")[2] in ("binary", "omap", "pairs", "set", "timestamp"):
+            self.construct_undefined(node)
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, ValueError):  # `!!bool maybe`, or a number of thousands of digits
+            problem = f"this is no {node.tag.rpartition(':')[2].lstrip('!')} that can be read"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
 
 _DIGITS = r"[0-9]+(_[0-9]+)*"
@@ -91,11 +105,13 @@ def parse(text: str | bytes, origin: str) -> Any:
         raise UserError(f"{origin}: {error}.") from None
 
 
-def unshared(value: Any) -> Any:
+def unshared(value: Any, depth: int = 0) -> Any:
     """A copy in which no two places hold the same object, so that changing one use of an anchor leaves the rest."""
+    if depth > MAX_DEPTH:  # a mapping from Python has been through no parser
+        raise UserError(f"The job cannot be read: {_TOO_DEEP}.")
     if isinstance(value, dict):
-        return {key: unshared(item) for key, item in value.items()}
-    return [unshared(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: unshared(item, depth + 1) for key, item in value.items()}
+    return [unshared(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -123,6 +139,8 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def assign(document: dict[str, Any], path: str, value: Any) -> None:
     """Set the key at a dotted path."""
     *parents, last = path.split(".")
+    if len(parents) >= MAX_DEPTH:
+        raise UserError(f"The key {path[:60]}... cannot be set: {_TOO_DEEP}.")
     for i, key in enumerate(parents):
         child = document.get(key)
         if not isinstance(child, dict):

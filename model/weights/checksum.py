@@ -20,7 +20,7 @@ def crc32(data: bytes | memoryview) -> str:
 
 def write_json(location: str, version: int, content: dict[str, Any]) -> None:
     content = json.loads(json.dumps({"format": version} | content))  # as a reader will see it
-    storage.write_json(location, version, content | {KEY: _of(content)})
+    storage.write_json(location, version, {"format": version, KEY: ""} | content | {KEY: _of(content)})
 
 
 def read_json(location: str, version: int) -> dict[str, Any]:
@@ -30,11 +30,16 @@ def read_json(location: str, version: int) -> dict[str, Any]:
         is_newer = content["format"] > version
     except (ValueError, KeyError, TypeError, RecursionError):
         raise Damaged(f"{location} is cut short, or is not Vitrail's JSON") from None
-    if KEY in content and content[KEY] != _of(content):
+    if not holds(content):
         raise Damaged(f"{location} does not match its checksum")
     if is_newer:
         raise UserError(f"{location} has format {content['format']}, and this Vitrail reads up to {version}. Upgrade.")
     return content
+
+
+def holds(content: dict[str, Any]) -> bool:
+    """Also true with no checksum, as in files of the first release."""
+    return KEY not in content or bool(content[KEY] == _of(content))
 
 
 def _of(content: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """Stored weights, ours or someone else's. Opening them checks every name and shape: for our networks, with no torch.
 
-Ours are `model.safetensors`, and a `model.json` that holds the card and the tensors' SHA-256.
+Ours are `model.safetensors`, and a `model.json` that holds the card, the tensors' SHA-256 and its own checksum.
 """
 
 from __future__ import annotations
@@ -11,12 +11,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError
 from vitrail.model.families.architecture import Architecture
+from vitrail.model.weights import checksum
 from vitrail.model.weights.card import Card
+from vitrail.model.weights.checksum import Damaged
 from vitrail.model.weights.formats import files, hub, npz, timm, transformers
 from vitrail.model.weights.formats.layout import Contents, Layout, lay_out
 
@@ -60,9 +62,20 @@ class Weights:
 
     def _verified(self) -> files.Header:
         stored = files.read_header(_find(self.location, self.revision)[0])
-        if stored.digest() != self.digest:
-            raise UserError(f"{stored.file} is damaged or was changed: its SHA-256 is no longer {self.digest}.")
-        return stored
+        if stored.digest(trusting=False) != self.digest:
+            stored.drop_copies()  # the damage may be this node's alone
+        if stored.digest(trusting=False) == self.digest:
+            return stored
+        remedy = (
+            "Copy it again. If a stage made it, delete its folder and run the job, which resumes from a checkpoint."
+        )
+        if self.revision:
+            remedy = f"Fetch it again: hf download --force-download --revision {self.revision} {self._repository}"
+        raise Damaged(f"{stored.file} is damaged or was changed: its SHA-256 is no longer {self.digest}. {remedy}")
+
+    @property
+    def _repository(self) -> str:
+        return self.location.removeprefix("hf://").partition("@")[0]
 
 
 def open_weights(location: str, revision: str | None = None) -> Weights:
@@ -91,9 +104,16 @@ def _tensors(stored: files.Header, contents: Contents) -> Iterator[tuple[str, Te
 
 
 def update_card(location: str, card: Card) -> None:
-    record = storage.read_json(file := storage.join(location, CARD_FILE), FORMAT)
+    record = _read_card(file := storage.join(location, CARD_FILE))
     if Card.from_dict(record).cropping != card.cropping:
-        storage.write_json(file, FORMAT, record | card.to_dict())
+        checksum.write_json(file, FORMAT, record | card.to_dict())
+
+
+def _read_card(file: str) -> dict[str, Any]:
+    record = storage.read_json(file, FORMAT)
+    if not checksum.holds(record):
+        raise Damaged(f"{file} is damaged or was changed. If you edited it, delete its `{checksum.KEY}` key too.")
+    return record
 
 
 def _find(location: str, revision: str | None) -> tuple[str, str | None]:
@@ -132,7 +152,7 @@ def _inspect(stored: files.Header, warn: bool = False) -> tuple[Contents, str | 
         if file.endswith(".npz"):
             return npz.read(stored), None
         if storage.exists(card):
-            record = storage.read_json(card, FORMAT)
+            record = _read_card(card)
             ours = Card.from_dict(record)
             layout = lay_out(ours.architecture, ()) or {name: (name,) for name in stored}
             own: Layout = {
@@ -176,7 +196,7 @@ def _describing(stored: files.Header) -> Iterator[None]:
 def save_weights(folder: str, card: Card, tensors: Mapping[str, Tensor]) -> None:
     """The card is written last, so a folder that has one is whole."""
     digest = files.write_tensors(storage.join(folder, TENSOR_FILE), tensors)
-    storage.write_json(storage.join(folder, CARD_FILE), FORMAT, {"sha256": digest, **card.to_dict()})
+    checksum.write_json(storage.join(folder, CARD_FILE), FORMAT, {"sha256": digest, **card.to_dict()})
 
 
 def adaptation_notes(weights: Weights, target: Architecture, new_head: bool) -> list[tuple[int, str]]:

@@ -112,6 +112,7 @@ def test_code_that_lies_beside_weights_is_not_imported(tmp_path):
     (tmp_path / "bundled_nets.py").write_text("raise AssertionError('must not be imported')")
     card = json.loads((tmp_path / "model.json").read_text())
     card["architecture"]["factory"] = "bundled_nets:build"
+    del card["checksum"]
     (tmp_path / "model.json").write_text(json.dumps(card))
     with pytest.raises(UserError, match="Cannot import the factory bundled_nets:build"):
         vitrail.model.load(tmp_path)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import vitrail.model
 from tests.model.miniatures import MINIATURES, images, miniature, saved
+from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.model.families import describe, retarget
 from vitrail.model.families.networks import adapted_tensors
@@ -131,6 +132,28 @@ def test_changed_values_are_found_on_reading(tmp_path):
         vitrail.model.load(tmp_path)
 
 
+def test_a_changed_card_is_refused_until_its_checksum_is_taken_out(tmp_path):
+    saved(tmp_path, miniature("vit"))
+    (file := tmp_path / "model.json").write_text(file.read_text().replace("0.5", "0.4", 1))
+    with pytest.raises(UserError, match=r"model.json is damaged or was changed. .* delete its `checksum`"):
+        open_weights(str(tmp_path))
+    file.write_text("".join(line for line in file.read_text().splitlines(keepends=True) if "checksum" not in line))
+    assert open_weights(str(tmp_path)).card.mean == (0.4, 0.5, 0.5)
+
+
+def flip_last_bit(file):
+    data = file.read_bytes()
+    file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+def test_a_damaged_copy_in_the_nodes_cache_is_fetched_again(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("VITRAIL_CACHE", str(tmp_path))
+    network = saved(bucket, miniature("vit"))
+    vitrail.model.load(bucket)
+    flip_last_bit(next(storage.cache_folder().iterdir()))
+    torch.testing.assert_close(vitrail.model.load(bucket).state_dict(), network.state_dict(), rtol=0, atol=0)
+
+
 @pytest.fixture
 def repository(tmp_path, monkeypatch):
     """The folder of hf://org/name's main branch, in an offline hub cache."""
@@ -153,6 +176,18 @@ def test_a_hub_model_stays_at_its_pinned_commit(repository):
     assert open_weights("hf://org/name", COMMIT) == first
     assert open_weights(f"hf://org/name@{COMMIT}").digest == first.digest
     assert "positions" in dict(first.tensors())
+
+
+def test_damage_in_the_hubs_cache_is_found(repository, tmp_path):
+    saved(tmp_path / "ours", miniature("vit"))
+    export(open_weights(str(tmp_path / "ours")), str(repository))
+    (blobs := repository.parents[1] / "blobs").mkdir()
+    link = repository / "model.safetensors"
+    link.symlink_to(link.rename(blobs / hashlib.sha256(link.read_bytes()).hexdigest()))
+    assert "positions" in vitrail.model.load("hf://org/name").state_dict()
+    flip_last_bit(link)
+    with pytest.raises(UserError, match=f"damaged .* hf download --force-download --revision {COMMIT} org/name$"):
+        vitrail.model.load("hf://org/name")
 
 
 def test_a_hub_model_may_be_in_shards(repository, tmp_path):

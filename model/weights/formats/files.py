@@ -38,10 +38,16 @@ class Header(Shapes):
     def is_zero(self, key: str) -> bool:
         return not any(storage.read_ranges([self.places[key]])[0])
 
-    def digest(self) -> str:
-        """The file's SHA-256, or that of its shards' in a row."""
-        digests = [sha256(local_path(file)) for file in self.files]
+    def digest(self, trusting: bool = True) -> str:
+        """The file's SHA-256, or that of its shards' in a row. `trusting` takes the hub's word for it."""
+        paths = [local_path(file) for file in self.files]
+        digests = [(trusting and _hub_sha256(path)) or sha256(path) for path in paths]
         return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+    def drop_copies(self) -> None:
+        """Have remote files fetched again."""
+        for file in filter(storage.is_remote, self.files):
+            local_path(file).unlink(missing_ok=True)
 
     def __missing__(self, key: str) -> tuple[int, ...]:
         raise UserError(f"{self.file} lacks tensor {key}.")
@@ -126,10 +132,13 @@ def local_path(file: str) -> Path:
     return storage.local_copy(file, str(info.get("ETag", info)))
 
 
-def sha256(path: Path) -> str:
+def _hub_sha256(path: Path) -> str | None:
+    """The hub's cache names a large file by its SHA-256."""
     path = path.resolve()
-    if path.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", path.name):
-        return path.name  # the hub's cache names large files so
+    return path.name if path.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", path.name) else None
+
+
+def sha256(path: Path) -> str:
     status = path.stat()
     return _sha256(path, status.st_ino, status.st_size, status.st_ctime_ns)
 
