@@ -104,6 +104,15 @@ def ray_cluster(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def on_fake_cuda():
+    """Calls a function in the one process where `fake_cuda.world` works, and returns its result."""
+    from tests import fake_cuda
+
+    with fake_cuda.process() as call:
+        yield call
+
+
+@pytest.fixture(scope="session")
 def wheel(tmp_path_factory):
     return wheels.build(tmp_path_factory.mktemp("wheel"))
 
