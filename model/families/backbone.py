@@ -43,6 +43,13 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
         return self.outputs(images, noise)[1]
 
+    def drawn(self, images: Tensor, noise: Tensor | None, counts: Sequence[int]) -> list[Tensor | None]:
+        """`noise` in parts of so many draws, or new draws in its place. None for an empty part, and in evaluation."""
+        if not self.training or not any(counts):
+            return [None] * len(counts)
+        noise = torch.rand(images.shape[0], sum(counts), device=images.device) if noise is None else noise
+        return [part if part.shape[1] else None for part in noise.split(list(counts), 1)]
+
     def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
         """The tensors of `source`, which may have another resolution or another head, made to suit this network."""
         dropped = ("head.",) * (not self.architecture.classes) + ("pre_logits.",) * (not self.architecture.pre_logits)
@@ -88,17 +95,15 @@ class Backbone(nn.Module):
 
 
 def branch_scales(
-    images: Tensor, noise: Tensor | None, rate: float, blocks: int, branches: int, uniform: bool = False
+    noise: Tensor | None, rate: float, blocks: int, branches: int, uniform: bool = False
 ) -> Sequence[Tensor | None]:
     """Stochastic depth. For each block [n, branches]: 0 where an image skips a branch, else 1 / (its chance to stay).
 
     The rates reach the blocks inside tensors, so one compiled graph serves all blocks.
     """
-    if not rate:
-        return [None] * blocks
     if noise is None:
-        noise = torch.rand(images.shape[0], blocks * branches, device=images.device)
-    rates = torch.linspace(rate * uniform, rate, blocks, device=images.device)[:, None]
+        return [None] * blocks
+    rates = torch.linspace(rate * uniform, rate, blocks, device=noise.device)[:, None]
     scales: Tensor = (noise.unflatten(1, (blocks, branches)) >= rates) / (1 - rates)
     return scales.unbind(1)
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from vitrail.cluster.errors import UserError
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.networks import initial_tensor
+from vitrail.model.families.norms import LayerNorm
 from vitrail.model.families.vit.network import Block, resize_positions, sincos_positions
 from vitrail.model.weights.store import Weights
 
@@ -19,7 +20,7 @@ class Decoder(nn.Module):
         self.mask_token = nn.Parameter(torch.empty(1, 1, a.width))
         self.positions = nn.Parameter(torch.empty(1, a.tokens, a.width), requires_grad=False)
         self.blocks = nn.ModuleList(Block(a, class_token_only=False) for _ in range(a.depth))
-        self.norm = nn.LayerNorm(a.width, a.layer_norm_eps)
+        self.norm = LayerNorm(a.width, a.layer_norm_eps)
         self.pixels = nn.Linear(a.width, 3 * a.patch_size**2)
 
     def forward(self, encoded: Tensor, order: Tensor) -> Tensor:
@@ -30,6 +31,7 @@ class Decoder(nn.Module):
         places = F.pad(order + 1, (1, 0)) if self.has_class_token else order
         z, hidden = self.embedding(encoded), places.shape[1] - encoded.shape[1]
         z = torch.cat([z, self.mask_token.expand(len(z), hidden, -1)], 1) + F.embedding(places, self.positions[0])
+        z = self.norm.stream(z)
         for block in self.blocks:
             z = block(z)
         predicted: Tensor = self.pixels(self.norm(z[:, -hidden:]))

@@ -26,7 +26,7 @@ from vitrail.pipeline.loading.local import read
 AUGMENT = {"crop_area": [0.2, 1], "three_augment": True, "randaugment": True, "color_jitter": 0.3, "erasing": 0.25}
 AUGMENT |= {"cutmix": 1.0, "mixup": 0.8, "repeats": 3}
 EVERYTHING = {"augment": AUGMENT, "patch_dropout": 0.25, "uniform_stochastic_depth": True, "ema": 0.9, "eval": []}
-EVERYTHING |= {"model": TINY | {"name": "ViT-Ti/8", "layer_scale": 0.1, "class_position": False}}
+EVERYTHING |= {"model": TINY | {"name": "ViT-Ti/8", "layer_scale": 0.1, "class_position": False}, "dropout": 0.1}
 KINDS = ("classify", "mae", "logits", "features")
 STEPS, KILLED_AT = 8, 6
 

@@ -57,7 +57,7 @@ def test_it_is_exported_as_a_plain_vit_and_resized(tmp_path, library):
 
 def test_uniform_stochastic_depth_is_the_same_in_every_block():
     noise = torch.rand(20_000, 8, generator=torch.Generator().manual_seed(0))
-    scales = torch.stack(branch_scales(noise, noise, 0.4, 4, 2, uniform=True))
+    scales = torch.stack(branch_scales(noise, 0.4, 4, 2, uniform=True))
     assert (scales == 0).float().mean((1, 2)).tolist() == pytest.approx([0.4] * 4, abs=0.01)
     a, draws = miniature("vit", stochastic_depth=0.4), torch.tensor([[0.1, 0.1, 0.9, 0.9]] * 3)  # low in block 0
     for uniform in (False, True):

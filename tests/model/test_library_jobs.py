@@ -122,7 +122,7 @@ def test_what_cannot_be_done_exactly_is_refused_by_plan(digits, tmp_path, settin
 class Noisy(nn.Module):
     def __init__(self, classes, resolution):
         super().__init__()
-        self.body = nn.Sequential(nn.BatchNorm2d(3), nn.Dropout(0.5), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        self.body = nn.Sequential(nn.BatchNorm2d(3), nn.AlphaDropout(0.5), nn.AdaptiveAvgPool2d(1), nn.Flatten())
         self.spare, self.head = nn.Parameter(torch.zeros(1)), nn.Linear(3, classes)
 
     def forward(self, images):

@@ -44,7 +44,7 @@ def test_stochastic_depth_follows_the_noise_of_each_image(kind):
 
 def test_stochastic_depth_rises_with_depth_and_keeps_the_mean():
     noise = ((torch.arange(1000) + 0.5) / 1000)[:, None].expand(-1, 3)
-    scales = torch.cat(branch_scales(noise, noise, 0.4, blocks=3, branches=1), 1)
+    scales = torch.cat(branch_scales(noise, 0.4, blocks=3, branches=1), 1)
     torch.testing.assert_close((scales == 0).float().mean(0), torch.tensor([0, 0.2, 0.4]))
     torch.testing.assert_close(scales.mean(0), torch.ones(3))
 
@@ -57,7 +57,7 @@ def test_dropout_acts_only_in_training():
 
 @pytest.mark.parametrize("kind", ["vit-pre-logits", "vit-mean-sincos", "resnet", "hybrid"])
 def test_a_network_compiles_as_one_graph(kind):
-    network = random_network(miniature(kind, stochastic_depth=0.1)).train()
+    network = random_network(miniature(kind, stochastic_depth=0.1, dropout=0.1)).train()
     noise = torch.rand(3, network.noise_draws)
     torch.compiler.reset()
     compiled = torch.compile(network, backend="eager", fullgraph=True)

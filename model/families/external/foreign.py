@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from vitrail.cluster.errors import UserError
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Backbone
-from vitrail.model.families.external.trial import Trial, try_out
+from vitrail.model.families.dropout import KEYS
+from vitrail.model.families.external.randomness import Drop, KeyedDropout, dropout_sites
+from vitrail.model.families.external.trial import Trial, try_out, trying
 
 _HEAD_PARTS = re.compile(r"pooler|head|classifier|fc|last_linear|last_conv")
 
@@ -35,7 +37,7 @@ class Foreign(Backbone):
         a.require(self.classifiers or not a.classes, "no layer of it was found that makes the logits")
         head = self.classifiers[0] if len(self.classifiers) == 1 else nn.ModuleList(self.classifiers)
         vars(self).update(head=head, blocks=self.find_blocks())  # not registered, since `wrapped` holds them
-        self._drops: list[_Drop] = []
+        self._drops: list[Drop | KeyedDropout] = []
         self._quiet: list[nn.Module] = []
 
     def make(self) -> nn.Module:
@@ -96,6 +98,10 @@ class Foreign(Backbone):
         for layer in self.classifiers if a.dropout else ():
             drop = self._drop(a.dropout, layer.weight.shape[1], -1 if isinstance(layer, nn.Linear) else 1)
             layer.register_forward_pre_hook(partial(lambda drop, _, inputs: drop(inputs[0]), drop))
+        if self.is_users:
+            with trying(self):
+                sites = dropout_sites(self, list(self.blocks), a.resolution)
+            self._drops += [KeyedDropout(site, self._draws(KEYS * len(site.axes))) for site in sites]
 
         trial = try_out(self)
         modules = dict(self.wrapped.named_modules())
@@ -117,33 +123,19 @@ class Foreign(Backbone):
         a = self.architecture
         return f"at {a.resolution} px" + " with `stochastic_depth`" * bool(a.stochastic_depth)
 
-    def _drop(self, rate: float, width: int, axis: int) -> "_Drop":
-        self._drops.append(_Drop(rate, slice(self.noise_draws, self.noise_draws + width), axis))
-        self.noise_draws += width
-        return self._drops[-1]
+    def _draws(self, count: int) -> slice:
+        self.noise_draws += count
+        return slice(self.noise_draws - count, self.noise_draws)
+
+    def _drop(self, rate: float, width: int, axis: int) -> Drop:
+        self._drops.append(drop := Drop(rate, self._draws(width), axis))
+        return drop
 
     def _deal(self, images: Tensor, noise: Tensor | None) -> None:
         if noise is None and self._drops and self.training:
-            noise = images.new_ones(images.shape[0], self.noise_draws)  # nothing is dropped without draws
+            noise = images.new_ones(images.shape[0], self.noise_draws)  # no branch is skipped without draws
         for drop in self._drops:
-            drop.scales = (noise[:, drop.draws] >= drop.drop_prob) / (1 - drop.drop_prob) if self.training else None  # type: ignore[index]
-
-
-class _Drop(nn.Module):
-    """Dropout of whole branches or of features, by each image's own draws. They stay set for a recomputation."""
-
-    def __init__(self, rate: float, draws: slice, axis: int) -> None:
-        super().__init__()
-        self.drop_prob, self.draws, self.axis = rate, draws, axis
-        self.scales: Tensor | None = None  # [n, draws]
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.scales is None:
-            return x
-        scales = self.scales.repeat_interleave(x.shape[0] // self.scales.shape[0], 0)  # an image's windows share them
-        shape = [x.shape[0]] + [1] * (x.ndim - 1)
-        shape[self.axis] *= scales.shape[1]
-        return x * scales.to(x.dtype).reshape(shape)
+            drop.deal(noise if self.training else None)
 
 
 def timm_head_parts(model: Any) -> list[nn.Module]:

@@ -69,7 +69,10 @@ def check_use(a: Architecture, use: Use) -> None:
             "and save memory with `activation_checkpointing` or more workers"
         )
     if a.factory and trial.random:
-        problems.append(f"its layer {trial.random[0]} draws random numbers by worker, and not by image")
+        culprit = f"layer {trial.random[0]}" if trial.random[0] else "own `forward`"
+        problems.append(f"its {culprit} draws random numbers by worker, and not by image")
+    if trial.by_place:
+        problems.append("its dropout is given rows of several images in turn. Keep the images on an axis of their own")
     for problem in problems:
         message = f"The result of {a.name} would depend on how the work is split: {problem}."
         if not a.factory:

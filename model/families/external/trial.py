@@ -26,6 +26,7 @@ class Trial:
     unused: tuple[str, ...]  # trainable parameters that get no gradient
     random: tuple[str, ...]  # modules that draw from torch's generator in training
     always_random: bool  # whether they do so in evaluation too
+    by_place: bool  # whether an image's keyed masks depend on its place in the pass
 
 
 _DONE: dict[Architecture, Trial] = {}
@@ -34,11 +35,19 @@ _DONE: dict[Architecture, Trial] = {}
 def try_out(backbone: "Foreign") -> Trial:
     a = backbone.architecture
     if backbone.is_users or a not in _DONE:
-        kept, backbone.keeps_statistics = backbone.keeps_statistics, True
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            _DONE[a] = _run(backbone.train())
-        backbone.keeps_statistics = kept
+        with trying(backbone):
+            _DONE[a] = _run(backbone)
     return _DONE[a]
+
+
+@contextmanager
+def trying(backbone: "Foreign") -> Iterator[None]:
+    """For passes as in training, which change neither its statistics nor torch's generator."""
+    kept, backbone.keeps_statistics = backbone.keeps_statistics, True
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        backbone.train()
+        yield
+    backbone.keeps_statistics = kept
 
 
 def _run(backbone: "Foreign") -> Trial:
@@ -60,6 +69,7 @@ def _run(backbone: "Foreign") -> Trial:
     with torch.no_grad():
         features, _ = backbone.outputs(images)
     a.require(features.ndim == 2, "it must call its `head` once, on features [images, width]")
+    always_random = not torch.equal(before, torch.get_rng_state())
 
     names = {module: name for name, module in network.named_modules()}
     blocks = [block for block in backbone.blocks if block in watch.inside]
@@ -72,8 +82,17 @@ def _run(backbone: "Foreign") -> Trial:
         tuple(names[block] for block in blocks),
         tuple(name for name, p in network.named_parameters() if p.requires_grad and p not in used),
         tuple(names[module] for module in watch.random),
-        not torch.equal(before, torch.get_rng_state()),
+        always_random,
+        backbone.is_users and backbone.noise_draws > 0 and not always_random and _is_by_place(backbone, images),
     )
+
+
+@torch.no_grad()
+def _is_by_place(backbone: "Foreign", images: Tensor) -> bool:
+    """Keyed layers take each image's rows to lie together, which a network may not keep to."""
+    noise = torch.rand(len(images), backbone.noise_draws, generator=torch.Generator().manual_seed(0))
+    features, swapped = backbone.outputs(images, noise)[0], backbone.outputs(images.flip(0), noise.flip(0))[0]
+    return bool((features - swapped.flip(0)).norm() > 1e-4 * features.norm())
 
 
 class _Watch:

@@ -6,26 +6,29 @@ from torch import Tensor, nn
 
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Backbone, add_branch, branch_scales
+from vitrail.model.families.dropout import KEYS, dropout, keys_of
+from vitrail.model.families.norms import GroupNorm
 
 
 class BigTransferResNet(Backbone):
     def __init__(self, a: Architecture) -> None:
         super().__init__(a)
-        self.noise_draws = sum(a.stages) if a.stochastic_depth else 0
+        self._draws = [sum(a.stages) * bool(a.stochastic_depth), KEYS * bool(a.dropout)]
+        self.noise_draws = sum(self._draws)
         self.root = StandardisedConv(a, 3, a.stem_width, 7, stride=2)
         self.blocks = nn.ModuleList(PreActivationUnit(a, *unit) for unit in a.units())
         self.norm = group_norm(a, a.features)
-        self.dropout = nn.Dropout(a.dropout)
         self.pre_logits = nn.Linear(a.features, a.features) if a.pre_logits else None
         self.head = nn.Linear(a.features, a.classes) if a.classes else nn.Identity()
 
     def features(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
         # BiT pads with zeros, which can win the maximum; max_pool2d's own padding cannot.
         x = F.max_pool2d(F.pad(self.root(images), (1, 1, 1, 1)), 3, stride=2)
-        rate = self.architecture.stochastic_depth if self.training else 0
-        for block, scales in zip(self.blocks, branch_scales(images, noise, rate, len(self.blocks), 1), strict=True):
+        a, (branches, mask) = self.architecture, self.drawn(images, noise, self._draws)
+        kept = branch_scales(branches, a.stochastic_depth, len(self.blocks), 1)
+        for block, scales in zip(self.blocks, kept, strict=True):
             x = block(x, scales)
-        y: Tensor = self.dropout(self.norm(x).relu_().mean((2, 3)))
+        y = dropout(self.norm(x).relu_().mean((2, 3)), a.dropout, None if mask is None else keys_of(mask)[:, 0])
         return y if self.pre_logits is None else torch.tanh(self.pre_logits(y))
 
 
@@ -105,5 +108,5 @@ class StandardisedConv(nn.Module):
         return F.conv2d(x, kernel, stride=self.stride, padding=self.padding)
 
 
-def group_norm(a: Architecture, channels: int) -> nn.GroupNorm:
-    return nn.GroupNorm(a.norm_groups, channels, a.group_norm_eps)
+def group_norm(a: Architecture, channels: int) -> GroupNorm:
+    return GroupNorm(a.norm_groups, channels, a.group_norm_eps)

@@ -1,6 +1,6 @@
 """The Vision Transformer, with the paper's equation numbers. n is images, T tokens, D the width."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Backbone, add_branch, branch_scales
+from vitrail.model.families.dropout import KEYS, dropout, keys_of
+from vitrail.model.families.norms import LayerNorm
 from vitrail.model.families.resnet.network import HybridStem
 
 
@@ -16,15 +18,19 @@ class VisionTransformer(Backbone):
 
     def __init__(self, a: Architecture) -> None:
         super().__init__(a)
-        self.noise_draws = 2 * a.depth * bool(a.stochastic_depth) + a.grid**2 * bool(a.patch_dropout)
+        self._draws = [  # of an image's noise, in this order
+            2 * a.depth * bool(a.stochastic_depth),
+            a.grid**2 * bool(a.patch_dropout),
+            KEYS * (1 + 3 * a.depth) * bool(a.dropout),
+        ]
+        self.noise_draws = sum(self._draws)
         self.class_token = nn.Parameter(torch.empty(1, 1, a.width)) if a.has_class_token else None
         rows = a.tokens if a.class_position else a.grid**2
         self.positions = nn.Parameter(torch.empty(1, rows, a.width)) if a.positions == "learned" else None
         self.stem = HybridStem(a) if a.family == "hybrid" else nn.Identity()
         self.embedding = PatchEmbedding(a.stem_channels, a.patch_size // a.stem_stride, a.width)
-        self.dropout = nn.Dropout(a.dropout)
         self.blocks = nn.ModuleList(Block(a, a.pool == "token" and i == a.depth - 1) for i in range(a.depth))
-        self.norm = nn.LayerNorm(a.width, a.layer_norm_eps)
+        self.norm = LayerNorm(a.width, a.layer_norm_eps)
         self.pre_logits = nn.Linear(a.width, a.width) if a.pre_logits else None
         self.head = nn.Linear(a.width, a.classes) if a.classes else nn.Identity()
 
@@ -40,15 +46,14 @@ class VisionTransformer(Backbone):
 
     def _encode(self, images: Tensor, noise: Tensor | None, keep: Tensor | None, every_token: bool) -> Tensor:
         a = self.architecture
-        if a.patch_dropout and self.training:  # its draws follow those of stochastic depth
-            noise = torch.rand(images.shape[0], self.noise_draws, device=images.device) if noise is None else noise
-            noise, draws = noise.tensor_split([self.noise_draws - a.grid**2], 1)
-            keep = draws.argsort(dim=1, stable=True)[:, : a.kept_patches] if keep is None else keep
-        z = self.dropout(self.embed(images, keep))
-        rate = a.stochastic_depth if self.training else 0
-        kept = branch_scales(images, noise, rate, a.depth, 2, a.uniform_stochastic_depth)
-        for block, scales in zip(self.blocks, kept, strict=True):
-            z = block(z, scales, every_token)
+        branches, patches, masks = self.drawn(images, noise, self._draws)
+        if patches is not None and keep is None:
+            keep = patches.argsort(dim=1, stable=True)[:, : a.kept_patches]
+        keys = [None] * (1 + 3 * a.depth) if masks is None else keys_of(masks).unbind(1)
+        z = dropout(self.norm.stream(self.embed(images, keep)), a.dropout, keys[0])
+        kept = branch_scales(branches, a.stochastic_depth, a.depth, 2, a.uniform_stochastic_depth)
+        for i, block in enumerate(self.blocks):
+            z = block(z, kept[i], every_token, keys[3 * i + 1 : 3 * i + 4])
         normed: Tensor = self.norm(z)
         return normed
 
@@ -97,22 +102,28 @@ class Block(nn.Module):
         super().__init__()
         self.class_token_only = class_token_only
         self.scale1, self.scale2 = (nn.Parameter(torch.empty(a.width)) if a.layer_scale else None for _ in range(2))
-        self.norm1 = nn.LayerNorm(a.width, a.layer_norm_eps)
+        self.norm1 = LayerNorm(a.width, a.layer_norm_eps)
         self.attention = ClassAttention(a) if class_token_only else Attention(a)
-        self.norm2 = nn.LayerNorm(a.width, a.layer_norm_eps)
+        self.norm2 = LayerNorm(a.width, a.layer_norm_eps)
         self.mlp = Mlp(a)
-        self.dropout = nn.Dropout(a.dropout)
+        self.rate = a.dropout
 
-    def forward(self, z: Tensor, scales: Tensor | None = None, every_token: bool = False) -> Tensor:
+    def forward(
+        self,
+        z: Tensor,
+        scales: Tensor | None = None,
+        every_token: bool = False,
+        keys: Sequence[Tensor | None] = (None, None, None),  # of dropout: after attention, and after each MLP layer
+    ) -> Tensor:
         y = self.norm1(z)
         attended = Attention.forward(self.attention, y) if every_token else self.attention(y)
         z = z[:, :1] if self.class_token_only and not every_token else z
-        z = add_branch(z, self._scaled(attended, self.scale1), scales, 0)  # (2)
-        return add_branch(z, self._scaled(self.mlp(self.norm2(z)), self.scale2), scales, 1)  # (3)
+        z = add_branch(z, self._scaled(attended, self.scale1, keys[0]), scales, 0)  # (2)
+        return add_branch(z, self._scaled(self.mlp(self.norm2(z), keys[1]), self.scale2, keys[2]), scales, 1)  # (3)
 
-    def _scaled(self, branch: Tensor, layer_scale: Tensor | None) -> Tensor:
-        dropped: Tensor = self.dropout(branch)
-        return dropped if layer_scale is None else dropped * layer_scale
+    def _scaled(self, branch: Tensor, layer_scale: Tensor | None, keys: Tensor | None) -> Tensor:
+        dropped = dropout(branch, self.rate, keys)
+        return dropped if layer_scale is None else dropped * self.norm1.stream(layer_scale)
 
 
 class Attention(nn.Module):
@@ -156,11 +167,11 @@ class Mlp(nn.Module):
         super().__init__()
         self.hidden = nn.Linear(a.width, a.mlp)
         self.gelu = nn.GELU("tanh" if a.gelu == "tanh" else "none")
-        self.dropout = nn.Dropout(a.dropout)
+        self.rate = a.dropout
         self.out = nn.Linear(a.mlp, a.width)
 
-    def forward(self, z: Tensor) -> Tensor:
-        result: Tensor = self.out(self.dropout(self.gelu(self.hidden(z))))
+    def forward(self, z: Tensor, keys: Tensor | None = None) -> Tensor:
+        result: Tensor = self.out(dropout(self.gelu(self.hidden(z)), self.rate, keys))
         return result
 
 

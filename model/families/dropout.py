@@ -1,0 +1,43 @@
+"""Dropout whose mask is a function of each image's own keys, so it is the same however a batch is cut."""
+
+import math
+
+import torch
+from torch import Tensor
+
+KEYS = 2  # draws that one mask takes of an image's noise, each of 24 bits or more
+_MULTIPLIERS = 0x7FEB352D, 0x2C1B3C6D, 0x297A2D39  # odd, and within int32
+
+
+def keys_of(noise: Tensor) -> Tensor:
+    """Uniform numbers [n, masks x KEYS] as int32 [n, masks, KEYS], which no mixed precision rounds."""
+    keys: Tensor = (noise.float() * 2**30).int().unflatten(1, (-1, KEYS))
+    return keys
+
+
+def dropout(x: Tensor, rate: float, keys: Tensor | None, shared_axes: int = 0) -> Tensor:
+    """`x` is [n, ...] and `keys` [n, KEYS]; without keys nothing is dropped. The last `shared_axes` go together."""
+    if keys is None:
+        return x
+    shape = x.shape[: x.ndim - shared_axes]
+    words = random_words(keys, shape[1:]).reshape(*shape, *[1] * shared_axes)
+    least = min(round(rate * 2**32), 2**32 - 1) - 2**31
+    if x.is_cpu:  # whose kernels are slow with booleans
+        return x * words.ge_(least).to(x.dtype).mul_(1 / (1 - rate))
+    dropped: Tensor = torch.ops.aten.native_dropout_backward(x, words >= least, 1 / (1 - rate))  # x * mask * scale
+    return dropped
+
+
+def random_words(keys: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Uniform int32 [n, rows, columns], where the columns are the last axis of `shape`.
+
+    Only rows and columns are hashed. A value is the product of its row's word and its column's, modulo 2^32: one
+    multiplication, whose high bits depend on every bit of both (multiply-shift hashing).
+    """
+    rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+    first, second, third = _MULTIPLIERS
+    words = (torch.arange(columns + rows, dtype=torch.int32, device=keys.device) ^ keys[:, :1]) * first
+    words = (words ^ (words >> 16) ^ keys[:, 1:]) * second
+    words = (words ^ (words >> 15)) * third
+    words = (words ^ (words >> 16)) | 1  # odd, so that a product loses no bits
+    return words[:, columns:, None] * words[:, None, :columns]

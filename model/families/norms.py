@@ -1,0 +1,44 @@
+"""Our networks' normalisation layers, which decide the precision of the residual stream.
+
+CUDA's autocast runs a norm in fp32, on a copy of its input that is kept for the backward pass. With `in_bf16` it reads
+and writes bf16, and only its sums are in fp32.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class LayerNorm(nn.LayerNorm):
+    in_bf16 = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.in_bf16:
+            dtype = torch.promote_types(x.dtype, self.weight.dtype)
+            return F.layer_norm(x, self.normalized_shape, self.weight.to(dtype), self.bias.to(dtype), self.eps)
+        with torch.autocast(x.device.type, enabled=False):
+            weight, bias = self.weight.bfloat16(), self.bias.bfloat16()
+            return F.layer_norm(x.bfloat16(), self.normalized_shape, weight, bias, self.eps)
+
+    def stream(self, z: Tensor) -> Tensor:
+        """`z` as the residual stream that ends in this norm holds it, even where FSDP gathers parameters in bf16."""
+        if self.in_bf16:
+            return z.bfloat16()
+        return z.float() if z.device.type != "meta" and torch.is_autocast_enabled(z.device.type) else z
+
+
+class GroupNorm(nn.GroupNorm):
+    in_bf16 = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.in_bf16:
+            return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+        with torch.autocast(x.device.type, enabled=False):
+            return F.group_norm(x.bfloat16(), self.num_groups, self.weight.bfloat16(), self.bias.bfloat16(), self.eps)
+
+
+def use_bf16_residuals(root: nn.Module) -> None:
+    """For networks that run under bf16 autocast. Their parameters stay as they are."""
+    for module in root.modules():
+        if isinstance(module, LayerNorm | GroupNorm):
+            module.in_bf16 = True
