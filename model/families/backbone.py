@@ -15,7 +15,7 @@ class Backbone(nn.Module):
     """Images [n, 3, H, W] to logits [n, classes]; with no classes, to features. `noise` is [n, noise_draws]."""
 
     head: nn.Module
-    blocks: nn.ModuleList  # the units of compilation, sharding, activation checkpointing and layer-wise decay
+    blocks: nn.ModuleList  # the repeated parts, which layer-wise decay counts
     noise_draws = 0  # uniform numbers that the caller draws for each image, so its fate is the same on any worker
     keeps_statistics = False  # whether normalisation layers use their running statistics in training too
 
@@ -57,6 +57,10 @@ class Backbone(nn.Module):
 
     def prepare(self) -> object:
         """Called once before it is laid out on the workers."""
+
+    def units(self) -> list[nn.Module]:
+        """What is compiled, sharded and recomputed, each as one."""
+        return list(self.blocks)
 
     def head_names(self) -> set[str]:
         head = set(self.head.parameters())

@@ -37,7 +37,7 @@ class GroupNorm(nn.GroupNorm):
             return F.group_norm(x.bfloat16(), self.num_groups, self.weight.bfloat16(), self.bias.bfloat16(), self.eps)
 
 
-def use_bf16_residuals(root: nn.Module) -> None:
+def use_bf16_residual(root: nn.Module) -> None:
     """For networks that run under bf16 autocast. Their parameters stay as they are."""
     for module in root.modules():
         if isinstance(module, LayerNorm | GroupNorm):

@@ -73,6 +73,9 @@ class VisionTransformer(Backbone):
         first = self.class_token + class_slot if len(class_slot) else self.class_token
         return torch.cat([first.expand(z.shape[0], -1, -1), z], 1)
 
+    def units(self) -> list[nn.Module]:
+        return [*getattr(self.stem, "units", ()), *self.blocks]
+
     def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in super().fitted(tensors, source):
             yield name, resize_positions(tensor, source, self.architecture.grid) if name == "positions" else tensor
