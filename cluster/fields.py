@@ -14,6 +14,7 @@ from vitrail.cluster.errors import nearest
 
 T = TypeVar("T")
 
+MAX_COUNT = 10**12
 DERIVED = "derived"  # marks a field that is worked out, and is no key of a job file
 INCIDENTAL = "incidental"  # marks a field that cannot change a stage's result, and is no part of its identity
 
@@ -87,7 +88,8 @@ Listed = Before(lambda value: value if isinstance(value, list | tuple) else [] i
 Text = Annotated[str, Filled]
 Name = Annotated[str, After(_name)]
 Names = Annotated[tuple[Name, ...], Listed, After(lambda names: tuple(dict.fromkeys(names)))]
-Count = Annotated[int, Within(ge=1, le=10**12)]
+Count = Annotated[int, Within(ge=1, le=MAX_COUNT)]
+BatchSize = Annotated[int, Within(ge=1, le=2**20)]  # so that steps x batch fits 64 bits, and a batch can be listed
 Whole = Annotated[int, Within(ge=0, lt=2**63)]
 Positive = Annotated[float, Within(gt=0)]
 Amount = Annotated[float, Within(ge=0)]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from vitrail.cluster.fields import After, Count, Listed, Share, Text
+from vitrail.cluster.fields import After, Count, Listed, Share, Text, Within
 from vitrail.pipeline.sampling.slices import POSITION, check_slice_by
 
 
@@ -22,7 +22,7 @@ class DatasetSettings:
     slice: tuple[Share, Share] = (0, 1)
     slice_by: Annotated[str, After(check_slice_by)] = POSITION
     limit: Count | None = None
-    read_run: Count | None = None
+    read_run: Annotated[int, Within(ge=1, le=2**16)] | None = None
 
     def __post_init__(self) -> None:
         if bool(self.shards) == bool(self.images):

@@ -9,6 +9,8 @@ from typing import Annotated, Any, ClassVar
 from vitrail.cluster.errors import UserError
 from vitrail.cluster.fields import (
     INCIDENTAL,
+    MAX_COUNT,
+    BatchSize,
     Before,
     Count,
     Filled,
@@ -61,7 +63,7 @@ class TrainStage(Stage, Cadence, Classes):
     objective: ObjectiveSettings = field(default_factory=Supervised)
     epochs: Positive | None = None
     steps: Count | None = None
-    batch_size: Count
+    batch_size: BatchSize
     optimizer: Optimization
     head_bias: Annotated[float, Within()] | None = None
     dropout: Rate = 0
@@ -113,6 +115,8 @@ class TrainStage(Stage, Cadence, Classes):
         side = objective.side(card.architecture)
         sampler = TrainSampler(datasets, weights, self.batch_size, given.seed, side, crop, self.augment.repeats)
         steps = self.steps or math.ceil(Fraction(str(self.epochs)) * sampler.samples / self.batch_size)  # 0.1 x 30 is 3
+        if steps > MAX_COUNT:
+            raise UserError(f"epochs is {self.epochs:g}, which is more than the limit of {MAX_COUNT:,} steps.")
         labels = self._classify(given, objective, sampler)
         card = dataclasses.replace(card, class_names=class_names, loss=labels.loss, objective=objective.kept())
         augmentation = dataclasses.replace(self.augment, seed=given.seed, mean=card.mean, std=card.std)
@@ -178,7 +182,7 @@ class Pretrain(TrainStage):
 
     source: Annotated[str, Key("from")] = ""
     model: Annotated[ModelSettings | None, short_for("name")] = None
-    batch_size: Count = 4096
+    batch_size: BatchSize = 4096
     optimizer: Optimization = Optimization()
 
     def __post_init__(self) -> None:
@@ -220,7 +224,7 @@ class Finetune(TrainStage):
     title, longest_warmup = "Fine-tuned", 500
 
     source: From = field()
-    batch_size: Count = 512
+    batch_size: BatchSize = 512
     optimizer: Optimization = Optimization(name="sgd", lr=0.01, weight_decay=0, schedule="cosine")
     freeze_backbone: bool = False
 

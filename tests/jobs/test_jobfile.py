@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.jobs.samples import digits_job, trial_of
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.settings.jobfile import dump_job, load_job
 
@@ -191,6 +192,13 @@ NUMBERS = list(range(1, 201))
         (CLEAN + "#" * 5_000_000, "limit of 4 MiB"),
         ("name: " + "[" * 100_000, "deeper than the limit of 32"),
         (BOMB + CLEAN, "expands past the limit"),
+        (f"x-a: &a {'w' * 50_000}\nx-b: [{'*a, ' * 100}]\n{CLEAN}", "expands past the limit of .* 4 MiB"),
+        (f"{CLEAN}    sweep:\n      ? {'a.' * 5000}a\n      : [1]", "deeper than the limit of 32"),
+        (f"{CLEAN}    batch_size: 1e11", "batch_size: should be less than or equal to 1048576"),
+        (CLEAN.replace("slice: [0, 0.5]", "read_run: 1e11"), "read_run: should be less than or equal to 65536"),
+        (f"{CLEAN}seed: {'1' * 5000}", "line 18: this is no integer"),
+        (f"{CLEAN}seed: !!bool maybe", "line 18: this is no bool"),
+        (f"{CLEAN}seed: !!timestamp soon", "line 18: could not determine a constructor"),
         ("name: &a [*a]", "expands past the limit"),
         (
             f"{CLEAN}    sweep: {{seed: {NUMBERS}, steps: {NUMBERS}, batch_size: {NUMBERS}}}",
@@ -199,8 +207,22 @@ NUMBERS = list(range(1, 201))
         ("# caf\u00e9\n".encode("cp1252") + CLEAN.encode(), "not UTF-8"),
         ("", "not a job file"),
     ],
-    ids=["size", "nesting", "anchors", "cycle", "trials", "encoding", "empty"],
+    ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
 )
 def test_input_past_a_limit_is_refused(load, text, message):
     with pytest.raises(UserError, match=message):
         load(text)
+
+
+def test_an_override_or_a_mapping_that_nests_too_deep_is_refused(load):
+    with pytest.raises(UserError, match="deeper than the limit of 32"):
+        load(CLEAN, "a." * 5000 + "a=1")
+    endless = {"name": "job"}
+    endless["stages"] = endless
+    with pytest.raises(UserError, match="deeper than the limit of 32"):
+        load_job(endless)
+
+
+def test_more_epochs_than_can_be_counted_are_refused(digits, tmp_path):
+    with pytest.raises(UserError, match=r"epochs is 1e\+300, .* limit of 1,000,000,000,000 steps"):
+        trial_of(digits_job(digits, tmp_path, steps=None, epochs=1e300))
