@@ -1,7 +1,11 @@
 """The wheel is whole. `test_end_to_end.py` runs the demo from it."""
 
+import itertools
 import subprocess
+import tomllib
 import zipfile
+
+from packaging.requirements import Requirement
 
 from tests.wheels import FOLDERS, ROOT
 
@@ -16,6 +20,19 @@ def test_the_wheel_holds_every_module_recipe_and_template_and_nothing_else(wheel
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert held == wanted | {"vitrail/__init__.py", "vitrail/py.typed"}
+
+
+def test_compiled_speed_ups_are_required_only_where_they_have_wheels():
+    last_with_wheel = {
+        "turbojpeg": {("linux", "x86_64"): 13, ("darwin", "x86_64"): 13, ("darwin", "arm64"): 12},
+        "cykooz.resizer": {("linux", "x86_64"): 14, ("darwin", "x86_64"): 14, ("darwin", "arm64"): 14},
+    }
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    markers = {each.name: each.marker for each in map(Requirement, listed)}
+    machines = [("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "x86_64"), ("darwin", "arm64")]
+    for name, (system, machine), minor in itertools.product(last_with_wheel, machines, range(11, 16)):
+        place = {"sys_platform": system, "platform_machine": machine, "python_version": f"3.{minor}"}
+        assert markers[name].evaluate(place) == (minor <= last_with_wheel[name].get((system, machine), 0)), place
 
 
 def test_the_installed_command_has_its_recipes_and_leaves_a_users_model_py_alone(installed, tmp_path):

@@ -14,6 +14,9 @@ Window = tuple[int, int, int, int]  # left, top, right, bottom
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _BASELINE_FRAME, _APP1, _SCAN = 0xC0, 0xE1, 0xDA
+# Those and tables, applications' data and comments. The library takes some other markers to have no length, so it
+# could find a frame where we see none, and it is too old to be given any but a baseline one.
+_PLAIN_MARKERS = frozenset((_BASELINE_FRAME, _SCAN, 0xC4, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE))
 _MOST_SEGMENTS = 256
 _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHH")
 _PLAIN_SAMPLING = (b"\x11", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")  # grey, 4:4:4, 4:2:2, 4:2:0
@@ -64,7 +67,7 @@ def plain_header(data: bytes) -> Header | None:
         for _ in range(_MOST_SEGMENTS):
             lead, marker, length = _SEGMENT.unpack_from(data, place)
             body, place = place + 4, place + 2 + length
-            if lead != 0xFF or marker == 0xFF:
+            if lead != 0xFF or marker not in _PLAIN_MARKERS or length < 2:
                 break
             if marker == _SCAN:
                 only_scan = data[body] == len(sampling)  # it holds every component

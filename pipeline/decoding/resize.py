@@ -35,7 +35,7 @@ class _Resizer(threading.local):
         source, target, options = rust_lib.Image(width, height, _RGB, pixels), self.target, self.options[interpolation]
         if target.width() != side:
             target = self.target = rust_lib.Image(side, side, _RGB, None)
-        if height + 16 < side:  # the pass along the rows is the slow one, so do it while they are few
+        if _is_across_first(height, side):
             rows = rust_lib.Image(side, height, _RGB, None)
             self.rust.resize(source, rows, options.set_crop_box(left, 0, right - left, height))
             source, left, right = rows, 0, side
@@ -47,12 +47,20 @@ class _Resizer(threading.local):
 _RESIZER = _Resizer() if _SIMD else None
 
 
+def _is_across_first(height: int, side: int) -> bool:
+    return height + 16 < side  # the pass along the rows is the slow one, so do it while they are few
+
+
 def resize(pixels: bytes, width: int, height: int, box: Box, out: NDArray[np.uint8], interpolation: str) -> None:
     """Fill `out`, which is [side, side, 3] and contiguous, with that box of an RGB image."""
     side = len(out)
     if _RESIZER is None or interpolation not in _FILTERS:
-        image = Image.frombytes("RGB", (width, height), pixels)
-        resized = image.resize((side, side), Image.Resampling[interpolation.upper()], box).tobytes()
+        image, kind = Image.frombytes("RGB", (width, height), pixels), Image.Resampling[interpolation.upper()]
+        # Values are rounded and clipped between the passes, so keep the other resizer's order. Pillow starts across.
+        if interpolation in _FILTERS and not _is_across_first(height, side):
+            left, top, right, bottom = box
+            image, box = image.resize((width, side), kind, (0, top, width, bottom)), (left, 0, right, side)
+        resized = image.resize((side, side), kind, box).tobytes()
     else:
         resized = _RESIZER(pixels, width, height, box, side, interpolation)
     out.data.cast("B")[:] = resized

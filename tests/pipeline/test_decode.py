@@ -163,14 +163,37 @@ def test_decoding_a_window_gives_to_the_bit_what_decoding_everything_does(monkey
 
 
 @needs_simd
-def test_the_resizer_gives_the_same_bits_without_simd_and_pillow_stays_within_one(monkeypatch):
+def test_the_resizer_gives_the_same_bits_without_simd(monkeypatch):
     cases = [(data, 96, "inception", draws) for data, draws in zip(assorted_jpegs()[:30], DRAWS, strict=False)]
     fast = [decoded(*case) for case in cases]
     monkeypatch.setattr(resize, "_RESIZER", resize._Resizer())
     resize._RESIZER.rust.set_cpu_extensions(1)  # none
     assert np.array_equal([decoded(*case) for case in cases], fast)
+
+
+@needs_simd
+@pytest.mark.parametrize("interpolation", resize.RADII)
+def test_pillow_resizes_within_two_levels_of_the_resizer(monkeypatch, interpolation):
+    """Black and white noise overshoots the most, which shows if the passes are made in another order."""
+    images = [noise(*size).point(lambda value: 255 * (value > 127)) for size in [(300, 260), (90, 150), (200, 20)]]
+
+    def resized():
+        outs = np.zeros((len(images), 96, 96, 3), np.uint8)
+        for image, out in zip(images, outs, strict=True):
+            resize.resize(image.tobytes(), *image.size, (2.5, 1.2, image.width - 7.1, image.height), out, interpolation)
+        return outs
+
+    fast = resized()
     monkeypatch.setattr(resize, "_RESIZER", None)
-    assert distance([decoded(*case) for case in cases], fast).max() <= 1
+    differences = distance(resized(), fast)
+    assert differences.max() <= 2 and np.mean(differences > 0) < 0.02
+
+
+@needs_turbo
+@pytest.mark.parametrize("marker", [0x01, 0xC3, 0xD0], ids=["temporary", "lossless-frame", "restart"])
+def test_a_jpeg_with_an_unusual_marker_is_left_to_pillow(marker):
+    data = saved(SCENE)
+    assert jpeg.plain_header(data) and not jpeg.plain_header(data[:2] + bytes([0xFF, marker, 0, 2]) + data[2:])
 
 
 def test_the_centre_of_any_shape_can_be_taken():
