@@ -64,6 +64,7 @@ class Stage(Execution):
     resolution: Resolution | None = None
     max_bad_samples: Annotated[Whole | None, INCIDENTAL] = None
     activation_checkpointing: Annotated[bool, DERIVED] = False
+    cuda_graphs: Annotated[bool, DERIVED] = False
 
     def uses(self) -> dict[str, list[str]]:
         """The datasets that it names, by key. It learns from those under `train`."""

@@ -73,6 +73,7 @@ class TrainStage(Stage, Cadence, Classes):
     ema: Annotated[Rate | None, Off] = None
     augment: Augmentation = Augmentation(flip=True)
     activation_checkpointing: Annotated[bool, INCIDENTAL] = False
+    cuda_graphs: Annotated[bool, INCIDENTAL] = False
     probes: Annotated[dict[Name, ProbeSettings], INCIDENTAL] = field(default_factory=dict)
     keep_best: Text | None = None
     patience: Count | None = None

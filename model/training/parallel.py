@@ -114,6 +114,9 @@ def place(
     if world.size > 1 and not backbone.keeps_statistics:
         batch.cover(backbone)
     root = Root(backbone, nn.Module() if beside is None else beside)
+    if execution.bf16_residual and execution.uses_bf16(world.device.type == "cuda"):
+        for module in root.children():
+            vars(module)["bf16_residual"] = True
     blocks = [*backbone.blocks, *getattr(beside, "blocks", ())]
     compiles = world.device.type == "cuda" if execution.compile is None else execution.compile
     if compiles:

@@ -105,13 +105,28 @@ class Optimization:
 
 @dataclass(frozen=True)
 class Execution:
-    """How the work is laid out on devices. Precision aside, none of it changes the result."""
+    """How the work is laid out on devices. None of it changes the result, but for what is rounded to bf16."""
 
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     parallel: Annotated[Literal["ddp", "fsdp", "hsdp"], INCIDENTAL] = "ddp"
     compile: Annotated[bool | None, Before(lambda on: None if on == "auto" else on), INCIDENTAL] = None  # on a GPU
     activation_checkpointing: bool = False
     micro_batch_size: Annotated[Count | None, INCIDENTAL] = None
+    bf16_residual: bool = False  # this and the next act wherever the stage computes in bf16
+    bf16_gather: bool = False
+    cuda_graphs: bool = False
+
+    def __post_init__(self) -> None:
+        for key in ("bf16_residual", "bf16_gather"):
+            if getattr(self, key) and self.precision == "fp32":
+                raise UserError(f"`{key}` is for a stage in bf16, and this one has `precision: fp32`. Remove one.")
+        if self.bf16_gather and self.parallel == "ddp":
+            raise UserError("`bf16_gather` is for `parallel: fsdp` or `hsdp`; ddp gathers nothing. Leave it out.")
+        if self.cuda_graphs and self.activation_checkpointing:
+            raise UserError(
+                "`cuda_graphs` does not go with `activation_checkpointing`, which saves and restores random state on "
+                "the host. Remove one; `micro_batch_size` saves memory too."
+            )
 
     @property
     def scoring_batch_size(self) -> int:
