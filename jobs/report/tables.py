@@ -151,10 +151,12 @@ def trial_table(trials: Iterable[Trial], *, with_output: bool) -> Table:
                 _number(trial.facts["steps"] if trial.kind.trains else None, "{:,}".format),
                 _number(trial.best_step, "{:,}".format),
                 _number(trial.device_hours, _hours),
+                _number(trial.restarts, "{:,}".format),
+                _number(trial.goodput, "{:.1%}".format),
                 Cell(_shortened(trial.error) if trial.error else ", ".join(scores), style="prose"),
             ]
         )
-    numbers = (Cell(name, style="number") for name in ("Steps", "Best step", "Device-hours"))
+    numbers = (Cell(name, style="number") for name in ("Steps", "Best step", "Device-hours", "Restarts", "Goodput"))
     return _filled([Cell("Stage"), Cell("Status"), *numbers, Cell("Result")], rows)
 
 

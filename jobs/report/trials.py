@@ -36,6 +36,8 @@ class Trial:
     folder: str
     facts: Mapping[str, Any]  # trial.json
     device_hours: float | None
+    restarts: int | None
+    goodput: float | None
     upstream: Trial | None
     best_step: int | None  # with `keep_best`
     breakdowns: Mapping[str, str]  # locations, by dataset
@@ -123,6 +125,8 @@ def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
             folder=folder,
             facts=_as_run(facts, entry.get("last_step")),
             device_hours=hours,
+            restarts=entry.get("restarts"),
+            goodput=entry.get("goodput"),
             upstream=trials.get(storage.join(location, facts.get("source") or "")),
             best_step=entry.get("best_step"),
             breakdowns={k: v for k, v in breakdown.locations(folder, entry).items() if storage.exists(v)},

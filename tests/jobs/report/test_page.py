@@ -44,7 +44,7 @@ def study(location, digits, name="study", lr=0.001):
             log_losses(folder, range(1, 1000))
             journal.write_segment(folder, [journal.Record(999, EPOCH, {"speed/device_hours": size / 800})])
             save_weights(f"{folder}/weights", Card(network.architecture), network.state_dict())
-    output.end(output.start("pretrain", 9, {"lr": 9}), "failed", error=MARKUP)
+    output.end(output.start("pretrain", 9, {"lr": 9}), "failed", error=MARKUP, restarts=3, goodput=0.8751)
     return output
 
 
@@ -68,6 +68,8 @@ def test_the_page_shows_everything_and_users_text_stays_text(tmp_path, digits):
         ]
         assert texts("#differences + div tbody tr") == ["stages.pretrain.optimizer.lr 0.001 0.5"]
         assert texts("#models + div tbody tr")[0].endswith("ViT 5k 1k 6.4k 1e12 1.25")
+        assert texts("details th")[-3:-1] == ["Restarts", "Goodput"]
+        assert texts("details tbody tr:last-child td")[-3:-1] == ["3", "87.5%"]
         assert texts("td").count(MARKUP) == 2
         assert texts("p")[0].endswith("stopped; not started: later")
     assert {row["mean"] for row in csv.DictReader(Path(sheet).read_text().splitlines())} == {"0.05", "0.5"}
