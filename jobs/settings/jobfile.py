@@ -15,6 +15,7 @@ from vitrail.jobs.settings import document, schema, sweep
 from vitrail.jobs.settings.job import FORMAT, JobSettings
 from vitrail.jobs.stages import KINDS
 from vitrail.jobs.stages.stage import Stage
+from vitrail.jobs.tracking import store
 from vitrail.pipeline.sources.files import split_patterns
 
 
@@ -102,11 +103,15 @@ def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) ->
     if (uri := top.tracking.uri) and re.match(r"sqlite:///[^/]", uri):
         resolved["tracking"]["uri"] = "sqlite:///" + storage.resolve(uri.removeprefix("sqlite:///"), folder)
     top = schema.validate(JobSettings, resolved, "")
+    store_uri = store.tracking_uri(top.tracking.uri)
+    store.check_experiment(store_uri, top.tracking.experiment)
     stages: dict[str, SweptStage] = {}
     for name, given in top.stages.items():
         stages[name] = _stage(name, given)
         for variant in stages[name].variants:
             _check_names(name, variant.settings, top, stages)
+            if model_name := getattr(variant.settings, "register_as", None):
+                store.check_model_name(store_uri, model_name, f"stages.{name}.register")
     checked: dict[str, Any] = vars(top) | {"stages": stages}
     return Job(**checked, folder=folder, relative_keys=tuple(relative), resolved=resolved, arguments=arguments)
 

@@ -29,8 +29,13 @@ log = logging.getLogger(__name__)
 DRIVER = "vitrail.jobs.submission.head"
 
 
-def submit(job: Job, address: str, restart: Sequence[str] = ()) -> tuple[jobs_api.JobsApi, str]:
-    """Start a job on the cluster whose dashboard is at `address`. Returns the cluster and the submission's ID."""
+def submit(
+    job: Job, address: str, restart: Sequence[str] = (), *, driver: str = DRIVER
+) -> tuple[jobs_api.JobsApi, str]:
+    """Start a job on the cluster whose dashboard is at `address`. Returns the cluster and the submission's ID.
+
+    `driver` is the module that the head runs.
+    """
     url = jobs_api.normalise(address)
     tracking = job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
     _check_locations(job, tracking)
@@ -62,7 +67,7 @@ def submit(job: Job, address: str, restart: Sequence[str] = ()) -> tuple[jobs_ap
     id = f"{job.name}-{secrets.token_hex(3)}"
     progress.remember(id, url)
     environment = entrypoint.runtime_env(api.upload(package))
-    api.submit(id, entrypoint.command(DRIVER), environment, {"job_name": job.name, "output": job.output})
+    api.submit(id, entrypoint.command(driver), environment, {"job_name": job.name, "output": job.output})
     return api, id
 
 
@@ -95,7 +100,7 @@ def _check_locations(job: Job, tracking: str | None) -> None:
 
 
 def _check_remote_tracking(uri: str | None) -> None:
-    if uri and (uri.startswith(("sqlite:", "file:")) or not storage.is_remote(uri)) and uri != "databricks":
+    if uri and store.is_on_this_machine(uri):
         raise UserError(
             f"tracking.uri: {uri} is a SQLite or other file store on this machine, and the cluster is elsewhere. "
             "Give the URL of an MLflow server that the head can reach, such as tracking.uri=http://mlflow:5000."

@@ -1,13 +1,19 @@
 """Where MLflow keeps its runs, and how its programs are started. Nothing here imports MLflow."""
 
 import os
+import re
 import sys
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
 
 _SQLITE = "sqlite:///"
+_UNITY_CATALOG = "databricks-uc"
+_LONGEST_EXPERIMENT = 500
+
+TIMEOUT_VARIABLE, TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT", 20  # seconds for a request
 
 # By default MLflow reports usage, fetches a catalogue from GitHub and prints advice.
 QUIET = {
@@ -41,6 +47,49 @@ def sqlite_file(uri: str) -> Path | None:
     if not uri.startswith(_SQLITE):
         return None
     return Path(storage.resolve(unquote(uri.removeprefix(_SQLITE).partition("?")[0])))
+
+
+def is_on_this_machine(uri: str) -> bool:
+    """Whether it names a file or a folder. Databricks, and SageMaker with its `arn:`, are services with no `://`."""
+    is_service = storage.is_remote(uri) or is_databricks(uri) or uri.startswith("arn:")
+    return uri.startswith(("sqlite:", "file:")) or not is_service
+
+
+def is_databricks(uri: str) -> bool:
+    return uri.partition("://")[0] == "databricks"
+
+
+def registry_uri(uri: str) -> str:
+    """`MLFLOW_REGISTRY_URI`, else the tracking store's own registry, which on Databricks is Unity Catalog."""
+    own = uri.replace("databricks", _UNITY_CATALOG, 1) if is_databricks(uri) else uri
+    return os.environ.get("MLFLOW_REGISTRY_URI") or own
+
+
+def uses_unity_catalog(uri: str) -> bool:
+    return registry_uri(uri).partition("://")[0] == _UNITY_CATALOG
+
+
+def check_experiment(uri: str, name: str) -> None:
+    if is_databricks(uri) and not name.startswith("/"):
+        raise UserError(
+            f"tracking.experiment: Databricks takes only an absolute path in the workspace, such as /Shared/{name}."
+        )
+    if not name.strip() or len(name) > _LONGEST_EXPERIMENT:
+        raise UserError(f"tracking.experiment: MLflow takes a name of 1 to {_LONGEST_EXPERIMENT} characters.")
+
+
+def check_model_name(uri: str, name: str, key: str) -> None:
+    """A registry would refuse the name only once the training is over."""
+    if not re.fullmatch(r"(?!\.$|\.\.|\s*$)[^/:]{1,256}", name):
+        raise UserError(
+            f"{key}: MLflow's registry refuses `{name:.60}`. A name has up to 256 characters, no `/` or `:`, "
+            "and more than dots or spaces at its start, such as team-vit."
+        )
+    if uses_unity_catalog(uri) and not re.fullmatch(r"[^.\s]+\.[^.\s]+\.[^.\s]+", name):
+        raise UserError(
+            f"{key}: Unity Catalog takes <catalog>.<schema>.<model>, not `{name}`. "
+            "For the workspace's own registry, set MLFLOW_REGISTRY_URI=databricks."
+        )
 
 
 def server_command(file: Path, port: int) -> list[str]:

@@ -81,6 +81,15 @@ def test_what_cannot_work_elsewhere_is_refused_before_connecting(monkeypatch, ov
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "uri", ["arn:aws:sagemaker:us-east-1:000000000000:mlflow-tracking-server/t", "databricks", "databricks://profile"]
+)
+def test_a_hosted_mlflow_is_no_file_store(monkeypatch, uri):
+    monkeypatch.setattr(send, "is_this_machine", lambda _: False)
+    with pytest.raises(UserError, match="Check --address"):  # it got as far as the dashboard
+        send.submit(job(f"tracking.uri={uri}", "tracking.experiment=/Shared/j"), f"http://127.0.0.1:{free_port()}")
+
+
 def test_this_machine_is_told_from_others():
     assert all(map(send.is_this_machine, ["localhost", "127.0.0.1", "::1", socket.gethostname()]))
     assert not any(map(send.is_this_machine, ["192.0.2.1", "head.invalid"]))
