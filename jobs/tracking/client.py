@@ -1,23 +1,28 @@
 """Opening a tracking store, and the limits on what it takes."""
 
+import importlib.util
 import json
 import os
 import re
 import sqlite3
 import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.store.entities import PagedList
 
 from vitrail.cluster import storage
 from vitrail.jobs.settings.document import flattened
-from vitrail.jobs.tracking.store import sqlite_file, sqlite_uri
+from vitrail.jobs.tracking.store import TIMEOUT, TIMEOUT_VARIABLE, registry_uri, sqlite_file, sqlite_uri
+
+T = TypeVar("T")
 
 LONGEST_VALUE = 500  # what the oldest servers take, and about what the UI can show
+_SLOWEST_UPLOAD = 10**6  # bytes a second
 _FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its pages for LLM traces
 
 
@@ -27,7 +32,28 @@ def open_client(uri: str) -> MlflowClient:
         os.chdir(file.parent)  # MLflow keeps artifacts under ./mlruns
         if not file.exists():
             _create(file)
-    return MlflowClient(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+    elif uri.startswith("arn:") and not importlib.util.find_spec("sagemaker_mlflow"):
+        raise MlflowException("SageMaker's MLflow needs a plug-in where the driver runs: pip install sagemaker-mlflow")
+    return MlflowClient(uri, registry_uri=registry_uri(uri))
+
+
+@contextmanager
+def uploading(size: int, answer: Callable[..., None], spare: int = 0) -> Iterator[None]:
+    """Give the block's requests, and the driver's wait, time for `size` bytes and `spare` seconds more.
+
+    A server that stores artifacts for its clients answers only once it has passed the whole file on.
+    """
+    seconds, before = spare + size // _SLOWEST_UPLOAD, os.environ.get(TIMEOUT_VARIABLE) or str(TIMEOUT)
+    if not seconds:
+        yield
+        return
+    os.environ[TIMEOUT_VARIABLE] = str(int(before) + seconds)  # read at each request
+    answer(busy=seconds)
+    try:
+        yield
+    finally:
+        os.environ[TIMEOUT_VARIABLE] = before
+        answer(busy=0)
 
 
 def _create(file: Path) -> None:
@@ -58,6 +84,16 @@ def experiment_id(client: MlflowClient, name: str) -> str:
     if experiment.lifecycle_stage == "deleted":
         raise MlflowException(f"its experiment {name!r} was deleted. Restore it, or change tracking.experiment")
     return str(experiment.experiment_id)
+
+
+def every(search: Callable[..., PagedList[T]], *arguments: Any) -> Iterator[T]:
+    """All the pages of a search."""
+    token = None
+    while True:
+        page = search(*arguments, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
 
 
 def valid_name(name: str) -> str:

@@ -1,10 +1,11 @@
 """The child process of `mirror`: the only one that imports MLflow.
 
 It reads its settings and then each new summary from standard input, and answers on standard output:
-`experiment` and `run` (ids), `registered` (a model's version), `busy` (seconds that are not to be held against the
-server), `problem` and `done`.
+`copy` (a new id for the output), `experiment` and `run` (ids), `registered` (a model's version), `busy` (seconds that
+are not to be held against the server), `problem` and `done`.
 """
 
+import ctypes
 import gc
 import json
 import os
@@ -12,6 +13,7 @@ import re
 import signal
 import sys
 import threading
+import time
 from typing import Any
 
 from vitrail.cluster import storage
@@ -19,6 +21,7 @@ from vitrail.jobs.tracking.store import sqlite_file
 
 _PAUSE = 2.0
 _LONGEST_PAUSE = 15.0  # between tries of a sick server
+_PR_SET_PDEATHSIG = 1
 
 
 class _Inbox:
@@ -53,6 +56,8 @@ def _cause(error: BaseException) -> str:
 def main() -> None:
     # Ray and Slurm stop a job by signalling all its processes. This one must stay to record that, and ends with it.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux":  # frozen, it could not see for itself that its parent has died
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a library prints is no answer
 
@@ -62,17 +67,25 @@ def main() -> None:
     settings = json.loads(sys.stdin.readline())
     inbox = _Inbox()
     gc.disable()  # collections are over a third of the cost of importing MLflow
-    from vitrail.jobs.tracking.runs import Runs
+    try:
+        from vitrail.jobs.tracking.runs import Runs
+    except Exception as error:  # a broken installation, which no further child would mend
+        answer(problem=_cause(error), last=True)
+        os._exit(1)
 
     runs = Runs(settings["output"], settings["uri"], settings["experiment"], answer)
     answer(busy=0)
-    pause = _PAUSE
+    pause, has_spare_try = _PAUSE, settings["live"]
     while True:
         message = inbox.newest
         try:
             runs.update(message["summary"])
         except Exception as error:
-            answer(problem=_cause(error))
+            if message["last"] and has_spare_try:  # one lost answer should not leave the job behind for good
+                has_spare_try = False
+                time.sleep(1)
+                continue
+            answer(problem=_cause(error), last=message["last"])
             pause = _PAUSE if sqlite_file(settings["uri"]) else min(2 * pause, _LONGEST_PAUSE)
         else:
             answer(done=message["last"])

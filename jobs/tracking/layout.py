@@ -31,6 +31,8 @@ class Wanted:
     files: tuple[str, ...] = ()  # locations, attached once they exist
     breakdowns: Mapping[str, str] = field(default_factory=dict)  # locations, by dataset
     results: Mapping[str, float] = field(default_factory=dict)
+    # These may change while it runs, and each new value is a further point.
+    reliability: Mapping[str, float] = field(default_factory=dict, compare=False)
     log_model: bool = False
     register: str | None = None
     noted_version: str | None = None  # the registered model, as summary.json has it
@@ -55,7 +57,7 @@ def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Ite
         name=summary["name"],
         status=_status(summary),
         noted_id=summary.get("mlflow_run_id"),
-        tags={"vitrail.output": output, "vitrail.error": summary.get("error")},
+        tags={"vitrail.error": summary.get("error")},
         files=tuple(storage.join(output, name) for name in ("job.yaml", *REPORT_FILES)),
         results=_headline(summary),
     )
@@ -71,6 +73,7 @@ def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Ite
                 stage=name,
                 tags=_stage_tags(stage) | {"vitrail.selected": stage.get("selected")},
                 results=_scores(stage),
+                reliability=_reliability(stage),
             )
             for trial in started:
                 run = _trial_run(output, trial["label"], f"{job}/{name}", trial, trial_in)
@@ -101,6 +104,7 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
         files=(storage.join(folder, trial_file.FILE), storage.join(folder, "batch.png"), *pictures(folder)),
         breakdowns=breakdown.locations(folder, entry),
         results=_scores(entry),
+        reliability=_reliability(entry),
         log_model=entry["status"] == "finished" and bool(trial.get("log_model") or trial.get("register")),
         register=trial.get("register"),
         noted_version=entry.get("registered"),
@@ -116,6 +120,10 @@ def pictures(folder: str) -> list[str]:
 def _scores(entry: Mapping[str, Any]) -> dict[str, float]:
     scores = dict(entry.get("metrics") or {}) if entry["status"] == "finished" else {}
     return journal.beside_training(scores) if entry.get("steps") else scores
+
+
+def _reliability(entry: Mapping[str, Any]) -> dict[str, float]:
+    return {key: entry[key] for key in ("restarts", "goodput") if entry.get(key) is not None}
 
 
 def _headline(summary: Mapping[str, Any]) -> dict[str, float]:

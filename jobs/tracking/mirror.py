@@ -1,30 +1,33 @@
 """Keeps MLflow up to date with an output folder, from the side of the driver and of `vitrail sync`.
 
 MLflow's client runs in a child process (`copier`). There it shares no interpreter lock, imports, logging or
-environment with the driver, and a call that never returns can be ended. The two exchange lines of JSON.
+environment with the driver, and a call that never returns can be ended. A child holds nothing that the next one cannot
+find in MLflow, so one that dies or freezes is replaced.
 """
 
-import json
 import logging
-import os
 import shlex
-import subprocess
-import sys
+import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from typing import Any
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError
 from vitrail.jobs.output import wording
 from vitrail.jobs.output.summary import Summary
-from vitrail.jobs.tracking.store import QUIET, sqlite_file
+from vitrail.jobs.tracking.child import Child
+from vitrail.jobs.tracking.store import sqlite_file
 
 logger = logging.getLogger(__name__)
 
 PATIENCE = 10.0  # seconds that a job's exit waits for a server
-_POLL = 0.5
+FROZEN_SECONDS = 2.0
+_LAST_CHILDREN = 3  # that may be lost once the job has ended
+_LONGEST_PAUSE = 60.0  # between children that keep dying, since each takes seconds of a core to start
+_POLL = 0.1
 
 
 @contextmanager
@@ -33,124 +36,139 @@ def mirrored(summary: Summary, uri: str, experiment: str) -> Iterator[None]:
 
     A failure of MLflow's is a warning. The last pass is cut short for a server, never for a SQLite file.
     """
-    try:
-        link = _Link(summary, uri, experiment, live=True)
-    except OSError as error:
-        logger.warning("%s", _behind(uri, summary, str(error)))
-        yield
-        return
+    mirror = _Mirror(summary, uri, experiment, live=True)
     try:
         yield
     finally:
-        link.finish(None if sqlite_file(uri) else PATIENCE)
+        with _through_sigterm():
+            mirror.finish(None if sqlite_file(uri) else PATIENCE)
 
 
 def mirror_once(summary: Summary, uri: str, experiment: str) -> None:
     """Bring MLflow fully up to date, or raise `RunError`."""
-    problem = _Link(summary, uri, experiment, live=False).finish(None)
+    problem = _Mirror(summary, uri, experiment, live=False).finish(None)
     if problem:
         raise RunError(f"MLflow at {storage.redact(uri)} was not brought up to date: {problem}")
 
 
-def _behind(uri: str, summary: Summary, problem: str) -> str:
-    return (
-        f"MLflow at {storage.redact(uri)} is behind: {problem}. Nothing is lost: the job keeps trying while it "
-        f"runs, and `vitrail sync {shlex.quote(summary.output)}` catches up afterwards."
-    )
+@contextmanager
+def _through_sigterm() -> Iterator[None]:
+    """The job is already ending, as SIGTERM asks, and no later run may come to copy its last steps."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, lambda *_: None) if is_main else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGTERM, before)
 
 
-class _Link:
-    """The child process, a thread that sends it the summary, and a thread that hears its answers."""
+class _Mirror:
+    """A thread that keeps a child at work, and what the children have answered."""
 
     def __init__(self, summary: Summary, uri: str, experiment: str, *, live: bool) -> None:
         self._summary, self._uri, self._live = summary, uri, live
-        self._ending = threading.Event()
-        self._waited_for_since: float | None = None  # None while the child is busy with no fault of the server's
+        self._settings = {"output": summary.output, "uri": uri, "experiment": experiment, "live": live}
+        self._ending, self._abandoned = threading.Event(), threading.Event()
+        self._waited_for_since: float | None = None  # None while the wait is no fault of the server's
         self._problem: str | None = None
-        self._caught_up = self._warned = self._linked = False
-        impatient = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "vitrail.jobs.tracking.copier"],
-            env=impatient | os.environ | QUIET | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            start_new_session=True,  # Ctrl-C must leave it to record that the job was stopped
-        )
-        self._listener = threading.Thread(target=self._listen, name="mlflow-listener", daemon=True)
-        self._listener.start()
-        self._speaker = threading.Thread(target=self._speak, args=(experiment,), name="mlflow-speaker", daemon=True)
-        self._speaker.start()
+        self._noted: dict[tuple[str | None, ...], dict[str, str]] = {}
+        self._caught_up = self._answered_last = self._warned = self._linked = False
+        if not live:
+            self._ending.set()
+        self._keeper = threading.Thread(target=self._keep, name="mlflow", daemon=True)
+        self._keeper.start()
 
     def finish(self, patience: float | None) -> str | None:
         """Ask for a last pass and wait for it. Returns why MLflow is behind, if it is."""
         asked = time.monotonic()
         self._ending.set()
         try:
-            while self._listener.is_alive():
+            while self._keeper.is_alive():
                 since = self._waited_for_since
-                if patience and since and time.monotonic() > max(asked, since) + patience:
+                if patience and since and time.monotonic() > max(asked, since) + patience and not self._answered_last:
                     self._fail(f"it did not finish answering within {patience:g} s")
                     break
-                self._listener.join(0.05)
+                self._keeper.join(_POLL)
         finally:
-            self._child.kill()
-            self._speaker.join()
-            self._listener.join()
-            with suppress(BrokenPipeError), self._child:
-                pass  # closes the pipes and reaps the process
-        if not self._caught_up and self._problem is None:
-            self._fail("the process that copies to it ended early")
+            self._abandoned.set()
+            self._keeper.join()
         return None if self._caught_up else self._problem
 
-    def _speak(self, experiment: str) -> None:
-        with suppress(BrokenPipeError):
-            # The URI may hold a password, so it stays off the command line.
-            self._send({"output": self._summary.output, "uri": self._uri, "experiment": experiment})
-            sent = None
-            while self._live and not self._ending.is_set():
-                if (snapshot := self._summary.snapshot()) != sent:
-                    self._send({"summary": (sent := snapshot), "last": False})
-                self._ending.wait(_POLL)
-            self._ending.wait()
-            self._send({"summary": self._summary.snapshot(), "last": True})
-
-    def _send(self, message: dict[str, object]) -> None:
-        print(json.dumps(message), file=self._child.stdin, flush=True)
-
-    def _listen(self) -> None:
-        for line in self._child.stdout or ():
-            if not line.endswith("\n"):  # killed in mid-line
+    def _keep(self) -> None:
+        pause, last_children = 0.5, 0
+        while True:
+            started = time.monotonic()
+            try:
+                with Child(self._settings, self._summary.snapshot, self._ending, self._hear) as child:
+                    loss = self._watch(child)
+            except OSError as error:
+                loss = f"could not start ({error})"
+            self._waited_for_since = None
+            if self._answered_last or self._abandoned.is_set():
                 return
-            match json.loads(line):
-                case {"experiment": experiment}:
-                    self._note(mlflow_experiment_id=experiment)
-                case {"run": [run_id, stage, folder]}:
-                    self._note(stage, folder, mlflow_run_id=run_id)
-                    if self._live and not (stage or folder or self._linked):
-                        self._linked = True
-                        logger.info("%s", wording.mlflow_link(self._summary.snapshot()))
-                case {"registered": [version, folder]}:
-                    self._note(folder=folder, registered=version)
-                case {"busy": seconds}:
-                    self._waited_for_since = time.monotonic() + seconds
-                case {"problem": problem}:
-                    self._fail(problem)
-                case {"done": last}:
-                    self._caught_up, self._problem = last, None
+            last_children += self._ending.is_set()
+            if last_children == _LAST_CHILDREN:
+                self._fail(f"the process that copies to it {loss}")
+                return
+            if self._live:
+                logger.warning("The process that copies to MLflow %s. Another takes over.", loss)
+            pause = 1 if time.monotonic() - started > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
+            self._ending.wait(pause)
 
-    def _note(self, stage: str | None = None, folder: str | None = None, **fields: str) -> None:
+    def _watch(self, child: Child) -> str:
+        """Wait until a child is of no more use, and say why."""
+        frozen = 0.0  # counted in polls, as the driver may have been frozen along with it
+        while (status := child.exit_status()) is None and not self._abandoned.wait(_POLL):
+            frozen = frozen + _POLL if child.is_frozen() else 0
+            if frozen:
+                self._waited_for_since = self._waited_for_since and max(self._waited_for_since, time.monotonic())
+            if frozen >= FROZEN_SECONDS:
+                return "is frozen"
+        self._waited_for_since = None
+        return f"was ended by signal {-status}" if status and status < 0 else f"ended with status {status}"
+
+    def _hear(self, answer: dict[str, Any]) -> None:
+        match answer:
+            case {"copy": [job, original]}:
+                if self._note(id=job):
+                    logger.info("This output is a copy of %s, so it gets MLflow runs of its own.", original)
+            case {"experiment": experiment}:
+                self._note(mlflow_experiment_id=experiment)
+            case {"run": [run_id, stage, folder]}:
+                self._note(stage, folder, mlflow_run_id=run_id)
+                if self._live and not (stage or folder or self._linked):
+                    self._linked = True
+                    logger.info("%s", wording.mlflow_link(self._summary.snapshot()))
+            case {"registered": [version, folder]}:
+                self._note(folder=folder, registered=version)
+            case {"busy": seconds}:
+                self._waited_for_since = time.monotonic() + seconds
+            case {"problem": problem, "last": last}:
+                self._fail(problem)
+                self._answered_last = last
+            case {"done": last}:
+                self._caught_up, self._answered_last, self._problem = last, last, None
+
+    def _note(self, stage: str | None = None, folder: str | None = None, **fields: str) -> bool:
+        """Whether it was news. A child repeats itself for as long as a slow write of the summary takes."""
+        if self._noted.get(key := (stage, folder, *fields)) == fields:
+            return False
+        self._noted[key] = fields
         try:
             self._summary.note(stage, folder, **fields)
         except Exception as error:  # an output that cannot be written is for the job itself to report
-            logger.log(
-                logging.DEBUG if self._live else logging.WARNING, "summary.json lacks an id of MLflow's: %s", error
-            )
+            level = logging.DEBUG if self._live else logging.WARNING
+            logger.log(level, "summary.json lacks an id of MLflow's: %s", storage.redact(str(error)))
+        return True
 
     def _fail(self, problem: str) -> None:
-        self._problem = problem
-        if self._live and not self._warned:
+        """Warn of the first outage, and again if it had passed and the job ends in another."""
+        if self._live and (not self._warned or (self._problem is None and self._ending.is_set())):
             self._warned = True
-            logger.warning("%s", _behind(self._uri, self._summary, problem))
+            logger.warning(
+                "MLflow at %s is behind: %s. Nothing is lost: the job keeps trying while it runs, "
+                "and `vitrail sync %s` catches up afterwards.",
+                *(storage.redact(self._uri), problem, shlex.quote(storage.redact(self._summary.output))),
+            )
+        self._problem = problem

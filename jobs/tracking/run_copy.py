@@ -4,7 +4,7 @@ import hashlib
 import math
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mlflow import MlflowClient
@@ -13,10 +13,10 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from vitrail.cluster import storage
 from vitrail.jobs.output import breakdown, journal
 from vitrail.jobs.report import artifacts
-from vitrail.jobs.tracking.client import short_text, texts, valid_name
+from vitrail.jobs.tracking.client import short_text, texts, uploading, valid_name
 from vitrail.jobs.tracking.layout import Wanted
 
-PARENT_TAG = "mlflow.parentRunId"
+PARENT_TAG, JOB_TAG, KEY_TAG = "mlflow.parentRunId", "vitrail.job", "vitrail.key"
 _JOURNAL_TAG = "vitrail.copied.journal"
 _OPTIONAL_TAGS = ("vitrail.error", "vitrail.selected")
 _BATCH = 1000  # metrics a request: MLflow's limit
@@ -34,8 +34,10 @@ def _bookmark(segments: Sequence[str]) -> str:
 class RunCopy:
     """A run, and what it is known to hold."""
 
-    def __init__(self, client: MlflowClient, run: Run, steps: dict[str, set[int]] | None = None) -> None:
-        self.client = client
+    def __init__(
+        self, client: MlflowClient, run: Run, answer: Callable[..., None], steps: dict[str, set[int]] | None = None
+    ) -> None:
+        self.client, self.answer = client, answer
         self.id: str = run.info.run_id
         self.experiment: str = run.info.experiment_id
         self.status: str = run.info.status
@@ -48,6 +50,7 @@ class RunCopy:
         self._sought: set[str] = set()  # files that need no further look
 
     def update(self, wanted: Wanted, parent_id: str | None) -> None:
+        self._copy_results(wanted.reliability, next_step=True)
         if wanted != self._applied:
             self._sought.clear()
             self._describe(wanted, parent_id)
@@ -156,7 +159,14 @@ class RunCopy:
         waiting = list(metrics)
         for start in range(0, len(waiting), _BATCH):
             batch = waiting[start : start + _BATCH]
-            self.client.log_batch(self.id, metrics=batch, synchronous=True)
+            try:
+                self.client.log_batch(self.id, metrics=batch, synchronous=True)
+            except Exception:
+                for metric in batch:  # it may have arrived, so ask again which steps are there
+                    self.steps.pop(metric.key, None)
+                raise
+            if len(batch) == _BATCH:  # a server that is catching up is worth waiting for
+                self.answer(busy=0)
             for metric in batch:
                 self.steps[metric.key].add(metric.step)
                 self._latest[metric.key] = metric.value
@@ -173,4 +183,5 @@ class RunCopy:
         with tempfile.TemporaryDirectory() as folder:
             for name, data in files.items():
                 Path(folder, name).write_bytes(data)
-                self.client.log_artifact(self.id, str(Path(folder, name)), under)
+                with uploading(len(data), self.answer):
+                    self.client.log_artifact(self.id, str(Path(folder, name)), under)

@@ -11,14 +11,15 @@ import requests
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
+from vitrail.cluster.errors import Outage
 from vitrail.jobs.output import trial_file
 from vitrail.jobs.output.summary import entries, trial_folder
-from vitrail.jobs.tracking.client import experiment_id, open_client, short_text
+from vitrail.jobs.tracking import origin
+from vitrail.jobs.tracking.client import every, experiment_id, open_client, short_text
 from vitrail.jobs.tracking.layout import Wanted, wanted_runs
 from vitrail.jobs.tracking.logged_model import log_model
-from vitrail.jobs.tracking.run_copy import PARENT_TAG, RunCopy
-
-_JOB_TAG, _KEY_TAG = "vitrail.job", "vitrail.key"
+from vitrail.jobs.tracking.run_copy import JOB_TAG, KEY_TAG, PARENT_TAG, RunCopy
+from vitrail.jobs.tracking.store import uses_unity_catalog
 
 
 class Runs:
@@ -26,15 +27,19 @@ class Runs:
         self._output, self._uri, self._experiment, self._answer = output, uri, experiment, answer
         self._client: MlflowClient | None = None
         self._experiment_id: str | None = None  # None: look again at what MLflow holds
+        self._job = ""  # the output's id
+        self._is_in_doubt = False  # a request that was given up may still be carried out
         self._copies: dict[str, RunCopy] = {}
         self._trials: dict[str, dict[str, Any]] = {}
         self._seen: dict[str, Any] = {}
 
     def update(self, summary: Mapping[str, Any]) -> None:
+        if self._is_in_doubt and summary["status"] != "running":
+            self._experiment_id, self._is_in_doubt = None, False
         try:
             self._update(summary)
         except Exception:
-            self._experiment_id = None  # a call that seemed to fail may have arrived
+            self._experiment_id, self._is_in_doubt = None, True
             raise
 
     def _update(self, summary: Mapping[str, Any]) -> None:
@@ -43,12 +48,13 @@ class Runs:
         if summary.get("mlflow_experiment_id") != experiment:
             self._answer(experiment=experiment)
         self._forget_changed_trials(summary)
-        wanted = wanted_runs(self._output, summary, self._trial_in)
+        wanted = wanted_runs(self._output, {**summary, "id": self._job}, self._trial_in)
         for run in wanted:
             if run.key not in self._copies:
-                self._copies[run.key] = self._create(client, experiment, summary["id"], run)
+                self._copies[run.key] = self._create(client, experiment, run)
             if run.noted_id != self._copies[run.key].id:
                 self._answer(run=[self._copies[run.key].id, run.stage, run.noted_folder])
+        self._copies[self._job].set_tags(origin.tags(self._output))
         for key in self._copies.keys() - {run.key for run in wanted}:
             if self._copies[key].status == "RUNNING":  # its driver died, and the job has changed since
                 self._copies[key].set_status("KILLED")
@@ -66,7 +72,7 @@ class Runs:
                 copy.attach(run.files)
                 copy.attach_breakdowns(run.breakdowns)
                 if run.log_model:
-                    log_model(copy, run, self._answer)
+                    log_model(copy, run, uses_unity_catalog(self._uri))
                 if run.register and (version := copy.tags.get("vitrail.registered")) != run.noted_version:
                     self._answer(registered=[version, run.noted_folder])
         if errors:
@@ -74,20 +80,24 @@ class Runs:
 
     def _survey(self, client: MlflowClient, job: str) -> str:
         experiment = experiment_id(client, self._experiment)
-        known, self._copies = self._copies, {}
-        for run in _search(client, experiment, job):
-            key = run.data.tags[_KEY_TAG]
-            if key not in self._copies:
-                same = key in known and known[key].id == run.info.run_id
-                self._copies[key] = RunCopy(client, run, known[key].steps if same else None)
+        job = self._job or job
+        found = _search(client, experiment, job)
+        while job in found and (original := origin.original_of(self._output, job, found[job].data.tags)):
+            job = origin.id_of_copy(self._output, job)
+            self._answer(copy=[job, original])
+            found = _search(client, experiment, job)
+        steps = {copy.id: copy.steps for copy in self._copies.values()}
+        self._job = job
+        self._copies = {
+            key: RunCopy(client, run, self._answer, steps.get(run.info.run_id)) for key, run in found.items()
+        }
         return experiment
 
-    def _create(self, client: MlflowClient, experiment: str, job: str, run: Wanted) -> RunCopy:
-        tags = {_JOB_TAG: job, _KEY_TAG: run.key, "mlflow.source.name": "vitrail", "mlflow.source.type": "JOB"}
-        if run.parent:
-            tags[PARENT_TAG] = self._copies[run.parent].id
+    def _create(self, client: MlflowClient, experiment: str, run: Wanted) -> RunCopy:
+        tags = {JOB_TAG: self._job, KEY_TAG: run.key, "mlflow.source.name": "vitrail", "mlflow.source.type": "JOB"}
+        tags |= {PARENT_TAG: self._copies[run.parent].id} if run.parent else origin.tags(self._output)
         started = round(1000 * run.started) if run.started else None
-        return RunCopy(client, client.create_run(experiment, started, tags, short_text(run.name)))
+        return RunCopy(client, client.create_run(experiment, started, tags, short_text(run.name)), self._answer)
 
     def _trial_in(self, folder: str) -> dict[str, Any]:
         if folder not in self._trials:
@@ -105,19 +115,26 @@ class Runs:
 
 @contextmanager
 def _put_off(errors: list[Exception]) -> Iterator[None]:
-    """Keep an error for later, unless the server is out of reach: then each further call would wait in vain."""
+    """Keep an error for later, unless the server or the output is out of reach: each further call would wait too."""
     try:
         yield
     except Exception as error:
-        if isinstance(error.__cause__ or error.__context__, requests.ConnectionError | requests.Timeout):
+        cause = error.__cause__ or error.__context__
+        if isinstance(error, Outage) or isinstance(cause, requests.ConnectionError | requests.Timeout):
             raise
         errors.append(error)
 
 
-def _search(client: MlflowClient, experiment: str, job: str) -> Iterator[Run]:
-    token = None
-    while True:
-        page = client.search_runs([experiment], f"tags.`{_JOB_TAG}` = '{job}'", page_token=token)
-        yield from page
-        if not (token := page.token):
-            return
+def _search(client: MlflowClient, experiment: str, job: str) -> dict[str, Run]:
+    """A job's runs by key. A request to create one may arrive after its repeat: that empty run is deleted."""
+    runs = list(every(client.search_runs, [experiment], f"tags.`{JOB_TAG}` = '{job}'"))
+    parents = {run.data.tags.get(PARENT_TAG) for run in runs}
+
+    def use(run: Run) -> tuple[bool, int]:
+        return run.info.run_id in parents, len(run.data.metrics) + len(run.data.params)
+
+    found: dict[str, Run] = {}
+    for run in sorted(runs, key=lambda run: (*use(run), len(run.data.tags)), reverse=True):
+        if found.setdefault(run.data.tags[KEY_TAG], run) is not run and not any(use(run)):
+            client.delete_run(run.info.run_id)
+    return found

@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -15,6 +16,8 @@ from PIL import Image
 
 from tests.jobs.tracking.test_runs import copy, run_of
 from tests.outputs import Output
+from vitrail.jobs.output.summary import Summary
+from vitrail.jobs.tracking import runs
 from vitrail.model import create
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import save_weights
@@ -37,6 +40,18 @@ def png(pixels):
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "PNG")
     return file.getvalue()
+
+
+def assert_served(model, files, expected):
+    """In each form of request that MLflow's model server knows."""
+    texts = [base64.b64encode(file).decode() for file in files]
+    rows = [{"image": text} for text in texts]
+    split = {"columns": ["image"], "data": [[text] for text in texts]}
+    forms = [{"inputs": texts}, {"instances": texts}, {"dataframe_split": split}, {"dataframe_records": rows}]
+    requests = [(json.dumps(form), "application/json") for form in forms] + [("\n".join(["image", *texts]), "text/csv")]
+    for request in requests:
+        served = scoring_server.invocations(*request, model, model.metadata.get_input_schema())
+        np.testing.assert_allclose(pandas.DataFrame(json.loads(served.response)["predictions"]), expected, atol=1e-6)
 
 
 def test_the_winner_of_a_sweep_is_registered_once_and_predicts(bucket, server, experiment, tmp_path):
@@ -78,8 +93,8 @@ def test_the_winner_of_a_sweep_is_registered_once_and_predicts(bucket, server, e
 
 
 def test_a_model_takes_files_text_frames_and_arrays(first_use, experiment, tmp_path, monkeypatch):
-    output = Output(tmp_path, {"pretrain": "pretrain"}, first_use.uri, experiment)
-    finish(output, output.start("pretrain", log_model=True))
+    output = Output(tmp_path / "out", {"pretrain": "pretrain"}, first_use.uri, experiment)
+    finish(output, output.start("pretrain", register=experiment))
     copy(output)
     uri = run_of(mlflow.MlflowClient(output.uri), output, "pretrain").data.tags["vitrail.model_uri"]
     monkeypatch.setenv("MLFLOW_TRACKING_URI", output.uri)
@@ -92,14 +107,26 @@ def test_a_model_takes_files_text_frames_and_arrays(first_use, experiment, tmp_p
     assert expected.shape == (35, 3) and not np.allclose(expected.iloc[0], expected.iloc[34])
     for same in (arrays, pandas.DataFrame({"image": files}), [base64.encodebytes(file).decode() for file in files]):
         pandas.testing.assert_frame_equal(model.predict(same), expected)
-    assert model.metadata.get_input_schema().input_types() == [mlflow.types.DataType.string]
     assert model.metadata.get_output_schema().inputs[0].shape == (-1, 3)
     assert model.predict(model.input_example).shape == (1, 3)
     example = mlflow.models.convert_input_example_to_serving_input(model.input_example)
     assert scoring_server.invocations(example, "application/json", model, None).status == 200
-    request = json.dumps({"inputs": [base64.b64encode(files[0]).decode()]})
-    served = scoring_server.invocations(request, "application/json", model, model.metadata.get_input_schema())
-    assert json.loads(served.response)["predictions"] == [pytest.approx(dict(expected.iloc[0]), abs=1e-6)]
+    assert_served(model, files[:2], expected[:2])
     for wrong in (b"not an image", "photo.png", np.zeros((8, 8, 3))):
         with pytest.raises(Exception, match=r"^Image 1: "):
             model.predict([files[0], wrong])
+
+    # A copy of the output adds no version. Its model is packed as for Unity Catalog, which wants a schema of inputs.
+    output.location = str(shutil.copytree(output.location, tmp_path / "copy"))
+    output.summary = Summary.open(output.location)
+    monkeypatch.setattr(runs, "uses_unity_catalog", lambda _: True)
+    copy(output)
+    tags = run_of(client := mlflow.MlflowClient(output.uri, output.uri), output, "pretrain").data.tags
+    assert (tags["vitrail.registered"], len(client.search_model_versions(f"name = '{experiment}'"))) == (
+        f"{experiment}/1",
+        1,
+    )
+    model = mlflow.pyfunc.load_model(tags["vitrail.model_uri"])
+    assert model.metadata.get_input_schema().input_types() == [mlflow.types.DataType.string]
+    pandas.testing.assert_frame_equal(model.predict(files), expected)
+    assert_served(model, files[:2], expected[:2])

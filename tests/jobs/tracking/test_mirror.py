@@ -1,11 +1,15 @@
 """The driver's side, against a real server that is well, down, failing or silent."""
 
+import collections
 import contextlib
 import http.server
 import logging
+import os
+import signal
 import subprocess
 import sys
 import threading
+import time
 import urllib.error
 import urllib.request
 
@@ -14,17 +18,18 @@ import pytest
 from mlflow import MlflowClient
 
 from tests import servers
-from tests.jobs.tracking.test_runs import all_runs, expected, losses, run_of
+from tests.jobs.tracking.test_logged_model import finish
+from tests.jobs.tracking.test_runs import all_runs, copy, expected, losses, run_of
 from tests.outputs import Output, log_losses
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError
 from vitrail.jobs.output import lease
-from vitrail.jobs.tracking import mirror, store
+from vitrail.jobs.tracking import logged_model, mirror, store
 from vitrail.jobs.tracking.sync import sync
 
 
 class Front(http.server.BaseHTTPRequestHandler):
-    """Stands before the real server. Its `fault` is None, `failing`, `silent` or `forgetful`."""
+    """Stands before the real server. Its `fault` is None, `failing`, `silent`, `forgetful` or `slow`."""
 
     def relay(self):
         front = self.server
@@ -33,6 +38,9 @@ class Front(http.server.BaseHTTPRequestHandler):
         if front.fault == "silent":
             front.closing.wait()
             return
+        if front.fault == "slow" and self.path.endswith(".safetensors"):  # as while it passes the file on to S3
+            time.sleep(1.5)
+            front.delayed = True
         status, answer = 500, b"<html>\nOops\n</html>"
         if front.fault != "failing":
             headers = {"Content-Type": self.headers.get("Content-Type", "application/json")}
@@ -73,6 +81,24 @@ def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
+@pytest.fixture
+def sigterms():
+    """Those that would have ended this process."""
+    seen = collections.UserList()
+    seen.handler = lambda number, _: seen.append(number)
+    before = signal.signal(signal.SIGTERM, seen.handler)
+    yield seen
+    signal.signal(signal.SIGTERM, before)
+
+
+def copiers():
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [child] if "vitrail.jobs.tracking.copier" in child.cmdline() else []
+    return found
+
+
 def test_steps_arrive_while_the_job_runs_through_an_outage(
     bucket, front, server, experiment, caplog, capfd, monkeypatch
 ):
@@ -84,7 +110,7 @@ def test_steps_arrive_while_the_job_runs_through_an_outage(
         log_losses(folder, [1, 2])
         servers.wait_for(lambda: warnings(caplog), "the warning")
         assert output.entry()["mlflow_run_id"] is None
-        [copier] = (child for child in psutil.Process().children() if "vitrail.jobs.tracking.copier" in child.cmdline())
+        [copier] = copiers()
         copier.terminate()  # as a cluster does to every process of a job that it stops
         front.fault = "forgetful"
         servers.wait_for(lambda: len(front.lost) == 2 and output.entry(folder)["mlflow_run_id"], "the run")
@@ -97,6 +123,63 @@ def test_steps_arrive_while_the_job_runs_through_an_outage(
     [warning] = warnings(caplog)
     assert "500" in warning and f"vitrail sync {output.location}" in warning and "\n" not in warning
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_copier_that_is_killed_or_frozen_is_replaced(tmp_path, sigterms, server, experiment, caplog, monkeypatch):
+    monkeypatch.setattr(mirror, "PATIENCE", 120)
+    monkeypatch.setattr(mirror, "FROZEN_SECONDS", 0.3)
+    output, client = Output(tmp_path, {"pretrain": "pretrain"}, server, experiment), MlflowClient(server)
+
+    def terminate_while_the_exit_waits():
+        servers.wait_for(lambda: signal.getsignal(signal.SIGTERM) is not sigterms.handler, "the exit", 10, 0.01)
+        signal.raise_signal(signal.SIGTERM)
+
+    with mirror.mirrored(output.summary, server, experiment):
+        folder = output.start("pretrain")
+        log_losses(folder, range(1, 2500))
+        servers.wait_for(copiers, "a copier", pause=0.01)
+        copiers()[0].kill()
+        servers.wait_for(lambda: output.entry(folder)["mlflow_run_id"], "the run", pause=0.01)
+        copiers()[0].suspend()  # amid the steps
+        log_losses(folder, range(2000, 2500), shift=1e-7)
+        log_losses(folder, [2500])
+        output.end(folder)
+        output.end()
+        threading.Thread(target=terminate_while_the_exit_waits).start()
+    assert signal.getsignal(signal.SIGTERM) is sigterms.handler and not sigterms
+    assert losses(client, output, folder) == expected(range(1, 2501))
+    assert [run.info.status for run in all_runs(client, output)] == ["FINISHED", "FINISHED"]
+    assert [warning.partition("MLflow ")[2] for warning in warnings(caplog)] == [
+        "was ended by signal 9. Another takes over.",
+        "is frozen. Another takes over.",
+    ]
+    assert not copiers()
+
+
+def test_a_copier_that_cannot_start_is_given_up_at_the_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    with pytest.raises(RunError, match="the process that copies to it ended with status 1"):
+        sync(Output(tmp_path, {}).location)
+
+
+def test_an_upload_has_longer_than_other_requests(tmp_path, front, server, experiment, monkeypatch):
+    monkeypatch.setattr(logged_model, "_PACKING_SECONDS", 0)
+    monkeypatch.setattr("vitrail.jobs.tracking.client._SLOWEST_UPLOAD", 100)  # so that these weights count as large
+    output, packed = Output(tmp_path, {"pretrain": "pretrain"}, front.url, experiment), logged_model.log_model
+
+    def log_model(*arguments):
+        monkeypatch.setenv(store.TIMEOUT_VARIABLE, "1")
+        packed(*arguments)
+        assert os.environ.pop(store.TIMEOUT_VARIABLE) == "1"
+
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    monkeypatch.setattr("vitrail.jobs.tracking.runs.log_model", log_model)
+    finish(output, output.start("pretrain", log_model=True))
+    front.fault = "slow"
+    copy(output)
+    client = MlflowClient(server)
+    [model] = client.search_logged_models([run_of(client, output).info.experiment_id])
+    assert model.status == "READY" and front.delayed
 
 
 def test_a_silent_server_is_left_behind_and_sync_catches_up(tmp_path, front, server, experiment, caplog, monkeypatch):
@@ -138,7 +221,7 @@ def test_sync_leaves_a_live_output_and_a_wrong_folder_alone(tmp_path):
     assert output.entry()["status"] == "running"
 
 
-def test_the_driver_imports_no_mlflow_and_its_copier_dies_with_it(tmp_path):
+def test_the_driver_imports_no_mlflow_and_its_copier_dies_with_it_even_if_frozen(tmp_path):
     output = Output(tmp_path, {}, f"http://127.0.0.1:{servers.free_port()}")
     script = (
         "import sys; from vitrail.jobs.output.summary import Summary\n"
@@ -149,7 +232,10 @@ def test_the_driver_imports_no_mlflow_and_its_copier_dies_with_it(tmp_path):
     command = [sys.executable, "-c", script, output.location, output.uri]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
         assert driver.stdout.readline() == b"False\n"
+        servers.wait_for(psutil.Process(driver.pid).children, "a copier", pause=0.01)
         [copier] = psutil.Process(driver.pid).children()
+        servers.wait_for(lambda: copier.num_threads() > 1, "it to read the summary", pause=0.01)
+        copier.suspend()
         driver.kill()
 
     def gone():

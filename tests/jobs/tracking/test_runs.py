@@ -29,7 +29,9 @@ def begin(tmp_path, first_use, experiment):
 
 
 def copier(output, note=True):
-    def answer(run=None, registered=None, **_):
+    def answer(run=None, registered=None, copy=None, **_):
+        if copy and note:
+            output.summary.note(id=copy[0])
         if registered:
             output.summary.note(folder=registered[1], registered=registered[0])
         if run and note:
@@ -115,6 +117,8 @@ def test_a_resumed_stage_keeps_its_run_and_has_each_step_once(begin, client):
     log_losses(folder, range(1300, 1400))
     log_losses(folder, range(1350, 1400), shift=1e-7)
     again()
+    log_losses(folder, range(500, 600), shift=1e-7)  # from an older checkpoint, and for a new process to copy
+    copy(output)
     assert len(all_runs(client, output)) == 2
     assert losses(client, output, folder) == expected(range(1, 1400))
     run = run_of(client, output, folder)
@@ -215,13 +219,85 @@ def test_one_damaged_journal_does_not_hold_up_the_rest(begin, client):
     assert losses(client, output, first) == expected([1])
 
 
-def test_a_moved_output_is_read_where_it_lies(begin, client, tmp_path):
+def taken_up(output, location):
+    """The job of `output`, run again in another place."""
+    other = Output(location, {"pretrain": "pretrain"}, output.uri, output.experiment)
+    return other, other.start("pretrain")
+
+
+def test_a_moved_output_keeps_its_runs_and_is_read_where_it_lies(begin, client, tmp_path):
     output = begin(pretrain="pretrain")
-    log_losses(output.start("pretrain"), [1, 2])
+    folder = output.start("pretrain")
+    copy(output)
+    log_losses(folder, [1, 2])
     output.location = str(shutil.move(output.location, tmp_path / "elsewhere"))
     output.summary = Summary.open(output.location)
     copy(output)
     assert losses(client, output, "pretrain") == expected([1, 2])
+    (tmp_path / "link").symlink_to(output.location)
+    copy(taken_up(output, tmp_path / "link")[0])
+    assert len(all_runs(client, output)) == 2
+
+
+def test_a_copy_of_an_output_gets_runs_of_its_own(begin, client, tmp_path):
+    original = begin(pretrain="pretrain")
+    log_losses(original.start("pretrain"), [1, 2])
+    copy(original)
+    before = {run.info.run_id: run.to_dictionary() for run in all_runs(client, original)}
+
+    other, folder = taken_up(original, shutil.copytree(original.location, tmp_path / "copy"))
+    log_losses(folder, [3])
+    other.end(folder)
+    copy(other, note=False)  # its driver dies before summary.json has the new id
+    copy(other)
+    shutil.rmtree(original.location)
+    other, _ = taken_up(other, other.location)
+    copy(other)
+    assert losses(client, other, "pretrain") == expected([1, 2, 3])
+    assert {run: client.get_run(run).to_dictionary() for run in before} == before
+    assert len(all_runs(client, other)) == 4
+
+
+def test_an_output_from_another_machine_is_taken_for_a_copy(begin, client, tmp_path):
+    output = begin(pretrain="pretrain")
+    copy(output)
+    client.set_tag(first := output.entry()["mlflow_run_id"], "vitrail.host", "another-machine")
+    other, _ = taken_up(output, shutil.move(output.location, tmp_path / "fetched"))
+    copy(other)
+    assert other.entry()["mlflow_run_id"] != first
+
+
+def test_restarts_and_goodput_gain_a_point_when_they_change(begin, client):
+    output = begin(pretrain="pretrain")
+    folder, update = output.start("pretrain"), copier(output)
+    for status, restarts, goodput in (("running", 0, None), ("running", 1, 0.5), ("finished", 1, 0.75)):
+        output.end(folder, status, restarts=restarts, goodput=goodput)
+        update()
+    copy(output)
+    run = output.entry(folder)["mlflow_run_id"]
+    assert [(m.step, m.value) for m in client.get_metric_history(run, "restarts")] == [(0, 0), (1, 1)]
+    assert [(m.step, m.value) for m in client.get_metric_history(run, "goodput")] == [(0, 0.5), (1, 0.75)]
+
+
+def test_a_run_that_the_server_creates_after_the_request_was_given_up_is_deleted(begin, client, monkeypatch):
+    output = begin(pretrain="pretrain")
+    log_losses(output.start("pretrain"), [1])
+    update, held_up = copier(output), []
+
+    def time_out(_, *arguments):
+        held_up.append(arguments)
+        raise TimeoutError
+
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(MlflowClient, "create_run", time_out)
+        update()
+    update()
+    client.create_run(*held_up[0])
+    output.end("pretrain")
+    output.end()
+    update()
+    assert [run.info.status for run in all_runs(client, output)] == ["FINISHED", "FINISHED"]
+    assert losses(client, output, "pretrain") == expected([1])
 
 
 def test_a_deleted_run_is_made_again_and_a_deleted_experiment_is_named(begin, client):
