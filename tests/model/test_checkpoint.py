@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import threading
+import zlib
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,21 @@ def resumed(folder, world, laid_out=state_at):
 
 def steps_in(folder):
     return [int(name.split("-")[1]) for name in storage.names(str(folder))]
+
+
+def test_the_files_are_as_the_manual_says(world, tmp_path):
+    save(tmp_path, world, [4], lambda _: {"a": torch.tensor([[1, 2], [3, 4]]).short().T, "b": torch.tensor(1.0)})
+    [folder] = tmp_path.glob("step-000000004-*")
+    data, marker = (folder / "00000-00000.bin").read_bytes(), json.loads((folder / MARKER).read_text())
+    assert data == bytes.fromhex("0100 0300 0200 0400").ljust(16, b"\0") + bytes.fromhex("0000803f").ljust(16, b"\0")
+    assert marker.pop("checksum") == f"{zlib.crc32(json.dumps(marker).encode()):08x}"
+    assert marker == {
+        "format": 2,
+        "step": 4,
+        "counters": {"bad_samples": 4},
+        "tensors": {"a": ["int16", [2, 2], 0, 1], "b": ["float32", [], 0, 1]},
+        "parts": [[0, 0, 2, 32, f"{zlib.crc32(data):08x}"]],
+    }
 
 
 def flip(file, bit):
