@@ -6,6 +6,7 @@ import pytest
 from tests.mlflow_server import mlflow_server
 from tests.outputs import Output
 from vitrail.jobs.tracking import store
+from vitrail.jobs.tracking.client import open_client
 from vitrail.jobs.tracking.mirror import mirror_once
 
 
@@ -18,6 +19,7 @@ def first_use(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(output.location)
         mirror_once(output.summary, output.uri, output.experiment)
+        open_client(output.uri)  # a process's first client decides where artifacts go, and a bare one picks ./mlruns
     return output
 
 
