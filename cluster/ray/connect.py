@@ -15,9 +15,19 @@ PATIENCE_SECONDS = 10
 TOKEN_ADVICE = "Set RAY_AUTH_MODE=token, and put the cluster's token in RAY_AUTH_TOKEN or in ~/.ray/auth_token."
 
 _ELSEWHERE = "`run --address` works on the cluster's own nodes; from anywhere else use `vitrail submit`."
-_FORWARDED = ("AWS_", "HF_", "VITRAIL_")
+_FORWARDED = (
+    *("AWS_", "GOOGLE_", "GCSFS_", "STORAGE_EMULATOR_HOST", "AZURE_", "FSSPEC_"),
+    *("HF_", "NCCL_", "TORCH_NCCL_", "VITRAIL_"),
+)
 # These describe one machine, so a node's own value wins over the driver's.
-_PER_NODE = ("AWS_CONTAINER_", "AWS_WEB_IDENTITY_", "AWS_ROLE_", "HF_HOME", "HF_HUB_CACHE", "VITRAIL_CACHE")
+_PER_NODE = (
+    *("AWS_CONTAINER_", "AWS_WEB_IDENTITY_", "AWS_ROLE_"),
+    *("GOOGLE_APPLICATION_CREDENTIALS", "AZURE_FEDERATED_TOKEN_FILE"),
+    *("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_TOPO_FILE"),
+    *("HF_HOME", "HF_HUB_CACHE", "VITRAIL_CACHE"),
+)
+_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_AWS_EXTRAS = ("AWS_SECURITY_TOKEN", "AWS_CREDENTIAL_EXPIRATION")
 
 
 @contextmanager
@@ -26,7 +36,7 @@ def connect(address: str | None, *, log_file: Path, min_cpus: int = 0) -> Iterat
 
     `address` is `auto`, the head's `host:port`, or None for an embedded Ray that offers up to `min_cpus` logical CPUs
     even on fewer cores. Linux ends an embedded Ray with the thread that started it, so that thread must outlive the
-    block. Workers see the driver's `sys.path` and its AWS, Hugging Face and Vitrail variables as they are on entry.
+    block. Workers see the driver's `sys.path` and its storage, hub, NCCL and Vitrail variables as they are on entry.
     """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
@@ -48,14 +58,14 @@ def connect(address: str | None, *, log_file: Path, min_cpus: int = 0) -> Iterat
 
 
 def _check_form(address: str) -> None:
-    shown = storage.redact(address)
+    shown = storage.redact_url(address)
     if storage.is_remote(address):
         raise UserError(
             f"--address {shown}: `run` joins a cluster from one of its nodes, with `auto` or host:port. "
             "From anywhere else, use `vitrail submit JOB --address http://HEAD:8265`."
         )
     host, _, port = address.rpartition(":")
-    if address != "auto" and not (host and port.isdigit()):
+    if address != "auto" and not (host and port.isdigit() and shown == address):
         raise UserError(f"--address {shown}: give `auto`, or the head's host:port, such as 10.0.0.1:6379.")
 
 
@@ -107,9 +117,16 @@ def _worker_setup() -> Callable[[], None]:
 
     variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
     defaults = {name: variables.pop(name) for name in list(variables) if name.startswith(_PER_NODE)}
+    if variables.get("AWS_SESSION_TOKEN"):  # they expire, so they must not hide a node's role, which is renewed
+        variables |= {storage.LENT + name: variables.pop(name, "") for name in _AWS_KEYS}
+        variables = {name: value for name, value in variables.items() if name not in _AWS_EXTRAS}
+    # A node's own token would spoil the driver's keys.
+    stale = ("AWS_SESSION_TOKEN", *_AWS_EXTRAS) if variables.get("AWS_ACCESS_KEY_ID") else ()
     folders = import_path()
 
     def set_up() -> None:  # nested, so that it is pickled whole and needs no import of Vitrail
+        for name in stale:
+            os.environ.pop(name, None)
         os.environ.update(defaults | dict(os.environ) | variables)
         sys.path.extend(folder for folder in folders if folder not in sys.path)
 

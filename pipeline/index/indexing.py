@@ -99,6 +99,9 @@ def find_index(source: Source, *, write_under: str | None, start_ray: StartRay |
     """
     try:
         wanted = Wanted(source, shards.list_shards(source))
+        for shard in {wanted.listing.shards[0], wanted.listing.shards[-1]}:  # with an index, the next read is a step's
+            if shard.size and not source.skip_bad_shards:
+                storage.check_readable(shard.url)
         if files.file_at(f"{wanted.listing.home}/{UNFINISHED}"):
             raise UserError(f"{source} is only partly packed. Run the same `vitrail pack` again to finish it.")
         places = [f"{wanted.listing.home}/{FOLDER}"]

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.cluster.errors import Outage, UserError
 from vitrail.pipeline.rng import scramble
 from vitrail.pipeline.sources import class_names, kinds, shards
 from vitrail.pipeline.sources.account import Account, some
@@ -237,9 +237,8 @@ class Index:
         name, tables = f"keys-{part:05}.parquet", []
         groups, rows = np.divmod(ids % self.manifest["part_samples"], KEYS_A_GROUP)
         starts = np.flatnonzero(np.diff(groups, prepend=-1)).tolist()
-        fs, path = storage.filesystem(self._url(name))
         try:
-            with fs.open(path, "rb", cache_type="none") as file:
+            with storage.open_file(self._url(name), block=1) as file:
                 parquet = pq.ParquetFile(file, page_checksum_verification=True)
                 for start, end in itertools.pairwise([*starts, len(ids)]):
                     table = parquet.read_row_group(groups[start], use_threads=False).take(rows[start:end])
@@ -250,6 +249,8 @@ class Index:
                             pa.schema({"key": "string", "file": "string"})
                         )
                     )
+        except (Outage, PermissionError):
+            raise
         except (pa.ArrowException, OSError, KeyError, ValueError) as error:
             raise self._damaged(f"{name} cannot be read ({error})") from None
         return tables

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.cluster.errors import Outage, RunError, UserError
 from vitrail.pipeline.index.reader import Addresses, Index
 
 # Reading through a gap this wide costs about as much as another read.
@@ -91,18 +91,16 @@ def _read_ahead(reads: list[_Read]) -> Iterator[tuple[_Read, bytes]]:
 
 
 def _read(read: _Read) -> bytes:
-    if read.start == read.end:  # an empty image; S3 has no empty range
-        return b""
     try:
         return storage.read_ranges([(read.shard, read.start, read.end)])[0]
     except FileNotFoundError:
         raise _changed(read.shard, "it is gone, or this node cannot see it") from None
-    except UserError:
+    except (Outage, PermissionError):
         raise
-    except Exception as error:  # each storage client has its own kinds
-        if getattr(error, "errno", None) == errno.EINVAL and "range" in str(error).lower():
+    except OSError as error:
+        if error.errno == errno.EINVAL and "range" in str(error).lower():
             raise _changed(read.shard, "it is shorter") from None
-        raise RunError(storage.redact(f"Cannot read {read.shard}: {type(error).__name__}: {error}")) from None
+        raise RunError(storage.redact(f"Cannot read {read.shard}: {error.strerror or error}")) from None
 
 
 def _changed(shard: str, how: str) -> UserError:

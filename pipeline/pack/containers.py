@@ -20,6 +20,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from vitrail.cluster import storage
+from vitrail.cluster.errors import Outage
 from vitrail.pipeline.index import freshness
 from vitrail.pipeline.pack import parquet
 from vitrail.pipeline.pack.inputs import Entry, image_entry, is_label_file
@@ -88,8 +89,7 @@ def read_catalogue(stem: str) -> Catalogue:
 
 
 def read_entries(stem: str) -> Iterator[Entry]:
-    fs, path = storage.filesystem(f"{stem}.jsonl")
-    with fs.open(path, "rb") as file:
+    with storage.open_file(f"{stem}.jsonl") as file:
         for row in map(json.loads, file):
             if isinstance(row[5], list):
                 row[5] = Labels(tuple(row[5][0]), *row[5][1:])
@@ -113,12 +113,11 @@ def _spool(stem: str, spools: bool) -> Iterator[Keep]:
 
 @contextmanager
 def _opened(file: File) -> Iterator[IO[bytes]]:
-    fs, path = storage.filesystem(file.url)
     try:
-        with fs.open(path, "rb") as source:
+        with storage.open_file(file.url) as source:
             yield source
     except (*_DAMAGE, OSError) as error:
-        if getattr(error, "errno", None) or isinstance(error, PermissionError):  # the disk's fault, not the file's
+        if getattr(error, "errno", None) or isinstance(error, Outage):  # the disk's fault, not the file's
             raise
         raise tar.BadShard(f"is damaged or cut: {error}") from None
 

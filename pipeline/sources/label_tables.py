@@ -116,9 +116,8 @@ class LabelTable:
         )
 
     def _parquet(self) -> Iterator[Row]:
-        fs, path = storage.filesystem(self._url)
         try:
-            with fs.open(path, "rb") if self._data is None else io.BytesIO(self._data) as file:
+            with storage.open_file(self._url) if self._data is None else io.BytesIO(self._data) as file:
                 parquet = pq.ParquetFile(file)
                 names = tuple(parquet.schema_arrow.names)
                 key, *labels = (names[place] for place in self._chosen(names))

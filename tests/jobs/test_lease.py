@@ -41,6 +41,7 @@ def test_another_host_holds_it_while_its_heartbeat_is_fresh(tmp_path, age, held)
 
 def test_a_superseded_driver_is_told(output, monkeypatch):
     monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "WATCH_SECONDS", 0.05)
     told = threading.Event()
     with lease.hold(output, told.set):
         monkeypatch.setattr(lease, "STALE_SECONDS", -1)

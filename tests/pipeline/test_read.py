@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import s3fs
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,7 +13,7 @@ from tests.pipeline import numbered
 from tests.pipeline.numbered import assert_same, numbers, train_sampler
 from tests.proxy import FAULTS, proxy
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.cluster.errors import Outage, RunError, UserError
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import CROP_DRAWS, decode
@@ -166,9 +165,7 @@ def network(minio, monkeypatch):
     """A proxy that S3 is reached through."""
     with proxy(minio) as between:
         monkeypatch.setenv("AWS_ENDPOINT_URL", between.url)
-        s3fs.S3FileSystem.clear_instance_cache()
         yield between
-    s3fs.S3FileSystem.clear_instance_cache()
 
 
 def test_s3_on_a_slow_and_failing_network_gives_the_batches_of_a_disk(network, bucket, tmp_path):
@@ -182,12 +179,9 @@ def test_s3_on_a_slow_and_failing_network_gives_the_batches_of_a_disk(network, b
 def test_an_outage_that_outlasts_the_retries_names_the_shard(network, bucket, monkeypatch):
     sampler = train_sampler(numbered.dataset(bucket, [6]))
     next(read(sampler, range(1, 2), range(16)))
-    monkeypatch.setattr(storage, "ATTEMPTS", 2)
-    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    s3fs.S3FileSystem.clear_instance_cache()
+    monkeypatch.setenv("VITRAIL_STORAGE_SECONDS", "0.3")
     network.failures = 1
-    with pytest.raises(RunError, match=rf"Cannot read {bucket}/0\.tar"):
+    with pytest.raises(Outage, match=rf"{bucket}/0\.tar: storage failed for"):
         next(read(sampler, range(1, 2), range(16)))
 
 

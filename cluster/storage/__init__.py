@@ -1,0 +1,58 @@
+"""Files on a local disk or in a store, behind one set of functions.
+
+A location is an absolute path or a URL. Each request to a store is tried again while it fails in a way that may pass,
+and then raises `Outage`. Any other failure is the `OSError` that a disk would give, or a `UserError`.
+"""
+
+from vitrail.cluster.storage.clients import filesystem, retry
+from vitrail.cluster.storage.files import (
+    cache_folder,
+    copy,
+    create,
+    download,
+    exists,
+    local_copy,
+    names,
+    open_file,
+    read,
+    read_json,
+    read_ranges,
+    remove,
+    staged,
+    write,
+    write_json,
+)
+from vitrail.cluster.storage.locations import LENT, is_remote, join, resolve
+from vitrail.cluster.storage.probes import answers, check_readable, check_writable
+from vitrail.cluster.storage.redaction import redact, redact_url
+from vitrail.cluster.storage.retries import patience
+
+__all__ = [
+    "LENT",
+    "answers",
+    "cache_folder",
+    "check_readable",
+    "check_writable",
+    "copy",
+    "create",
+    "download",
+    "exists",
+    "filesystem",
+    "is_remote",
+    "join",
+    "local_copy",
+    "names",
+    "open_file",
+    "patience",
+    "read",
+    "read_json",
+    "read_ranges",
+    "redact",
+    "redact_url",
+    "remove",
+    "resolve",
+    "retry",
+    "staged",
+    "write",
+    "write_json",
+]

@@ -1,0 +1,120 @@
+"""The client for each kind of URL, and the way from a thread to the retry policy."""
+
+import asyncio
+import errno
+import importlib.util
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import fsspec
+from fsspec import asyn
+
+from vitrail.cluster.errors import Outage, UserError
+from vitrail.cluster.storage import retries
+from vitrail.cluster.storage.locations import AZURE, GOOGLE, HTTP, S3, is_remote, scheme
+from vitrail.cluster.storage.redaction import redact, redact_url
+from vitrail.cluster.storage.retries import Failure
+
+T = TypeVar("T")
+
+_PACKAGES = dict.fromkeys(GOOGLE, "gcsfs") | dict.fromkeys(AZURE, "adlfs")
+
+
+def filesystem(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The file system that holds a location, and the path within it. Call its methods through `retry`."""
+    if not is_remote(location):
+        return fsspec.filesystem("file"), location
+    kind = scheme(location)
+    if kind in S3:
+        from vitrail.cluster.storage import s3
+
+        fs = s3.filesystem()
+    elif kind in HTTP:
+        from vitrail.cluster.storage import web
+
+        fs = web.filesystem()
+    elif kind in _PACKAGES and not importlib.util.find_spec(_PACKAGES[kind]):
+        raise UserError(f"{redact_url(location)}: {kind}:// URLs need `pip install {_PACKAGES[kind]}`, on every node.")
+    else:
+        timeouts = {"connection_timeout": retries.CONNECT_SECONDS, "read_timeout": retries.SILENCE_SECONDS}
+        try:  # other processes write while we look, so no listing is kept
+            fs = fsspec.filesystem(kind, use_listings_cache=False, **timeouts if kind in AZURE else {})
+        except (ValueError, ImportError, TypeError) as error:
+            raise UserError(redact(f"{redact_url(location)}: cannot read {kind}:// URLs. {error}")) from None
+    return fs, fs._strip_protocol(location)
+
+
+def retry(location: str, action: Callable[[], T], size: int = 0) -> T:
+    """Call `action`, a use of the location's file system that moves about `size` bytes, under the retry policy."""
+    if not is_remote(location) or scheme(location) in S3 + HTTP:  # those clients apply it to each of their requests
+        return action()
+    return wait_for(lambda: _persist_foreign(location, action, size))
+
+
+async def read_range(location: str, start: int, end: int, fs: fsspec.AbstractFileSystem) -> bytes:
+    path = fs._strip_protocol(location)
+    if scheme(location) in S3 + HTTP:
+        return bytes(await fs._cat_file(path, start=start, end=end))
+    return bytes(await _persist_foreign(location, lambda: fs.cat_file(path, start=start, end=end), end - start))
+
+
+def wait_for(work: Callable[[], Awaitable[T]]) -> T:
+    """Run `work` on fsspec's event loop. It sees this thread's `patience`."""
+    result: T = asyn.sync(asyn.get_loop(), work)
+    return result
+
+
+async def _persist_foreign(location: str, action: Callable[[], T], size: int) -> T:
+    """For a client whose requests we do not see. Each attempt has a thread, which is left behind if it hangs."""
+
+    def attempt() -> Awaitable[T]:
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                future.set_result(action())
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, name="vitrail-storage", daemon=True).start()
+        return asyncio.wrap_future(future)
+
+    try:
+        return await retries.persist(location, attempt, _judge, size)
+    except Outage as outage:
+        raise Outage(*outage.args) from None
+    except UserError:
+        raise
+    except Exception as error:  # the client has kinds of its own, and callers should need to know only a disk's
+        raise OSError(_errno(error), retries.describe(error), redact_url(location)) from None
+
+
+def _status(error: BaseException) -> int:
+    """The HTTP status behind an error of gcsfs, Azure's SDK, aiohttp or requests, or 0."""
+    holders = (error, getattr(error, "response", None), error.__cause__)
+    found = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status", "code"))
+    return next((value for value in found if isinstance(value, int) and 400 <= value < 600), 0)
+
+
+def _errno(error: Exception) -> int:
+    kinds = {FileNotFoundError: errno.ENOENT, FileExistsError: errno.EEXIST, PermissionError: errno.EACCES}
+    if number := kinds.get(type(error)) or getattr(error, "errno", None):
+        return int(number)
+    if str(error).startswith("Forbidden") or "Authentication" in type(error).__name__:  # gcsfs; Azure
+        return errno.EACCES
+    return {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 416: errno.EINVAL}.get(_status(error), errno.EIO)
+
+
+def _judge(error: Exception) -> Failure:
+    status = _status(error)
+    if status in (429, 503):
+        return Failure.THROTTLED
+    lasting = (errno.ENOENT, errno.EEXIST, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ENOSPC, errno.EINVAL)
+    if _errno(error) in lasting or (400 <= status < 500 and status != 408):
+        return Failure.LASTING
+    if isinstance(error, UserError | ValueError | TypeError | NotImplementedError):
+        return Failure.LASTING
+    return Failure.PASSING if status else Failure.UNREACHED

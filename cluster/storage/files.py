@@ -1,0 +1,279 @@
+"""Read, write, list and remove files, wherever they lie."""
+
+import asyncio
+import errno
+import hashlib
+import io
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from vitrail.cluster.errors import Outage, UserError
+from vitrail.cluster.storage.clients import filesystem, read_range, retry, wait_for
+from vitrail.cluster.storage.locations import is_remote, scheme
+from vitrail.cluster.storage.redaction import redact_url
+from vitrail.cluster.storage.retries import CONNECTIONS
+
+BLOCK_BYTES = 8 * 2**20
+# What a bucket that is mounted as a folder says to a hard link or a rename.
+_UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EMLINK, errno.EXDEV)
+
+
+def exists(location: str) -> bool:
+    if not is_remote(location):
+        return os.path.exists(location)
+    try:
+        _size(location)  # fsspec's `exists` takes any error for a no
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _size(location: str) -> int | None:
+    fs, path = filesystem(location)
+    size: int | None = retry(location, lambda: fs.info(path))["size"]
+    return size
+
+
+def names(folder: str) -> list[str]:
+    """The sorted names of what lies directly in a folder, hidden files aside; none if there is no such folder."""
+    fs, path = filesystem(folder)
+    try:
+        entries = retry(folder, lambda: fs.ls(path, detail=False))
+    except FileNotFoundError:
+        return []
+    found = (entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != path)
+    return sorted(name for name in found if not name.startswith("."))
+
+
+def read(location: str) -> bytes:
+    fs, path = filesystem(location)
+    return bytes(retry(location, lambda: fs.cat_file(path)))
+
+
+def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+    """The bytes of each (location, start, end). Remote ranges are fetched side by side."""
+    found: list[bytes] = [b""] * len(ranges)
+    remote, clients = [], {}
+    for i, (location, start, end) in enumerate(ranges):
+        if not is_remote(location):
+            with open(location, "rb", buffering=0) as file:
+                found[i] = os.pread(file.fileno(), end - start, start)
+        elif start < end:  # HTTP has no empty range
+            remote.append(i)
+            if scheme(location) not in clients:
+                clients[scheme(location)] = filesystem(location)[0]
+    waiting = iter(remote)
+
+    async def fetch() -> None:
+        for i in waiting:
+            found[i] = await read_range(*ranges[i], clients[scheme(ranges[i][0])])
+
+    async def fetch_all() -> None:
+        tasks = [asyncio.ensure_future(fetch()) for _ in remote[:CONNECTIONS]]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    if remote:
+        wait_for(fetch_all if len(remote) > 1 else fetch)
+    return found
+
+
+def open_file(location: str, block: int = BLOCK_BYTES) -> IO[bytes]:
+    """A file to read and seek in. From a store, at least `block` bytes are fetched at a time."""
+    if not is_remote(location):
+        return open(location, "rb")
+    size = _size(location)
+    return io.BytesIO(read(location)) if size is None else io.BufferedReader(_RemoteFile(location, size), block)
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, location: str, size: int) -> None:
+        self._location, self._size, self._position = location, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError("a seek before the file's start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any, /) -> int:
+        data = self._next(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self._next(self._size)
+
+    def _next(self, count: int) -> bytes:
+        (data,) = read_ranges([(self._location, self._position, min(self._position + count, self._size))])
+        self._position += len(data)
+        return data
+
+
+def download(location: str, path: str | Path) -> None:
+    """Copy a file to a path on this machine, some blocks at a time."""
+    size = _size(location)
+    with open(path, "wb") as target:
+        if size is None:  # a web server need not say
+            target.write(read(location))
+            return
+        blocks = [(location, start, min(start + BLOCK_BYTES, size)) for start in range(0, size, BLOCK_BYTES)]
+        for first in range(0, len(blocks), 8):
+            target.writelines(read_ranges(blocks[first : first + 8]))
+
+
+@contextmanager
+def staged(location: str) -> Iterator[Path]:
+    """A local path to write to. The file appears at `location`, whole, when the block ends without an error."""
+    if is_remote(location):
+        fs, path = filesystem(location)
+        with tempfile.TemporaryDirectory() as folder:
+            draft = Path(folder, "draft")
+            yield draft
+            retry(location, lambda: fs.put_file(str(draft), path), draft.stat().st_size)
+        return
+    with _draft(location) as draft:
+        yield draft
+        _flush(draft)
+        try:
+            os.replace(draft, location)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            shutil.copyfile(draft, location)  # a mount with no rename shows an object only once it is closed
+
+
+@contextmanager
+def _draft(location: str) -> Iterator[Path]:
+    final = Path(location)
+    final.parent.mkdir(parents=True, exist_ok=True)
+    draft = final.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        yield draft
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = location
+        raise
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def write(location: str, data: bytes) -> None:
+    """Write a file atomically: a reader sees the old content or the new."""
+    if is_remote(location):
+        fs, path = filesystem(location)
+        retry(location, lambda: fs.pipe_file(path, data), len(data))
+    else:
+        with staged(location) as draft:
+            draft.write_bytes(data)
+
+
+def create(location: str, data: bytes) -> None:
+    """Write a file that must not exist yet. Of several callers at once, all but one get `FileExistsError`."""
+    if is_remote(location):
+        fs, path = filesystem(location)
+        try:
+            retry(location, lambda: fs.pipe_file(path, data, mode="create"), len(data))
+        except Outage:
+            raise
+        except OSError as error:  # stores word their refusal differently, so go by what is there
+            if not exists(location):
+                raise
+            if read(location) != data:  # else an earlier try of ours arrived, and its answer was lost
+                raise FileExistsError(errno.EEXIST, "File exists", redact_url(location)) from error
+    else:
+        with _draft(location) as draft:
+            draft.write_bytes(data)
+            _flush(draft)
+            try:
+                os.link(draft, location)
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                with open(location, "xb") as file:  # for a moment, a reader may find it empty
+                    file.write(data)
+
+
+def copy(source: str, location: str) -> None:
+    """Copy a file within one file system, atomically. A store does it without sending the bytes here."""
+    if is_remote(location):
+        (fs, path), (_, source_path) = filesystem(location), filesystem(source)
+        retry(location, lambda: fs.cp_file(source_path, path))
+    else:
+        with staged(location) as draft:
+            shutil.copyfile(source, draft)
+
+
+def remove(location: str) -> None:
+    """Remove a file or a whole folder, if it is there."""
+    fs, path = filesystem(location)
+    if is_remote(location):
+        # `rm` would read brackets in a name as a pattern.
+        for file in retry(location, lambda: fs.find(path)):
+            remove_file(f"{scheme(location)}://{file}")
+    elif os.path.isdir(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        Path(path).unlink(missing_ok=True)
+
+
+def remove_file(location: str) -> None:
+    fs, path = filesystem(location)
+    with suppress(FileNotFoundError):  # an earlier try of ours may have arrived
+        retry(location, lambda: fs.rm_file(path))
+
+
+def write_json(location: str, version: int, content: dict[str, Any]) -> None:
+    """Write one of Vitrail's stored formats."""
+    write(location, json.dumps({"format": version, **content}, indent=1).encode() + b"\n")
+
+
+def read_json(location: str, version: int) -> dict[str, Any]:
+    """Read one of Vitrail's stored formats, of which `version` is the newest that this release knows."""
+    try:
+        content: dict[str, Any] = json.loads(read(location))
+        newer = content["format"] > version
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{redact_url(location)} is damaged, or was not written by Vitrail: {error!r}") from None
+    if newer:
+        raise UserError(
+            f"{redact_url(location)} has format {content['format']}, and this Vitrail reads up to {version}. Upgrade."
+        )
+    return content
+
+
+def cache_folder() -> Path:
+    """This node's own cache: `VITRAIL_CACHE`, else `~/.cache/vitrail`."""
+    return Path(os.environ.get("VITRAIL_CACHE") or Path.home() / ".cache" / "vitrail")
+
+
+def local_copy(location: str, version: str) -> Path:
+    """A path on this node with a file's content. A remote file is fetched once for each `version`."""
+    if not is_remote(location):
+        return Path(location)
+    copy = cache_folder() / hashlib.sha256(f"{location}\n{version}".encode()).hexdigest()[:32]
+    if not copy.exists():
+        with staged(str(copy)) as draft:
+            download(location, draft)
+    return copy

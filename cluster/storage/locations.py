@@ -1,0 +1,45 @@
+"""Paths and URLs as text."""
+
+import os
+import re
+from pathlib import Path
+
+from vitrail.cluster.errors import UserError
+from vitrail.cluster.storage.redaction import redact_url
+
+S3 = ("s3", "s3a")
+HTTP = ("http", "https")
+GOOGLE = ("gs", "gcs")
+AZURE = ("az", "abfs", "abfss")
+LENT = "VITRAIL_DRIVER_"  # on a worker, the start of the names of the driver's temporary AWS keys
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+
+
+def is_remote(location: str) -> bool:
+    return _SCHEME.match(location) is not None
+
+
+def scheme(location: str) -> str:
+    match = _SCHEME.match(location)
+    return match[1] if match else "file"
+
+
+def resolve(location: str, base: str | Path = ".") -> str:
+    """An absolute location. `~` is the home folder, and a relative path starts at `base`."""
+    if location.startswith("pipe:"):
+        # The command is not shown: its arguments may be a token.
+        raise UserError("pipe: URLs run a shell, so they are not read. Give a path or an s3:// URL.")
+    location = location.removeprefix("file://")
+    if not is_remote(location):
+        return os.path.abspath(os.path.join(base, os.path.expanduser(location)))
+    shown, rest = redact_url(location), location.partition("://")[2]
+    if scheme(location) in S3 + GOOGLE + AZURE and re.match(r"[^/]*:.*@", rest, re.DOTALL):
+        raise UserError(
+            f"{shown}: a bucket's URL cannot hold credentials. Take them out, and set them as variables, such as "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    return location.rstrip("/")
+
+
+def join(location: str, *parts: str) -> str:
+    return "/".join([location.rstrip("/"), *parts])
