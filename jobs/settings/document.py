@@ -28,11 +28,11 @@ class _Loader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":bool", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
-    depth = nodes = 0
+    depth = values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth, self.nodes = self.depth + 1, self.nodes + 1
-        if self.depth > MAX_DEPTH or self.nodes > 2 * MAX_VALUES + 1:  # a value may have a key
+        self.depth, self.values = self.depth + 1, self.values + (index is not None)  # a key has no index
+        if self.depth > MAX_DEPTH or self.values > MAX_VALUES:
             raise ValueError(_TOO_DEEP if self.depth > MAX_DEPTH else _TOO_LARGE)
         node = super().compose_node(parent, index)
         self.depth -= 1

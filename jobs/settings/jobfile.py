@@ -105,6 +105,7 @@ def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) ->
     top = schema.validate(JobSettings, resolved, "")
     store_uri = store.tracking_uri(top.tracking.uri)
     store.check_experiment(store_uri, top.tracking.experiment)
+    sweep.check_total(top.stages)
     stages: dict[str, SweptStage] = {}
     for name, given in top.stages.items():
         stages[name] = _stage(name, given)

@@ -9,6 +9,7 @@ from typing import Any
 from vitrail.cluster.errors import UserError
 
 MAX_TRIALS = 1000  # in one stage
+MAX_JOB_TRIALS, MAX_JOB_VALUES = 10_000, 2_000_000  # each trial has a copy of its stage's values
 _FIXED = ("kind", "sweep", "select")
 
 
@@ -30,6 +31,26 @@ def combinations(sweep: Any, where: str) -> list[dict[str, Any]]:
 def check_count(trials: int, where: str) -> None:
     if trials > MAX_TRIALS:
         raise UserError(f"{where} makes {trials:,} trials; the limit for a stage is {MAX_TRIALS:,}.")
+
+
+def check_total(stages: Mapping[str, Mapping[str, Any]]) -> None:
+    """Sweeps multiply what a file holds, so count before any trial is made."""
+    trials = values = 0
+    for name, stage in stages.items():
+        swept = combinations(stage.get("sweep") or {}, f"stages.{name}.sweep")
+        fixed = _values({key: value for key, value in stage.items() if key != "sweep"})
+        for each in swept:
+            trials, values = trials + 1, values + fixed + _values(each)
+            if trials > MAX_JOB_TRIALS or values > MAX_JOB_VALUES:
+                raise UserError(
+                    f"stages.{name} takes the job past the limit of {MAX_JOB_TRIALS:,} trials, or of "
+                    f"{MAX_JOB_VALUES:,} values in all its trials. Split it into several jobs."
+                )
+
+
+def _values(value: Any) -> int:
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + sum(map(_values, inside))
 
 
 def _axis(joined: str, values: Any, where: str) -> list[dict[str, Any]]:

@@ -184,6 +184,7 @@ def test_a_mistaken_override_is_named(load, override, message):
 
 BOMB = "x-0: &a0 [1]\n" + "".join(f"x-{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]\n" for i in range(1, 12))
 NUMBERS = list(range(1, 201))
+THOUSAND = f"{{seed: {NUMBERS[:40]}, batch_size: {NUMBERS[:25]}}}"
 
 
 @pytest.mark.parametrize(
@@ -199,6 +200,8 @@ NUMBERS = list(range(1, 201))
         (f"{CLEAN}seed: {'1' * 5000}", "line 18: this is no integer"),
         (f"{CLEAN}seed: !!bool maybe", "line 18: this is no bool"),
         (f"{CLEAN}seed: !!timestamp soon", "line 18: could not determine a constructor"),
+        (f"{CLEAN}    class_weights: {[1] * 2500}\n    sweep: {THOUSAND}", "tune takes the job past the limit"),
+        (CLEAN + "".join(f"  s{i}: {{sweep: {THOUSAND}}}\n" for i in range(11)), "s9 takes the job past the limit"),
         ("name: &a [*a]", "expands past the limit"),
         (
             f"{CLEAN}    sweep: {{seed: {NUMBERS}, steps: {NUMBERS}, batch_size: {NUMBERS}}}",
