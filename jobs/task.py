@@ -140,6 +140,7 @@ class Progress:
     epochs: float | None = None  # in all the steps
     lr: float | None = None
     scores: dict[str, float] | None = None  # as an evaluation ends
+    step_seconds: float | None = None  # spent on all the steps so far, less any that were taken again
 
 
 class Diverged(RunError):

@@ -1,6 +1,7 @@
 """One worker's place in a run: the other workers, its source of batches and its reporter."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -27,13 +28,18 @@ class WorkerContext:
     world: Distributed
     reader: Reader
     reporter: Reporter
+    exchange_seconds: float = 0.5  # how late metrics and votes may be; 0 waits for them at every step
+    on_batch: Callable[[], None] = lambda: None
 
     def inputs(
         self, sampler: TrainSampler | EvalSampler, steps: range, augmentation: Augmentation, classes: int
     ) -> Generator[Inputs, None, None]:
         """This worker's slice of each step, on its device."""
         slots = worker_slots(sampler.batch_size, self.world.rank, self.world.size)
-        return to_device(self.reader(sampler, steps, slots), augmentation, classes, self.world.device)
+        with closing(to_device(self.reader(sampler, steps, slots), augmentation, classes, self.world.device)) as stream:
+            for each in stream:
+                self.on_batch()
+                yield each
 
     def passes(self, task: Task, batch_size: int) -> int:
         size = self.world.size

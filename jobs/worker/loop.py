@@ -11,10 +11,9 @@ from vitrail.cluster import storage
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Paused, Task, Training
 from vitrail.jobs.worker import pictures, scoring
-from vitrail.jobs.worker.bad_samples import BadSamples
 from vitrail.jobs.worker.best import Best
 from vitrail.jobs.worker.context import WorkerContext
-from vitrail.jobs.worker.meter import Meter
+from vitrail.jobs.worker.meter import Meter, Votes
 from vitrail.model.training import checkpoint, checkpoint_load, checkpoint_store
 from vitrail.model.training.step import Learner
 from vitrail.pipeline import rng
@@ -32,8 +31,7 @@ def train(
     start = _resume(folder, learner, best, context)
     if best.is_out_of_patience:
         return start.step
-    meter = Meter(task, training, context, journal, start.step, start.counters.get("device_hours", 0))
-    bad = BadSamples(context, task.max_bad_samples, int(start.counters.get("bad_samples", 0)))
+    meter = Meter(task, training, context, journal, start.step, start.counters)
     spared = training.optimization.cooldown_after  # a longer run goes on from there
     saver = checkpoint.Saver(folder, cadence.keep_checkpoints, world, journal.flush, spared, context.reporter.say)
     passes, saved_at, step = context.passes(task, sampler.batch_size), time.monotonic(), start.step
@@ -53,23 +51,18 @@ def train(
                     if world.is_main:
                         pictures.write(task.folder, training, step, views)
 
-            # Clocks and messages differ between workers, so they vote, and all act at the same step.
             overdue = time.monotonic() - saved_at > 60 * cadence.checkpoint_minutes
-            new_bad, pause, timed_save = world.all_reduce(
-                [bad.name(inputs.batch), context.reporter.pause_wanted(), overdue]
-            )
-            bad.add(int(new_bad), read=step * sampler.batch_size)
-            meter.record(step, result, inputs.waited, bad.count)
-
+            meter.record(inputs, result, Votes(context.reporter.pause_wanted(), overdue))
             if due := scoring.due(task, step):
                 with meter.aside(), learner.final_weights():
                     best.consider(step, scoring.Scorer(due, learner.replica, context, final=False).run(step, journal))
 
             saver.check()
+            pause, timed_save = meter.take_votes()  # a few steps old, and the same on every worker
             if pause or timed_save or step % cadence.checkpoint_every == 0 or step == spared:
-                meter.fetch()  # never save weights that have diverged
-                counters = {"bad_samples": bad.count, "device_hours": meter.device_hours, **best.counters()}
-                saver.save(step, learner.state() | best.state(), counters, last=bool(pause))
+                meter.settle()  # never save weights that have diverged
+                pause |= meter.take_votes().pause
+                saver.save(step, learner.state() | best.state(), meter.counters() | best.counters(), last=pause)
                 saved_at = time.monotonic()
             if pause and step < steps:
                 saver.close()
@@ -81,6 +74,7 @@ def train(
                 raise Paused
             if best.is_out_of_patience:
                 break
+        meter.settle()
     return step
 
 

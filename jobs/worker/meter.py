@@ -1,18 +1,23 @@
-"""The metrics of training. Steps leave their results on the device, and they are fetched several steps at a time."""
+"""The metrics of training, and the workers' votes. Both come from the exchange, a few steps after they were made."""
 
 import math
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Progress, Task, Training
+from vitrail.jobs.worker.bad_samples import BadSamples
 from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.exchange import Exchange, Row
+from vitrail.pipeline.loading.prefetch import Inputs
 
-LONGEST_UNCHECKED = 100  # steps that a non-finite loss may go unnoticed
+LONG_STEP_SECONDS = 5
 
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first name that a card's name holds is the one.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312}
@@ -24,43 +29,123 @@ def peak_flops(device: torch.device) -> float | None:
     return next((teraflops * 1e12 for card, teraflops in _PEAKS.items() if card in name), None)
 
 
+class Votes(NamedTuple):
+    """Clocks and messages differ between workers, so they vote, and one vote carries."""
+
+    pause: bool = False
+    overdue: bool = False  # a checkpoint, by the clock
+
+
 class Meter:
     def __init__(
-        self, task: Task, training: Training, context: WorkerContext, journal: Journal, step: int, hours: float
+        self,
+        task: Task,
+        training: Training,
+        context: WorkerContext,
+        journal: Journal,
+        step: int,
+        counters: Mapping[str, float],
     ) -> None:
+        """`step` and `counters` are those of the checkpoint that training goes on from."""
         self._training, self._context, self._journal = training, context, journal
-        self._results: list[Tensor] = []  # of the steps up to self._step that have not been fetched
+        self._exchange = Exchange(context.world, context.exchange_seconds, self._take)
+        self._bad = BadSamples(context, task.max_bad_samples, int(counters.get("bad_samples", 0)))
+        self._votes = Votes()  # of the last step that has been reduced
         self._step = self._logged_step = step
-        self._started = self._logged_at = time.monotonic()
-        self._hours_before, self._waited = hours, 0.0
+        self._started = self._step_ended = time.monotonic()
+        self._durations: deque[float] = deque()  # of the steps that have not been reduced
+        self._seconds = self._waited = 0.0  # since the last step that was logged
+        self._hours_before, self._step_seconds = counters.get("device_hours", 0), counters.get("step_seconds", 0)
+        self._usual_seconds: float | None = None
         self._latest: dict[str, float] = {}
         peak = peak_flops(context.world.device) if task.execution.uses_bf16(gpu=True) else None
         if training.optimization.freeze_backbone:
             peak = None  # the count below assumes a whole backward pass
         self._mfu_per_image = task.work.flops_done / (peak * context.world.size) if peak else 0
 
+    def record(self, inputs: Inputs, result: Tensor, votes: Votes) -> None:
+        """Take a step's result: its summed loss, its summed weight and the gradient's norm, on the device."""
+        began, self._step_ended = self._step_ended, time.monotonic()
+        self._durations.append(self._step_ended - began)
+        self._exchange.add([self._bad.name(inputs.batch)], [inputs.waited, *votes], result)
+
+    def settle(self) -> None:
+        """Wait for the device and the other workers, and check every step so far."""
+        self._exchange.settle()
+
+    def take_votes(self) -> Votes:
+        """Each vote is given out once."""
+        votes, self._votes = self._votes, Votes()
+        return votes
+
+    def counters(self) -> dict[str, float]:
+        """For a checkpoint."""
+        return {"bad_samples": self._bad.count, "device_hours": self._device_hours, "step_seconds": self._step_seconds}
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Time spent in this block does not count against the speed of training."""
+        self.settle()
+        started = time.monotonic()
+        yield
+        self._step_ended += time.monotonic() - started
+
     @property
-    def device_hours(self) -> float:
+    def _device_hours(self) -> float:
         return self._hours_before + (time.monotonic() - self._started) * self._context.world.size / 3600
 
-    def record(self, step: int, result: Tensor, waited: float, bad_samples: int) -> None:
-        """Take a step's result, and log it if it is due."""
-        self._step = step
-        self._results.append(result)
+    def _take(self, sums: Row, maxima: Row) -> None:
+        (bad, total, weight, norms), (waited, *votes) = sums, maxima  # all wait for the worker that waits longest
+        training, world, seconds = self._training, self._context.world, self._durations.popleft()
+        self._step, self._votes = self._step + 1, Votes(*map(bool, votes))
+        self._seconds += seconds
         self._waited += waited
-        steps = self._training.optimization.steps
-        if step % self._training.cadence.log_every == 0 or step == steps:
-            self._log(step, bad_samples)
-        elif len(self._results) >= LONGEST_UNCHECKED:
-            self.fetch()
-        if self._context.world.is_main:
-            self._context.reporter.report(self._progress(step))
+        self._count(seconds, waited)
+        self._bad.add(int(bad), read=self._step * training.sampler.batch_size)
+        loss, norm = total / max(weight, 1), norms / world.size
+        if not math.isfinite(loss + norm):
+            raise Diverged(
+                f"The loss or its gradient is not finite at step {self._step} (loss {loss:.4g}, gradient norm "
+                f"{norm:.4g}). A lower optimizer.lr or more optimizer.warmup_steps often helps. To see that "
+                f"step's batch: {training.peek} --step {self._step} --png batch.png"
+            )
+        if self._step % training.cadence.log_every == 0 or self._step == training.optimization.steps:
+            self._log(loss, norm)
+        if world.is_main:
+            self._context.reporter.report(self._progress())
 
-    def _progress(self, step: int) -> Progress:
-        sampler, optimization = self._training.sampler, self._training.optimization
+    def _count(self, seconds: float, waited: float) -> None:
+        """For goodput, the first step's wait for its stream and a stall are time lost, not time spent on a step."""
+        usual = self._usual_seconds
+        spent = max(0, seconds - waited) if usual is None else min(seconds, max(LONG_STEP_SECONDS, 10 * usual))
+        self._usual_seconds = spent if usual is None else 0.9 * usual + 0.1 * spent
+        self._step_seconds += spent
+
+    def _speed(self) -> float:
+        """In images a second, since the last step that was logged."""
+        return (self._step - self._logged_step) * self._training.sampler.batch_size / self._seconds
+
+    def _log(self, loss: float, norm: float) -> None:
+        self._latest = {
+            "train/loss": loss,
+            "train/lr": self._training.optimization.learning_rate(self._step),
+            "train/grad_norm": norm,
+            "data/bad_samples": self._bad.count,
+            "speed/images_per_second": self._speed(),
+            "speed/data_wait": min(1, self._waited / self._seconds),
+            "speed/device_hours": self._device_hours,
+        }
+        if self._mfu_per_image:
+            self._latest["speed/mfu"] = self._speed() * self._mfu_per_image
+        if self._context.world.is_main:
+            self._journal.log(self._step, self._latest)
+        self._logged_step, self._seconds, self._waited = self._step, 0.0, 0.0
+
+    def _progress(self) -> Progress:
+        step, sampler, optimization = self._step, self._training.sampler, self._training.optimization
         speed = self._latest.get("speed/images_per_second")
         if not speed and step > self._logged_step + 1:  # one step says more of the start-up than of the rest
-            speed = self._speed(step, time.monotonic())
+            speed = self._speed()
         return Progress(
             "training",
             step,
@@ -71,52 +156,5 @@ class Meter:
             data_wait=self._latest.get("speed/data_wait"),
             epochs=optimization.steps * sampler.batch_size / sampler.samples,
             lr=optimization.learning_rate(step),
+            step_seconds=self._step_seconds,
         )
-
-    def _speed(self, step: int, now: float) -> float:
-        """In images a second, since the last step that was logged."""
-        return (step - self._logged_step) * self._training.sampler.batch_size / (now - self._logged_at)
-
-    def fetch(self) -> tuple[float, float]:
-        """Wait for the device, and check that every step was finite. Returns the last one's loss and gradient norm."""
-        loss = norm = math.nan
-        if self._results:
-            world, first = self._context.world, self._step - len(self._results) + 1
-            totals = world.all_reduce(torch.stack(self._results).flatten().tolist())
-            self._results.clear()
-            for step, at in enumerate(range(0, len(totals), 3), first):
-                loss, norm = totals[at] / max(totals[at + 1], 1), totals[at + 2] / world.size
-                if not math.isfinite(loss + norm):
-                    raise Diverged(
-                        f"The loss or its gradient is not finite at step {step} (loss {loss:.4g}, gradient norm "
-                        f"{norm:.4g}). A lower optimizer.lr or more optimizer.warmup_steps often helps. To see that "
-                        f"step's batch: {self._training.peek} --step {step} --png batch.png"
-                    )
-        return loss, norm
-
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Time spent in this block does not count against the speed of training."""
-        self.fetch()
-        started = time.monotonic()
-        yield
-        self._logged_at += time.monotonic() - started
-
-    def _log(self, step: int, bad_samples: int) -> None:
-        loss, norm = self.fetch()
-        world, now = self._context.world, time.monotonic()
-        seconds, speed = now - self._logged_at, self._speed(step, now)
-        self._latest = {
-            "train/loss": loss,
-            "train/lr": self._training.optimization.learning_rate(step),
-            "train/grad_norm": norm,
-            "data/bad_samples": bad_samples,
-            "speed/images_per_second": speed,
-            "speed/data_wait": min(1, world.all_reduce([self._waited])[0] / world.size / seconds),
-            "speed/device_hours": self.device_hours,
-        }
-        if self._mfu_per_image:
-            self._latest["speed/mfu"] = speed * self._mfu_per_image
-        if world.is_main:
-            self._journal.log(step, self._latest)
-        self._logged_step, self._logged_at, self._waited = step, now, 0.0

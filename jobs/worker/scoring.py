@@ -16,6 +16,7 @@ from vitrail.jobs.output.journal import Journal, beside_training
 from vitrail.jobs.task import Paused, Progress, Task
 from vitrail.jobs.worker.bad_samples import BadSamples
 from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.exchange import Exchange, Row
 from vitrail.model.training.parallel import Replica
 from vitrail.model.training.step import infer
 from vitrail.pipeline.dataset import Dataset
@@ -94,18 +95,21 @@ class Scorer:
         )
         bad, passes = BadSamples(context, max_bad_samples), context.passes(task, sampler.batch_size)
         normalise = Augmentation(mean=card.mean, std=card.std)
+
+        def take(sums: Row, votes: Row) -> None:
+            bad.add(int(sums[0]), read=samples)
+            if votes[0]:
+                raise Paused
+
+        exchange = Exchange(context.world, context.exchange_seconds, take)
         with closing(context.inputs(sampler, range(1, sampler.steps + 1), normalise, dataset.classes)) as stream:
             for inputs in stream:
                 yield inputs, *infer(self.replica, inputs.images, passes)
                 # In mid-training the loop answers a pause, because only it can save a checkpoint.
-                new_bad, pause = context.world.all_reduce(
-                    [bad.name(inputs.batch), self.final and context.reporter.pause_wanted()]
-                )
-                bad.add(int(new_bad), read=samples)
-                if pause:
-                    raise Paused
+                exchange.add([bad.name(inputs.batch)], [self.final and context.reporter.pause_wanted()])
                 if context.world.is_main:
                     context.reporter.report(Progress(f"scoring {dataset.name}", inputs.batch.step, sampler.steps))
+        exchange.settle()
 
     @staticmethod
     def kept(inputs: Inputs, *outputs: Tensor) -> list[NDArray[Any]]:

@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+Rows = list[list[float]]
+
+# The driver tells a stall from slow work. torch's own limits (10 minutes for NCCL) would end a long compilation.
+TIMEOUT = timedelta(hours=24)
 
 
 @dataclass(frozen=True)
@@ -18,19 +23,20 @@ class Distributed:
     device: torch.device
     host_group: dist.ProcessGroup  # gloo, so that agreeing on something never waits for the GPU
     background_group: dist.ProcessGroup  # gloo, for the checkpoint thread alone
+    exchange_group: dist.ProcessGroup | None = None  # gloo, for `reduce_rows` alone
 
     @classmethod
     def join(cls, store: dist.Store, rank: int, size: int, device: torch.device, node_size: int | None = None) -> Self:
         """Start torch's process groups. Every worker calls this once, with a store that they all reach."""
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
+            dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device, timeout=TIMEOUT)
         else:
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-        host, background = (cast(dist.ProcessGroup, dist.new_group(backend="gloo")) for _ in range(2))
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+        groups = [cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=TIMEOUT)) for _ in range(3)]
         sizes: list[Any] = [None] * size
-        dist.all_gather_object(sizes, node_size or size, group=host)
-        return cls(rank, size, sizes[0] if len(set(sizes)) == 1 else size, device, host, background)
+        dist.all_gather_object(sizes, node_size or size, group=groups[0])
+        return cls(rank, size, sizes[0] if len(set(sizes)) == 1 else size, device, *groups)
 
     @property
     def is_main(self) -> bool:
@@ -43,6 +49,15 @@ class Distributed:
         summed = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(summed, group=self.host_group)
         return summed.tolist()
+
+    def reduce_rows(self, sums: Rows, maxima: Rows) -> tuple[Rows, Rows]:
+        """The one table summed over the workers, and the other's largest values. One thread at a time may call this."""
+        if self.size == 1:
+            return sums, maxima
+        summed, largest = (torch.tensor(rows, dtype=torch.float64, device="cpu") for rows in (sums, maxima))
+        dist.all_reduce(summed, group=self.exchange_group)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.exchange_group)
+        return summed.tolist(), largest.tolist()
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value, on every worker."""

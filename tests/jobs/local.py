@@ -41,10 +41,12 @@ def alone(device="cpu"):
         dist.destroy_process_group()
 
 
-def run(task, world, pause_after=None):
-    """Perform a task, and return what the worker had to say."""
+def run(task, world, pause_after=None, exchange_seconds=None):
+    """Perform a task, and return what the worker had to say. A pause is at the very step, so votes are not late."""
+    if exchange_seconds is None:
+        exchange_seconds = 0 if world.broadcast(pause_after) is not None else WorkerContext.exchange_seconds
     line = Reporter(pause_after if world.is_main else None)
-    run_task(task, WorkerContext(world, read, line))
+    run_task(task, WorkerContext(world, read, line, exchange_seconds))
     return line.said
 
 

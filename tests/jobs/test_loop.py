@@ -183,7 +183,7 @@ def run_with_one_fast_clock(world, task):
     if world.rank == 1:
         hours = itertools.count()
         loop.time = SimpleNamespace(monotonic=lambda: 3600 * next(hours))
-    local.run(task, world)
+    local.run(task, world, exchange_seconds=0)
 
 
 def test_all_workers_save_when_one_workers_clock_says_so(digits, tmp_path):
