@@ -27,7 +27,7 @@ from vitrail.model.weights.store import CARD_FILE, FORMAT
 
 NAME = "model"
 _MODEL_TAG, _REGISTERED_TAG = "vitrail.model_uri", "vitrail.registered"
-_NEEDS = ("fsspec", "numpy", "pandas", "pillow", "safetensors", "tenacity", "torch")
+_NEEDS = ("fsspec", "numpy", "pandas", "pillow", "safetensors", "torch")
 _PACKING_SECONDS = 30
 
 
