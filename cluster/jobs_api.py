@@ -163,6 +163,11 @@ class JobsApi:
             metadata=job.get("metadata") or {},
         )
 
+    def drivers(self) -> list[tuple[str, int]]:
+        """The address and process ID of each running job's driver."""
+        running = (job for job in json.loads(self._ask("GET", "/api/jobs/")) if job["status"] == "RUNNING")
+        return [(info["node_ip_address"], int(info["pid"])) for job in running if (info := job.get("driver_info"))]
+
     def stop(self, id: str) -> None:
         self._ask_about(id, "POST", "/stop")
 

@@ -18,7 +18,7 @@ available_node_types:
     resources: {CPU: 0}  # the driver runs here, and no worker
     node_config:
       InstanceType: m7i.2xlarge
-      ImageId: &image ami-00000000000000000  # the Deep Learning Base GPU AMI (Ubuntu 24.04) of your region
+      ImageId: &image ami-00000000000000000  # the Deep Learning Base GPU AMI (Ubuntu 24.04, driver 580 or later) of your region
       IamInstanceProfile: {Name: vitrail-head}
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}]
   gpu:
@@ -38,10 +38,12 @@ available_node_types:
     labels: {role: decode}
     node_config: {InstanceType: c7i.16xlarge, <<: *spot}
 
-file_mounts: {~/dist: ./dist}  # Vitrail's wheel, from `pip wheel --no-deps -w dist .`
+file_mounts:
+  ~/dist: ./dist  # Vitrail's wheel, from `pip wheel --no-deps -w dist .`
+  ~/constraints.txt: ./constraints.txt  # a node that starts next week must get the head's Ray, to the patch release
 setup_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=600 update && sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv python3-dev
-  - python3 -m venv ~/venv && ~/venv/bin/pip install --quiet ~/dist/vitrail-*.whl boto3
+  - python3 -m venv ~/venv && ~/venv/bin/pip install --quiet -c ~/constraints.txt ~/dist/vitrail-*.whl boto3
   - grep -q venv/bin ~/.bashrc || echo 'export PATH=~/venv/bin:$PATH' >> ~/.bashrc
 
 head_start_ray_commands:

@@ -14,7 +14,10 @@ services:
     healthcheck: {test: [CMD, pg_isready, -h, 127.0.0.1, -U, mlflow], interval: 2s, retries: 30}
 
   minio:
-    image: quay.io/minio/minio:RELEASE.2025-09-07T16-13-09Z
+    build:  # MinIO has ended its free images, and withdrawn them from Docker Hub
+      dockerfile_inline: |
+        FROM condaforge/miniforge3
+        RUN conda install --yes --quiet minio-server=2025.01.20.14.49.07 && conda clean --all --yes
     restart: unless-stopped
     entrypoint: [sh, -c, "mkdir -p /data/mlflow /data/vitrail && exec minio server /data"]
     environment:

@@ -1,11 +1,14 @@
 # One job on a cluster of its own, for KubeRay 1.6 or later. If the head is lost, a new cluster resumes the job.
+# Set the image, the RDMA device, and an output and an MLflow server that outlast the cluster. Then:
 #   kubectl create configmap vitrail-job --from-file=job.yaml
 #   kubectl apply -f ray-job.yaml
 apiVersion: ray.io/v1
 kind: RayJob
 metadata: {name: vitrail-job, namespace: default}
 spec:
-  entrypoint: vitrail run /job/job.yaml --address auto resources.wait_minutes=30
+  entrypoint: >-  # with `exec` no shell is left to die of SIGTERM first
+    exec vitrail run /job/job.yaml --address auto resources.wait_minutes=30
+    output=s3://YOUR_BUCKET/runs/vitrail-job tracking.uri=http://mlflow.default.svc:5000
   runtimeEnvYAML: 'env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "360"}'
   backoffLimit: 3
   shutdownAfterJobFinishes: true
@@ -20,6 +23,7 @@ spec:
       template:
         spec:
           restartPolicy: Never
+          terminationGracePeriodSeconds: &grace 420
           volumes: [{name: job, configMap: {name: vitrail-job}}]
           containers:
             - name: ray
@@ -28,6 +32,8 @@ spec:
                 - secretRef: {name: vitrail-env, optional: true}
               volumeMounts: [{name: job, mountPath: /job}]
               resources: {limits: {cpu: "4", memory: 16Gi}}
+              lifecycle:  # before the head goes, its jobs stop at a checkpoint
+                preStop: {exec: {command: [python, -m, vitrail.jobs.submission.evict]}}
     workerGroupSpecs:
       - groupName: gpu
         replicas: 0
@@ -37,9 +43,17 @@ spec:
         template:
           spec:
             restartPolicy: Never
+            terminationGracePeriodSeconds: *grace
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: ray
                 image: *image
                 envFrom: *variables
-                resources: {limits: {nvidia.com/gpu: "8", cpu: "88", memory: 512Gi}}
+                env:  # on SIGTERM Ray gives the node notice, and the job saves before it leaves
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "360"}
+                resources:
+                  limits:
+                    nvidia.com/gpu: "8"
+                    rdma/rdma_shared_device_a: "1"  # as your RDMA device plug-in names it. Delete it if there is none.
+                    cpu: "176"
+                    memory: 512Gi

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import requires, version
 from pathlib import Path
 
 import pytest
@@ -16,6 +16,11 @@ import yaml
 
 from tests import nodes
 from tests.servers import TOOLS, free_port
+from vitrail.cluster.ray.entrypoint import STOP_SECONDS
+from vitrail.jobs.driver.stopping import GRACE_SECONDS
+from vitrail.jobs.settings.jobfile import load_job
+from vitrail.jobs.submission import evict
+from vitrail.jobs.tracking import store
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "cluster" / "deploy"
@@ -60,11 +65,30 @@ def test_kuberay_manifests_give_rays_autoscaler_a_valid_configuration(name, key)
         parsed(["ray", "start", *(f"--{option}={value}" for option, value in group["rayStartParams"].items())])
 
 
-def test_the_ray_jobs_entry_point_parses():
+@pytest.mark.parametrize(("name", "key"), [("ray-cluster.yaml", None), ("ray-job.yaml", "rayClusterSpec")])
+def test_kuberay_pods_have_rdma_and_time_for_a_last_checkpoint(name, key):
+    from ray._private import ray_constants
+
+    spec = load(name)["spec"][key] if key else load(name)["spec"]
+    head, gpu = (group["template"]["spec"] for group in (spec["headGroupSpec"], spec["workerGroupSpecs"][0]))
+    assert head["containers"][0]["lifecycle"]["preStop"]["exec"]["command"] == ["python", "-m", evict.__name__]
+    assert head["terminationGracePeriodSeconds"] > STOP_SECONDS > GRACE_SECONDS
+    [drain] = gpu["containers"][0]["env"]
+    assert hasattr(ray_constants, drain["name"])
+    assert gpu["terminationGracePeriodSeconds"] > int(drain["value"]) > GRACE_SECONDS
+    assert any(resource.startswith("rdma/") for resource in gpu["containers"][0]["resources"]["limits"])
+
+
+def test_the_ray_job_keeps_its_output_and_its_runs_outside_its_cluster():
     from ray.runtime_env import RuntimeEnv
 
     spec = load("ray-job.yaml")["spec"]
-    assert parsed(shlex.split(spec["entrypoint"]))["address"] == "auto"
+    first, *command = shlex.split(spec["entrypoint"])
+    options = parsed(command)
+    assert first == "exec" and options["address"] == "auto"
+    stage = {"kind": "pretrain", "model": "ViT-B/16", "train": "d", "steps": 1}
+    job = load_job({"name": "j", "datasets": {"d": "s3://data"}, "stages": {"s": stage}}, options["overrides"])
+    assert job.output.startswith("s3://") and not store.is_on_this_machine(job.tracking.uri)
     assert RuntimeEnv(**yaml.safe_load(spec["runtimeEnvYAML"])).env_vars()
 
 
@@ -80,6 +104,9 @@ def test_the_aws_file_fits_rays_schema_and_opens_nothing(tmp_path, monkeypatch):
     lines = [line for key, commands in config.items() if key.endswith("_commands") for line in commands]
     script = "\n".join(["#!/bin/bash", *lines])
     subprocess.run([program("shellcheck"), "--severity=warning", "-"], input=script, text=True, check=True)
+    [constraints] = re.findall(r"pip install .*?-c (\S+)", script)
+    assert script.count("pip install") == 1
+    assert f"ray=={version('ray')}" in (ROOT / config["file_mounts"][constraints]).read_text().split()
     head, worker = (parsed(shlex.split(command)) for command in re.findall(r"ray start .*", script))
     assert head["dashboard_host"] == "127.0.0.1" and worker["address"].endswith(f":{head['port']}")
     assert parsed(shlex.split(re.search(r"mlflow server [^>]*", script)[0]))["host"] == "127.0.0.1"
@@ -93,6 +120,7 @@ def test_the_compose_file_needs_passwords_and_publishes_on_loopback():
     passwords = {"POSTGRES_PASSWORD": "first", "MINIO_PASSWORD": "second"}
     services = json.loads(subprocess.check_output(command, env=passwords))["services"]
     assert [port["host_ip"] for service in services.values() for port in service.get("ports", ())] == ["127.0.0.1"] * 2
+    assert "image" not in services["minio"] and "minio-server=" in services["minio"]["build"]["dockerfile_inline"]
     server = parsed(services["mlflow"]["command"])
     assert server["backend_store_uri"].startswith("postgresql") and server["artifacts_destination"] == "s3://mlflow"
 
@@ -107,9 +135,16 @@ def test_the_dockerfile_copies_all_that_the_package_needs():
     subprocess.run([program("shellcheck"), "-"], input=script, text=True, check=True)
 
 
-def test_the_cloud_guides_job_loads_and_its_commands_parse(tmp_path):
-    from vitrail.jobs.settings.jobfile import load_job
+def test_the_image_has_what_nccl_loads_and_asks_for_the_driver_that_torch_needs():
+    text = (DEPLOY / "Dockerfile").read_text()
+    assert {"libibverbs1", "ibverbs-providers"} <= set(re.search(r"apt-get install .*", text)[0].split())
+    variables = dict(word.split("=", 1) for line in re.findall(r"(?m)^ENV (.*)", text) for word in shlex.split(line))
+    assert "/usr/local/nvidia/lib64" in variables["LD_LIBRARY_PATH"].split(":")
+    for major in re.findall(r"nvidia-nccl-cu(\d+)", " ".join(requires("torch"))):  # none in a build for CPUs
+        assert variables["NVIDIA_REQUIRE_CUDA"] == f"cuda>={major}.0"
 
+
+def test_the_cloud_guides_job_loads_and_its_commands_parse(tmp_path):
     guide = (ROOT / "docs" / "cloud.md").read_text()
     (tmp_path / "job.yaml").write_text(re.search(r"```yaml\n(.*?)```", guide, re.DOTALL)[1])
     assert load_job(tmp_path / "job.yaml").relative_keys == ()
@@ -127,6 +162,28 @@ def test_the_slurm_script_passes_shellcheck_and_its_ray_commands_parse():
     script = (DEPLOY / "slurm.sh").read_text().replace('"$port"', "6379")
     head, worker = (parsed(shlex.split(command)) for command in re.findall(r"ray start [^&\n]*", script))
     assert head["head"] and not head["include_dashboard"] and worker["block"]
+    assert int(re.search(r"#SBATCH --signal=B:TERM@(\d+)", script)[1]) > GRACE_SECONDS
+
+
+@pytest.mark.parametrize(
+    ("others_see", "chosen", "head"),
+    [("192.0.2.7", "", "192.0.2.7"), ("127.0.1.1", "192.0.2.8", "192.0.2.8"), ("127.0.1.1", "", None)],
+)
+def test_the_slurm_script_never_sends_other_nodes_to_loopback(tmp_path, others_see, chosen, head):
+    """Every program is a stand-in. On the first node, its name leads to 127.0.1.1."""
+    programs = {"python": "echo 127.0.1.1", "srun": f"echo {others_see}", "ray": "", "vitrail": 'echo "$$ $*" >&2'}
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "RAY_HEAD_IP": chosen}
+    env |= {"SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "2", "SLURMD_NODENAME": "first"}
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([DEPLOY / "slurm.sh", "job.yaml"], env=env, **options) as script:
+        said = script.stderr.read()
+    if head:  # and the driver is the process that Slurm signals
+        assert (script.returncode, said) == (0, f"{script.pid} run job.yaml --address {head}:6379\n")
+    else:
+        assert script.returncode == 2 and "Set RAY_HEAD_IP" in said
 
 
 @pytest.mark.ray

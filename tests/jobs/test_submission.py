@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import io
+import json
 import socket
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from tests.servers import free_port
 from vitrail.cluster import jobs_api
 from vitrail.cluster.errors import RunError, UserError
 from vitrail.jobs.settings.jobfile import load_job
-from vitrail.jobs.submission import progress, send, upload
+from vitrail.jobs.submission import evict, progress, send, upload
 
 
 def write(folder, files):
@@ -101,7 +102,7 @@ def web_server(status, body):
         def do_GET(self):
             self.send_response(status(self.headers))
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(body[self.path] if isinstance(body, dict) else body)
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -138,6 +139,26 @@ def test_a_token_file_as_an_editor_saves_it(tmp_path, monkeypatch):
     for server in (guarded, unguarded):
         with server as address:
             assert jobs_api.JobsApi(address).ray_version == "2"
+
+
+def test_a_head_that_is_evicted_signals_its_own_running_drivers_and_waits(tmp_path):
+    script = "trap 'sleep 0.2; touch \"$0\"; exit' TERM; echo; while :; do sleep 0.05; done"
+    cases = {"ours": ("RUNNING", "127.0.0.1"), "ended": ("FAILED", "127.0.0.1"), "elsewhere": ("RUNNING", "192.0.2.1")}
+    jobs = [{"status": "RUNNING", "driver_info": None}]  # it has not joined Ray yet
+    with contextlib.ExitStack() as stack:
+        drivers = {}
+        for name, (status, host) in cases.items():
+            driver = stack.enter_context(
+                subprocess.Popen(["sh", "-c", script, tmp_path / name], stdout=subprocess.PIPE)
+            )
+            stack.callback(driver.kill)
+            driver.stdout.readline()
+            drivers[name] = driver
+            jobs.append({"status": status, "driver_info": {"node_ip_address": host, "pid": str(driver.pid)}})
+        answers = {"/api/version": b'{"ray_version": "2"}', "/api/jobs/": json.dumps(jobs).encode()}
+        evict.evict(stack.enter_context(web_server(lambda _: 200, answers)))
+        assert [path.name for path in tmp_path.iterdir()] == ["ours"]
+        assert drivers["ended"].poll() is drivers["elsewhere"].poll() is None
 
 
 def submitted(status, exit_code=None, message=""):
