@@ -28,8 +28,9 @@ from vitrail.model.families import cost, describe
 from vitrail.model.families.networks import initial_tensors
 from vitrail.model.objectives.classify import Classify
 from vitrail.model.training.distributed import Distributed
-from vitrail.model.training.parallel import place, whole
+from vitrail.model.training.parallel import place
 from vitrail.model.training.settings import Execution, Optimization
+from vitrail.model.training.sharding import whole
 from vitrail.model.training.step import Learner
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import decode

@@ -16,6 +16,8 @@ int cudaStreamIsCapturing(void *stream, int *status) { return *status = 0; }
 int cudaEventCreateWithFlags() { return 0; }
 int cudaEventRecord() { return 0; }
 int cudaEventRecordWithFlags() { return 0; }
+int cudaEventQuery() { return 0; }
+int cudaThreadExchangeStreamCaptureMode() { return 0; }
 int cudaEventSynchronize() { return 0; }
 int cudaEventDestroy() { return 0; }
 int cudaEventElapsedTime(float *milliseconds) { return *milliseconds = 0; }

@@ -24,8 +24,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.utils._triton
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed import device_mesh
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from vitrail.model.training import parallel
@@ -79,6 +81,10 @@ def _pretend(library):
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
     torch.cuda.is_bf16_supported = lambda *_, **__: True
     torch.cuda.is_initialized = lambda: True
+    torch.cuda.get_device_capability = lambda *_: (9, 0)
+    torch.cuda.default_generators = (torch.Generator(),)
+    torch.library.impl("aten::_fused_sgd_", "Meta", lambda *_, **__: None)
+    torch.utils._triton.has_triton_package = lambda: False
     torch.cuda.set_device = lambda _: None
     torch.cuda.current_device = lambda: 0
     torch.nn.Module._apply = _replace_tensors
@@ -86,8 +92,10 @@ def _pretend(library):
     parallel.build = _with_values(parallel.build)  # someone else's network is tried out on the CPU as it is built
     device_mesh.init_device_mesh = _with_values(device_mesh.init_device_mesh)
     transfer.send_joined = _send
-    for name in ("Stream", "Event", "stream", "current_stream"):
-        setattr(torch.cuda, name, getattr(torch.cpu, name))
+    torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = torch.cuda.CUDAGraph = Idle
+    torch.cuda.stream = torch.cuda.graph = lambda *_, **__: contextlib.nullcontext()
+    dist.Reducer._rebuild_buckets = lambda _: False  # once, after the first step, it reads rank 0's order of gradients
+    DistributedDataParallel.__init__ = _hooked(DistributedDataParallel.__init__)
 
     start, new_group = dist.init_process_group, dist.new_group
     dist.init_process_group = lambda _, store, rank, world_size, **__: start(
@@ -100,6 +108,34 @@ def _with_values(function):
     def call(*arguments, **named):
         with unset_fake_temporarily():
             return function(*arguments, **named)
+
+    return call
+
+
+class Idle:
+    """A stream, an event or a graph."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    wait_stream = wait_event = record = replay = __init__
+
+    def record_event(self):
+        return self
+
+
+def _hooked(initialise):
+    """DDP wants a tensor back from each all-reduce, and one of fake tensors gives none."""
+
+    def all_reduce(_, bucket):
+        dist.all_reduce(bucket.buffer(), async_op=True)
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
+    def call(self, *arguments, **named):
+        initialise(self, *arguments, **named)
+        self.register_comm_hook(None, all_reduce)
 
     return call
 

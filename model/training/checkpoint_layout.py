@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vitrail.model.training.checkpoint_store import Part, Stored
 from vitrail.model.training.distributed import Distributed
-from vitrail.model.training.parallel import is_sharded
+from vitrail.model.training.sharding import is_sharded
 
 PART_BYTES = 64 * 2**20  # and less than one tensor more: what a failed request has to send again
 ALIGNMENT = 16

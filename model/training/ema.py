@@ -6,20 +6,20 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from vitrail.model.training.sharding import local
+
 
 class MovingAverage:
     """An exponential moving average, corrected as Adam's moments are so that the starting weights have no share."""
 
     def __init__(self, parameters: Mapping[str, Tensor], decay: float) -> None:
-        self._live = [parameter.detach() for parameter in parameters.values()]
         self._decay = decay
-        self.tensors = {name: live.clone() for name, live in zip(parameters, self._live, strict=True)}
+        self.tensors = {name: live.detach().clone() for name, live in parameters.items()}
+        self._live = [local(live.detach()) for live in parameters.values()]
+        self._averages = [local(average) for average in self.tensors.values()]
 
     def update(self, step: int) -> None:
-        for kind in {type(live) for live in self._live}:  # sharded parameters and whole buffers cannot share a kernel
-            pairs = [pair for pair in zip(self.tensors.values(), self._live, strict=True) if type(pair[1]) is kind]
-            averages, lives = zip(*pairs, strict=True)
-            torch._foreach_lerp_(averages, lives, (1 - self._decay) / (1 - self._decay**step))
+        torch._foreach_lerp_(self._averages, self._live, (1 - self._decay) / (1 - self._decay**step))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -31,7 +31,7 @@ class MovingAverage:
             self._swap()
 
     def _swap(self) -> None:
-        for live, averaged in zip(self._live, self.tensors.values(), strict=True):
+        for live, averaged in zip(self._live, self._averages, strict=True):
             held = live.clone()
             live.copy_(averaged)
             averaged.copy_(held)

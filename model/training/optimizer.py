@@ -1,6 +1,10 @@
 """An optimiser with clipping, weight decay on kernels only and a learning rate for each layer."""
 
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
 from importlib import import_module
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +13,9 @@ from vitrail.cluster.errors import UserError
 from vitrail.model.families.architecture import is_matrix
 from vitrail.model.families.backbone import Backbone
 from vitrail.model.training.optimizers import OPTIMIZERS
-from vitrail.model.training.parallel import shard_like, whole
+from vitrail.model.training.optimizers.group import Group
 from vitrail.model.training.settings import Optimization
+from vitrail.model.training.sharding import is_sharded, local, shard_like, whole, whole_norms
 
 
 class Optimizer:
@@ -23,49 +28,61 @@ class Optimizer:
         self.parameters, depths = self.parameters | more, depths | dict.fromkeys(more, top)  # as deep as the head
         if OPTIMIZERS[settings.name].relative and settings.weight_decay:
             _draw_zero_head(backbone)
-        self._kinds = _kinds(backbone, beside or nn.Module(), self.parameters, settings.name)
-        groups: dict[str, dict[tuple[float, float], list[Tensor]]] = {kind: {} for kind in self._kinds.values()}
-        for name, parameter in self.parameters.items():
-            is_kernel = parameter.ndim > 1 and name.endswith("weight")
-            key = (settings.layer_decay ** (top - depths[name]), settings.weight_decay if is_kernel else 0.0)
-            groups[self._kinds[name]].setdefault(key, []).append(parameter)
-
-        self._inner: dict[str, torch.optim.Optimizer] = {}
-        for kind, alike in groups.items():
-            listed = [
-                {"params": group, "scale": scale, "weight_decay": decay} for (scale, decay), group in alike.items()
-            ]
-            self._inner[kind] = import_module(f"{__package__}.optimizers.{kind}").build(listed, settings)
-        for name, kind in self._kinds.items():  # torch would wait for a step; a checkpoint must be loaded sooner
-            parameter, moments = self.parameters[name], OPTIMIZERS[kind].moments
-            self._inner[kind].state[parameter] |= {moment: torch.zeros_like(parameter) for moment in moments}
+        self._moments: dict[str, dict[str, Tensor]] = {}
+        self._alike: dict[_Alike, list[str]] = {}
+        for name, kind in _kinds(backbone, beside or nn.Module(), self.parameters, settings.name).items():
+            parameter, scale = self.parameters[name], settings.layer_decay ** (top - depths[name])
+            decay = settings.weight_decay if parameter.ndim > 1 and name.endswith("weight") else 0.0
+            self._alike.setdefault(_Alike(kind, scale, decay, parameter.dtype, is_sharded(parameter)), []).append(name)
+            self._moments[name] = {moment: torch.zeros_like(parameter) for moment in OPTIMIZERS[kind].moments}
 
     def state(self) -> dict[str, Tensor]:
         """The live moments, as `<parameter>.<moment>`."""
-        return {
-            f"{name}.{moment}": self._inner[kind].state[self.parameters[name]][moment]
-            for name, kind in self._kinds.items()
-            for moment in OPTIMIZERS[kind].moments
-        }
+        return {f"{name}.{moment}": held for name, own in self._moments.items() for moment, held in own.items()}
 
     def resume_after(self, step: int) -> None:
-        """Set the count that Adam's bias correction uses."""
-        for state in (state for inner in self._inner.values() for state in inner.state.values()):
-            if "step" in state:
-                state["step"].fill_(step)
+        """Nothing to do."""
 
+    @torch.no_grad()
     def update(self, step: int) -> Tensor:
         """Clip the gradients, apply them and drop them. Returns their norm before clipping."""
-        parameters = list(self.parameters.values())
-        norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+        groups, lr = defaultdict(list), self.settings.learning_rate(step)
+        for alike, names in self._alike.items():
+            if reached := [name for name in names if self.parameters[name].grad is not None]:
+                groups[alike.kind].append(self._group(reached, lr * alike.scale, alike.weight_decay))
+        learning = [p for p in self.parameters.values() if p.grad is not None]
+        norm = _gradient_norm(learning)
         if self.settings.clip is not None:
-            nn.utils.clip_grads_with_norm_(parameters, self.settings.clip, norm)
-        for inner in self._inner.values():
-            for group in inner.param_groups:
-                group.update(lr=self.settings.learning_rate(step) * group["scale"], step=step)
-            inner.step()
-            inner.zero_grad()
+            torch._foreach_mul_([local(p.grad) for p in learning], (self.settings.clip / (norm + 1e-6)).clamp(max=1))
+        for kind, listed in groups.items():
+            import_module(f"{__package__}.optimizers.{kind}").update(listed, self.settings, step)
+        for parameter in learning:
+            parameter.grad = None
         return norm
+
+    def _group(self, names: list[str], lr: float, weight_decay: float) -> Group:
+        parameters: list[Tensor] = [self.parameters[name] for name in names]
+        moments = [[local(self._moments[name][moment]) for name in names] for moment in self._moments[names[0]]]
+        weights, gradients = [local(p) for p in parameters], [local(p.grad) for p in parameters]
+        return Group(parameters, weights, gradients, moments, lr, weight_decay)
+
+
+class _Alike(NamedTuple):
+    kind: str
+    scale: float  # of the learning rate
+    weight_decay: float
+    dtype: torch.dtype
+    is_sharded: bool
+
+
+def _gradient_norm(parameters: Sequence[Tensor]) -> Tensor:
+    """The same on every worker. Shards exchange one number for it."""
+    norms = []
+    for sharded in (False, True):
+        if some := [p for p in parameters if is_sharded(p) == sharded]:
+            own = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([local(p.grad) for p in some])))
+            norms.append(whole_norms(own, some[0]))
+    return functools.reduce(torch.hypot, norms)
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """A network laid out on the workers: activation checkpointing, per-block compilation, then DDP or FSDP."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,8 +13,11 @@ from torch.utils.checkpoint import checkpoint
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Backbone
 from vitrail.model.families.networks import build
+from vitrail.model.families.norms import use_bf16_residual
 from vitrail.model.training.distributed import Distributed
-from vitrail.model.training.settings import Execution, shard_count
+from vitrail.model.training.replay import recording_stream
+from vitrail.model.training.settings import Execution
+from vitrail.model.training.sharding import average_gradients, is_sharded, shard, shard_like, whole
 from vitrail.model.training.statistics import GlobalBatch
 
 T = TypeVar("T")
@@ -31,7 +34,7 @@ class Root(nn.Module):
         return compute(*inputs)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Replica:
     """This worker's part of a network, and of an objective's own modules beside it."""
 
@@ -40,6 +43,8 @@ class Replica:
     execution: Execution
     world: Distributed
     batch: GlobalBatch
+    unsharded: Sequence[Tensor] = ()  # the parameters that FSDP leaves whole, and whose gradients it does not average
+    more_to_come: bool = False  # passes, in this step
 
     @property
     def backbone(self) -> Backbone:
@@ -67,6 +72,8 @@ class Replica:
         loss.backward()
         for each, kept in zip(counted, before, strict=True):
             each.copy_(kept)
+        if not self.more_to_come:
+            average_gradients(self.unsharded, self.world.size)
 
     def autocast(self) -> torch.autocast | nullcontext[None]:
         device = self.world.device.type
@@ -75,7 +82,7 @@ class Replica:
     @contextmanager
     def accumulating(self, more_to_come: bool, padding: bool = False) -> Iterator[None]:
         """Put off averaging gradients between replicas until a step's last pass. `padding`: it has no real image."""
-        module, self.batch.padding = self.module, padding
+        module, self.more_to_come, self.batch.padding = self.module, more_to_come, padding
         if hasattr(module, "set_requires_all_reduce"):
             # Shards are still reduced at each pass: holding that back would keep whole gradients on every worker.
             module.set_requires_all_reduce(not more_to_come or self.execution.parallel == "fsdp")  # type: ignore[operator]
@@ -115,29 +122,30 @@ def place(
         batch.cover(backbone)
     root = Root(backbone, nn.Module() if beside is None else beside)
     if execution.bf16_residual and execution.uses_bf16(world.device.type == "cuda"):
-        for module in root.children():
-            vars(module)["bf16_residual"] = True
-    blocks = [*backbone.blocks, *getattr(beside, "blocks", ())]
+        use_bf16_residual(root)
+    units = [*backbone.units(), *getattr(beside, "blocks", ())]
     compiles = world.device.type == "cuda" if execution.compile is None else execution.compile
     if compiles:
         _reset_compiler()
-    for block in blocks:
+    for unit in units:
         if execution.activation_checkpointing:
-            block.forward = _recomputed(block.forward)
+            unit.forward = _recomputed(unit.forward)
         if compiles:
-            block.compile()  # blocks of one shape share their compiled code, so depth costs no time
+            unit.compile(dynamic=False)  # units of one shape share their compiled code, so depth costs no time
     if execution.parallel != "ddp":
-        _shard(root, blocks, execution.parallel, world)
+        shard(root, units, execution, world)
     if next(backbone.parameters()).is_meta:
         backbone.to_empty(device=world.device)
     root.to(world.device)
     state = backbone.network.state_dict()
     for name, tensor in tensors:
         state[name].copy_(shard_like(state[name], tensor))
-    module: nn.Module = root.train()
-    if execution.parallel == "ddp" and world.size > 1 and trainable != "none":
-        module = DistributedDataParallel(root, gradient_as_bucket_view=True, init_sync=False)
-    return Replica(root, module, execution, world, batch)
+    root.train()
+    if world.size == 1 or trainable == "none":
+        return Replica(root, root, execution, world, batch)
+    if execution.parallel == "ddp":
+        return Replica(root, _replicated(root, execution, world), execution, world, batch)
+    return Replica(root, root, execution, world, batch, [p for p in root.parameters() if not is_sharded(p)])
 
 
 def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -147,43 +155,19 @@ def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
     return recomputed
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "full_tensor")  # a DTensor, whose module is slow to import
-
-
-def whole(tensor: Any) -> Tensor:
-    gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
-    return gathered
-
-
-def shard_like(target: Any, tensor: Tensor) -> Tensor:
-    """A tensor that every worker has whole, split as `target` is. Each cuts its own shard, and nothing is sent."""
-    if not is_sharded(target):
-        return tensor
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(tensor.to(target.dtype), target.device_mesh, target.placements, src_data_rank=None)
-
-
 def _reset_compiler() -> None:
-    """Forget the last stage's shapes, or the compiler would take this one's to vary and make slower, general code."""
+    """Forget the last stage's code, which would count against this one's limit."""
     import torch._dynamo
 
     torch.compiler.reset()
     # A ResNet has eight shapes of block, each compiled for training and for evaluation, at more than one batch size.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    torch._dynamo.config.optimize_ddp = False  # it cuts a graph at each bucket; these end at each block as it is
 
 
-def _shard(network: nn.Module, blocks: list[nn.Module], parallel: str, world: Distributed) -> None:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    if parallel == "hsdp":
-        shards = shard_count(parallel, world.size, world.node_size)
-        mesh = init_device_mesh(world.device.type, (world.size // shards, shards), mesh_dim_names=("replica", "shard"))
-    else:
-        mesh = init_device_mesh(world.device.type, (world.size,))
-    for block in blocks:
-        fully_shard(block, mesh=mesh)
-    # Left whole after an evaluation, the root's parameters would be missing from checkpoints and averages.
-    fully_shard(network, mesh=mesh, reshard_after_forward=True)
+def _replicated(root: Root, execution: Execution, world: Distributed) -> DistributedDataParallel:
+    with recording_stream(world.device) if execution.replays(world.device.type == "cuda") else nullcontext():
+        module = DistributedDataParallel(root, gradient_as_bucket_view=True, init_sync=False)
+    module.broadcast_buffers = False  # running statistics are the global batch's, so every worker has the same
+    module._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # it waits for the device to time one step in a hundred
+    return module

@@ -136,6 +136,9 @@ class Execution:
     def uses_bf16(self, gpu: bool) -> bool:
         return self.precision == "bf16" or (self.precision == "auto" and gpu)
 
+    def replays(self, gpu: bool) -> bool:
+        return self.cuda_graphs and gpu
+
     def passes(self, largest_slice: int) -> int:
         """Forward passes in a step. Every worker runs as many as the one with the most images."""
         return math.ceil(largest_slice / (self.micro_batch_size or largest_slice))

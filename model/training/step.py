@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from vitrail.model.objectives.classify import Classify, Supervised
 from vitrail.model.objectives.objective import Objective, Pass
 from vitrail.model.training.ema import MovingAverage
 from vitrail.model.training.optimizer import Optimizer
-from vitrail.model.training.parallel import Replica, whole
+from vitrail.model.training.parallel import Replica
+from vitrail.model.training.replay import Inputs, Replay
 from vitrail.model.training.settings import Optimization
 from vitrail.model.weights.store import OBJECTIVE_PREFIX
 
@@ -36,6 +37,9 @@ class Learner:
         self._labels, self._teacher = labels, partial(infer, teacher) if teacher else None
         # Gradients are averaged over workers, so this makes them the mean over the global batch, however it is cut.
         self._scale = replica.world.size / batch_size
+        device = replica.world.device
+        replays = replica.execution.replays(device.type == "cuda")
+        self._replay = Replay(self.optimizer.parameters.values(), device) if replays else None
 
     def step(
         self,
@@ -48,17 +52,23 @@ class Learner:
         draws: Tensor | None = None,
     ) -> Tensor:
         """Learn from this worker's slice. Returns its summed loss, its summed weight and the global gradient norm."""
-        replica = self.replica
-        total = torch.zeros((), device=images.device)
-        for i, (weight, *inputs) in enumerate(_micro_batches([weights, images, targets, noise, draws], passes)):
-            with replica.accumulating(more_to_come=i < passes - 1, padding=i >= len(images)):
-                loss = (self.objective.image_losses(self._pass(*inputs)) * weight).sum()
-                replica.backward(loss * self._scale)
-            total += loss.detach()
-        norm = whole(self.optimizer.update(step))
+        inputs, learn = [weights, images, targets, noise, draws], partial(self._learn, passes=passes)
+        total = self._replay(learn, inputs) if self._replay else learn(inputs)
+        norm = self.optimizer.update(step)
         if self.average:
             self.average.update(step)
         return torch.stack([total, weights.sum(), norm])
+
+    def _learn(self, inputs: Inputs, passes: int) -> Tensor:
+        """Leaves the gradients, and returns the summed loss. A graph may replay it, so it does not know the step."""
+        replica, losses = self.replica, []
+        count = len(cast(Tensor, inputs[0]))
+        for i, (weights, *rest) in enumerate(_micro_batches(inputs, passes)):
+            with replica.accumulating(more_to_come=i < passes - 1, padding=i >= count):
+                loss = (self.objective.image_losses(self._pass(*rest)) * weights).sum()
+                replica.backward(loss * self._scale)
+            losses.append(loss.detach())
+        return reduce(torch.add, losses)
 
     @torch.no_grad()
     def picture(self, images: Tensor, targets: Tensor, noise: Tensor | None, draws: Tensor | None, most: int) -> Tensor:
@@ -93,7 +103,8 @@ class Learner:
 @torch.no_grad()
 def infer(replica: Replica, images: Tensor, passes: int = 1) -> tuple[Tensor, Tensor]:
     """The features [n, width] and logits [n, classes] of some images, in fp32."""
-    replica.module.eval()
+    if replica.module.training or replica.root.training:  # a teacher is asked at every step
+        replica.module.eval()
     with replica.autocast():
         parts = [replica.root(replica.backbone.outputs, part) for (part,) in _micro_batches([images], passes)]
     features, logits = (torch.cat(column)[: len(images)].float() for column in zip(*parts, strict=True))

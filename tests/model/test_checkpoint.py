@@ -24,7 +24,7 @@ from vitrail.model.families.networks import build
 from vitrail.model.training import checkpoint, checkpoint_layout, checkpoint_load, checkpoint_store
 from vitrail.model.training.checkpoint_store import MARKER
 from vitrail.model.training.distributed import Distributed
-from vitrail.model.training.parallel import whole
+from vitrail.model.training.sharding import whole
 
 
 @pytest.fixture(scope="module")

@@ -89,12 +89,6 @@ def test_the_plan_counts_the_state_that_is_held(name, architecture):
     assert OPTIMIZERS[name].state_values(price.parameters, price.block_matrices) == sum(map(torch.numel, held.values()))
 
 
-@pytest.mark.parametrize("name", ["lamb", "muon"])
-def test_a_step_never_waits_for_the_device(name):
-    trained = learner(Optimization(steps=2, name=name), device="meta")
-    assert trained.step(1, *(tensor.to("meta") for tensor in batch(0))).is_meta
-
-
 def test_muon_leaves_depthwise_kernels_to_adamw_and_refuses_a_network_with_nothing_for_it():
     settings = Optimization(steps=1, name="muon")
     backbone = copy.deepcopy(learner(settings).replica.backbone)

@@ -91,16 +91,6 @@ def test_the_average_weighs_each_step_by_its_age_and_the_start_not_at_all():
     assert torch.equal(head, history[2])
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd"])
-def test_the_step_runs_on_the_meta_device(name):
-    """Meta tensors have no values, so any wait for a value, or any stray CPU tensor, raises."""
-    settings = Optimization(steps=2, name=name, ema=0.9)
-    trained = learner(settings, dataclasses.replace(TINY, stochastic_depth=0.1, dropout=0.1), device="meta")
-    noise = torch.empty(6, trained.replica.backbone.noise_draws, device="meta")
-    result = trained.step(1, *(tensor.to("meta") for tensor in batch(0)), noise, passes=2)
-    assert result.is_meta and result.shape == (3,)
-
-
 def test_losses_match_their_definitions():
     logits, targets = torch.randn(6, 5, generator=torch.Generator().manual_seed(0)), batch(0)[1]
     smoothed = functional.cross_entropy(logits, targets.argmax(1), reduction="none", label_smoothing=0.1)

@@ -1,4 +1,4 @@
-"""The table of optimisers. The module of each one's name has its `build`; this one needs no torch."""
+"""The table of optimisers. The module of each one's name has its `update`; this one needs no torch."""
 
 from dataclasses import dataclass
 

@@ -1,15 +1,29 @@
 """Adam with decoupled weight decay."""
 
-from typing import Any
-
 import torch
 
+from vitrail.model.training.optimizers.group import Group
 from vitrail.model.training.settings import Optimization
 
+EPSILON = 1e-8
 
-def build(groups: list[dict[str, Any]], settings: Optimization) -> torch.optim.Optimizer:
-    fused = not groups[0]["params"][0].is_meta
-    optimizer = torch.optim.AdamW(groups, betas=settings.betas, fused=fused, foreach=not fused)
-    for parameter in (parameter for group in groups for parameter in group["params"]):
-        optimizer.state[parameter]["step"] = torch.zeros((), device=parameter.device if fused else "cpu")
-    return optimizer
+
+def update(groups: list[Group], settings: Optimization, step: int) -> None:
+    count = torch.full((), step, dtype=torch.float32, device=groups[0].weights[0].device)
+    for group in groups:
+        means, squares = group.moments
+        torch._fused_adamw_(
+            group.weights,
+            group.gradients,
+            means,
+            squares,
+            [],
+            [count] * len(means),
+            lr=group.lr,
+            beta1=settings.betas[0],
+            beta2=settings.betas[1],
+            weight_decay=group.weight_decay,
+            eps=EPSILON,
+            amsgrad=False,
+            maximize=False,
+        )

@@ -11,43 +11,43 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vitrail.model.training.parallel import shard_like, whole
+from vitrail.model.training.optimizers.group import Group
 from vitrail.model.training.settings import Optimization
+from vitrail.model.training.sharding import is_sharded, local, shard_like, whole
 
 ITERATIONS = 5
 QUINTIC = 3.4445, -4.775, 2.0315  # each iteration takes a singular value s to as + bs³ + cs⁵
 ADAMW_RMS = 0.2
 
 
-def build(groups: list[dict[str, Any]], settings: Optimization) -> torch.optim.Optimizer:
-    bf16 = groups[0]["params"][0].is_cuda and settings.precision != "fp32"  # on a CPU it is only slower and coarser
-    return Muon(groups, {"momentum": settings.resolved_momentum, "dtype": torch.bfloat16 if bf16 else torch.float32})
+def update(groups: list[Group], settings: Optimization, step: int) -> None:
+    bf16 = groups[0].weights[0].is_cuda and settings.precision != "fp32"  # on a CPU it is only slower and coarser
+    for group in groups:
+        [means] = group.moments
+        torch._foreach_lerp_(means, group.gradients, 1 - settings.resolved_momentum)
+        torch._foreach_lerp_(group.gradients, means, settings.resolved_momentum)
+        torch._foreach_mul_(group.weights, 1 - group.lr * group.weight_decay)
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    work = [(parameter, group.lr) for group in groups for parameter in group.parameters]
+    work.sort(key=lambda each: each[0].numel())  # so that a round's matrices take equally long
+    for start in range(0, len(work), size):
+        _round(work[start : start + size], torch.bfloat16 if bf16 else torch.float32, rank, size)
 
 
-class Muon(torch.optim.Optimizer):
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        work = [(p, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
-        work.sort(key=lambda each: each[0].numel())  # so that a round's matrices take equally long
-        for start in range(0, len(work), size):
-            self._round(work[start : start + size], rank, size)
-
-    def _round(self, work: list[tuple[Any, dict[str, Any]]], rank: int, size: int) -> None:
-        dtype, momentum, ours = self.defaults["dtype"], self.defaults["momentum"], torch.empty(0)
-        for owner, (parameter, _) in enumerate(work):
-            mean = self.state[parameter]["momentum_buffer"].lerp_(parameter.grad, 1 - momentum)
-            ahead = whole(parameter.grad.lerp_(mean, momentum).to(dtype))
-            ours = ahead if owner == rank else ours
-        if rank < len(work):
-            ours = orthogonalised(ours.flatten(1)).reshape(ours.shape).contiguous()
-        for owner, (parameter, group) in enumerate(work):
-            update = ours if owner == rank else torch.empty(parameter.shape, dtype=dtype, device=parameter.device)
-            if size > 1:
-                dist.broadcast(update, owner)
-            scale = ADAMW_RMS * math.sqrt(max(len(update), update[0].numel()))
-            parameter.mul_(1 - group["lr"] * group["weight_decay"])
-            parameter.add_(shard_like(parameter, update), alpha=-group["lr"] * scale)
+def _round(work: list[tuple[Any, float]], dtype: torch.dtype, rank: int, size: int) -> None:
+    for owner, (parameter, _) in enumerate(work):
+        if owner == rank:
+            ahead = whole(parameter.grad.to(dtype))
+        elif is_sharded(parameter):
+            whole(parameter.grad.to(dtype))
+    if rank < len(work):
+        ours = orthogonalised(ahead.flatten(1)).reshape(ahead.shape).contiguous()
+    for owner, (parameter, lr) in enumerate(work):
+        change = ours if owner == rank else torch.empty(parameter.shape, dtype=dtype, device=parameter.device)
+        if size > 1:
+            dist.broadcast(change, owner)
+        scale = ADAMW_RMS * math.sqrt(max(len(change), change.shape[1:].numel()))
+        local(parameter).add_(local(shard_like(parameter, change)), alpha=-lr * scale)
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

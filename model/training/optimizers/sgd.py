@@ -1,14 +1,22 @@
 """Gradient descent with momentum."""
 
-from typing import Any
-
 import torch
 
-from vitrail.model.training.parallel import is_sharded
+from vitrail.model.training.optimizers.group import Group
 from vitrail.model.training.settings import Optimization
 
 
-def build(groups: list[dict[str, Any]], settings: Optimization) -> torch.optim.Optimizer:
-    first = groups[0]["params"][0]
-    fused = not first.is_meta and not is_sharded(first)  # there is no fused kernel for shards
-    return torch.optim.SGD(groups, momentum=settings.resolved_momentum, fused=fused, foreach=not fused)
+def update(groups: list[Group], settings: Optimization, step: int) -> None:
+    for group in groups:
+        torch._fused_sgd_(
+            group.weights,
+            group.gradients,
+            group.moments[0] if settings.resolved_momentum else [],
+            weight_decay=group.weight_decay,
+            momentum=settings.resolved_momentum,
+            lr=group.lr,
+            dampening=0,
+            nesterov=False,
+            maximize=False,
+            is_first_step=False,
+        )

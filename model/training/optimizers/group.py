@@ -1,0 +1,17 @@
+"""What an optimiser is given."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Group:
+    """Parameters with one rate, decay and dtype. All are sharded, or none. The other lists hold local parts."""
+
+    parameters: list[Tensor]
+    weights: list[Tensor]
+    gradients: list[Tensor]  # clipped, and free to be overwritten
+    moments: list[list[Tensor]]  # a list for each of `Kind.moments`
+    lr: float
+    weight_decay: float

@@ -1,0 +1,71 @@
+"""A step's forward and backward passes as one CUDA graph, which the host starts with a single call.
+
+The optimiser stays outside it. It is a few kernels, and its rate changes at every step.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from vitrail.cluster.errors import UserError
+
+WARM_UP = 11  # steps: blocks compile in the first, and DDP waits for the device to time each of its first ten
+
+Inputs = Sequence[Tensor | None]
+
+
+class Replay:
+    """Called in place of `passes(inputs)`, which returns a tensor and leaves gradients. Shapes never change."""
+
+    def __init__(self, parameters: Iterable[Tensor], device: torch.device) -> None:
+        self._parameters, self._device, self._calls = list(parameters), device, 0
+
+    def __call__(self, passes: Callable[[Inputs], Tensor], inputs: Inputs) -> Tensor:
+        self._calls += 1
+        if self._calls <= WARM_UP:
+            with recording_stream(self._device):
+                return passes(inputs)
+        if self._calls == WARM_UP + 1:
+            self._record(passes, inputs)
+        for held, given in zip(self._inputs, inputs, strict=True):
+            if held is not None:
+                assert given is not None and given.shape == held.shape, "a graph replays the shapes that it recorded"
+                held.copy_(given)
+        self._graph.replay()
+        for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
+            parameter.grad = gradient
+        return self._result
+
+    def _record(self, passes: Callable[[Inputs], Tensor], inputs: Inputs) -> None:
+        """No parameter has a gradient now, so each replay overwrites the last one's, and does not add to it."""
+        self._inputs = [None if each is None else each.clone() for each in inputs]
+        self._graph = torch.cuda.CUDAGraph()
+        try:  # `thread_local`, since other threads go on copying batches and checkpoints
+            with torch.cuda.graph(self._graph, stream=_stream(self._device), capture_error_mode="thread_local"):
+                self._result = passes(self._inputs)
+        except RuntimeError as error:
+            if "captur" not in str(error):
+                raise
+            raise UserError(
+                "`cuda_graphs` cannot record this stage, most likely because its network or its loss reads a value "
+                f"from the GPU or copies one to it. Turn it off. CUDA said: {str(error).splitlines()[0]}"
+            ) from error
+        self._gradients = [parameter.grad for parameter in self._parameters]
+
+
+@contextmanager
+def recording_stream(device: torch.device) -> Iterator[None]:
+    """The default stream cannot be recorded, and autograd keeps to the stream on which it first met a parameter."""
+    usual, stream = torch.cuda.current_stream(device), _stream(device)
+    stream.wait_stream(usual)
+    with torch.cuda.stream(stream):
+        yield
+    usual.wait_stream(stream)
+
+
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
