@@ -23,7 +23,7 @@ from vitrail.pipeline.transforms.augment import augment
 
 WORKERS, NODE = 256, 8
 BASE = describe("ViT-B/16")
-SMALL = describe("ViT-Ti/8", classes=10, resolution=16, width=256, depth=3, heads=4, stochastic_depth=0.1, dropout=0.1)
+SMALL = describe("ViT-Ti/8", classes=10, resolution=16, width=256, depth=2, heads=4, stochastic_depth=0.1, pool="mean")
 HYBRID = describe("R26+ViT-Ti/8", classes=10, resolution=32, width=256, depth=1, heads=4, stages=[3], stem_width=32)
 
 
@@ -136,13 +136,13 @@ def compiled(a, execution, steps):
 @pytest.mark.parametrize(("parallel", "checkpointing"), [("ddp", False), ("fsdp", True), ("hsdp", False)])
 def test_blocks_compile_whole_in_the_first_step_and_never_again(on_fake_cuda, parallel, checkpointing):
     graphs = on_fake_cuda(compiled, SMALL, Execution(parallel=parallel, activation_checkpointing=checkpointing), 20)
-    assert [(step, fixed) for step, _, fixed in graphs] == [(1, True)] * 2  # the last block has code of its own
-    for _, operators, _ in graphs:
-        assert {"layer_norm", "gelu"} <= operators and ("tag_activation_checkpoint" in operators) == checkpointing
+    assert [(step, fixed) for step, _, fixed in graphs] == [(1, True)]  # which both blocks share
+    [(_, operators, _)] = graphs
+    assert {"layer_norm", "gelu"} <= operators and ("tag_activation_checkpoint" in operators) == checkpointing
 
 
 def test_uneven_micro_batches_compile_once_for_each_size(on_fake_cuda):
-    wide = dataclasses.replace(SMALL, depth=1, mlp=2**15)  # past one of DDP's buckets
+    wide = dataclasses.replace(SMALL, depth=1, mlp=2**15, dropout=0.1)  # past one of DDP's buckets
     graphs = on_fake_cuda(compiled, wide, Execution(micro_batch_size=3), 2)
     assert [(step, fixed) for step, _, fixed in graphs] == [(1, True)] * 2
 

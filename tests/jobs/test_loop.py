@@ -17,7 +17,7 @@ from vitrail.jobs.output import journal, scores
 from vitrail.jobs.task import Diverged, Paused
 from vitrail.jobs.worker import loop
 from vitrail.model.families.networks import initial_tensors
-from vitrail.model.training import checkpoint_load, checkpoint_store
+from vitrail.model.training import checkpoint_load, checkpoint_store, sharding
 from vitrail.model.training.parallel import place
 from vitrail.model.training.settings import Execution
 from vitrail.model.training.step import Learner
@@ -86,7 +86,7 @@ def held_and_whole(world, task):
     architecture = task.card.architecture
     replica = place(architecture, initial_tensors(architecture, 0), Execution(parallel="fsdp"), world)
     state = Learner(replica, task.training.optimization, task.objective, 2).state().values()
-    share = sum(tensor.to_local().numel() for tensor in state) / sum(tensor.numel() for tensor in state)
+    share = sum(sharding.local(tensor).numel() for tensor in state) / sum(tensor.numel() for tensor in state)
     return share, replica.whole_tensors()
 
 
