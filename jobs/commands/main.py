@@ -8,12 +8,12 @@ import typer
 
 import vitrail
 from vitrail.cluster.errors import exit_status, explained
-from vitrail.jobs.commands import data, init, job, recipes, remote, report, tracking, weights
+from vitrail.jobs.commands import data, doctor, init, job, recipes, remote, report, tracking, weights
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (
-    *(init.init, job.demo, recipes.recipes, job.plan, job.run, job.peek),
+    *(init.init, job.demo, recipes.recipes, job.plan, doctor.doctor, job.run, job.peek),
     *(data.pack, data.index, data.inspect),
     *(remote.submit, remote.status, remote.logs, remote.stop),
     *(weights.predict, weights.export),
@@ -37,9 +37,11 @@ def _options(
 
 class _Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        from vitrail.cluster.storage import redact
+
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # Looked up each time, because a progress bar stands in for it so that lines appear above the bar.
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        print(prefix + redact(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def main() -> None:

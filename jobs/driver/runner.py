@@ -9,6 +9,7 @@ from typing import Any
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError, nearest
+from vitrail.jobs.doctor.instant import check_nodes
 from vitrail.jobs.driver.executor import Executor, RayExecutor
 from vitrail.jobs.driver.folders import StageFolders, remaining, weights_of
 from vitrail.jobs.driver.placement import Results, place, winner
@@ -143,6 +144,7 @@ class _Run:
             names = list(self._trials)
             later = [trial.request for name in names[names.index(stage) :] for trial in self._trials[name]]
             self._scheduler.check(later)
+            check_nodes(later)
 
     def _perform(self, placed: _Placed, folders: StageFolders, supervisor: Supervisor, groups: int) -> None:
         trial, task = placed.trial, placed.task

@@ -1,0 +1,130 @@
+"""Every check in turn, on this machine or on the cluster that it belongs to."""
+
+import math
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from vitrail.cluster.errors import UserError, counted
+from vitrail.cluster.ray import agents as ray_agents
+from vitrail.cluster.ray.agents import Machine
+from vitrail.cluster.ray.connect import connect
+from vitrail.jobs.doctor import access, decoding, demand, facts, gpus, kernels, network, software, tracking
+from vitrail.jobs.doctor.asking import Agent, ask, failures
+from vitrail.jobs.doctor.checks import Check, by_node, cause, combined
+from vitrail.jobs.doctor.preparation import Prepared, prepare
+from vitrail.jobs.settings.job import Tracking
+from vitrail.jobs.settings.jobfile import Job
+
+Start = Callable[[Machine, bool], Agent]  # on this node, and whether with a GPU
+
+_NO_JOB = "Give a job file, to have this checked."
+
+
+def examine(job: Job | None, address: str | None) -> Iterator[Check]:
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="vitrail-doctor-"))
+        mlflow = stack.enter_context(ThreadPoolExecutor(1)).submit(tracking.check, job.tracking if job else Tracking())
+        prepared = prepare(job, scratch) if job else None
+        if prepared:
+            yield prepared.check
+        try:
+            requests = [trial.request for trial in prepared.trials] if prepared else []
+            cpus = math.ceil(max((request.fewest * request.cpus for request in requests), default=0))
+            stack.enter_context(connect(address, log_file=Path(scratch, "ray.log"), min_cpus=cpus))
+        except UserError as error:
+            yield Check("nodes", "failed", f"{cause(error)} No node was checked.")
+            yield from _storage(prepared, {}, {})
+        else:
+            ray_agents.send_whole(facts)
+            yield from on_nodes(prepared, ray_agents.machines(), ray_agents.Agent)
+        yield mlflow.result()
+
+
+def on_nodes(prepared: Prepared | None, machines: Sequence[Machine], new_agent: Start) -> Iterator[Check]:
+    with ExitStack() as stack:
+
+        def start(machine: Machine, gpu: bool) -> Agent:
+            return stack.enter_context(closing(new_agent(machine, gpu)))
+
+        agents = {each.name: start(each, False) for each in machines}
+        found, silent = ask(agents, facts.facts)
+        yield _nodes(machines, silent)
+        trials = prepared.trials if prepared else []
+        if trials:
+            yield demand.room([trial.request for trial in trials], machines)
+        if not (machines := [each for each in machines if each.name in found]):
+            return
+        places = {each.name: 0 for each in machines if not trials and each.node.resources.get("CPU")}
+        for trial in trials:
+            places |= {
+                name: max(n, places.get(name, 0)) for name, n in demand.workers_on(trial.request, machines).items()
+            }
+        selector = prepared and prepared.job.resources.decode_nodes
+        workers = {name: agents[name] for name in places}
+        decoders = {m.name: agents[m.name] for m in machines if m.node.matches(selector)} if selector else workers
+
+        here = [each.name for each in machines if each.is_here]
+        own = found[here[0]] if here else facts.facts()
+        yield software.versions(own, {name: each for name, each in found.items() if name not in here})
+        yield software.driver(machines, found)
+        yield software.compiler(machines, found)
+        yield software.shared_memory(
+            machines, found, demand.buffers(places, prepared.job.resources) if prepared else {}
+        )
+        yield from _storage(prepared, workers, decoders)
+
+        ranks, cards, errors = gpus.measure(machines, start)
+        yield from gpus.judge(machines, cards, errors)
+        if on_gpus := any(each.node.resources.get("GPU") for each in machines):
+            yield network.check(ranks, "cuda")
+        core_tflops = None
+        if not on_gpus or (prepared and prepared.job.resources.device == "cpu"):
+            if len(ranks := dict(workers)) == 1:
+                [(name, only)] = workers.items()
+                ranks[f"{name}, a second process"] = start(only.machine, False)
+            rates, errors = ask(ranks, kernels.product_rate, lambda _: ["cpu"])
+            core_tflops = statistics.median(rate for rate, _ in rates.values()) if rates else None
+            if not on_gpus:
+                broken = failures(errors, "torch does not run there: see the versions check.")
+                yield combined("all-reduce", broken) if broken else network.check(ranks, "cpu")
+        gpu_tflops = statistics.median(card.tflops for card in cards.values()) if cards else None
+        yield _decode(prepared, machines, decoders, gpu_tflops, core_tflops)
+
+
+def _nodes(machines: Sequence[Machine], silent: Mapping[str, str]) -> Check:
+    cpus, cards = (sum(each.node.resources.get(name, 0) for each in machines) for name in ("CPU", "GPU"))
+    findings = failures(silent, "Nothing else was checked there. Restart Ray on it, or take it out.")
+    findings += by_node(
+        {m.name: ("warning", "it has had notice, and will leave.") for m in machines if m.node.draining}
+    )
+    has = f"{counted(len(machines), 'node')} with {counted(cpus, 'CPU')} and {counted(cards, 'GPU')}."
+    return combined("nodes", [*findings, ("ok", has)])
+
+
+def _storage(prepared: Prepared | None, workers: Mapping[str, Agent], decoders: Mapping[str, Agent]) -> Iterator[Check]:
+    if prepared is None:
+        yield from (Check(name, "skipped", _NO_JOB) for name in ("data", "output"))
+        return
+    findings = prepared.data_findings + access.data(prepared.indexes, {**workers, **decoders})
+    yield combined("data", findings or [("skipped", "The job's own check failed first.")])
+    problem = prepared.output_problem
+    yield Check("output", "failed", problem) if problem else access.output(prepared.job.output, workers)
+
+
+def _decode(
+    prepared: Prepared | None,
+    machines: Sequence[Machine],
+    decoders: Mapping[str, Agent],
+    gpu_tflops: float | None,
+    core_tflops: float | None,
+) -> Check:
+    sampler, need = None, None
+    trial = prepared and demand.hungriest(prepared.trials, prepared.job.resources)
+    if prepared and trial and trial.task.training:
+        sampler = trial.task.training.sampler
+        need = demand.need(trial, prepared.job.resources, machines, gpu_tflops, core_tflops)
+    return decoding.judge(machines, *ask(decoders, decoding.measure, lambda _: [sampler]), need)

@@ -1,0 +1,75 @@
+"""What the driver can find out about a job by itself, before any node is asked."""
+
+from dataclasses import dataclass, field, replace
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import RunError, UserError, counted
+from vitrail.jobs.doctor import access
+from vitrail.jobs.doctor.checks import Check, Finding, cause
+from vitrail.jobs.settings.assets import Assets
+from vitrail.jobs.settings.jobfile import Job
+from vitrail.jobs.settings.trials import Trial, resolve
+from vitrail.pipeline.index.reader import Index
+
+_EXPECTED = (UserError, RunError, OSError)
+
+
+class _Large(Exception):
+    """There is so much to index or pack that it wants Ray."""
+
+
+@dataclass
+class Prepared:
+    job: Job
+    check: Check = Check("job", "skipped", "The file is valid, but its stages are not checked without their data.")
+    output_problem: str | None = None
+    indexes: dict[str, Index] = field(default_factory=dict)  # of the datasets that nodes should be able to read
+    data_findings: list[Finding] = field(default_factory=list)  # about the others
+    trials: list[Trial] = field(default_factory=list)
+
+
+def prepare(job: Job, scratch: str) -> Prepared:
+    """A small dataset is indexed, as by `plan`. `scratch` stands in for an output that cannot be used."""
+    found = Prepared(job)
+    try:
+        access.try_output(job.output)
+    except _EXPECTED as error:
+        found.output_problem, job = cause(error), replace(job, output=scratch)
+
+    def refuse() -> None:
+        raise _Large
+
+    with storage.patience(access.STORAGE_SECONDS):
+        try:
+            assets = Assets(job, refuse)
+            if all([_open(name, assets, scratch, found) for name in _used(job)]):  # noqa: C419
+                found.trials = [trial for each in resolve(job, assets).values() for trial in each]
+                found.check = Check("job", "ok", f"{job.name} is sound: {counted(len(job.stages), 'stage')}.")
+        except _EXPECTED as error:
+            found.check = Check("job", "failed", cause(error))
+    return found
+
+
+def _used(job: Job) -> list[str]:
+    stages = (variant.settings for stage in job.stages.values() for variant in stage.variants)
+    return list(dict.fromkeys(name for stage in stages for names in stage.uses().values() for name in names))
+
+
+def _open(name: str, assets: Assets, scratch: str, found: Prepared) -> bool:
+    try:
+        index = assets.dataset(name).index
+    except _Large:
+        found.data_findings.append(("warning", f"{name} has no index yet. Run `vitrail plan`, and then this again."))
+        return False
+    except _EXPECTED as error:
+        text = cause(error)
+        found.data_findings.append(("failed", text if text.startswith("datasets.") else f"datasets.{name}: {text}"))
+        given = found.job.datasets[name]
+        if any(location.startswith("s3") for location in (*given.shards, given.images or "")):
+            found.data_findings.append(("failed", "Check the bucket's name, the prefix and AWS_ENDPOINT_URL."))
+        return False
+    if index.folder.startswith(scratch):
+        found.data_findings.append(("skipped", f"{name}: its index belongs in the output, so no node was asked."))
+    else:
+        found.indexes[name] = index
+    return True

@@ -1,0 +1,179 @@
+"""How fast a training stage would run on GPUs, and what would bound it. Arithmetic: no GPU has checked it.
+
+Decoding, storage, the network, the host and the GPU work at the same time, so a step lasts as long as the slowest.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from vitrail.cluster.errors import UserError, nearest
+from vitrail.jobs.settings.job import Resources
+from vitrail.jobs.task import Task
+from vitrail.model.training.optimizers import OPTIMIZERS
+from vitrail.model.training.settings import shard_count
+from vitrail.pipeline.loading.chunks import requests_per_step
+from vitrail.pipeline.loading.ranges import is_remote
+from vitrail.pipeline.sampling.order import worker_slots
+from vitrail.pipeline.sampling.sampler import StreamOptions, TrainSampler
+
+# A core's seconds in the stream: for each crop, each stored byte and each pixel put out. They are fitted to its three
+# rates in docs/performance.md.
+CROP_SECONDS, BYTE_SECONDS, PIXEL_SECONDS = 145e-6, 30e-9, 20.3e-9
+ACTIVATION_MOVES = 5  # a stored value is written, read by the next layer and read backward; its gradient moves twice
+AUGMENTATION_BYTES = 22  # moved for each value of an image
+FP32_SLOWDOWN = 11  # with no tensor cores
+BUCKET_BYTES = 25 * 2**20  # DDP reduces so many bytes of gradients at a time
+USUAL_BLOCKS = 12  # for a network that does not say
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What is assumed: nodes of eight H100s with RDMA between them. docs/sizing.md has each figure's origin."""
+
+    tflops: float = 550  # a GPU's sustained rate for bf16 products
+    memory_gb_s: float = 2700  # a GPU's
+    gpus_per_node: int = 8
+    cores_per_gpu: float = 22  # one is the worker's, and the rest decode
+    core_speed: float = 1  # at decoding, relative to the measured stream's
+    block_ms: float = 1  # the host's time to launch one block, forward and backward
+    nvlink_gb_s: float = 350  # bus bandwidth within a node
+    network_gb_s: float = 300  # bus bandwidth between nodes
+    hop_us: float = 5  # from one GPU to the next in a collective
+    storage_gb_s: float = 5  # to one node
+    requests_s: float = 5500  # that an object store serves for one prefix
+
+    def assuming(self, assignments: Sequence[str]) -> Self:
+        """With figures given as `name=number`."""
+        names = [field.name for field in dataclasses.fields(self)]
+        for assignment in assignments:
+            name, _, text = assignment.partition("=")
+            if name not in names:
+                raise UserError(f"--assume: there is no figure `{name}`. {nearest(name, names)}")
+            whole = name == "gpus_per_node"
+            try:
+                value = int(text) if whole else float(text)
+            except ValueError:
+                value = 0
+            if not 1e-6 <= value <= 1e9:
+                raise UserError(f"--assume {assignment}: give a {'whole ' * whole}number above 0 and up to 1e9.")
+            self = dataclasses.replace(self, **{name: value})  # type: ignore[arg-type]
+        return self
+
+
+@dataclass(frozen=True)
+class Estimate:
+    images_per_second: float
+    bound: str  # the lowest of `ceilings`
+    ceilings: dict[str, float]  # images a second, if nothing else were slower. A part that sets no limit is left out
+    seconds: float  # for all the steps
+    decode_cores: float  # in all, for decoding not to be the bound
+
+    def without(self, *parts: str) -> float:
+        """Images a second, if these parts kept up."""
+        return min(rate for part, rate in self.ceilings.items() if part not in parts)
+
+
+def estimate(task: Task, workers: int, resources: Resources, hardware: Hardware) -> Estimate:
+    assert task.training
+    sampler = task.training.sampler
+    held = len(worker_slots(sampler.batch_size, 0, workers))  # no worker has more
+    passes, node_size = task.execution.passes(held), min(workers, hardware.gpus_per_node)
+    shards = shard_count(task.execution.parallel, workers, node_size)
+    cores = max(1, max(hardware.cores_per_gpu, resources.cpus_per_worker) - 1)
+    core_seconds = decode_seconds(sampler) / hardware.core_speed
+    computing = held * _image_seconds(task, hardware)
+    update = _update_bytes(task) / shards / (hardware.memory_gb_s * 1e9)
+    seconds = {"gpu": computing + update, "host": _host_seconds(task, passes, hardware)}  # of a step
+    if workers > 1:
+        # DDP has no gradient to send until the last pass turns back, two thirds of a pass before its end.
+        before = computing * (1 - 2 / 3 / passes) if shards == 1 else 0
+        seconds["network"] = before + _network_seconds(task, workers, shards, passes, hardware) + update
+    if resources.decode_nodes:  # as many as it takes; their pixels come in as stored bytes otherwise do
+        seconds["decoding"] = node_size * held * 3 * sampler.resolution**2 / (hardware.storage_gb_s * 1e9)
+    else:
+        seconds["decoding"] = held * core_seconds / min(cores, resources.readers or cores)
+        seconds["storage"] = node_size * held * read_bytes(sampler) / (hardware.storage_gb_s * 1e9)
+    if any(is_remote(dataset.index) for dataset in sampler.datasets):
+        asking = requests(sampler, workers, resources, hardware) / hardware.requests_s
+        seconds["storage"] = max(seconds.get("storage", 0), asking)
+    ceilings = {part: sampler.batch_size / each for part, each in seconds.items() if each}
+    bound = max(seconds, key=lambda part: seconds[part])
+    otherwise = min(rate for part, rate in ceilings.items() if part != "decoding")
+    return Estimate(ceilings[bound], bound, ceilings, task.steps * seconds[bound], otherwise * core_seconds)
+
+
+def read_bytes(sampler: TrainSampler) -> float:
+    """Stored bytes for each image of a batch."""
+    mean = sum(share * each.index.mean_bytes for share, each in zip(sampler.shares, sampler.datasets, strict=True))
+    return mean * sampler.repeats.images / sampler.batch_size
+
+
+def requests(sampler: TrainSampler, workers: int, resources: Resources, hardware: Hardware) -> float:
+    """Range reads for a global batch."""
+    readers = resources.readers or math.ceil(max(hardware.cores_per_gpu, resources.cpus_per_worker))
+    options = StreamOptions(resources.buffer_mb, readers)
+    return requests_per_step(sampler, worker_slots(sampler.batch_size, 0, workers), options)
+
+
+def decode_seconds(sampler: TrainSampler) -> float:
+    """Of one core, for each image of a batch."""
+    return CROP_SECONDS + BYTE_SECONDS * read_bytes(sampler) + PIXEL_SECONDS * sampler.resolution**2
+
+
+def _image_seconds(task: Task, hardware: Hardware) -> float:
+    """Products go at the GPU's arithmetic rate, and all that lies between them at its memory's."""
+    assert task.training
+    work, bf16 = task.work, task.execution.uses_bf16(gpu=True)
+    forwards = 1 if task.training.optimization.freeze_backbone else 3 + task.execution.activation_checkpointing
+    flops = 2 * (forwards * work.trained.macs_done + work.teacher.macs_done)
+    values = (forwards * work.trained.stored + work.teacher.stored) * ACTIVATION_MOVES / 3
+    moved = values * (2 if bf16 else 4) + AUGMENTATION_BYTES * 3 * task.training.sampler.resolution**2
+    return flops * (1 if bf16 else FP32_SLOWDOWN) / (hardware.tflops * 1e12) + moved / (hardware.memory_gb_s * 1e9)
+
+
+def _trained_parameters(task: Task) -> int:
+    assert task.training
+    cost = task.work.trained
+    frozen = task.training.optimization.freeze_backbone
+    return (cost.features + 1) * task.card.architecture.classes if frozen else cost.parameters
+
+
+def _update_bytes(task: Task) -> int:
+    """The weights, the gradients (for clipping), the optimiser's state and the EMA are each read and written."""
+    assert task.training
+    optimization, parameters = task.training.optimization, _trained_parameters(task)
+    matrices = min(parameters, task.work.trained.block_matrices)
+    state = OPTIMIZERS[optimization.name].state_values(parameters, matrices)
+    return 8 * ((2 + bool(optimization.ema)) * parameters + state)
+
+
+def _blocks(task: Task) -> int:
+    a = task.card.architecture
+    return a.depth + sum(a.stages) or USUAL_BLOCKS
+
+
+def _host_seconds(task: Task, passes: int, hardware: Hardware) -> float:
+    """What lies around the blocks (stem, loss, augmentation and optimiser) takes as long as four of them."""
+    again = 4 / 3 if task.execution.activation_checkpointing else 1
+    return (passes * _blocks(task) * again + 4) * hardware.block_ms / 1e3
+
+
+def _network_seconds(task: Task, workers: int, shards: int, passes: int, hardware: Hardware) -> float:
+    """To gather or scatter S bytes among n, each GPU sends S (n - 1) / n. An all-reduce is one of each."""
+    gradients, hop = 4 * _trained_parameters(task), hardware.hop_us / 1e6
+
+    def rate(spanned: int) -> float:
+        return 1e9 * min(hardware.nvlink_gb_s, hardware.network_gb_s if spanned > hardware.gpus_per_node else math.inf)
+
+    # In each pass, a block's weights are gathered forward and again backward, and its gradients are scattered.
+    sharded = (2 * 4 * task.work.trained.parameters + gradients) * (shards - 1) / shards / rate(shards)
+    sharded += 3 * _blocks(task) * (shards - 1) * hop
+    # Between copies, a node's GPUs share its link, so it carries every gradient however they are split. The hops
+    # are a tree's.
+    copies = workers // shards
+    collectives = math.ceil(gradients / BUCKET_BYTES) if shards == 1 else _blocks(task)
+    copied = 2 * gradients * (copies - 1) / copies / rate(workers) + collectives * 2 * math.log2(copies) * hop
+    return passes * sharded + copied
