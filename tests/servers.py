@@ -1,10 +1,13 @@
 """Real servers on this machine, for tests and benchmarks."""
 
 import contextlib
+import http.server
+import json
 import os
 import shutil
 import socket
 import subprocess
+import threading
 import time
 import urllib.request
 import uuid
@@ -56,6 +59,65 @@ def minio(folder, host="127.0.0.1"):
             }
         finally:
             server.kill()
+
+
+def temporary_keys(bucket, prefix, actions=("ListBucket", "GetObject", "PutObject", "DeleteObject")):
+    """AWS variables with keys from MinIO's token service that allow `actions` under one prefix, and nothing else."""
+    import botocore.session
+
+    arn = bucket.replace("s3://", "arn:aws:s3:::")
+    listing = {"Resource": [arn], "Condition": {"StringLike": {"s3:prefix": [f"{prefix}/*"]}}}
+    objects = {"Resource": [f"{arn}/{prefix}/*"]}
+    rules = [{"Effect": "Allow", "Action": [f"s3:{a}"], **(listing if a == "ListBucket" else objects)} for a in actions]
+    policy = json.dumps({"Version": "2012-10-17", "Statement": rules})
+    sts = botocore.session.get_session().create_client("sts", endpoint_url=os.environ["AWS_ENDPOINT_URL"])
+    keys = sts.assume_role(RoleArn="arn:aws:iam:::role/any", RoleSessionName="test", Policy=policy)["Credentials"]
+    return {
+        "AWS_ACCESS_KEY_ID": keys["AccessKeyId"],
+        "AWS_SECRET_ACCESS_KEY": keys["SecretAccessKey"],
+        "AWS_SESSION_TOKEN": keys["SessionToken"],
+    }
+
+
+@contextlib.contextmanager
+def web(answer):
+    """A web server's URL. `answer(request)` gives the status and the body, and perhaps headers, for each request."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def respond(self):
+            status, body, *headers = answer(self)
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **dict(*headers)}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                self.wfile.write(body * (self.command != "HEAD"))
+
+        do_GET = do_HEAD = do_PUT = respond
+
+        def log_message(self, *_):
+            pass
+
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 256
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_address[1]}"
+        finally:
+            server.shutdown()
+
+
+def file_in(folder, request, ranges=True):
+    """An `answer` for `web` from a folder's files."""
+    file = Path(folder, request.path.partition("?")[0].lstrip("/"))
+    if not file.is_file():
+        return 404, b""
+    if ranges and (span := request.headers["Range"]):
+        first, last = map(int, span.removeprefix("bytes=").split("-"))
+        return (206, file.read_bytes()[first : last + 1]) if first < file.stat().st_size else (416, b"")
+    return 200, file.read_bytes()
 
 
 def new_bucket():

@@ -3,10 +3,11 @@
 import io
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from vitrail.cluster import storage
 from vitrail.cluster.patching import replaced
 
 
@@ -14,10 +15,9 @@ class _Lossy(io.FileIO):
     """Drops what it cannot write. A full disk is for the job to report, not for every line that Ray logs."""
 
     def write(self, data: Any, /) -> int:
-        try:
-            return super().write(data)
-        except OSError:
-            return len(data)
+        with suppress(OSError):  # whole lines come here, and a worker's traceback may quote a URL
+            super().write(storage.redact(bytes(data).decode(errors="replace")).encode())
+        return len(data)
 
 
 @contextmanager

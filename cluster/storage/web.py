@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import aiohttp
+from fsspec.asyn import sync_wrapper
 from fsspec.implementations.http import HTTPFileSystem
 
 from vitrail.cluster.errors import Outage, UserError
@@ -33,10 +34,7 @@ class FileSystem(HTTPFileSystem):  # type: ignore[misc]
                 answer.raise_for_status()
                 return _details(url, answer)
 
-        try:
-            return await _persist(url, request)
-        except PermissionError as error:  # how a public bucket says that it has no such file
-            raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
+        return await _look_for(url, request)
 
     async def _cat_file(self, url: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
         async def request() -> bytes:
@@ -50,7 +48,9 @@ class FileSystem(HTTPFileSystem):  # type: ignore[misc]
         return await _persist(url, request)
 
     async def _ls(self, url: str, detail: bool = True, **_: Any) -> Any:
-        return await _persist(url, lambda: self._ls_real(url, detail))
+        return await _look_for(url, lambda: self._ls_real(url, detail))
+
+    ls = sync_wrapper(_ls)
 
     async def _open_answer(
         self, method: str, url: str, headers: dict[str, str] | None = None
@@ -67,8 +67,7 @@ def filesystem() -> FileSystem:
 
 
 def _details(url: str, answer: aiohttp.ClientResponse) -> dict[str, Any]:
-    versions = {name: answer.headers[name] for name in ("ETag", "Last-Modified") if name in answer.headers}
-    return {"name": url, "size": answer.content_length, "type": "file", **versions}
+    return {"name": url, "size": answer.content_length, "type": "file", "ETag": answer.headers.get("ETag")}
 
 
 async def _cut_out(url: str, answer: aiohttp.ClientResponse, start: int, end: int) -> bytes:
@@ -103,6 +102,13 @@ def _judge(error: Exception) -> Failure:
         return Failure.UNREACHED
     is_broken = isinstance(error, aiohttp.ClientError | TimeoutError | ConnectionError)
     return Failure.PASSING if is_broken and not isinstance(error, ValueError) else Failure.LASTING
+
+
+async def _look_for(url: str, request: Callable[[], Awaitable[T]]) -> T:
+    try:
+        return await _persist(url, request)
+    except PermissionError as error:  # how a public bucket says that it has no such file
+        raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
 
 
 async def _persist(url: str, request: Callable[[], Awaitable[T]]) -> T:

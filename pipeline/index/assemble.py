@@ -118,7 +118,9 @@ def _numbering(contents: Contents, account: Account) -> Numbering:
             if known and word not in allowed:
                 raise UserError(f"The {named}, which is not in {contents.class_names_file}.")
             if len(names) > MAX_CLASSES:
-                raise UserError(f"The labels in {contents.home} are past the limit of {MAX_CLASSES:,} classes.")
+                raise UserError(
+                    f"The labels in {storage.redact(contents.home)} are past the limit of {MAX_CLASSES:,} classes."
+                )
     if numbered and named:
         raise UserError(f"Labels are all numbers or all names, but {numbered} and {named}.")
     if known and largest >= len(known):

@@ -87,6 +87,12 @@ class Wanted:
 
 def open_index(source: Source, *, write_under: str | None, start_ray: StartRay | None = None) -> Index:
     """`find_index`, with a warning about whatever the source holds that is neither used nor known clutter."""
+    if any(pattern.startswith("hf://") for pattern in files.resolve_patterns(source.shards)):
+        raise UserError(
+            f"{source}: training reads a few images with each request, and the hub allows only some thousand requests "
+            "in five minutes. Copy the shards to a disk or a bucket first, as with "
+            "`hf download --repo-type dataset ORG/NAME --local-dir FOLDER`."
+        )
     index, account = find_index(source, write_under=write_under, start_ray=start_ray)
     account.warn(source)
     return index
@@ -126,8 +132,12 @@ def _fresh_index(folder: str, wanted: Wanted) -> Index | None:
     if not files.file_at(f"{folder}/manifest.json"):
         return None
     try:
-        index = Index(folder, wanted.listing.home)
-        index.expect_whole({name: file.size for name, file in files.list_folder(index.files_folder).files.items()})
+        index = Index(folder, wanted.listing.home, signed=wanted.listing.signed())
+        if files.is_on_web(folder):  # a web server's listing, if it has one, gives no sizes
+            present = {name: files.file_at(f"{index.files_folder}/{name}") for name in index.manifest["files"]}
+        else:
+            present = dict(files.list_folder(index.files_folder).files)
+        index.expect_whole({name: file.size for name, file in present.items() if file})
         table = index.shard_table()
     except DamagedIndex as error:
         log.warning("%s It is not used.", str(error).partition(" Delete")[0])
@@ -191,7 +201,7 @@ def _build(wanted: Wanted, places: list[str], start_ray: StartRay | None) -> Ind
     folder = f"{places[-1]}/{wanted.index_name}"
     names = wanted.class_names, wanted.class_names_file
     assemble(folder, Contents(listing.home, scans, side, *names, wanted.labelled, source.label_separator))
-    return Index(folder, listing.home)
+    return Index(folder, listing.home, signed=listing.signed())
 
 
 def _reusable_scans(wanted: Wanted, places: list[str]) -> tuple[dict[str, "Scan"], list[str]]:

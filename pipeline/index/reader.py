@@ -71,15 +71,16 @@ def _advice(ids: NDArray[np.int64]) -> int:
 class Index:
     """The samples of a list of shards, numbered from 0 in stored order. Nothing is read until it is asked for."""
 
-    def __init__(self, folder: str, home: str, digest: str | None = None) -> None:
+    def __init__(self, folder: str, home: str, digest: str | None = None, signed: dict[int, str] | None = None) -> None:
         self.folder = folder
         self.home = home  # shards are named from here
+        self._signed = signed or {}  # the shards whose URLs are not stored, since they hold secrets
         self._maps: dict[str, mmap.mmap] = {}
         self._expected = digest
         self.digest: str = digest or self.manifest["digest"]
 
-    def __reduce__(self) -> tuple[type["Index"], tuple[str, str, str]]:
-        return Index, (self.folder, self.home, self.digest)
+    def __reduce__(self) -> tuple[type["Index"], tuple[str, str, str, dict[int, str]]]:
+        return Index, (self.folder, self.home, self.digest, self._signed)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.__reduce__() == other.__reduce__()
@@ -183,7 +184,7 @@ class Index:
         return table["name"], np.cumsum(table["samples"], dtype=np.int64)
 
     def shard_url(self, shard: int) -> str:
-        return shards.locate(self.home, self._shards[0][shard])
+        return self._signed.get(shard) or shards.locate(self.home, self._shards[0][shard])
 
     def locate(self, ids: ArrayLike) -> Addresses:
         wanted = self._ids(ids)

@@ -124,7 +124,7 @@ def files_at(urls: list[str]) -> Iterator[File | None]:
     """`file_at` for each, with one listing in place of many requests to a folder."""
     for folder, group in itertools.groupby(urls, key=lambda url: url.rpartition("/")[0]):
         members = list(group)
-        if len(members) > 8 and storage.is_remote(folder) and not folder.startswith("http"):
+        if len(members) > 8 and storage.is_remote(folder) and not is_on_web(folder):
             listed = list_folder(folder).files
             yield from (listed.get(url.rpartition("/")[2]) for url in members)
         else:
@@ -168,8 +168,12 @@ def _expansions(pattern: str) -> int:
     return math.prod(sum(level) for level in levels)
 
 
+def is_on_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
 def is_glob(pattern: str) -> bool:
-    return not pattern.startswith(("http://", "https://")) and any(mark in pattern for mark in "*?[")
+    return not is_on_web(pattern) and any(mark in pattern for mark in "*?[")
 
 
 def glob(pattern: str) -> list[File]:

@@ -4,6 +4,7 @@ import json
 import logging
 import posixpath
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -61,12 +62,25 @@ class Listing:
     @property
     def home(self) -> str:
         """The first shard's folder. The index lies here, and names shards from here."""
-        return self.shards[0].url.rpartition("/")[0]
+        url = self.shards[0].url
+        return (url.partition("?")[0] if files.is_on_web(url) else url).rpartition("/")[0]
 
     def names(self) -> list[str]:
         """Each shard's location from `home`, which stays the same when the data is moved."""
         prefix = self.home + "/"
-        return [url[len(prefix) :] if url.startswith(prefix) else _relative(url, prefix) for url, _, _ in self.shards]
+        names = [url[len(prefix) :] if url.startswith(prefix) else _relative(url, prefix) for url, _, _ in self.shards]
+        for number in self.signed():
+            names[number] = f"{storage.redact_url(self.shards[number].url)} ({number})"
+        return names
+
+    def signed(self) -> dict[int, str]:
+        """By number, the URLs that hold a secret which `home` does not supply. An index must not store them."""
+        server = "/".join(self.home.split("/")[:3]) + "/"
+        return {
+            number: url
+            for number, (url, _, _) in enumerate(self.shards)
+            if files.is_on_web(url) and ("?" in url or ("@" in url and not url.startswith(server)))
+        }
 
 
 def _relative(url: str, home: str) -> str:
@@ -105,6 +119,9 @@ def list_shards(source: Source) -> Listing:
     listing = Listing()
     for pattern in files.resolve_patterns(source.shards):
         _add_pattern(listing, pattern, source)
+    if listing.missing and files.is_on_web(listing.missing[0]) and not source.skip_bad_shards:
+        with suppress(FileNotFoundError):  # a refusal has passed for "missing" so far, and here shows as what it is
+            storage.read_ranges([(listing.missing[0], 0, 1)])
     if not listing.shards:
         named = ", ".join(map(storage.redact, listing.missing[:3])) + (", ..." if len(listing.missing) > 3 else "")
         raise UserError(f"No shards at {source}: {named or 'nothing'} not found.")
