@@ -42,7 +42,7 @@ class _NotFound(RunError):
 def normalise(address: str) -> str:
     """The dashboard's URL. A bare host:port is taken as http."""
     url = (address if storage.is_remote(address) else f"http://{address}").rstrip("/")
-    shown = storage.redact(url)
+    shown = storage.redact_url(url)
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and address != "auto"

@@ -68,11 +68,22 @@ def load_job(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
         content, folder, origin = document.read(path), path.parent, str(job)
     content = {key: value for key, value in content.items() if not key.startswith("x-")}  # a place for anchors
     for argument in overrides:
+        _learn_secrets(argument.partition("=")[2])
         document.override(content, argument)
+    _learn_secrets(content)
     try:
         return _check(content, folder, (origin, *overrides))
     except UserError as error:
         raise UserError(storage.redact(f"{origin}: {error}")) from None
+
+
+def _learn_secrets(value: Any) -> None:
+    """In a message, a password with a space in it cannot be told from the words around it unless it is known."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _learn_secrets(item)
+    elif isinstance(value, str) and storage.is_remote(value):
+        storage.redact_url(value)
 
 
 def dump_job(job: Job) -> str:
@@ -102,6 +113,8 @@ def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) ->
         holder[at] = "::".join(storage.resolve(part, folder) for part in parts)
     if (uri := top.tracking.uri) and re.match(r"sqlite:///[^/]", uri):
         resolved["tracking"]["uri"] = "sqlite:///" + storage.resolve(uri.removeprefix("sqlite:///"), folder)
+    elif uri:
+        resolved["tracking"]["uri"] = store.escaped(uri)
     top = schema.validate(JobSettings, resolved, "")
     store_uri = store.tracking_uri(top.tracking.uri)
     store.check_experiment(store_uri, top.tracking.experiment)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import pydantic
 
-from vitrail.cluster import fields
+from vitrail.cluster import fields, storage
 from vitrail.cluster.errors import UserError, nearest
 
 T = TypeVar("T")
@@ -32,12 +32,17 @@ def validate(section: type[T], given: Any, where: str) -> T:
             if found["type"] == "missing":
                 message = "is missing"
             elif found["type"] == "model_type":
-                message = f"should be a mapping of keys to values, not {found['input']!r:.60}"
+                message = f"should be a mapping of keys to values, not {_shown(found['input'])}"
             elif found["type"] != "value_error":
-                message += f", not {found['input']!r:.60}"
+                message += f", not {_shown(found['input'])}"
             problems[f"{key}: {message}" if key else message] = None
         raise UserError("\n".join(list(problems)[:10])) from None
     return checked
+
+
+def _shown(value: Any) -> str:
+    """Secrets go first: a URL that is cut before its `@` no longer shows that it has one."""
+    return storage.redact(repr(value))[:60]
 
 
 @functools.cache
@@ -69,7 +74,7 @@ def _validators(mark: Any) -> list[Any]:
 
 def _by_kind(key: str, sections: dict[str, type], given: Any) -> Any:
     if not isinstance(given, dict):
-        raise ValueError(f"should be a mapping of keys to values, not {given!r:.60}")
+        raise ValueError(f"should be a mapping of keys to values, not {_shown(given)}")
     if (kind := str(given.get(key, ""))) not in sections:
         raise ValueError(f"{key} {f'cannot be `{kind}`' if kind else 'is missing'}. {nearest(kind, sections)}")
     return _adapter(sections[kind]).validate_python(given)

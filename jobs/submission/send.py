@@ -37,7 +37,7 @@ def submit(
     `driver` is the module that the head runs.
     """
     url = jobs_api.normalise(address)
-    tracking = job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
+    tracking = store.escaped(job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI", ""))
     _check_locations(job, tracking)
     code = upload.named_code(job.factories() + _stored_factories(job), job.folder)
     nearby = is_this_machine(urlsplit(url).hostname or "")

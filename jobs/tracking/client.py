@@ -32,6 +32,11 @@ def open_client(uri: str) -> MlflowClient:
         os.chdir(file.parent)  # MLflow keeps artifacts under ./mlruns
         if not file.exists():
             _create(file)
+    elif uri.startswith(("http://", "https://")) and "?" in uri:  # MLflow would add each request's path to the query
+        raise MlflowException(
+            "MLflow's client cannot send a URL's query. Give credentials in MLFLOW_TRACKING_USERNAME and "
+            "MLFLOW_TRACKING_PASSWORD, or in MLFLOW_TRACKING_TOKEN"
+        )
     elif uri.startswith("arn:") and not importlib.util.find_spec("sagemaker_mlflow"):
         raise MlflowException("SageMaker's MLflow needs a plug-in where the driver runs: pip install sagemaker-mlflow")
     return MlflowClient(uri, registry_uri=registry_uri(uri))

@@ -17,6 +17,7 @@ import time
 from typing import Any
 
 from vitrail.cluster import storage
+from vitrail.cluster.errors import Outage
 from vitrail.jobs.tracking.store import sqlite_file
 
 _PAUSE = 2.0
@@ -65,6 +66,7 @@ def main() -> None:
         print(json.dumps(message), file=answers, flush=True)
 
     settings = json.loads(sys.stdin.readline())
+    storage.redact_url(settings["uri"])  # so that its secrets are known wherever an error quotes them
     inbox = _Inbox()
     gc.disable()  # collections are over a third of the cost of importing MLflow
     try:
@@ -81,8 +83,8 @@ def main() -> None:
         try:
             runs.update(message["summary"])
         except Exception as error:
-            if message["last"] and has_spare_try:  # one lost answer should not leave the job behind for good
-                has_spare_try = False
+            if message["last"] and has_spare_try and not isinstance(error, Outage):
+                has_spare_try = False  # one lost answer should not leave the job behind for good
                 time.sleep(1)
                 continue
             answer(problem=_cause(error), last=message["last"])

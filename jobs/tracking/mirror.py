@@ -11,7 +11,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from vitrail.cluster import storage
@@ -27,6 +27,7 @@ PATIENCE = 10.0  # seconds that a job's exit waits for a server
 FROZEN_SECONDS = 2.0
 _LAST_CHILDREN = 3  # that may be lost once the job has ended
 _LONGEST_PAUSE = 60.0  # between children that keep dying, since each takes seconds of a core to start
+_NOTE_SECONDS = 5.0
 _POLL = 0.1
 
 
@@ -48,7 +49,7 @@ def mirror_once(summary: Summary, uri: str, experiment: str) -> None:
     """Bring MLflow fully up to date, or raise `RunError`."""
     problem = _Mirror(summary, uri, experiment, live=False).finish(None)
     if problem:
-        raise RunError(f"MLflow at {storage.redact(uri)} was not brought up to date: {problem}")
+        raise RunError(f"MLflow at {storage.redact_url(uri)} was not brought up to date: {problem}")
 
 
 @contextmanager
@@ -151,12 +152,14 @@ class _Mirror:
                 self._caught_up, self._answered_last, self._problem = last, last, None
 
     def _note(self, stage: str | None = None, folder: str | None = None, **fields: str) -> bool:
-        """Whether it was news. A child repeats itself for as long as a slow write of the summary takes."""
+        """Whether it was news. A child repeats itself until it has seen the new summary."""
         if self._noted.get(key := (stage, folder, *fields)) == fields:
             return False
         self._noted[key] = fields
         try:
-            self._summary.note(stage, folder, **fields)
+            # The job waits for the summary while it is written, and its own next write saves these fields too.
+            with nullcontext() if self._ending.is_set() else storage.patience(_NOTE_SECONDS):
+                self._summary.note(stage, folder, **fields)
         except Exception as error:  # an output that cannot be written is for the job itself to report
             level = logging.DEBUG if self._live else logging.WARNING
             logger.log(level, "summary.json lacks an id of MLflow's: %s", storage.redact(str(error)))
@@ -169,6 +172,6 @@ class _Mirror:
             logger.warning(
                 "MLflow at %s is behind: %s. Nothing is lost: the job keeps trying while it runs, "
                 "and `vitrail sync %s` catches up afterwards.",
-                *(storage.redact(self._uri), problem, shlex.quote(storage.redact(self._summary.output))),
+                *(storage.redact_url(self._uri), problem, shlex.quote(storage.redact(self._summary.output))),
             )
         self._problem = problem

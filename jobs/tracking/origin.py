@@ -11,6 +11,7 @@ from vitrail.jobs.output import summary
 from vitrail.jobs.tracking.client import short_text
 
 _OUTPUT_TAG, _HOST_TAG = "vitrail.output", "vitrail.host"
+_SECONDS = 20  # for a store that this job does not need otherwise
 
 
 def tags(output: str) -> dict[str, str]:
@@ -24,7 +25,9 @@ def original_of(output: str, job: str, held: Mapping[str, str]) -> str | None:
     if other is None or other == short_text(output):
         return None
     try:
-        if not storage.exists(storage.join(other, summary.FILE)):
+        with storage.patience(_SECONDS):
+            is_there = storage.exists(storage.join(other, summary.FILE))
+        if not is_there:
             is_in_sight = storage.is_remote(other) or held.get(_HOST_TAG) in (None, socket.gethostname())
             return None if is_in_sight else other
         is_another = not _is_same_folder(output, other) and summary.Summary.open(other).snapshot()["id"] == job

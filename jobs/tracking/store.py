@@ -29,9 +29,22 @@ SERVER_ENVIRONMENT = QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PY
 
 def tracking_uri(configured: str | None) -> str:
     """The job's own URI, else `MLFLOW_TRACKING_URI`, else the embedded store. A SQLite path is made absolute."""
-    uri = configured or os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(embedded_file())
+    uri = escaped(configured or os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(embedded_file()))
     file = sqlite_file(uri)
     return uri if file is None else sqlite_uri(file) + "".join(uri.partition("?")[1:])
+
+
+def escaped(uri: str) -> str:
+    """A server's URL with its password percent-encoded: after a bare `/`, the user's name would be taken for the host.
+
+    It also makes the secrets of any URI known to `storage.redact`.
+    """
+    shown, parts = storage.redact_url(uri), re.fullmatch(r"(https?://)([^:/?#]*):(.*)@(.*)", uri, re.DOTALL)
+    if parts is None or shown.startswith(f"{parts[1]}{parts[2]}:{parts[3]}@"):  # a port, and a path with an `@`
+        return uri
+    if re.match(r"\d+(/[^?]*)?\?[\w.-]+=", parts[3]):  # a port, and a query with one
+        return uri
+    return f"{parts[1]}{parts[2]}:{quote(parts[3], safe='%')}@{parts[4]}"
 
 
 def embedded_file() -> Path:

@@ -6,6 +6,7 @@ from vitrail.cluster import storage
 from vitrail.jobs.output import lease
 from vitrail.jobs.output.summary import Summary, entries
 from vitrail.jobs.tracking.mirror import mirror_once
+from vitrail.jobs.tracking.store import escaped
 
 
 def sync(output: str) -> Summary:
@@ -22,5 +23,5 @@ def sync(output: str) -> Summary:
 
 def _with_secrets(saved: str) -> str:
     """The saved URI has no password. `MLFLOW_TRACKING_URI` supplies it, if it names the same store."""
-    given = os.environ.get("MLFLOW_TRACKING_URI", "")
+    given = escaped(os.environ.get("MLFLOW_TRACKING_URI", ""))
     return given if storage.redact(given).rstrip("/") == saved.rstrip("/") else saved

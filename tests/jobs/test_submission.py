@@ -70,7 +70,7 @@ def job(*overrides):
     [
         ("output=runs/j", "output: a relative path"),
         ("datasets.d=~/shards", "datasets.d: a relative path"),
-        ("output=s3://key:hunter2@bucket/j", "output: s3://bucket/j has credentials"),
+        ("output=s3://key:hunter2@bucket/j", "s3://bucket/j.* credentials"),
         ("tracking.uri=http://me:hunter2@127.0.0.1:1", "MLFLOW_TRACKING_PASSWORD"),
         ("tracking.uri=sqlite:////home/me/mlflow.db", "tracking.uri: .* on this machine"),
     ],
@@ -103,6 +103,9 @@ def web_server(status, body):
             self.send_response(status(self.headers))
             self.end_headers()
             self.wfile.write(body[self.path] if isinstance(body, dict) else body)
+
+        def log_message(self, *_):
+            pass
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
