@@ -1,18 +1,21 @@
-"""The GPU path on one card, with no Ray, MLflow or pydantic: its tests, the step beside timm's, and the real loop.
+"""The GPU path with no Ray, MLflow or pydantic: its tests, the step beside timm's, the real loop, and each option.
 
 python -m benchmarks.gpu_check [--quick]
 
-The targets are for an H100. --quick runs miniatures on the CPU, and shows only that the script works.
+The options are measured on all of the machine's cards, and the rest on the first. The targets are for an H100.
+--quick runs miniatures on the CPU, and shows only that the script works.
 """
 
 import argparse
 import collections
 import dataclasses
+import functools
 import gc
 import importlib.util
 import itertools
 import math
 import os
+import pickle
 import statistics
 import subprocess
 import sys
@@ -22,6 +25,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from PIL import Image
 
 from benchmarks.compare import Row, publish, table
@@ -36,6 +40,8 @@ from vitrail.jobs.worker.meter import peak_flops
 from vitrail.jobs.worker.run import run_task
 from vitrail.model.families import cost, describe
 from vitrail.model.families.architecture import Architecture
+from vitrail.model.training.distributed import Distributed
+from vitrail.model.training.replay import WARM_UP
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
@@ -47,6 +53,8 @@ from vitrail.pipeline.transforms.augment import augment
 from vitrail.pipeline.transforms.settings import Augmentation, RandAugment
 
 AUGMENTATION = Augmentation(flip=True, randaugment=RandAugment(2, 10), mixup=0.2)
+OPTIONS = {"bf16_residual": "ddp", "bf16_gather": "fsdp", "cuda_graphs": "ddp"}  # each with a strategy that it suits
+FEW = 16  # a GPU's images when 256 share a batch of 4,096
 DECODERS = max(1, min(24, (os.cpu_count() or 1) - 2))
 
 
@@ -71,12 +79,12 @@ def warmed_up(make, case, world, compiled):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
     step = make(case.architecture, case.count, world, compiled)
-    seconds_each(step, 3, world.device)
+    seconds_each(step, WARM_UP + 2 if on_gpu else 1, world.device)
     return step, (torch.cuda.max_memory_allocated() - before) / 2**30 if on_gpu else None
 
 
 def start_afresh():
-    torch.compiler.reset()  # or the next network's shapes would be compiled as dynamic ones
+    torch.compiler.reset()  # or timm's next network would be compiled for shapes that vary
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -102,6 +110,45 @@ def step_rows(case, world, compiled):
         peer, theirs = ("timm, likewise", memory["timm"]) if "timm" in memory else ("the card's memory", card)
         rows.append(Row(f"{work}: peak memory", peer, memory["ours"], theirs, "GiB", None, higher_is_better=False))
     return rates["ours"], rows
+
+
+def option_rows(case, world):
+    """The step with each option and without. Each is alone on the card, since placing one resets the compiler."""
+    on_gpu = world.device.type == "cuda"
+
+    @functools.cache
+    def measured(count, parallel, *keys):
+        start_afresh()
+        make = functools.partial(our_step, precision="bf16", parallel=parallel, **dict.fromkeys(keys, True))
+        step, memory = warmed_up(make, dataclasses.replace(case, count=count), world, on_gpu)
+        return world.size * race({"ours": step}, count, case.calls, 3, world.device)["ours"], memory
+
+    for count in sorted({case.count, min(FEW, case.count)}, reverse=True):
+        for key, parallel in OPTIONS.items():
+            if key == "cuda_graphs" and not on_gpu:
+                continue
+            (rate, memory), (plain_rate, plain_memory) = measured(count, parallel, key), measured(count, parallel)
+            work = f"{case.architecture.name}, {world.size} x {count} images, {parallel}, `{key}`"
+            yield Row(work, "without it", rate, plain_rate, "images/s", None)
+            if on_gpu:
+                yield Row(f"{work}: peak memory", "without it", memory, plain_memory, "GiB", None, False)
+
+
+def option_rows_on(cards, case, kind="cuda"):
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_option_worker, (cards, case, kind, folder), nprocs=cards)
+        return pickle.loads(Path(folder, "rows").read_bytes())
+
+
+def _option_worker(rank, cards, case, kind, folder):
+    device = torch.device(kind, rank if kind == "cuda" else None)
+    world = Distributed.join(dist.FileStore(f"{folder}/store", cards), rank, cards, device)
+    rows = list(option_rows(case, world))
+    if world.is_main:
+        Path(folder, "rows").write_bytes(pickle.dumps(rows))
+    start_afresh()  # NCCL is not destroyed while a graph holds its operations
+    world.all_reduce([0])
+    dist.destroy_process_group()
 
 
 def augmentation_row(case, device, step_rate):
@@ -171,6 +218,9 @@ def measure(cases, world):
         if case is cases[0]:
             yield augmentation_row(case, world.device, rate)
             yield from loop_rows(case, world, rate)
+    start_afresh()
+    cards = torch.cuda.device_count() if world.device.type == "cuda" else 1
+    yield from option_rows_on(cards, cases[0]) if cards > 1 else option_rows(cases[0], world)
 
 
 def main():

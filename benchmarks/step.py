@@ -26,10 +26,10 @@ def random_batch(architecture, count, device):
     return images, torch.randn(count, architecture.classes, device=device).softmax(1)
 
 
-def our_step(architecture, count, world, compiled=False):
-    """A function that takes one step on a fixed batch: in bf16 on a GPU, in fp32 on a CPU."""
-    replica = place(architecture, initial_tensors(architecture, 0), Execution(compile=compiled), world)
-    learner, steps = Learner(replica, OPTIMIZATION, Classify(), count), itertools.count(1)
+def our_step(architecture, count, world, compiled=False, **options):
+    """A function that takes one step on a fixed batch: by default in bf16 on a GPU, and in fp32 on a CPU."""
+    replica = place(architecture, initial_tensors(architecture, 0), Execution(compile=compiled, **options), world)
+    learner, steps = Learner(replica, OPTIMIZATION, Classify(), count * world.size), itertools.count(1)
     images, targets = random_batch(architecture, count, world.device)
     weights = torch.ones(count, device=world.device)
     return lambda: learner.step(next(steps), images, targets, weights)

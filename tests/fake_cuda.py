@@ -54,11 +54,11 @@ def process():
 
 
 @contextlib.contextmanager
-def world(size=1, node_size=8):
-    """Worker 0 of `size`, on `cuda:0`. Every tensor made in this block is fake, and so are the other workers."""
-    joined = Distributed.join(FakeStore(), 0, size, torch.device("cuda", 0), min(size, node_size))
+def world(size=1, node_size=8, device="cuda:0"):
+    """Worker 0 of `size`. The others are fake, and on CUDA so is every tensor that is made in this block."""
+    joined = Distributed.join(FakeStore(), 0, size, torch.device(device), min(size, node_size))
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True):
+        with contextlib.nullcontext() if device == "cpu" else FakeTensorMode(allow_non_fake_inputs=True):
             yield joined
     finally:
         dist.destroy_process_group()
@@ -140,7 +140,9 @@ def _hooked(initialise):
     return call
 
 
-def _send(pieces, device):
+def _send(pieces, device, really=transfer.send_joined):
+    if device.type == "cpu":
+        return really(pieces, device)
     shape, dtype = (sum(map(len, pieces)), *pieces[0].shape[1:]), getattr(torch, pieces[0].dtype.name)
     return torch.empty(shape, dtype=dtype, device=device)
 

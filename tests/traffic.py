@@ -19,6 +19,7 @@ class Collective(NamedTuple):
     device: str
     dtype: torch.dtype
     values: int  # of the whole tensor
+    group: str
 
     @property
     def bytes_sent(self):
@@ -31,7 +32,7 @@ class Traffic(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.collectives, self.waits, self.operations = [], [], 0
+        self.collectives, self.waits = [], []
 
     def __torch_dispatch__(self, operator, types, arguments=(), named=None):
         named = named or {}
@@ -44,7 +45,6 @@ class Traffic(TorchDispatchMode):
             self._note(operator, arguments, max(tensors, key=torch.numel))
         elif operator.namespace == "aten" and _waits(operator, arguments, named, tensors):
             self.waits.append(str(operator))
-        self.operations += operator.namespace == "aten" and not operator.is_view
         return result
 
     def _note(self, operator, arguments, tensor):
@@ -56,7 +56,9 @@ class Traffic(TorchDispatchMode):
             dist.ProcessGroup.unbox(boxed[0]) if boxed else dist.distributed_c10d._resolve_process_group(arguments[-1])
         )
         kind = next(kind for kind in _ROUNDS if kind in name) or name
-        self.collectives.append(Collective(kind, group.size(), tensor.device.type, tensor.dtype, tensor.numel()))
+        self.collectives.append(
+            Collective(kind, group.size(), tensor.device.type, tensor.dtype, tensor.numel(), group.group_name)
+        )
 
 
 def _waits(operator, arguments, named, tensors):

@@ -84,7 +84,6 @@ def _resume(folder: str, learner: Learner, best: Best, context: WorkerContext) -
     if start is None:
         return checkpoint_store.Commit(folder, 0, {})
     best.resume(start.counters)
-    learner.optimizer.resume_after(start.step)
     if context.world.is_main:
         context.reporter.say(logging.INFO, f"Resuming after step {start.step}.")
     return start

@@ -40,9 +40,6 @@ class Optimizer:
         """The live moments, as `<parameter>.<moment>`."""
         return {f"{name}.{moment}": held for name, own in self._moments.items() for moment, held in own.items()}
 
-    def resume_after(self, step: int) -> None:
-        """Nothing to do."""
-
     @torch.no_grad()
     def update(self, step: int) -> Tensor:
         """Clip the gradients, apply them and drop them. Returns their norm before clipping."""

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from vitrail.model.training.distributed import Distributed
+from vitrail.model.training.distributed import TIMEOUT, Distributed
 from vitrail.model.training.settings import Execution, shard_count
 
 # A mesh makes process groups, each with buffers on the GPU, and nothing destroys them. So every stage uses the same.
@@ -39,6 +39,8 @@ def _mesh(parallel: str, world: Distributed) -> Any:
     if parallel not in made:
         sizes = {"replica": world.size // shards, "shard": shards} if parallel == "hsdp" else {"shard": shards}
         made[parallel] = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in made[parallel].get_all_groups():
+            group.set_timeout(TIMEOUT)
     return made[parallel]
 
 

@@ -30,13 +30,14 @@ def test_the_gpu_check_runs_on_a_cpu_with_no_ray_mlflow_pydantic_or_real_images(
     )
     assert done.returncode == 0, done.stderr
     rows = [line.split(" | ") for line in done.stdout.splitlines()[2:]]
-    assert [row[4] for row in rows] == ["images/s", "ms", "images/s", "%"]
+    assert [row[4] for row in rows] == ["images/s", "ms", "images/s", "%", "images/s", "images/s"]
+    assert "`bf16_residual`" in rows[4][0] and "fsdp, `bf16_gather`" in rows[5][0]
     stored = json.loads((RESULTS / "gpu_check_quick.json").read_text())["rows"]
     for row, figures in zip(rows, stored, strict=True):
         ours, theirs = (float(cell.replace(",", "")) for cell in row[2:4])
         assert (ours, theirs) == pytest.approx((figures["ours"], figures["theirs"]), rel=0.006) and ours > 0
         assert float(row[5]) == pytest.approx(figures["ours"] / figures["theirs"], abs=0.005)
-    race, augmentation, loop, wait = stored
+    race, augmentation, loop, wait = stored[:4]
     assert loop["theirs"] == race["ours"] and augmentation["theirs"] == pytest.approx(1000 * 8 / race["ours"])
     assert wait["ours"] <= wait["theirs"] == 100
 

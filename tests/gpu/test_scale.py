@@ -1,6 +1,7 @@
 """A step as worker 0 of 256 takes it, on fake CUDA tensors: what it sends, what it waits for and what it compiles."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from functools import partialmethod
 from unittest import mock
@@ -10,16 +11,28 @@ import torch
 import torch.distributed as dist
 
 from tests import fake_cuda
-from tests.pipeline.pictures import EVERYTHING, batch_of
+from tests.jobs.local import Reporter
+from tests.pipeline.pictures import EVERYTHING, batch_of, saved, scene
 from tests.traffic import Traffic
+from vitrail.jobs.output.journal import history
+from vitrail.jobs.task import Cadence, Task, Training
+from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.run import run_task
 from vitrail.model.families import cost, describe
 from vitrail.model.objectives.classify import Classify
 from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.parallel import place
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
+from vitrail.model.weights.card import Card
+from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.decoding.crop import Crop
+from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.loading.transfer import send
+from vitrail.pipeline.pack.writer import write_shards
+from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.transforms.augment import augment
+from vitrail.pipeline.transforms.settings import Augmentation
 
 WORKERS, NODE = 256, 8
 BASE = describe("ViT-B/16")
@@ -84,6 +97,30 @@ def test_micro_batches_send_no_more_between_nodes(on_fake_cuda, parallel):
 def test_no_optimiser_waits_for_the_device_or_speaks_through_the_host(on_fake_cuda, name):
     collectives, waits = on_fake_cuda(traffic_of, SMALL, Execution(parallel="hsdp", compile=False), name)
     assert not waits and {each.device for each in collectives} == {"cuda"}
+
+
+def traffic_of_the_loop(task):
+    """The groups that the training thread used in each turn of the loop, the host's groups, and the logged steps."""
+    marks = []
+    with fake_cuda.world(WORKERS, NODE, "cpu") as world, Traffic() as seen:
+        run_task(task, WorkerContext(world, read, Reporter(), on_batch=lambda: marks.append(len(seen.collectives))))
+        hosts = {each.group_name for each in (world.host_group, world.background_group, world.exchange_group)}
+    turns = [{each.group for each in seen.collectives[start:stop]} for start, stop in itertools.pairwise(marks)]
+    return turns, hosts, list(history(task.folder)["train/loss"])
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp", "hsdp"])
+def test_after_its_first_step_the_real_loop_waits_for_no_exchange_between_hosts(on_fake_cuda, parallel, tmp_path):
+    """With tensors on the CPU, since the loop logs their values."""
+    samples = ((f"{i}", saved(scene(16, 16, seed=i)), "jpg", i) for i in range(4))
+    dataset = Dataset("scenes", write_shards(samples, str(tmp_path / "shards")))
+    sampler = TrainSampler((dataset,), (1,), 2 * WORKERS, 0, 16, Crop("none"))
+    training = Training(sampler, Augmentation(flip=True), Optimization(8, "sgd", lr=0), Cadence(log_every=1))
+    card, execution = Card(dataclasses.replace(SMALL, depth=1)), Execution(parallel=parallel)
+    task = Task(str(tmp_path / "run"), card, training=training, steps=8, execution=execution)
+    (first, *later), hosts, logged = on_fake_cuda(traffic_of_the_loop, task)
+    assert first & hosts and logged == [*range(1, 9)]
+    assert len(later) == 6 and all(groups and not groups & hosts for groups in later)
 
 
 def waits_of_augmentation():

@@ -1,6 +1,7 @@
 """The real loop on CUDA and NCCL. What a CPU can run also runs there, so that these tests cannot rot unseen."""
 
 import dataclasses
+import gc
 
 import numpy as np
 import pytest
@@ -28,6 +29,12 @@ from vitrail.pipeline.transforms.settings import Augmentation, RandAugment
 
 STEPS, SAMPLES = 12, 101
 PLAIN = Execution(precision="fp32", compile=False)
+OPTIONS = [
+    {"bf16_residual": True},
+    {"bf16_gather": True, "parallel": "fsdp"},
+    {"cuda_graphs": True},
+    {"cuda_graphs": True, "parallel": "fsdp", "micro_batch_size": 6},
+]
 CUDA = pytest.param("cuda:0", marks=pytest.mark.gpu)
 
 only_on_cuda = pytest.mark.parametrize("world", [CUDA], indirect=True)
@@ -94,6 +101,50 @@ def test_the_loss_is_close_to_the_cpus_in_fp32(precision, tolerance, on_the_cpu,
 def test_the_compiled_loss_in_bf16_is_close_to_it(parallel, checkpointing, on_the_cpu, world, dataset, tmp_path):
     task = task_for(dataset, tmp_path, Execution("bf16", parallel, True, checkpointing))
     np.testing.assert_allclose(trained(task, world), on_the_cpu["adamw"], atol=3e-2)
+
+
+@only_on_cuda
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_each_option_keeps_the_curve(options, world, dataset, tmp_path):
+    plain, changed = tasks_without_and_with(options, dataset, tmp_path)
+    np.testing.assert_allclose(long_curve(changed, world), long_curve(plain, world), atol=3e-2)
+
+
+def tasks_without_and_with(options, dataset, folder):
+    """Long enough for a graph to be replayed, with an evaluation and a checkpoint between two replays."""
+    for name, execution in {"plain": Execution("bf16"), "changed": Execution("bf16", **options)}.items():
+        task = task_for(dataset, folder / name, execution)
+        optimization = dataclasses.replace(task.training.optimization, steps=2 * STEPS)
+        cadence = Cadence(log_every=1, checkpoint_every=STEPS + 4, eval_every=STEPS + 4)
+        training = dataclasses.replace(task.training, optimization=optimization, cadence=cadence)
+        yield dataclasses.replace(task, training=training, steps=2 * STEPS)
+
+
+def long_curve(task, world=None):
+    if world:
+        run(task, world)
+    losses = list(history(task.folder)["train/loss"].values())
+    assert len(losses) == 2 * STEPS
+    return losses
+
+
+def run_each(rank, kind, store, tasks):
+    world = Distributed.join(dist.FileStore(store, 2), rank, 2, torch.device(kind, rank if kind == "cuda" else None))
+    for task in tasks:
+        run(task, world)
+    gc.collect()  # NCCL is not destroyed while a graph holds its operations
+    world.all_reduce([0])
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_each_option_keeps_the_curve_on_two_cards(options, dataset, tmp_path, kind="cuda"):
+    if kind == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    plain, changed = tasks = list(tasks_without_and_with(options, dataset, tmp_path))
+    torch.multiprocessing.spawn(run_each, (kind, str(tmp_path / "store"), tasks), nprocs=2)
+    np.testing.assert_allclose(long_curve(changed), long_curve(plain), atol=3e-2)
 
 
 @pytest.mark.parametrize(("optimizer", "before", "after"), [("adamw", "fsdp", "ddp"), ("sgd", "ddp", "fsdp")])
