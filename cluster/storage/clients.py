@@ -13,7 +13,7 @@ from fsspec import asyn
 
 from vitrail.cluster.errors import Outage, UserError
 from vitrail.cluster.storage import retries
-from vitrail.cluster.storage.locations import AZURE, GOOGLE, HTTP, S3, is_remote, scheme
+from vitrail.cluster.storage.locations import AZURE, GOOGLE, HTTP, S3, check_credentials, is_remote, scheme
 from vitrail.cluster.storage.redaction import redact, redact_url
 from vitrail.cluster.storage.retries import Failure
 
@@ -26,6 +26,7 @@ def filesystem(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
     """The file system that holds a location, and the path within it. Call its methods through `retry`."""
     if not is_remote(location):
         return fsspec.filesystem("file"), location
+    check_credentials(location)
     kind = scheme(location)
     if kind in S3:
         from vitrail.cluster.storage import s3

@@ -32,13 +32,22 @@ def resolve(location: str, base: str | Path = ".") -> str:
     location = location.removeprefix("file://")
     if not is_remote(location):
         return os.path.abspath(os.path.join(base, os.path.expanduser(location)))
-    shown, rest = redact_url(location), location.partition("://")[2]
-    if scheme(location) in S3 + GOOGLE + AZURE and re.match(r"[^/]*:.*@", rest, re.DOTALL):
+    check_credentials(location)
+    return location.rstrip("/")
+
+
+def check_credentials(url: str) -> None:
+    """Refuse a URL that a client would misread, since it would send a piece of the password as the host's name."""
+    shown, rest = redact_url(url), url.partition("://")[2]
+    if scheme(url) in S3 + GOOGLE + AZURE and re.match(r"[^/]*:.*@", rest, re.DOTALL):
         raise UserError(
             f"{shown}: a bucket's URL cannot hold credentials. Take them out, and set them as variables, such as "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         )
-    return location.rstrip("/")
+    authority = re.split("[/?#]", rest, maxsplit=1)[0]
+    has_password = ":" in authority and not re.fullmatch(r"[^@]*:\d+|\[.*\]", authority)
+    if scheme(url) in HTTP and has_password and "@" in rest[len(authority) :]:
+        raise UserError(f"{shown}: in a URL with a password, write / as %2F, ? as %3F, # as %23 and @ as %40.")
 
 
 def join(location: str, *parts: str) -> str:

@@ -7,9 +7,8 @@ from urllib.parse import quote, quote_plus, unquote
 
 HIDDEN = "***"
 # In text, a URL ends at a space, a closing tag or the next URL; one that a double quote opens also ends at the next.
-_URL = re.compile(
-    r'(?:(?<=")()|\b)([A-Za-z][A-Za-z0-9+.-]{0,40})://((?:(?!</|(?:::|[,/])[a-z][a-z0-9]{1,9}://)(?(1)(?:\\.|[^\s"])|\S))*)'
-)
+_END = r"</|(?:::|[,/])[a-z][a-z0-9+]{1,30}://"
+_URL = re.compile(rf'(?:(?<=")()|\b)([A-Za-z][A-Za-z0-9+.-]{{0,40}})://((?:(?!{_END})(?(1)(?:\\.|[^\s"])|\S))*)')
 _WHOLE_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _SECRET_NAME = r"\w*(?:SECRET|TOKEN|PASSWORD|PASSWD|PWD|_KEY|SIG|SIGNATURE|CONNECTION_STRING)"
 _SECRET_VARIABLE = re.compile(r"(?!(OLD)?PWD$)" + _SECRET_NAME)
@@ -66,9 +65,9 @@ def _split(scheme: str, rest: str) -> tuple[str, set[str]]:
     has_password = ":" in authority and not (is_web and _HOST_AND_PORT.match(rest))
     if has_password and "@" in rest:
         user, _, place = rest.rpartition("@")
-        secrets.add(user.partition(":")[2])
         if query and query.start() < len(user):
-            return HIDDEN, secrets | {rest[: query.start()].rpartition("@")[0].partition(":")[2]}
+            return HIDDEN, secrets | {rest, rest[: query.start()].rpartition("@")[0].partition(":")[2]}
+        secrets.add(user.partition(":")[2])
         rest = place
     elif "@" in authority and not scheme.startswith(("abfs", "az")):  # Azure writes container@account
         secrets.add(authority.rpartition("@")[0])

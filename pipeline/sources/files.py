@@ -39,7 +39,11 @@ class Folder(NamedTuple):
 
 def split_patterns(text: str) -> list[str]:
     """As `webdataset` reads them: `::` joins several patterns, and `${NAME}` is the variable `WDS_NAME`."""
-    return [re.sub(r"\$\{(\w+)\}", _variable, part) for part in re.split(r"::(?![^/]*\])", text)]
+    parts = []
+    for piece in re.split(r"::(?=[a-z][a-z0-9]*://)", text):
+        is_one = storage.is_remote(piece) and "::" not in storage.redact_url(piece)  # any `::` is in a password
+        parts += [piece] if is_one else re.split(r"::(?![^/]*\])", piece)
+    return [re.sub(r"\$\{(\w+)\}", _variable, part) for part in parts]
 
 
 def resolve_patterns(patterns: Iterable[str], base: str | Path = ".") -> tuple[str, ...]:
