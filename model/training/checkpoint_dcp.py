@@ -1,55 +1,85 @@
-"""Checkpoints of format 1, which `torch.distributed.checkpoint` wrote. Each piece is a zip file, and so has a CRC."""
+"""Checkpoints of format 1, which `torch.distributed.checkpoint` wrote.
 
-import errno
+Each piece is a zip file, and so has a CRC. The metadata has none, so it is tested against itself and the pieces.
+"""
+
 import io
+import itertools
 import math
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
+from vitrail.model.training import checkpoint_store
 from vitrail.model.training.checkpoint_layout import Box, overlap
 from vitrail.model.training.checkpoint_store import DCP_METADATA
 from vitrail.model.weights.checksum import Damaged
+
+Place = tuple[str, int, int]  # a file's name, and a range of its bytes
 
 
 class Reader:
     def __init__(self, location: str) -> None:
         """The metadata is a pickle, so `location` must be a checkpoint of the job's own."""
-        self._location = location
+        self._location, sizes = location, checkpoint_store.file_sizes(location)
         with _reading(DCP_METADATA):
-            self._metadata = pickle.loads(storage.read(storage.join(location, DCP_METADATA)))
-            self.shapes = {name: tuple(each.size) for name, each in self._metadata.state_dict_metadata.items()}
+            try:
+                metadata = pickle.loads(storage.read(storage.join(location, DCP_METADATA)))
+            except MemoryError:  # it is small, so a length in it is wrong
+                raise ValueError from None
+            self.shapes = {name: tuple(each.size) for name, each in metadata.state_dict_metadata.items()}
+            self._places = {name: _places(metadata, name) for name in self.shapes}
+            ranges = sorted(place for places in self._places.values() for place in places.values())
+            if any(one[0] == other[0] and one[2] > other[1] for one, other in itertools.pairwise(ranges)):
+                raise ValueError
+            for file, start, end in ranges:
+                if not 0 <= start < end <= sizes.get(file, 0):
+                    raise Damaged(f"{file} is {'cut short' if file in sizes else 'missing'}")
 
     def pieces(self, wanted: Mapping[str, Box]) -> Iterator[tuple[str, Tensor, Box]]:
         """Those that reach into each tensor's wanted block."""
-        from torch.distributed.checkpoint.metadata import MetadataIndex
-
         for name, own in wanted.items():
-            with _reading(DCP_METADATA):
-                chunks = self._metadata.state_dict_metadata[name].chunks
-                if sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(self.shapes[name]):
-                    raise ValueError
-                boxes = [tuple((at, at + n) for at, n in zip(each.offsets, each.sizes, strict=True)) for each in chunks]
-                places = {
-                    box: self._metadata.storage_data[MetadataIndex(name, chunk.offsets)]
-                    for box, chunk in zip(boxes, chunks, strict=True)
-                    if overlap(box, own) is not None
-                }
-            for box, place in places.items():
-                with _reading(f"{name} in {place.relative_path}"):
-                    file = storage.join(self._location, place.relative_path)
-                    [data] = storage.read_ranges([(file, place.offset, place.offset + place.length)])
+            for box, (file, start, end) in self._places[name].items():
+                if overlap(box, own) is None:
+                    continue
+                with _reading(f"{name} in {file}"):
+                    [data] = storage.read_ranges([(storage.join(self._location, file), start, end)])
                     if zipfile.ZipFile(io.BytesIO(data)).testzip():
                         raise ValueError
                     piece = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-                    piece = piece.view([stop - start for start, stop in box])
+                    if list(piece.shape) != [stop - first for first, stop in box]:
+                        raise ValueError
                 yield name, piece, box
+
+
+def _places(metadata: Any, name: str) -> dict[Box, Place]:
+    from torch.distributed.checkpoint.metadata import MetadataIndex
+
+    places, tensor = {}, metadata.state_dict_metadata[name]
+    for chunk in (chunk for chunk in tensor.chunks if math.prod(chunk.sizes)):
+        box = tuple((at, at + n) for at, n in zip(chunk.offsets, chunk.sizes, strict=True))
+        stored = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
+        places[box] = stored.relative_path, stored.offset, stored.offset + stored.length
+    if not _tile(sorted(places), tensor.size):
+        raise ValueError
+    return places
+
+
+def _tile(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
+    """Whether sorted blocks, which are cut along one axis, cover a tensor exactly."""
+    whole = tuple((0, n) for n in shape)
+    return (
+        all(overlap(box, whole) == box for box in boxes)
+        and all(overlap(one, other) is None for one, other in itertools.pairwise(boxes))
+        and sum(math.prod(stop - start for start, stop in box) for box in boxes) == math.prod(shape)
+    )
 
 
 @contextmanager
@@ -58,11 +88,7 @@ def _reading(what: str) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise Damaged(f"{what} is missing") from None
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # which is how a store refuses a range beyond a file's end
-            raise
-        raise Damaged(f"{what} is cut short") from None
-    except (UserError, MemoryError):
+    except (OSError, UserError, MemoryError):
         raise
     except Exception:  # a damaged pickle fails in every way
         raise Damaged(f"{what} is cut short or changed") from None

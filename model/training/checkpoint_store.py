@@ -89,7 +89,7 @@ def passing_over(location: str, damage: Damaged) -> str:
 
 def data_files(commit: Commit) -> list[str]:
     """The files that hold its tensors."""
-    names = sorted(_sizes(commit.location).keys() - {MARKER, DAMAGE_NOTE, DCP_METADATA})
+    names = sorted(file_sizes(commit.location).keys() - {MARKER, DAMAGE_NOTE, DCP_METADATA})
     return [storage.join(commit.location, name) for name in names if not name.startswith(".")]
 
 
@@ -115,7 +115,7 @@ def verify(commit: Commit) -> None:
 
 def copy(source: Commit, folder: str) -> None:
     location = new_location(folder, source.step)
-    for name in sorted(_sizes(source.location), key=lambda name: name == MARKER):
+    for name in sorted(file_sizes(source.location), key=lambda name: name == MARKER):
         storage.copy(storage.join(source.location, name), storage.join(location, name))
 
 
@@ -146,7 +146,7 @@ def _open(location: str, step: int) -> Commit:
         content = checksum.read_json(storage.join(location, MARKER), FORMAT)
     except FileNotFoundError:
         raise Unfinished(f"it has no {MARKER}") from None
-    sizes = _sizes(location)  # after the marker, so that all which it lists has been written
+    sizes = file_sizes(location)  # after the marker, so that all which it lists has been written
     if DAMAGE_NOTE in sizes:
         raise Damaged(f"see its {DAMAGE_NOTE}")
     is_dcp = content["format"] == 1 and content.get("step") == step and isinstance(content.get("counters"), dict)
@@ -164,7 +164,7 @@ def _open(location: str, step: int) -> Commit:
     return Commit(location, content["step"], content["counters"], FORMAT, tensors, parts)
 
 
-def _sizes(location: str) -> dict[str, int]:
+def file_sizes(location: str) -> dict[str, int]:
     fs, path = storage.filesystem(location)
     try:
         entries = storage.retry(location, lambda: fs.ls(path, detail=True))

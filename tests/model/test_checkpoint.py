@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pickle
 import threading
 import zlib
 from pathlib import Path
@@ -131,6 +132,17 @@ def test_no_flipped_bit_is_ever_loaded(world, tmp_path_factory, bit, in_marker):
     assert resumed(folder, world)[0] == 1 or in_marker  # which has white space, where a change may mean nothing
 
 
+@pytest.mark.parametrize("field", ["offset", "length"])
+def test_format_1_metadata_that_points_at_another_tensor_is_damage(world, tmp_path, field):
+    save_as_format_1(tmp_path, world, [1, 2], lambda step: state_at(step) | {"twin": -state_at(step)["kernel"]})
+    [file] = tmp_path.glob("step-*2-*/.metadata")
+    metadata = pickle.loads(file.read_bytes())
+    places = {index.fqn: place for index, place in metadata.storage_data.items()}
+    setattr(places["kernel"], field, places["twin"].offset + (field == "length") * 2**40)
+    file.write_bytes(pickle.dumps(metadata))
+    assert resumed(tmp_path, world)[0] == 1
+
+
 def test_with_no_sound_checkpoint_the_state_is_untouched(world, tmp_path):
     save(tmp_path, world, [1])
     flip(next(tmp_path.glob("*/*.bin")), 0)
@@ -247,21 +259,9 @@ def test_what_one_worker_finds_holds_for_all(tmp_path):
     assert "step 3 was not saved: worker 1: its disk is gone" in warning
 
 
-def reach(monkeypatch, **variables):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    type(storage.filesystem("s3://any")[0]).clear_instance_cache()
-
-
-@pytest.fixture
-def new_client(monkeypatch):
-    yield lambda **variables: reach(monkeypatch, **variables)
-    reach(monkeypatch)
-
-
-def test_a_save_outlasts_a_spell_of_internal_errors(world, minio, bucket, new_client):
+def test_a_save_outlasts_a_spell_of_internal_errors(world, minio, bucket, monkeypatch):
     with proxy(minio) as network:
-        new_client(AWS_ENDPOINT_URL=network.url)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", network.url)
         network.error, next_fault = 500, network.next_fault
 
         def counted():
@@ -273,7 +273,17 @@ def test_a_save_outlasts_a_spell_of_internal_errors(world, minio, bucket, new_cl
         assert resumed(bucket, world) == (1, "")
 
 
-def test_rights_to_one_prefix_are_enough_to_save_prune_copy_and_resume(world, minio, bucket, new_client):
+@pytest.mark.parametrize("write", [save, save_as_format_1])
+def test_an_outage_while_reading_is_not_taken_for_damage(world, tmp_path, monkeypatch, write):
+    write(tmp_path, world, [1, 2])
+    read, fail = storage.read, failing(Outage("no answer"))
+    with monkeypatch.context() as patch, pytest.raises(Outage):
+        patch.setattr(storage, "read", lambda file: read(file) if file.endswith(MARKER) else fail())
+        resumed(tmp_path, world)
+    assert resumed(tmp_path, world) == (2, "")
+
+
+def test_rights_to_one_prefix_are_enough_to_save_prune_copy_and_resume(world, minio, bucket, monkeypatch):
     import botocore.session
 
     arn = bucket.replace("s3://", "arn:aws:s3:::")
@@ -282,12 +292,9 @@ def test_rights_to_one_prefix_are_enough_to_save_prune_copy_and_resume(world, mi
     policy = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **each} for each in (listing, objects)]}
     sts = botocore.session.get_session().create_client("sts", endpoint_url=minio)
     keys = sts.assume_role(RoleArn="arn:aws:iam:::role/any", RoleSessionName="test", Policy=json.dumps(policy))
-    keys = keys["Credentials"]
-    new_client(
-        AWS_ACCESS_KEY_ID=keys["AccessKeyId"],
-        AWS_SECRET_ACCESS_KEY=keys["SecretAccessKey"],
-        AWS_SESSION_TOKEN=keys["SessionToken"],
-    )
+    names = {"ACCESS_KEY_ID": "AccessKeyId", "SECRET_ACCESS_KEY": "SecretAccessKey", "SESSION_TOKEN": "SessionToken"}
+    for variable, name in names.items():
+        monkeypatch.setenv(f"AWS_{variable}", keys["Credentials"][name])
     assert resumed(f"{bucket}/own/one", world) == (0, "")
     assert save(f"{bucket}/own/one", world, [1, 2, 3]) == [] and steps_in(f"{bucket}/own/one") == [2, 3]
     checkpoint_store.copy(checkpoint_store.latest(f"{bucket}/own/one"), f"{bucket}/own/two")
