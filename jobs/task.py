@@ -1,8 +1,8 @@
 """What the driver hands to the workers, and what comes back. Plain values: no pydantic, Ray or torch."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from vitrail.cluster.errors import RunError
 from vitrail.cluster.fields import INCIDENTAL, Count, Positive
@@ -97,6 +97,11 @@ class Task:
     teacher: Weights | None = None
 
     @property
+    def datasets(self) -> list[Dataset]:
+        scored = [dataset for each in self.scorings for dataset in (each.support, *each.queries) if dataset]
+        return [*scored, *(self.training.sampler.datasets if self.training else ())]
+
+    @property
     def label_classes(self) -> int:
         """The width of training's targets: 0 where labels are not needed."""
         return self.card.architecture.classes if self.training and self.training.objective.needs_labels else 0
@@ -117,6 +122,11 @@ class Task:
         """Their locations, by dataset."""
         pairs = ((query.name, each.predictions_of(self, query)) for each in self.scorings for query in each.queries)
         return {name: location for name, location in pairs if location}
+
+    @property
+    def part_folders(self) -> list[str]:
+        """The predictions that are written a part at a time."""
+        return [location for location in self.predictions.values() if not location.endswith(".parquet")]
 
     @property
     def metrics(self) -> list[tuple[str, int]]:
@@ -141,6 +151,28 @@ class Progress:
     lr: float | None = None
     scores: dict[str, float] | None = None  # as an evaluation ends
     step_seconds: float | None = None  # spent on all the steps so far, less any that were taken again
+
+
+Doing = Literal["own", "data", "storage", "peers"]  # its own work, or what it waits for
+
+
+@dataclass(frozen=True)
+class Beat:
+    """A worker's heartbeat."""
+
+    rank: int
+    batches: int  # begun so far, in training and scoring
+    host: str = ""
+    pid: int = 0
+    doing: Doing = "own"
+    busy: bool = False  # if it began no batch: whether it, its compilers or its readers have been computing
+    stopped_readers: Sequence[int] = ()
+    own_share: float = 1  # of its time since the last beat, what it did not spend waiting for other workers
+    gpu_seconds: float | None = None  # for a matrix product that is the same on every worker
+
+
+def beat_seconds(workers: int) -> float:
+    return min(max(1, workers / 64), 5)
 
 
 class Diverged(RunError):

@@ -4,27 +4,44 @@
 killed driver. Work that is waiting for a place says the same, belongs to this job alone, and ends with it.
 """
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from vitrail.cluster.errors import WorkersLost
 from vitrail.cluster.nodes import Node
+from vitrail.cluster.ray import health
 
 STALE_SECONDS = 1.5  # the head asks the nodes what they have free once a second
+ANSWER_SECONDS = 2
 
 _DEAD, _DRAINING = 2, 4  # of the enum NodeStatus
 _wishes: list[Any] = []
 
 
-def _status() -> Any:
+class NoAnswer(WorkersLost):
+    """From the cluster's head."""
+
+
+def _status(patience: float = 60) -> Any:
     """No public call tells what each node has free, which are being drained, or what an autoscaler has refused."""
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
+    from ray.exceptions import RayError
     from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-    return GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status())
+    deadline = time.monotonic() + patience
+    while True:
+        health.check()
+        try:
+            return GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status(ANSWER_SECONDS))
+        except RayError:
+            if time.monotonic() >= deadline:
+                raise NoAnswer("Ray's head does not answer") from None
+            time.sleep(0.1)
 
 
-def nodes() -> list[Node]:
+def nodes(patience: float = 60) -> list[Node]:
     return [
         Node(
             dict(node.total_resources),
@@ -34,7 +51,7 @@ def nodes() -> list[Node]:
             draining=node.status == _DRAINING,
             launched=bool(node.instance_id),  # a plain `ray start --head` has one that only watches, and names none
         )
-        for node in _status().cluster_resource_state.node_states
+        for node in _status(patience).cluster_resource_state.node_states
         if node.status != _DEAD
     ]
 

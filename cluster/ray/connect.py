@@ -31,7 +31,7 @@ _AWS_EXTRAS = ("AWS_SECURITY_TOKEN", "AWS_CREDENTIAL_EXPIRATION")
 
 
 @contextmanager
-def connect(address: str | None, *, log_file: Path, min_cpus: int = 0) -> Iterator[None]:
+def connect(address: str | None, *, log_file: Path, min_cpus: int = 0, stall_seconds: float = 300) -> Iterator[None]:
     """Be a Ray driver within the block. A process that is one already stays as it is.
 
     `address` is `auto`, the head's `host:port`, or None for an embedded Ray that offers up to `min_cpus` logical CPUs
@@ -50,7 +50,7 @@ def connect(address: str | None, *, log_file: Path, min_cpus: int = 0) -> Iterat
         log = stack.enter_context(logging.diverted(log_file))
         handler = signal.getsignal(signal.SIGTERM)
         try:
-            stack.enter_context(embedded.started(min_cpus, log) if address is None else _joined(address))
+            stack.enter_context(embedded.started(min_cpus, log, stall_seconds) if address is None else _joined(address))
         finally:  # `ray.init` installs a handler that exits at once, and the caller's may have a checkpoint to save
             if handler is not None and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, handler)

@@ -18,6 +18,7 @@ import psutil
 
 import vitrail
 from vitrail.cluster.patching import replaced
+from vitrail.cluster.ray import health, termination
 
 _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's name for "loopback only", on any system
@@ -31,6 +32,8 @@ _SYSTEM_CONFIG: dict[str, Any] = {
     "enable_worker_prestart": False,  # one process for each logical CPU, most of them never used
     "prestart_worker_first_driver": False,
     "worker_niceness": 0,  # at Ray's 15, anything else on the machine starves the training
+    "kill_worker_timeout_milliseconds": 500,  # between a SIGTERM, which no process here gets, and SIGKILL
+    "gcs_rpc_server_reconnect_timeout_s": 10**6,  # after that Ray ends the driver, which could have started another
 }
 
 
@@ -46,7 +49,7 @@ def import_path() -> list[str]:
 
 
 @contextmanager
-def started(min_cpus: int, log: TextIO) -> Iterator[None]:
+def started(min_cpus: int, log: TextIO, stall_seconds: float) -> Iterator[None]:
     """Start the node and join it. At the end, stop all its processes and append the workers' output to `log`."""
     import ray
     from ray._private import ray_constants
@@ -66,6 +69,8 @@ def started(min_cpus: int, log: TextIO) -> Iterator[None]:
         stack.callback(_collect_output, logs, log)
         stack.callback(_stop_node, node)
         stack.enter_context(_watched(node))
+        daemons = {name: node.all_processes[name][0].process for name in ("gcs_server", "raylet")}
+        stack.enter_context(health.monitored(daemons, stall_seconds))
         stack.callback(ray.shutdown)
         ray.init(node.gcs_address, log_to_driver=False, _node_ip_address=node.node_ip_address)
         yield
@@ -101,6 +106,7 @@ def _start_node(min_cpus: int) -> Any:
     )
     with (
         _environment({"PYTHONPATH": os.pathsep.join(import_path())}),
+        termination.withheld_from_children(),
         replaced(Node, start_api_server=lambda *_, **__: None),
         # As on a minimal install: the node's agent then loads none of the dashboard's modules, and serves nothing.
         replaced(utils, get_dashboard_dependency_error=ImportError),
@@ -131,14 +137,6 @@ def _watched(node: Any) -> Iterator[None]:
 
 def _stop_node(node: Any) -> None:
     """The node holds nothing that lasts, so there is no reason to wait for it to wind down."""
-    doomed = []
-    for daemon in _daemons(node):
-        with suppress(psutil.NoSuchProcess):
-            daemon.suspend()  # so that it starts no worker after this listing
-            doomed += daemon.children(recursive=True)
-    for process in doomed:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
     node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
     node.destroy_external_storage()
 

@@ -1,48 +1,60 @@
 """One Ray Train run, whose workers stay up from task to task because starting them takes so long."""
 
 import pickle
-import threading
+import tempfile
 import time
 from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.train import ControllerError
+from ray.exceptions import GetTimeoutError, RayError
 
-from vitrail.cluster.errors import NotPlaced, WorkersLost
-from vitrail.cluster.ray.autoscaler import STALE_SECONDS
-from vitrail.cluster.ray.mailbox import CONTROLLER, NEWS, PAUSE, ROOM, Mailbox
-from vitrail.cluster.ray.trainer import fit
+from vitrail.cluster.errors import WorkersLost
+from vitrail.cluster.ray import autoscaler, health, trainer
+from vitrail.cluster.ray.mailbox import NEWS, PAUSE, Mailbox
 from vitrail.cluster.resources import Grant
 
 CLOSING_SECONDS = 20
+POLL_SECONDS = 0.5
 
 
 class WorkerGroup:
-    def __init__(self, grant: Grant, main: str) -> None:
+    """No call here waits without limit, since any process that it asks may be frozen."""
+
+    def __init__(self, grant: Grant, main: str, patience: float = 60) -> None:
         """Each worker calls `main`, a `module:function`, with the mailbox and whether it has a GPU."""
-        self.grant = grant
+        self.grant, self._patience = grant, patience
         self.nodes: dict[int, str] = {}
+        self.is_closed = self._is_idle = False
+        self._scratch = tempfile.TemporaryDirectory(prefix="vitrail-train-", ignore_cleanup_errors=True)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         mailbox: Any = ray.remote(Mailbox)
-        self._mailbox = mailbox.options(num_cpus=0, label_selector=here, max_concurrency=10_000).remote()
-        self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._fit, args=(main,), name="ray-train", daemon=True)
-        self._thread.start()
+        try:
+            self._mailbox = mailbox.options(num_cpus=0, label_selector=here, max_concurrency=10_000).remote()
+            self._run = trainer.start(grant, main, self._mailbox, self._scratch.name)
+        except RayError as error:
+            raise WorkersLost(f"Ray could not start the workers ({str(error).strip()[:300]})") from None
 
     def perform(self, task: object, config: object, reporter: Any) -> None:
         """Hand the workers a task. Until it ends, pass on their calls of `reporter`, and its wish for a pause."""
+        self._is_idle = False
         self._mailbox.post.remote(pickle.dumps((task, config)), *range(self.grant.workers))
+        collecting = None
         while True:
-            running, outcomes = self._thread.is_alive(), []
+            health.check()
+            running, outcomes = not self._run.has_ended(), []
+            collecting = collecting or self._mailbox.collect.remote(NEWS, POLL_SECONDS if running else 0)
             try:
-                news = ray.get(self._mailbox.collect.remote(NEWS, 0.5 if running else 0))
-            except ray.exceptions.RayActorError:
+                news, collecting = ray.get(collecting, timeout=2 * POLL_SECONDS), None
+            except GetTimeoutError:
+                news = []
+            except RayError:
                 raise WorkersLost("the process between the driver and its workers died") from None
             for kind, *content in map(pickle.loads, news):
                 if kind == "arrived":
                     self.nodes[content[0]] = content[1]
-                elif kind == "ended":
+                elif kind in ("ended", "failed"):
+                    self._is_idle = kind == "ended"
                     outcomes += content
                 else:
                     getattr(reporter, kind)(*content)
@@ -51,32 +63,22 @@ class WorkerGroup:
                     raise outcomes[0]
                 return
             if not running:
-                raise self._lost()
+                raise self._run.failure()
             if reporter.pause_wanted():
                 self._mailbox.post.remote(None, PAUSE)
 
     def close(self, wait: bool) -> None:
-        with suppress(ray.exceptions.RayError):
-            ray.get(self._mailbox.post.remote(None, PAUSE, *range(self.grant.workers)))
-            self._thread.join(CLOSING_SECONDS if wait else 0)
-            while self._thread.is_alive():  # a thread that is still waiting on Ray when Ray shuts down crashes
-                for controller in ray.get(self._mailbox.collect.remote(CONTROLLER, 0)):
-                    ray.kill(controller)
-                self._thread.join(0.2)
-            for room in ray.get(self._mailbox.collect.remote(ROOM, 0))[:1]:  # a killed controller leaves it reserved
-                ray.util.remove_placement_group(room)
-        self._thread.join(CLOSING_SECONDS)
-        time.sleep(STALE_SECONDS if wait else 0)  # or the next group would take this one's room to be in use
-
-    def _lost(self) -> Exception:
-        # By name, since the class of the error that means "no room" is private.
-        if isinstance(self._error, ControllerError) and "Timeout" in type(self._error.controller_failure).__name__:
-            return NotPlaced()
-        failures = getattr(self._error, "worker_failures", None)
-        return WorkersLost(f"worker {min(failures)} or its node died" if failures else str(self._error).strip()[:500])
-
-    def _fit(self, main: str) -> None:
         try:
-            fit(self.grant, main, self._mailbox)
-        except BaseException as error:
-            self._error = error
+            with suppress(RayError, WorkersLost):  # a Ray that is lost holds nothing
+                health.check()
+                if self._is_idle and wait:
+                    self._mailbox.post.remote(None, PAUSE, *range(self.grant.workers))
+                    self._run.has_ended(CLOSING_SECONDS)
+                autoscaler.nodes(self._patience if wait else 0)  # the calls below would wait for ever for a frozen head
+                self._run.kill(CLOSING_SECONDS if wait else 1)
+                ray.kill(self._mailbox)
+                time.sleep(autoscaler.STALE_SECONDS * wait)  # or the next group would take this one's room to be in use
+        finally:
+            self.is_closed = True
+            del self._mailbox, self._run  # while the Ray that they belong to is still this process's
+            self._scratch.cleanup()

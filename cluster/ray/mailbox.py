@@ -11,8 +11,6 @@ from typing import Any
 # Beside these queues, each rank has its own, with its next task, or None when the group is to end.
 NEWS = "news"  # for the driver: (kind, *content)
 PAUSE = "pause"  # for rank 0
-CONTROLLER = "controller"  # for the driver: Ray Train's controller, once it has started
-ROOM = "room"  # for the driver: the placement group that holds the workers
 
 
 class Mailbox:

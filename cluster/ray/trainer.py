@@ -3,17 +3,23 @@
 import gc
 import os
 import pkgutil
-import tempfile
 import uuid
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 import ray
+from ray.exceptions import RayError
+from ray.train import ControllerError
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.constants import get_env_vars_to_propagate
+from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.scaling_policy.fixed import FixedScalingPolicy
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig  # `ray.train` is typed as version 1
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.placement_group import PlacementGroup
 
-from vitrail.cluster.ray.mailbox import CONTROLLER, ROOM
+from vitrail.cluster.errors import NotPlaced, WorkersLost
+from vitrail.cluster.ray import termination
 from vitrail.cluster.resources import Grant
 
 _SETTINGS = {
@@ -23,8 +29,47 @@ _SETTINGS = {
 }
 
 
-def fit(grant: Grant, main: str, mailbox: Any) -> None:
-    """Run workers that serve `mailbox`, until it is closed or one of them fails."""
+class Run:
+    """A Ray Train run that has been started."""
+
+    error = None  # `fit` looks for one in what it returns
+
+    def __init__(self, controller: Any) -> None:
+        self._controller, self._running = controller, controller.run.remote()
+
+    def has_ended(self, seconds: float = 0) -> bool:
+        return bool(ray.wait([self._running], timeout=seconds)[0])
+
+    def failure(self) -> Exception:
+        """Why it has ended."""
+        try:
+            error = ray.get(self._controller.get_result.remote(), timeout=10).error
+        except RayError:
+            return WorkersLost("Ray Train's controller died")
+        # By name, since the class of the error that means "no room" is private.
+        if isinstance(error, ControllerError) and "Timeout" in type(error.controller_failure).__name__:
+            return NotPlaced()
+        failures = getattr(error, "worker_failures", None)
+        return WorkersLost(f"worker {min(failures)} or its node died" if failures else str(error).strip()[:500])
+
+    def kill(self, seconds: float) -> None:
+        """Ray Train has no way to stop. Its workers follow its controller, but the room that they held stays taken."""
+        from ray._private.state import state
+        from ray.core.generated.gcs_pb2 import PlacementGroupTableData  # type: ignore[attr-defined]
+
+        ray.kill(self._controller)
+        self.has_ended(seconds)
+        # Only the head's own table says who made a placement group.
+        for room in map(
+            PlacementGroupTableData.FromString, state._connect_and_get_accessor().get_placement_group_table()
+        ):
+            if room.creator_actor_id == self._controller._actor_id.binary() and room.state != room.REMOVED:
+                with suppress(RayError):
+                    ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(room.placement_group_id)))
+
+
+def start(grant: Grant, main: str, mailbox: Any, scratch: str) -> Run:
+    """Start workers that serve `mailbox`, until it is closed or one of them fails."""
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
     scaling = ScalingConfig(
@@ -35,16 +80,19 @@ def fit(grant: Grant, main: str, mailbox: Any) -> None:
     )
     # Ray Train would retry bugs too, and resize with no checkpoint, so restarts are left to the supervisor.
     no_retries = FailureConfig(max_failures=0, controller_failure_limit=0)
-    with tempfile.TemporaryDirectory(prefix="vitrail-train-") as scratch:
-        run: Any = RunConfig(name=uuid.uuid4().hex, storage_path=scratch, failure_config=no_retries)
-        config = {"main": main, "mailbox": mailbox, "gpu": grant.gpu}
-        _Trainer(
-            _serve, train_loop_config=config, backend_config=_Config(), scaling_config=scaling, run_config=run
-        ).fit()
+    run: Any = RunConfig(name=uuid.uuid4().hex, storage_path=scratch, failure_config=no_retries)
+    config = {"main": main, "mailbox": mailbox, "gpu": grant.gpu}
+    trainer = _Trainer(
+        _serve, train_loop_config=config, backend_config=_Config(), scaling_config=scaling, run_config=run
+    )
+    return cast(Run, trainer.fit())
 
 
 class _Backend(Backend):
     share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        worker_group.execute(termination.defer)  # the training function runs in another thread, which cannot
 
 
 class _Config(BackendConfig):
@@ -58,12 +106,8 @@ class _Config(BackendConfig):
 class _AsGranted(FixedScalingPolicy):
     """The supervisor has asked the autoscaler for the nodes, so Ray Train's process for doing so need not start."""
 
-    def __init__(self, scaling_config: Any, mailbox: Any) -> None:
-        super().__init__(scaling_config)
-        self._mailbox = mailbox
-
     def after_controller_start(self, train_run_context: Any) -> None:
-        self._mailbox.post.remote(ray.get_runtime_context().current_actor, CONTROLLER)  # Ray Train has no way to stop
+        pass
 
     def _maybe_send_resource_request(self) -> None:
         pass
@@ -71,10 +115,13 @@ class _AsGranted(FixedScalingPolicy):
 
 class _Trainer(DataParallelTrainer):
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-        """Ray Train takes no scaling policy but its own."""
-        assert self.train_loop_config is not None
-        arguments["scaling_policy"] = _AsGranted(self.scaling_config, self.train_loop_config["mailbox"])
-        return super()._initialize_and_run_controller(**arguments)
+        """Ray Train takes no scaling policy but its own, and would wait for its controller without limit."""
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0", **get_env_vars_to_propagate()}
+        controller: Any = ray.remote(num_cpus=0, label_selector=here, runtime_env={"env_vars": variables})(
+            TrainController
+        )
+        return Run(controller.remote(**arguments | {"scaling_policy": _AsGranted(self.scaling_config)}))
 
     def _create_default_callbacks(self) -> list[Any]:
         """Each of these starts a process. Workers build their own Datasets, and the group removes its own room."""
@@ -83,7 +130,6 @@ class _Trainer(DataParallelTrainer):
 
 
 def _serve(config: dict[str, Any]) -> None:
-    config["mailbox"].post.remote(ray.util.get_current_placement_group(), ROOM)
     # torch's many objects live for ever. Left to look at them, the collector adds seconds to each worker's start.
     gc.disable()
     main = pkgutil.resolve_name(config["main"])

@@ -15,6 +15,8 @@ from typing import Any
 
 import psutil
 
+from vitrail.cluster.ray import health
+
 log = logging.getLogger(__name__)
 
 _MEGABYTE = 1e6  # as MLflow counts; the GPUs' memory is reported in MiB
@@ -23,9 +25,15 @@ _MEGABYTE = 1e6  # as MLflow counts; the GPUs' memory is reported in MiB
 def node_usage() -> dict[str, float]:
     """`system/<node>/<metric>` for this node, and for every other live one that has reported."""
     import ray
+    from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
+    health.check()
     context = ray.get_runtime_context()
-    nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    nodes = {  # as `ray.nodes` has them, which would wait for ever for a frozen head
+        node.hex(): {"NodeManagerHostname": info.node_manager_hostname, "NodeManagerAddress": info.node_manager_address}
+        for node, info in internal_kv_get_gcs_client().get_all_node_info(timeout=2).items()
+        if info.state == info.ALIVE
+    }
     reports = dict(latest_reports(context.gcs_address)) if len(nodes) > 1 else {}
     if context.get_node_id() not in reports:
         reports[context.get_node_id()] = _measure_here()

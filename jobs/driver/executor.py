@@ -1,6 +1,5 @@
 """Where a job's workers run. Ray Train is one executor; the tests have another, which stays in their process."""
 
-import functools
 import tempfile
 import time
 from collections.abc import Callable
@@ -9,14 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from vitrail.cluster import storage
+from vitrail.cluster.errors import WorkersLost
 from vitrail.cluster.nodes import Node
-from vitrail.cluster.ray import autoscaler, usage
+from vitrail.cluster.ray import autoscaler, health, usage
 from vitrail.cluster.ray.connect import connect
 from vitrail.cluster.resources import Grant
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.task import Task, WorkerConfig
 
 if TYPE_CHECKING:
+    from vitrail.cluster.ray.group import WorkerGroup
     from vitrail.jobs.worker.context import Reporter
 
 
@@ -36,32 +37,66 @@ class Executor(Protocol):
     settle_seconds: float = 10  # that new room must last before a job grows into it, as nodes come in bunches
     start_ray: Callable[[], None] | None = None  # for indexing; with None, that is done in this process
 
-    def nodes(self) -> list[Node]: ...
+    def nodes(self, patient: bool = True) -> list[Node]:
+        """Raises `WorkersLost` if the cluster does not answer: in `stall_seconds`, or else in a moment."""
 
     def group(self, grant: Grant) -> Group: ...
 
     def usage(self) -> dict[str, float]: ...
+
+    def failure(self) -> WorkersLost | None:
+        """Why no group can be started until `mend` has been called."""
+        return None
+
+    def mend(self) -> None:
+        """For the thread that started the job. It can do nothing until every group is closed."""
 
 
 class RayExecutor(Executor):
     def __init__(self, job: Job, address: str | None, stack: ExitStack) -> None:
         """Ray is joined or started at first use, by a thread that must outlive the job, and left with `stack`."""
         self._job, self._address, self._stack = job, address, stack
-        self.start_ray: Callable[[], None] = functools.cache(self._start)
+        self.start_ray: Callable[[], None] = self._start
+        self._is_started = False
+        self._mending: WorkersLost | None = None
+        self._groups: list[WorkerGroup] = []
 
-    def nodes(self) -> list[Node]:
+    def nodes(self, patient: bool = True) -> list[Node]:
         self.start_ray()
-        return autoscaler.nodes()
+        if self._mending:
+            raise WorkersLost(*self._mending.args)
+        return autoscaler.nodes(self._patience * patient)
 
     def group(self, grant: Grant) -> Group:
         from vitrail.cluster.ray.group import WorkerGroup
 
-        return WorkerGroup(grant, "vitrail.jobs.worker.main:main")
+        group = WorkerGroup(grant, "vitrail.jobs.worker.main:main", self._patience)
+        self._groups.append(group)
+        return group
 
     def usage(self) -> dict[str, float]:
         return usage.node_usage()
 
+    def failure(self) -> WorkersLost | None:
+        return health.failure or self._mending
+
+    def mend(self) -> None:
+        if health.failure and all(group.is_closed for group in self._groups):
+            self._mending = health.failure
+            self._stack.close()
+            self._connect()
+            self._mending = None
+
+    @property
+    def _patience(self) -> float:
+        return self._job.stall_seconds + 10  # by then an embedded head that is frozen has been killed
+
     def _start(self) -> None:
+        if not self._is_started:
+            self._connect()
+            self._is_started = True
+
+    def _connect(self) -> None:
         log = storage.join(self._job.output, "logs", f"ray-{time.strftime('%Y%m%d-%H%M%S')}.log")
         local = Path(log)
         if storage.is_remote(log):
@@ -70,9 +105,11 @@ class RayExecutor(Executor):
         stages = (variant.settings for stage in self._job.stages.values() for variant in stage.variants)
         most = max(wanted.min if (wanted := stage.workers or self._job.workers) else 1 for stage in stages)
         cpus = int(most * self._job.resources.cpus_per_worker + 0.999)
-        self._stack.enter_context(connect(self._address, log_file=local, min_cpus=cpus))
+        self._stack.enter_context(
+            connect(self._address, log_file=local, min_cpus=cpus, stall_seconds=self._job.stall_seconds)
+        )
 
 
 def _upload(local: Path, location: str) -> None:
-    with suppress(OSError):  # the job's own result matters more
+    with suppress(OSError), storage.patience(10):  # the job's own result matters more
         storage.write(location, local.read_bytes())

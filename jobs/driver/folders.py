@@ -120,8 +120,6 @@ class StageFolders:
     def describe(self, trial: Trial, task: Task, identity: Identity) -> None:
         """Record what a trial is, for reuse, MLflow and reports."""
         settings = fields.plain(trial.settings) | trial.settings.resolved(task)
-        datasets = [dataset for each in task.scorings for dataset in (each.support, *each.queries) if dataset]
-        datasets += task.training.sampler.datasets if task.training else ()
         source = task.source and task.source.location
         if source and trial.parent:
             source = source.removeprefix(f"{self._output}/").removesuffix("/weights")
@@ -134,7 +132,7 @@ class StageFolders:
             identity=identity,
             code=source_digests(architecture.factory),
             settings=settings,
-            data={dataset.name: dataset.index.digest for dataset in datasets},
+            data={dataset.name: dataset.index.digest for dataset in task.datasets},
             versions=self._records.get(task.folder, {}).get("versions") or _versions(),
             model={"name": architecture.name, "family": architecture.family, "parameters": trial.cost.parameters},
             steps=task.steps,

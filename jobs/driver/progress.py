@@ -13,6 +13,7 @@ import rich.console
 import rich.progress
 import rich.table
 
+from vitrail.cluster import storage
 from vitrail.jobs.output import journal
 from vitrail.jobs.output.summary import Summary, entries
 from vitrail.jobs.task import Progress
@@ -145,7 +146,8 @@ class ProgressDisplay:
                 usage = node_usage()
                 for folder, progress in running.items():
                     if usage and progress.activity == "training":
-                        journal.write_segment(folder, [journal.Record(progress.step, time.time(), usage)])
+                        with storage.patience(2):
+                            journal.write_segment(folder, [journal.Record(progress.step, time.time(), usage)])
             except Exception as error:  # a node may be dying; the supervisor deals with that
                 logger.debug("No system metrics this time: %s", error)
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError, nearest
+from vitrail.cluster.errors import Outage, RunError, UserError, nearest
 from vitrail.jobs.doctor.instant import check_nodes
 from vitrail.jobs.driver.executor import Executor, RayExecutor
 from vitrail.jobs.driver.folders import StageFolders, remaining, weights_of
+from vitrail.jobs.driver.goodput import Goodput
 from vitrail.jobs.driver.placement import Results, place, winner
 from vitrail.jobs.driver.progress import ProgressDisplay
 from vitrail.jobs.driver.scheduler import Scheduler
@@ -19,10 +20,11 @@ from vitrail.jobs.driver.stopping import Stop, Stopped
 from vitrail.jobs.driver.supervisor import Supervisor
 from vitrail.jobs.output import best_file, lease, scores
 from vitrail.jobs.output.summary import Entry, Summary, entries, pending
+from vitrail.jobs.output.uptime import Uptime, figures
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job, SweptStage, dump_job
 from vitrail.jobs.settings.trials import Trial, resolve
-from vitrail.jobs.task import Diverged, Task
+from vitrail.jobs.task import Diverged, Progress, Task
 from vitrail.jobs.tracking.mirror import mirrored
 from vitrail.jobs.tracking.store import tracking_uri
 from vitrail.model.weights.store import adaptation_notes, open_weights, update_card
@@ -49,6 +51,8 @@ def run_job(
     with ExitStack() as stack:
         try:
             stack.enter_context(lease.hold(job.output, stop.supersede))
+        except Outage:
+            raise
         except OSError as error:
             raise UserError(storage.redact(f"output: cannot write to {job.output}: {error}")) from None
         executor = executor or RayExecutor(job, address, stack.enter_context(ExitStack()))
@@ -58,12 +62,14 @@ def run_job(
         assets.pin()
         storage.write(storage.join(job.output, "job.yaml"), dump_job(job).encode())
         kinds = {name: stage.kind for name, stage in job.stages.items()}
+        signals = stack.enter_context(ExitStack())
+        signals.enter_context(stop.on_signals())  # before the summary says that the job is running
         summary = Summary.begin(job.output, job.name, kinds, uri, job.tracking.experiment)
         summary.is_ours = lambda: not stop.superseded
         with (
             mirrored(summary, uri, job.tracking.experiment) if tracked else nullcontext(),
             ProgressDisplay(summary, on_status) as display,
-            stop.on_signals(),
+            signals,
         ):
             try:
                 _Run(job, trials, summary, scheduler, display).run(restart)
@@ -134,6 +140,7 @@ class _Run:
                 parts = whole["trials"] = [pending(kind=stage.kind, label=t.label, settings=t.swept) for t in trials]
             for part, task in zip(parts, tasks, strict=True):
                 part.update(folder=task.folder, **({"steps": task.steps} if task.training else {}))
+                part.update(figures([Uptime.read(task.folder)]))
             whole["status"] = "running"
         return [_Placed(*each) for each in zip(trials, tasks, parts, strict=True)]
 
@@ -158,8 +165,16 @@ class _Run:
             for note in task.training.objective.notes(task.source.card) if task.training else ():
                 logger.warning("%s: %s", trial.title, note)
         try:
-            with self._display.following(trial.title, task.folder) as on_progress:
-                supervisor.perform(trial.title, trial.request, lambda: remaining(task), on_progress, groups)
+            with (
+                Goodput(task, trained_before, lambda found: self._update(placed, **found)) as goodput,
+                self._display.following(trial.title, task.folder) as show,
+            ):
+
+                def hear(progress: Progress) -> None:
+                    show(progress)
+                    goodput.hear(progress)
+
+                supervisor.perform(trial.title, trial.request, lambda: remaining(task), hear, goodput.restarted, groups)
         except Diverged as error:
             folders.note(task.folder, diverged=str(error))
             if not trial.swept:
@@ -199,6 +214,7 @@ class _Run:
             raise RunError(f"{stage.name}: every trial diverged. The first: {placed[0].entry['error']}")
         if placed[0].trial.swept:
             result = {"status": "finished", "reused": all(each.entry["reused"] for each in placed)}
+            result |= figures(Uptime.read(each.task.folder) for each in placed)
             if select := stage.select:
                 kept = [kept[winner(select, kept[0].task, [each.entry["metrics"] for each in kept])]]
                 won = kept[0].entry

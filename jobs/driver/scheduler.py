@@ -1,25 +1,31 @@
 """A job's use of its executor: a supervisor for each running trial, as many side by side as there is room for."""
 
 import functools
-import itertools
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
 
 from vitrail.cluster import resources
+from vitrail.cluster.errors import RunError, WorkersLost
 from vitrail.cluster.resources import Request
 from vitrail.jobs.driver.executor import Executor
+from vitrail.jobs.driver.restarts import Restarts
 from vitrail.jobs.driver.stopping import Stop, Stopped
 from vitrail.jobs.driver.supervisor import Supervisor
 from vitrail.jobs.settings.jobfile import Job
 
 Work = Callable[[Supervisor, int], None]  # given a supervisor, and how many are at work
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
 
 
 class Scheduler:
     def __init__(self, job: Job, executor: Executor, stop: Stop) -> None:
         self._executor, self._stop = executor, stop
-        self._new_supervisor = functools.partial(Supervisor, job, executor, stop, itertools.count(1))
+        self._new_supervisor = functools.partial(Supervisor, job, executor, stop, Restarts(job.max_restarts))
         self._kept = self._new_supervisor()  # whose workers stay up between stages
 
     def close(self) -> None:
@@ -27,7 +33,7 @@ class Scheduler:
 
     def check(self, requests: Sequence[Request]) -> None:
         """Refuse what the cluster cannot meet. One with an autoscaler is asked only when the time comes."""
-        nodes = self._executor.nodes()
+        nodes = self._mended(self._executor.nodes)
         if not any(node.launched for node in nodes):
             for request in requests:
                 resources.grant(request, lambda: nodes)
@@ -36,7 +42,7 @@ class Scheduler:
         """Do all the work, side by side as far as there is room. Each second, `tick` may ask for the nodes' use."""
         requests = [request for request, _ in work]
         alike = all(request == requests[0] for request in requests)
-        lanes = min(len(work), self._kept.grant(requests[0]).room) if alike else 1
+        lanes = min(len(work), self._mended(lambda: self._kept.grant(requests[0])).room) if alike else 1
         supervisors = [self._kept, *(self._new_supervisor() for _ in range(lanes - 1))]
         waiting, lock = iter(work), threading.Lock()
 
@@ -58,9 +64,23 @@ class Scheduler:
             futures = [threads.submit(lane, supervisor) for supervisor in list(supervisors)]
             try:
                 while wait(futures, timeout=1).not_done:
+                    self._executor.mend()
                     tick(self._executor.usage)
             except BaseException:
                 self._stop.request()
                 raise
         if errors := [error for future in futures if (error := future.exception())]:
             raise min(errors, key=lambda error: isinstance(error, Stopped))
+
+    def _mended(self, ask: Callable[[], T]) -> T:
+        """The answer to a question between stages, when no supervisor is at work to notice that Ray has failed."""
+        try:
+            return ask()
+        except WorkersLost as lost:
+            logger.warning("%s. Trying once more.", lost)
+            self._kept.close()
+            self._executor.mend()
+        try:
+            return ask()
+        except WorkersLost as lost:
+            raise RunError(f"{lost}. Run the same command to resume.") from None

@@ -1,26 +1,40 @@
-"""Workers that outlast faults: a group is replaced when it is lost, when its node is drained or when it can grow."""
+"""Workers that outlast faults: a group is replaced when it is lost or stalls, its node is drained or it can grow."""
 
+import functools
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import SimpleNamespace
+from typing import Any
 
-from vitrail.cluster import resources
-from vitrail.cluster.errors import NotPlaced, RunError, WorkersLost, counted
+from vitrail.cluster import resources, storage
+from vitrail.cluster.errors import NotPlaced, Outage, RunError, WorkersLost, counted
 from vitrail.cluster.nodes import Node
+from vitrail.cluster.ray.autoscaler import NoAnswer
 from vitrail.cluster.resources import Grant, Request
 from vitrail.jobs.driver.executor import Executor, Group
+from vitrail.jobs.driver.restarts import Restarts, headway
+from vitrail.jobs.driver.stalls import Stalled, StallWatch
 from vitrail.jobs.driver.stopping import Stop
+from vitrail.jobs.driver.stragglers import Stragglers
 from vitrail.jobs.settings.jobfile import Job
-from vitrail.jobs.task import Diverged, Paused, Progress, Task, WorkerConfig
+from vitrail.jobs.task import Beat, Diverged, Paused, Progress, Task, WorkerConfig
+
+PROBE_SECONDS = 3
 
 logger = logging.getLogger(__name__)
 
 
+def silent_storage(task: Task) -> str | None:
+    """The first of a task's locations that does not answer, as it may be shown."""
+    locations = dict.fromkeys([*(dataset.index.shard_url(0) for dataset in task.datasets), task.folder])
+    return next((storage.redact(each) for each in locations if not storage.answers(each, PROBE_SECONDS)), None)
+
+
 class Supervisor:
-    def __init__(self, job: Job, executor: Executor, stop: Stop, restarts: Iterator[int]) -> None:
-        """`restarts` counts from 1, and all of a command's supervisors share it."""
+    def __init__(self, job: Job, executor: Executor, stop: Stop, restarts: Restarts) -> None:
         self._job, self._executor, self._stop, self._restarts = job, executor, stop, restarts
         self._group: Group | None = None
         self._recovering = False
@@ -31,6 +45,7 @@ class Supervisor:
         request: Request,
         remaining: Callable[[], Task | None],
         on_progress: Callable[[Progress], None],
+        on_restart: Callable[[], None],
         groups: int = 1,
     ) -> None:
         """See a trial through. `remaining` gives what is left of it, which changes as it goes."""
@@ -40,12 +55,13 @@ class Supervisor:
 
         wanted, threads = self._job.resources, int(os.environ.get("VITRAIL_THREADS", 0)) or None
         config = WorkerConfig(groups, threads, wanted.readers, wanted.buffer_mb, wanted.decode_nodes)
-        unplaced_since = None
-        while task := remaining():
+        unplaced_since, task, step_seconds = None, None, 0.0
+        while True:
             try:
-                group = self._group_for(self.grant(request))
-                pauses = self._pauses(group, title, request)
-                group.perform(task, config, SimpleNamespace(report=on_progress, say=say, pause_wanted=pauses.__next__))
+                if task := remaining():
+                    group = self._group_for(self.grant(request))
+                    group.perform(task, config, self._reporter(group, task, request, say, on_progress, step_seconds))
+                self._restarts.renew()
                 return
             except Paused:
                 self.close(wait=not self._stop.is_set())
@@ -59,20 +75,68 @@ class Supervisor:
                         f"Lower {request.key}, or raise resources.wait_minutes."
                     ) from None
                 logger.info("%s: waiting for resources that are in use.", title)
-            except WorkersLost as lost:
-                self.close()
-                self._stop.check()
-                restart, self._recovering, unplaced_since = next(self._restarts), True, None
-                if restart > (limit := self._job.max_restarts):
-                    raise RunError(
-                        f"{title}: {lost}, and max_restarts ({limit}) is used up. Run the same command to resume."
-                    ) from None
-                logger.warning("%s: %s. Restart %d of %d.", title, lost, restart, limit)
+            except (WorkersLost, Outage) as lost:
+                self._recovering, unplaced_since = True, None
+                if isinstance(lost, Stalled) and lost.is_slow_step:  # if it was only slow, it gets through in the end
+                    step_seconds = max(2 * step_seconds, self._job.stall_seconds)
+                self._restart(title, lost, task, remaining)
+                on_restart()
             except Diverged:
                 raise
             except BaseException:
                 self.close(wait=False)
                 raise
+
+    def _restart(self, title: str, lost: Exception, task: Task | None, remaining: Callable[[], Task | None]) -> None:
+        """Returns when new workers can start."""
+        self.close(wait=not self._stop.is_set())
+        self._stop.check()
+        lost = self._executor.failure() or lost
+        cause, limit, reached = str(lost).rstrip("."), self._restarts.limit, None
+        if task and limit:
+            self._wait_for_storage(title, task, cause)
+            with suppress(Outage), storage.patience(PROBE_SECONDS):
+                reached = headway(left) if (left := remaining()) else None
+        if (restart := self._restarts.spend(title, lost, reached)) > limit:
+            raise RunError(f"{title}: {cause}, and max_restarts ({limit}) is used up. Run the same command to resume.")
+        logger.warning("%s: %s. Restart %d of %d.", title, cause, restart, limit)
+        while self._executor.failure():
+            self._stop.check()
+            time.sleep(0.1)
+
+    def _wait_for_storage(self, title: str, task: Task, cause: str) -> None:
+        minutes = self._job.resources.wait_minutes
+        deadline = time.monotonic() + 60 * minutes
+        if location := silent_storage(task):
+            logger.warning("%s: %s. Waiting up to %g min for the storage at %s.", title, cause, minutes, location)
+        while location and time.monotonic() < deadline:
+            self._stop.check()
+            time.sleep(1)
+            location = silent_storage(task)
+
+    def _reporter(
+        self,
+        group: Group,
+        task: Task,
+        request: Request,
+        say: Callable[[int, str], None],
+        on_progress: Callable[[Progress], None],
+        step_seconds: float,
+    ) -> Any:
+        warn, workers = functools.partial(say, logging.WARNING), group.grant.workers
+        probe = functools.partial(silent_storage, task)
+        stalls = StallWatch(self._job.stall_seconds, workers, group.nodes, warn, probe, step_seconds)
+        stragglers, pauses = Stragglers(workers, warn), self._pauses(group, request, say)
+
+        def hear(beat: Beat) -> None:
+            stalls.hear(beat)
+            stragglers.hear(beat)
+
+        def pause_wanted() -> bool:
+            stalls.check()
+            return next(pauses)
+
+        return SimpleNamespace(report=on_progress, say=say, beat=hear, pause_wanted=pause_wanted)
 
     def close(self, wait: bool = True) -> None:
         group, self._group = self._group, None
@@ -86,10 +150,10 @@ class Supervisor:
 
         return resources.grant(request, survey, recovering=self._recovering)
 
-    def _nodes(self) -> list[Node]:
+    def _nodes(self, patient: bool = True) -> list[Node]:
         """What the group holds counts as free, as it is for the group that replaces it."""
         bundle, homes = (self._group.grant.resources, [*self._group.nodes.values()]) if self._group else ({}, [])
-        return [node.without(bundle, homes.count(node.id)) for node in self._executor.nodes()]
+        return [node.without(bundle, homes.count(node.id)) for node in self._executor.nodes(patient)]
 
     def _group_for(self, grant: Grant) -> Group:
         if self._group and (self._group.grant.workers, self._group.grant.resources) != (grant.workers, grant.resources):
@@ -99,7 +163,7 @@ class Supervisor:
             self._group = self._executor.group(grant)
         return self._group
 
-    def _pauses(self, group: Group, title: str, request: Request) -> Iterator[bool]:
+    def _pauses(self, group: Group, request: Request, say: Callable[[int, str], None]) -> Iterator[bool]:
         """Whether the workers are to save and end their task, each time that they ask."""
         surveyed = no_room_at = time.monotonic()
         pausing = False
@@ -109,13 +173,17 @@ class Supervisor:
                 self._stop.check()  # there is no time to save, or nothing to
             pausing |= self._stop.is_set()
             if not pausing and is_up and now - surveyed >= self._executor.survey_seconds:
-                surveyed, nodes = now, {node.id: node for node in self._nodes()}
+                try:
+                    surveyed, nodes = now, {node.id: node for node in self._nodes(patient=False)}
+                except NoAnswer:  # training needs no head, and if that changes it is a stall
+                    yield False
+                    continue
                 if lost := [rank for rank, home in group.nodes.items() if home not in nodes]:
                     raise WorkersLost(f"worker {min(lost)} or its node died")
                 if (room := resources.capacity(request, [*nodes.values()])) <= group.grant.workers:
                     no_room_at = now
                 if pausing := any(nodes[home].draining for home in group.nodes.values()):
-                    logger.warning("%s: a node has been given notice. Saving, to carry on without it.", title)
+                    say(logging.WARNING, "a node has been given notice. Saving, to carry on without it.")
                 elif pausing := now - no_room_at > self._executor.settle_seconds:
-                    logger.info("%s: there is room for %d workers. Saving, to grow.", title, room)
+                    say(logging.INFO, f"there is room for {room} workers. Saving, to grow.")
             yield pausing

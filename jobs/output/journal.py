@@ -30,6 +30,11 @@ def segments(folder: str) -> list[str]:
     return [storage.join(journal, name) for name in storage.names(journal)]
 
 
+def last_written(folder: str) -> float:
+    """In seconds since 1970."""
+    return max((int(each.rpartition("/")[2].partition("-")[0]) / 1e9 for each in segments(folder)), default=0)
+
+
 def read_segment(location: str) -> list[Record]:
     return [Record(**record) for record in storage.read_json(location, FORMAT)["records"]]
 

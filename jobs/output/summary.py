@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
+from vitrail.jobs.output.uptime import figures
 
 FORMAT = 1
 FILE = "summary.json"
@@ -18,7 +19,7 @@ Entry = dict[str, Any]  # the job's, a stage's or a trial's part of the file
 
 def pending(**fields: Any) -> Entry:
     """The entry of a stage or trial that has not started."""
-    return {"status": "pending", "reused": False, "mlflow_run_id": None, "metrics": {}, **fields}
+    return {"status": "pending", "reused": False, "mlflow_run_id": None, "metrics": {}, **figures([]), **fields}
 
 
 class Summary:

@@ -1,4 +1,4 @@
-"""What the driver should make of a worker's error. Only `WorkersLost` is worth a restart."""
+"""What the driver should make of a worker's error. Only `WorkersLost` and `Outage` are worth a restart."""
 
 import re
 
@@ -7,23 +7,43 @@ import torch
 import torch.distributed as dist
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError, WorkersLost, explained
+from vitrail.cluster.errors import Outage, RunError, UserError, WorkersLost, explained
 from vitrail.jobs.task import Task
 
+# NCCL, cuBLAS and cuDNN allocate outside torch, and each has its own words for it.
+_NO_MEMORY = re.compile(r"out of memory|(CUBLAS|CUDNN)_STATUS_ALLOC_FAILED|Failed to CUDA (c|m)alloc", re.IGNORECASE)
+# Faults of the card, its links or its driver. An illegal address or a failed assertion is a bug, and would recur.
+_HARDWARE = re.compile(
+    r"ECC error|NVLink|unspecified launch failure|launch timed out|fallen off the bus|busy or unavailable"
+    r"|CUDA error: (unknown error|system not yet initialized)",
+    re.IGNORECASE,
+)
+_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)")
 
-def explain(error: BaseException, rank: int, task: Task | None) -> Exception:
-    if isinstance(error, torch.OutOfMemoryError):
+
+def explain(error: BaseException, rank: int, task: Task | None, host: str = "") -> Exception:
+    message, who = storage.redact(str(error).strip()), f"worker {rank}{f' on {host}' * bool(host)}"
+    from_torch = isinstance(error, RuntimeError)
+    if isinstance(error, torch.OutOfMemoryError) or (from_torch and _NO_MEMORY.search(message)):
         size = task and task.execution.micro_batch_size
         return UserError(
             f"Worker {rank} ran out of GPU memory. Lower micro_batch_size ({f'now {size}' if size else 'not set'}), "
             "which does not change the result. If even 1 is too many, set `activation_checkpointing: true` or "
             "`parallel: fsdp`. `vitrail plan` estimates the memory."
         )
-    message = storage.redact(str(error).strip())
+    if isinstance(error, Outage):
+        return Outage(message)
+    if from_torch and _HARDWARE.search(message):
+        return WorkersLost(f"the GPU of {who} failed ({_brief(message)})")
     from_ray = isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError)
-    from_peer = isinstance(error, RuntimeError) and re.search(r"gloo|NCCL|ECC error|Connection (closed|reset)", message)
-    if from_ray or from_peer or isinstance(error, dist.DistError):
-        return WorkersLost(f"worker {rank} lost touch with the others ({message.splitlines()[0][:200]})")
+    if from_ray or (from_torch and _PEER.search(message)) or isinstance(error, dist.DistError):
+        return WorkersLost(f"{who} lost touch with the others ({_brief(message)})")
     failure = explained(error)
     where = "" if isinstance(error, UserError | RunError) else f"Worker {rank} failed: "
     return type(failure)(storage.redact(f"{where}{failure}"))
+
+
+def _brief(message: str) -> str:
+    """CUDA puts the cause first, and NCCL last."""
+    lines = [line.strip()[:250] for line in message.splitlines() if line.strip()]
+    return " ... ".join(lines[:1] + lines[1:][-1:])

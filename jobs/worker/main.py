@@ -2,27 +2,31 @@
 
 import functools
 import gc
+import logging
 import os
 import pickle
+import socket
 import time
 from typing import Any
 
 import ray
 import ray.train
-import torch
-import torch._dynamo  # every optimiser imports it, and the garbage collector is off during this module's import
+import torch._dynamo  # noqa: F401  every optimiser imports it, and here the garbage collector is still off
 import torch.distributed as dist
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
+from vitrail.cluster.nodes import Node
+from vitrail.cluster.ray import termination
 from vitrail.cluster.ray.mailbox import NEWS, PAUSE
-from vitrail.jobs.task import Diverged, Paused, Progress, WorkerConfig
+from vitrail.jobs.task import Diverged, Paused, Progress
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.faults import explain
+from vitrail.jobs.worker.heartbeat import Heartbeat
 from vitrail.jobs.worker.rendezvous import join_world
 from vitrail.jobs.worker.run import run_task
+from vitrail.jobs.worker.share import Seat, take_share
 from vitrail.pipeline.loading.stream import stream
-from vitrail.pipeline.sampling.sampler import StreamOptions
 
 REPORT_SECONDS = 0.5
 SHARING_SECONDS = 65  # NFS remembers for up to a minute that a folder was not there
@@ -30,39 +34,42 @@ SHARING_SECONDS = 65  # NFS remembers for up to a minute that a folder was not t
 
 def main(mailbox: Any, gpu: bool) -> None:
     context = ray.train.get_context()
-    rank, task = context.get_world_rank(), None
-    reporter = _MailboxReporter(mailbox, listens=rank == 0)
+    rank, size, host, task = context.get_world_rank(), context.get_world_size(), socket.gethostname(), None
+    reporter = _MailboxReporter(mailbox, rank, host)
+    heartbeat = Heartbeat(rank, size, host, functools.partial(reporter.post, "beat"), gpu)
+    heartbeat.is_on.set()
+    logging.getLogger("vitrail.cluster.storage").addHandler(_Relay(reporter))
     try:
         world = join_world(gpu)
-        node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
-        cores = min(int(node["Resources"].get("CPU", 1)), os.cpu_count() or 1) // context.get_local_world_size()
-        reporter.post("arrived", rank, node["NodeID"])
+        node = next(node for node in _nodes() if node.id == ray.get_runtime_context().get_node_id())
+        cores = min(int(node.resources.get("CPU", 1)), os.cpu_count() or 1)
+        seat = Seat(host, cores, node.resources["object_store_memory"], context.get_local_world_size(), size, gpu)
+        say_once = functools.cache(functools.partial(reporter.say, logging.INFO))
+        reporter.post("arrived", rank, node.id)
         while order := ray.get(mailbox.collect.remote(rank))[-1]:
+            heartbeat.is_on.set()
             (task, config), outcome = pickle.loads(order), None
-            check_shared(task.folder, node["NodeManagerHostname"])
-            reader = functools.partial(stream, options=take_share(cores, gpu, config))
+            check_shared(task.folder, host)
+            say = say_once if context.get_local_rank() == 0 else lambda _: None
+            reader = functools.partial(stream, options=take_share(seat, config, _nodes, say))
             try:
-                run_task(task, WorkerContext(world, reader, reporter))
+                run_task(task, WorkerContext(world, reader, reporter, on_batch=heartbeat.count_batch))
             except (Diverged, Paused) as agreed:
                 outcome = type(agreed)(*agreed.args)
             world.all_reduce([0])  # rank 0 may still have been writing
             if world.is_main:
                 ray.get(reporter.post("ended", outcome))
+            heartbeat.is_on.clear()
             gc.collect()
         dist.destroy_process_group()
     except BaseException as error:
         # Told before this worker's end breaks the others' collectives, so the first error to arrive is the cause.
-        ray.get(reporter.post("ended", explain(error, rank, task)))
+        ray.get(reporter.post("failed", explain(error, rank, task, host)))
         raise
 
 
-def take_share(cores: int, gpu: bool, config: WorkerConfig) -> StreamOptions:
-    """Ray gives a worker one thread for each CPU that it holds. Use its share of the node's idle cores too."""
-    share = max(1, cores // config.groups)
-    torch.set_num_threads(config.threads or (1 if gpu else share))
-    if config.readers:  # asked for by name, so they read even a stream too small to be worth them
-        return StreamOptions(config.buffer_mb, config.readers, config.decode_nodes, in_process_seconds=0)
-    return StreamOptions(config.buffer_mb, share + 1, config.decode_nodes)  # a reader idles between its tasks
+def _nodes() -> list[Node]:
+    return [Node(node["Resources"], node["Labels"], node["NodeID"]) for node in ray.nodes() if node["Alive"]]
 
 
 def check_shared(folder: str, host: str) -> None:
@@ -75,9 +82,9 @@ def check_shared(folder: str, host: str) -> None:
 
 
 class _MailboxReporter:
-    def __init__(self, mailbox: Any, listens: bool) -> None:
-        self._mailbox = mailbox
-        self._paused = mailbox.collect.remote(PAUSE).future() if listens else None
+    def __init__(self, mailbox: Any, rank: int, host: str) -> None:
+        self._mailbox, self.name, self._is_terminated = mailbox, f"worker {rank} on {host}", False
+        self._paused = mailbox.collect.remote(PAUSE).future() if rank == 0 else None
         self._reported = {True: 0.0, False: 0.0}  # with a loss and without, or most losses would be passed over
 
     def post(self, *news: object) -> Any:
@@ -93,4 +100,18 @@ class _MailboxReporter:
         self.post("say", level, message)
 
     def pause_wanted(self) -> bool:
-        return self._paused is not None and self._paused.done()
+        if not self._is_terminated and termination.is_requested():
+            self._is_terminated = True
+            self.say(logging.INFO, f"{self.name} got SIGTERM. Saving.")
+        return self._is_terminated or (self._paused is not None and self._paused.done())
+
+
+class _Relay(logging.Handler):
+    """Brings a logger's warnings to the driver's log."""
+
+    def __init__(self, reporter: _MailboxReporter) -> None:
+        super().__init__(logging.WARNING)
+        self._reporter = reporter
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._reporter.say(record.levelno, f"{self._reporter.name}: {storage.redact(record.getMessage())}")

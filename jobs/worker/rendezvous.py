@@ -24,6 +24,8 @@ def join_world(gpu: bool) -> Distributed:
     for interface, bound in psutil.net_if_addrs().items():
         if any(each.address == ("127.0.0.1" if here == size else address) for each in bound):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if here == size:  # left to itself, NCCL listens on a real interface even for one GPU
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     store: dist.Store
     if size == 1:
         store = dist.HashStore()

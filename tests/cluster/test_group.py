@@ -63,4 +63,3 @@ def test_busy_cpus_are_not_granted_and_those_of_a_hung_group_are_free_once_it_is
     assert resources.grant(elastic, nodes).workers == total
     assert (node.id, node.labels["ray.io/node-id"]) == (ray.get_runtime_context().get_node_id(),) * 2
     assert not node.launched and not node.draining
-    assert "ray-train" not in [thread.name for thread in threading.enumerate()]

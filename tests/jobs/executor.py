@@ -8,7 +8,7 @@ from vitrail.jobs.driver.executor import Executor
 from vitrail.jobs.driver.runner import run_job
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.jobs.settings.jobfile import load_job
-from vitrail.jobs.task import Paused
+from vitrail.jobs.task import Beat, Paused
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.run import run_task
 from vitrail.pipeline.loading.local import read
@@ -40,7 +40,7 @@ class LocalRun(Executor):
         self.tasks, self.configs, self.grants = [], [], []
         return run_job(load_job(job, overrides), restart=restart, executor=self, tracked=tracked)
 
-    def nodes(self):
+    def nodes(self, patient=True):
         """As on a real cluster, the job's own workers count as busy."""
         nodes = self.cluster
         for group in list(self.groups.values()):
@@ -74,7 +74,7 @@ class _Group:
         pause_after = run.pause_after if len(run.tasks) == run.pause_in_task else None
         try:
             with _turn, local.alone() as world:
-                run_task(task, WorkerContext(world, read, _Reporter(reporter, pause_after, run.after_step)))
+                run_task(task, WorkerContext(world, read, _Reporter(reporter, pause_after, run.after_step, self.nodes)))
         except Paused:
             if pause_after is None:
                 raise
@@ -83,9 +83,9 @@ class _Group:
 
 
 class _Reporter:
-    def __init__(self, driver, pause_after, after_step):
+    def __init__(self, driver, pause_after, after_step, ranks):
         self.driver, self.pause_after, self.after_step, self.step = driver, pause_after, after_step, 0
-        self.say = driver.say
+        self.say, self.ranks, self.batches = driver.say, ranks, 0
 
     def report(self, progress):
         self.step = progress.step
@@ -94,4 +94,7 @@ class _Reporter:
             self.after_step.pop(progress.step)()
 
     def pause_wanted(self):
+        self.batches += 1
+        for rank in self.ranks:
+            self.driver.beat(Beat(rank, self.batches))
         return self.driver.pause_wanted() or (self.pause_after is not None and self.step + 1 >= self.pause_after)

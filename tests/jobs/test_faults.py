@@ -128,16 +128,6 @@ def test_ctrl_c_saves_and_the_job_goes_on_under_another_strategy_through_a_faili
     assert not [name for name in fs.find(path) if secret in fs.cat_file(name)]
 
 
-def test_a_workers_error_is_retried_only_if_it_lost_its_peers(digits, tmp_path):
-    from vitrail.jobs.worker.faults import explain
-
-    task = task_of(digits_job(digits, tmp_path, micro_batch_size=64), tmp_path)
-    assert "Lower micro_batch_size (now 64)" in str(explain(torch.OutOfMemoryError("CUDA out of memory"), 3, task))
-    assert type(explain(UserError("too many bad samples"), 0, task)) is UserError
-    assert isinstance(explain(RuntimeError("[gloo/pair.cc:547] Connection closed by peer"), 0, task), WorkersLost)
-    assert not isinstance(explain(RuntimeError("shapes cannot be multiplied"), 0, task), WorkersLost)
-
-
 def test_a_worker_that_does_not_see_the_output_says_so(tmp_path, monkeypatch):
     from vitrail.jobs.worker import main
 

@@ -130,7 +130,7 @@ def test_trials_side_by_side_share_max_restarts(job, caplog):
 
 
 def test_after_a_sweep_in_lanes_the_next_stage_has_all_the_cores_again(local_run, job, monkeypatch):
-    from vitrail.jobs.worker.main import take_share
+    from vitrail.jobs.worker.share import Seat, take_share
 
     monkeypatch.delenv("VITRAIL_THREADS")
     local_run.cluster = [Node({"CPU": 6})]
@@ -139,7 +139,8 @@ def test_after_a_sweep_in_lanes_the_next_stage_has_all_the_cores_again(local_run
     local_run(job, "workers=1")
     assert len(local_run.grants) <= 3  # the last lane's workers were kept
     before = torch.get_num_threads()
-    shares = [(take_share(6, False, config).readers, torch.get_num_threads()) for config in local_run.configs]
+    seat = Seat("host", cores=6, store_bytes=2**40, workers_here=1, workers=1, gpu=False)
+    shares = [(take_share(seat, config, list, print).readers, torch.get_num_threads()) for config in local_run.configs]
     torch.set_num_threads(before)
     assert shares == [(3, 2), (3, 2), (3, 2), (7, 6)]
 

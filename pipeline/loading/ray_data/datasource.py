@@ -12,13 +12,14 @@ import ray
 from ray.data import Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.cluster.errors import Outage, RunError, UserError
 from vitrail.pipeline.loading.chunks import Chunk
 from vitrail.pipeline.loading.local import Decoded, read_chunk
 from vitrail.pipeline.sampling.sampler import Sampler
 
 WARM_SECONDS = 600
 
+_ERRORS = UserError, RunError, Outage
 _ARRAYS = {"images": np.uint8, "labels": np.int32, "weights": np.float32, "ids": np.int64}
 
 
@@ -42,8 +43,8 @@ def _read_block(sampler: "ray.ObjectRef[bytes]", chunk: Chunk) -> Iterator[pa.Ta
     _stay_warm()
     try:
         part = read_chunk(_open_sampler(ray.get(sampler)), chunk)
-    except (UserError, RunError) as error:  # as data, so that it comes in its turn and Ray does not wrap it
-        yield pa.table({"error": [str(error)], "users": [isinstance(error, UserError)]})
+    except _ERRORS as error:  # as data, so that it comes in its turn and Ray does not wrap it
+        yield pa.table({"error": [str(error)], "kind": [[isinstance(error, each) for each in _ERRORS].index(True)]})
         return
     columns = {name: _cell(getattr(part, name)) for name in _ARRAYS}
     bad = {"bad_steps": [[step for step, _ in part.bad]], "bad": [[message for _, message in part.bad]]}
@@ -65,7 +66,7 @@ def _view(column: pa.ChunkedArray, kind: type) -> Any:
 def from_block(block: pa.Table, chunk: Chunk, resolution: int) -> Decoded:
     """The arrays are read-only views of the object store."""
     if "error" in block.column_names:
-        raise (UserError if block["users"][0].as_py() else RunError)(block["error"][0].as_py())
+        raise _ERRORS[block["kind"][0].as_py()](block["error"][0].as_py())
     shape = len(chunk.steps), len(chunk.slots)
     images, labels, weights, ids = (_view(block[name], kind) for name, kind in _ARRAYS.items())
     return Decoded(

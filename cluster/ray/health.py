@@ -1,0 +1,99 @@
+"""The processes of an embedded Ray, which nothing else looks after: one that is stopped is named, and then killed."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from subprocess import Popen
+
+import psutil
+
+from vitrail.cluster.errors import WorkersLost
+
+logger = logging.getLogger(__name__)
+
+NAMING_SECONDS = 45
+
+failure: WorkersLost | None = None  # why this process's Ray is of no more use
+
+
+def naming_seconds(stall_seconds: float) -> float:
+    """How long a stall lasts before the log names its culprit."""
+    return min(NAMING_SECONDS, stall_seconds / 2)
+
+
+def check() -> None:
+    if failure:
+        raise WorkersLost(*failure.args)
+
+
+@contextmanager
+def monitored(daemons: Mapping[str, Popen[bytes]], stall_seconds: float) -> Iterator[None]:
+    """Sets `failure` if a daemon dies. At the end, kills all that the daemons have started, even if they are gone."""
+    global failure
+    monitor = _Monitor(daemons, stall_seconds)
+    monitor.start()
+    try:
+        yield
+    finally:
+        monitor.ended.set()
+        monitor.join()
+        monitor.kill_all()
+        failure = None
+
+
+class _Monitor(threading.Thread):
+    def __init__(self, daemons: Mapping[str, Popen[bytes]], stall_seconds: float) -> None:
+        super().__init__(name="ray-health", daemon=True)
+        self.ended = threading.Event()
+        self._daemons, self._limit, self._period = daemons, stall_seconds, min(2, stall_seconds / 10)
+        self._roots = [psutil.Process(daemon.pid) for daemon in daemons.values()]
+        self._known = set(self._roots)
+        self._stopped: dict[psutil.Process, float] = {}  # for how many seconds
+
+    def run(self) -> None:
+        global failure
+        while not self.ended.is_set():
+            self._kill_stopped()
+            if dead := [name for name, daemon in self._daemons.items() if daemon.poll() is not None]:
+                failure = WorkersLost(f"Ray's {dead[0]} died")
+                self.kill_all()  # or calls to the rest would wait for it
+                return
+            self.ended.wait(self._period)
+
+    def kill_all(self) -> None:
+        for root in self._roots:
+            with suppress(psutil.NoSuchProcess):
+                root.suspend()  # so that it starts no worker after the listing
+        for process in self._processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def _processes(self) -> set[psutil.Process]:
+        for root in self._roots:
+            with suppress(psutil.NoSuchProcess):
+                self._known.update(root.children(recursive=True))
+        self._known = {process for process in self._known if process.is_running()}
+        return self._known
+
+    def _kill_stopped(self) -> None:
+        """Time is counted in looks, so that Ctrl-Z, which stops this thread too, counts for nothing."""
+        before, self._stopped = self._stopped, {}
+        for process in self._processes():
+            with suppress(psutil.Error):
+                if process.status() == psutil.STATUS_STOPPED:
+                    seconds = self._stopped[process] = before.get(process, 0) + self._period
+                    if seconds >= self._limit:
+                        logger.warning("%s is still stopped. Killing it, to replace it.", describe(process))
+                        process.kill()
+                        time.sleep(0.05)  # so that a daemon's death is seen in this look
+                    elif seconds - self._period < naming_seconds(self._limit) <= seconds:
+                        logger.warning("%s has been stopped for %.0f s.", describe(process), seconds)
+
+
+def describe(process: psutil.Process) -> str:
+    """Ray writes what a process is doing into its title."""
+    title = next(iter(process.cmdline()), "").rpartition("/")[2]
+    role = "A reader" if title.startswith(("ray::Read", "ray::IDLE")) else "A process of Ray's"
+    return f"{'A worker' if 'RayTrainWorker' in title else role} ({title.strip()}, process {process.pid})"

@@ -1,0 +1,39 @@
+"""`max_restarts`, which a command's trials share. Progress renews it, so only a crash loop uses it up."""
+
+import threading
+
+from vitrail.cluster import storage
+from vitrail.jobs.task import Task
+from vitrail.model.training import checkpoint_store
+
+Headway = tuple[int, ...]
+
+
+def headway(task: Task) -> Headway:
+    """What is left of a trial, as a value that grows with all work that a restart keeps."""
+    if task.training:
+        commit = checkpoint_store.latest(storage.join(task.folder, "checkpoints"))
+        return 0, commit.step if commit else 0
+    parts = sum(len(storage.names(each)) for each in task.part_folders)
+    return 1, -sum(len(scoring.queries) for scoring in task.scorings), parts
+
+
+class Restarts:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._used, self._lock = 0, threading.Lock()
+        self._furthest: dict[str, Headway] = {}  # by trial, at its faults
+        self._last_fault: Exception | None = None
+
+    def renew(self) -> None:
+        with self._lock:
+            self._used = 0
+
+    def spend(self, trial: str, fault: Exception, reached: Headway | None) -> int:
+        """The number of this restart. A fault that several trials share counts once."""
+        with self._lock:
+            if reached is not None and reached > self._furthest.setdefault(trial, reached):
+                self._used, self._furthest[trial] = 0, reached
+            self._used += fault is not self._last_fault or not self._used
+            self._last_fault = fault
+            return self._used

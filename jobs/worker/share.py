@@ -1,0 +1,46 @@
+"""A worker's share of its node's cores and object store, and of the nodes that decode for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from vitrail.cluster.nodes import Node
+from vitrail.jobs.task import WorkerConfig
+from vitrail.pipeline.sampling.sampler import StreamOptions
+
+MOST_READERS = 33  # enough for any GPU. With more, each task would hold too few images to be worth starting
+STORE_SHARES = 3  # training's stream and an evaluation's are open at once, and Ray frees their chunks late
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a worker is, and with how many of its group."""
+
+    host: str
+    cores: int
+    store_bytes: float
+    workers_here: int
+    workers: int
+    gpu: bool
+
+
+def take_share(
+    seat: Seat, config: WorkerConfig, nodes: Callable[[], Sequence[Node]], say: Callable[[str], None]
+) -> StreamOptions:
+    """Ray gives a worker one thread for each CPU that it holds. Use its share of the node's idle cores too."""
+    neighbours = seat.workers_here * config.groups
+    cores = max(1, seat.cores // neighbours)
+    torch.set_num_threads(config.threads or (1 if seat.gpu else cores))
+    buffer_mb = min(config.buffer_mb, max(1, int(seat.store_bytes / 2**20 / STORE_SHARES / neighbours)))
+    if buffer_mb < config.buffer_mb:
+        say(
+            f"Ray's object store on {seat.host} holds {seat.store_bytes / 2**20:,.0f} MiB, so each worker there "
+            f"buffers {buffer_mb} MiB and not resources.buffer_mb ({config.buffer_mb}). More would spill to disk."
+        )
+    if config.readers:  # asked for by name, so they read even a stream too small to be worth them
+        return StreamOptions(buffer_mb, config.readers, config.decode_nodes, in_process_seconds=0)
+    if config.decode_nodes:
+        decoding = sum(node.resources.get("CPU", 0) for node in nodes() if node.matches(config.decode_nodes))
+        cores = max(1, int(decoding) // (seat.workers * config.groups))
+    return StreamOptions(buffer_mb, min(cores + 1, MOST_READERS), config.decode_nodes)  # a reader idles between tasks

@@ -1,0 +1,36 @@
+"""A worker's default readers and buffer."""
+
+import pytest
+import torch
+
+from vitrail.cluster.nodes import Node
+from vitrail.jobs.task import WorkerConfig
+from vitrail.jobs.worker.share import Seat, take_share
+
+NODES = [Node({"CPU": 16, "GPU": 8}), *[Node({"CPU": 64}, {"role": "decode"})] * 3]
+
+
+def share(cores=96, store_mb=100_000, here=8, workers=16, readers=None, decode_nodes=None):
+    said, config = [], WorkerConfig(1, torch.get_num_threads(), readers, 512, decode_nodes)
+    seat = Seat("gpu-7", cores, store_mb * 2**20, here, workers, gpu=True)
+    return take_share(seat, config, lambda: NODES, said.append), said
+
+
+@pytest.mark.parametrize(
+    ("settings", "readers"),
+    [
+        ({}, 13),
+        ({"cores": 16, "decode_nodes": {"role": "decode"}}, 13),
+        ({"cores": 192, "here": 1, "workers": 1}, 33),
+        ({"readers": 50}, 50),
+    ],
+)
+def test_readers_follow_the_cores_that_decode(settings, readers):
+    options, said = share(**settings)
+    assert (options.readers, options.buffer_mb, said) == (readers, 512, [])
+
+
+def test_a_buffer_that_would_spill_is_cut_aloud():
+    options, [message] = share(store_mb=200, here=2)
+    assert options.buffer_mb == 33
+    assert "gpu-7 holds 200 MiB" in message and "buffers 33 MiB and not resources.buffer_mb (512)" in message
