@@ -23,17 +23,17 @@ class Restarts:
         self.limit = limit
         self._used, self._lock = 0, threading.Lock()
         self._furthest: dict[str, Headway] = {}  # by trial, at its faults
-        self._last_fault: Exception | None = None
+        self._shared: Exception | None = None
 
     def renew(self) -> None:
         with self._lock:
             self._used = 0
 
-    def spend(self, trial: str, fault: Exception, reached: Headway | None) -> int:
-        """The number of this restart. A fault that several trials share counts once."""
+    def spend(self, trial: str, reached: Headway | None, shared: Exception | None) -> int:
+        """The number of this restart. A fault that is `shared` by all trials counts once."""
         with self._lock:
             if reached is not None and reached > self._furthest.setdefault(trial, reached):
                 self._used, self._furthest[trial] = 0, reached
-            self._used += fault is not self._last_fault or not self._used
-            self._last_fault = fault
+            self._used += shared is None or shared is not self._shared or not self._used
+            self._shared = shared or self._shared
             return self._used

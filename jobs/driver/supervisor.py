@@ -91,13 +91,13 @@ class Supervisor:
         """Returns when new workers can start."""
         self.close(wait=not self._stop.is_set())
         self._stop.check()
-        lost = self._executor.failure() or lost
-        cause, limit, reached = str(lost).rstrip("."), self._restarts.limit, None
+        shared = self._executor.failure()
+        cause, limit, reached = str(shared or lost).rstrip("."), self._restarts.limit, None
         if task and limit:
             self._wait_for_storage(title, task, cause)
             with suppress(Outage), storage.patience(PROBE_SECONDS):
                 reached = headway(left) if (left := remaining()) else None
-        if (restart := self._restarts.spend(title, lost, reached)) > limit:
+        if (restart := self._restarts.spend(title, reached, shared)) > limit:
             raise RunError(f"{title}: {cause}, and max_restarts ({limit}) is used up. Run the same command to resume.")
         logger.warning("%s: %s. Restart %d of %d.", title, cause, restart, limit)
         while self._executor.failure():

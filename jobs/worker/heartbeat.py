@@ -31,7 +31,12 @@ _WAITS: dict[str, Doing] = {
     "torch.distributed.fsdp": "peers",
     "torch.autograd": "peers",  # the backward pass ends by waiting for the others' gradients
 }
-_HELPERS = ("fsspecIO", "vitrail-fetch", "vitrail-stream", "checkpoint")  # threads that the training thread may wait for
+_HELPERS = (
+    "fsspecIO",
+    "vitrail-fetch",
+    "vitrail-stream",
+    "checkpoint",
+)  # threads that the training thread may wait for
 
 
 def doing(frame: FrameType | None) -> Doing:

@@ -1,7 +1,9 @@
 """The real command in a process of its own, and ways to hurt it."""
 
+import collections
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,6 +18,16 @@ from vitrail.model.training import checkpoint_store
 
 COMMAND = [sys.executable, "-m", "vitrail.jobs"]
 REPOSITORY = Path(__file__).parents[2]
+ROLES = {  # by their command lines
+    "worker": "^ray::RayTrainWorker",
+    "reader": "^ray::(Read|IDLE)",
+    "mailbox": "^ray::Mailbox",
+    "controller": "^ray::(TrainController|SynchronizationActor)",
+    "raylet": r"^\S*/raylet ",
+    "head": r"^\S*/gcs_server ",
+    "agent": r"Agent|agent.*\.py",
+    "MLflow's client": "tracking",
+}
 
 
 def environment(**variables):
@@ -62,12 +74,24 @@ class Driver:
         self._known = set(filter(is_alive, self._known))
         return self._known
 
-    def workers(self):
-        found = []
-        for process in self.family():
+    def roles(self):
+        """Its live processes, by what they do."""
+        found = collections.defaultdict(list)
+        for process in sorted(self.family(), key=lambda process: process.pid):
             with contextlib.suppress(psutil.Error):
-                found += [process] if "RayTrainWorker" in " ".join(process.cmdline()) else []
-        return sorted(found, key=lambda process: process.pid)
+                title = " ".join(process.cmdline())
+                role = next((role for role, words in ROLES.items() if re.search(words, title)), "other")
+                found["driver" if process.pid == self.process.pid else role].append(process)
+        return found
+
+    def workers(self):
+        return self.roles()["worker"]
+
+    def terminate_everything(self):
+        """As Slurm, systemd and a pre-empted machine do."""
+        for process in sorted(self.family(), key=lambda process: -process.pid):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
 
     def wait_until(self, condition, what, pause=0.02):
         wait_for(lambda: condition() or self.process.poll() is not None, what, 300, pause)

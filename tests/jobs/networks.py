@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -24,6 +25,13 @@ class Mixer(nn.Module):
         for block in self.blocks:
             tokens = tokens + block(tokens)
         return self.head(tokens.mean(1))
+
+
+def paced_loss(logits, targets):
+    """Cross-entropy, which takes as many seconds as the file VITRAIL_TEST_PACE says."""
+    if pace := os.environ.get("VITRAIL_TEST_PACE"):
+        time.sleep(float(Path(pace).read_text() or 0))
+    return -(targets * logits.log_softmax(1)).sum(1)
 
 
 def build(classes, resolution):

@@ -16,10 +16,10 @@ from safetensors.torch import load_file
 from tests import nodes, servers
 from tests.jobs import local
 from tests.jobs.driver import Driver, saved_step, vitrail
-from tests.jobs.samples import assert_same_curve, augmented_job, curve, digits_job, save, summary_of, task_of
+from tests.jobs.samples import assert_same_curve, augmented_job, curve, save, summary_of, task_of
 from tests.proxy import proxy
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError, WorkersLost
+from vitrail.cluster.errors import UserError
 from vitrail.model.training import checkpoint_store
 
 OWN_NETWORK = {"model": {"factory": "tests.jobs.networks:build"}, "stochastic_depth": 0}

@@ -25,7 +25,9 @@ def job(digits, tmp_path, caplog):
 
 def fault(job, error=None, saved=0, seconds=0):
     def happen():
-        while saved and getattr(checkpoint_store.latest(f"{job['output']}/stages/pre/1/checkpoints"), "step", 0) < saved:
+        while (
+            saved and getattr(checkpoint_store.latest(f"{job['output']}/stages/pre/1/checkpoints"), "step", 0) < saved
+        ):
             time.sleep(0.01)
         time.sleep(seconds)
         raise error or WorkersLost("worker 0 or its node died")

@@ -79,7 +79,7 @@ def test_a_long_computation_is_no_stall_unless_it_never_ends():
     group = Group(stall_seconds=20)
     group.run(3000, all=PEERS, w1={"busy": True})
     assert not group.said
-    with pytest.raises(Stalled, match="busy for 360. s without ending a step"):
+    with pytest.raises(Stalled, match=r"busy for 360. s without ending a step"):
         group.run(700, all=PEERS, w1={"busy": True})
 
 
@@ -89,7 +89,7 @@ def test_steps_that_are_always_slow_and_use_no_cpu_are_no_stall():
         group.run(40)
         group.run(1, stepping=True)
     assert all(at < 45 for at, _ in group.said)
-    with pytest.raises(Stalled, match="the step of worker 0 .* does not end"):
+    with pytest.raises(Stalled, match=r"the step of worker 0 .* does not end"):
         group.run(200)
 
 
@@ -120,17 +120,16 @@ def test_a_worker_that_is_steadily_slower_is_named_once_with_its_host(slow, evid
     said = []
     stragglers = Stragglers(4, said.append)
 
-    def run(seconds):
+    def run(seconds, is_slow):
         for second in range(seconds):
             for rank in range(4):
                 beat = Beat(rank, second, f"gpu-{rank}", own_share=0.3, gpu_seconds=0.002)
                 stragglers.hear(dataclasses.replace(beat, **slow) if rank == 2 and is_slow else beat)
 
     for is_slow in (True, False, True, False):
-        run(15)
+        run(15, is_slow)
     assert not said
-    is_slow = True
-    run(200)
+    run(200, True)
     [message] = said
     assert message.startswith("worker 2 on gpu-2 is steadily slower") and evidence in message
 
@@ -180,7 +179,10 @@ def test_an_embedded_rays_stopped_process_is_named_and_killed_and_only_a_daemons
     from tests.nodes import is_alive
     from tests.servers import wait_for
 
-    with subprocess.Popen(["sh", "-c", "sleep 60 & sleep 60 & wait"]) as daemon, health.monitored({"raylet": daemon}, 0.5):
+    with (
+        subprocess.Popen(["sh", "-c", "sleep 60 & sleep 60 & wait"]) as daemon,
+        health.monitored({"raylet": daemon}, 0.5),
+    ):
         wait_for(lambda: len(psutil.Process(daemon.pid).children()) == 2, "its children")
         frozen, other = psutil.Process(daemon.pid).children()
         frozen.suspend()

@@ -1,0 +1,34 @@
+"""One job through a hundred faults of real processes and servers."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.jobs.chaos import Chaos, chaos_job
+from tests.jobs.samples import assert_same_curve, curve
+from tests.jobs.test_faults import assert_same_weights, assert_tracked_once, unbroken
+from vitrail.cluster import storage
+
+pytestmark = [pytest.mark.ray, pytest.mark.chaos]
+
+
+def assert_unbroken(chaos, job, expected, tmp_path):
+    summary = chaos.finish()
+    stage = summary["stages"]["pre"]
+    print(chaos.report(), f"restarts {stage['restarts']}, goodput {stage['goodput']}", sep="\n")
+    Path(tmp_path, "weights").mkdir()
+    Path(tmp_path, "weights/model.safetensors").write_bytes(storage.read(f"{stage['weights']}/model.safetensors"))
+    assert_same_weights(tmp_path, expected)
+    assert_same_curve(stage["folder"], curve(expected))
+    assert_tracked_once(summary, job["stages"]["pre"]["steps"])
+    assert stage["restarts"] and 0 < stage["goodput"] < 1
+
+
+@pytest.mark.timeout(3 * 3600)
+def test_a_hundred_faults_change_nothing(cifar, tmp_path, minio, bucket, capsys):
+    job = chaos_job(cifar, tmp_path, steps=7000)
+    expected = unbroken(job, tmp_path)
+    with Chaos(job, cifar, tmp_path, minio, bucket) as chaos, capsys.disabled():
+        for fault in chaos.drawn(100):
+            chaos.inflict(*fault)
+        assert_unbroken(chaos, job, expected, tmp_path)
