@@ -20,6 +20,7 @@ from tests.jobs.samples import assert_same_curve, augmented_job, curve, save, su
 from tests.proxy import proxy
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
+from vitrail.jobs.output.summary import Summary
 from vitrail.model.training import checkpoint_store
 
 OWN_NETWORK = {"model": {"factory": "tests.jobs.networks:build"}, "stochastic_depth": 0}
@@ -44,7 +45,8 @@ def perform(world, task):
 
 def assert_same_weights(folder, expected):
     ours, theirs = (load_file(f"{each}/weights/model.safetensors") for each in (folder, expected))
-    del ours["ballast"], theirs["ballast"]
+    for tensors in ours, theirs:
+        tensors.pop("ballast", None)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
@@ -103,7 +105,9 @@ def test_a_run_survives_the_loss_of_a_worker_then_the_driver_then_everything(cif
 
 
 @pytest.mark.ray
-def test_ctrl_c_saves_and_the_job_goes_on_under_another_strategy_through_a_failing_s3(cifar, tmp_path, minio, bucket):
+def test_sigterm_to_every_process_saves_and_the_job_goes_on_under_another_strategy_through_a_failing_s3(
+    cifar, tmp_path, minio, bucket
+):
     job = fault_job(cifar, tmp_path, steps=40, checkpoint_every=1000) | {"resources": {"readers": 1}}
     expected = curve(unbroken(job, tmp_path, workers=1))
     for split in ("train", "test"):
@@ -115,10 +119,14 @@ def test_ctrl_c_saves_and_the_job_goes_on_under_another_strategy_through_a_faili
     with proxy(minio, delay=0.03, failures=0.05) as network:
         with Driver(file, "stages.pre.parallel=fsdp", AWS_ENDPOINT_URL=network.url, VITRAIL_TEST_SLEEP="0.2") as driver:
             driver.wait_until(lambda: "step 1/40" in driver.log, "the first step")
-            os.killpg(driver.process.pid, signal.SIGINT)  # as a terminal does
+            driver.terminate_everything()
             driver.finish(status=1)
             assert f"Saved a checkpoint at step {saved_step(output)}." in driver.log and "Traceback" not in driver.log
         assert 0 < saved_step(output) < 40
+        summary = Summary.open(output).snapshot()
+        assert [(each["status"], each["stopped"]) for each in (summary, summary["stages"]["pre"])] == [
+            ("pending", True)
+        ] * 2
         with Driver(file, "workers=1", AWS_ENDPOINT_URL=network.url) as driver:
             driver.finish()
         assert all(network.counts[fault] for fault in ("refused", "dropped", "cut"))
@@ -171,12 +179,12 @@ def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_good(cifar, tm
 
 @pytest.mark.ray
 @pytest.mark.chaos
-def test_sigterm_saves_and_fsdp_on_two_resumes_as_ddp_on_three_until_restarts_run_out(cifar, tmp_path):
+def test_ctrl_c_saves_and_fsdp_on_two_resumes_as_ddp_on_three_until_restarts_run_out(cifar, tmp_path):
     job = fault_job(cifar, tmp_path, checkpoint_every=1000)
     file, output = save(job, tmp_path / "job.yaml"), tmp_path / "out"
     with Driver(file, "stages.pre.parallel=fsdp", **SLOW) as driver:
         driver.wait_until(lambda: "step 1/100" in driver.log, "the first step")
-        driver.process.terminate()
+        os.killpg(driver.process.pid, signal.SIGINT)  # as a terminal does
         driver.finish(status=1)
     assert saved_step(output) and summary_of(output)["stages"]["pre"]["stopped"]
     with Driver(file, "workers=1", "max_restarts=0", **SLOW) as driver:
