@@ -1,13 +1,11 @@
 """What a job will cost, by arithmetic: no network is allocated and no worker started."""
 
-import math
 from typing import Any
 
 from vitrail.jobs.driver.outlook import outlook
+from vitrail.jobs.memory import worker_bytes
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.settings.trials import Trial
-from vitrail.model.training.optimizers import OPTIMIZERS
-from vitrail.model.training.settings import shard_count
 from vitrail.pipeline.loading.chunks import requests_per_step
 from vitrail.pipeline.sampling.order import worker_slots
 from vitrail.pipeline.sampling.sampler import StreamOptions
@@ -52,7 +50,9 @@ def _figures(trial: Trial, options: StreamOptions) -> dict[str, Any]:
         "flops": trial.flops,
         "workers": workers,
         "cpus": workers * request.cpus,
-        "memory_bytes_per_worker": _memory(trial, workers),
+        "memory_bytes_per_worker": worker_bytes(
+            task, workers, min(workers, ASSUMED_NODE_SIZE), request.device != "cpu"
+        ),
     }
     if task.training:
         sampler = task.training.sampler
@@ -69,30 +69,3 @@ def _figures(trial: Trial, options: StreamOptions) -> dict[str, Any]:
             "read_bytes_per_second": pace * mean_bytes * sampler.repeats.images / sampler.batch_size,
         }
     return figures
-
-
-def _memory(trial: Trial, workers: int) -> int:
-    """An estimate for one GPU, without the CUDA context or the allocator's slack."""
-    task, cost = trial.task, trial.cost
-    execution = task.execution
-    shards = shard_count(execution.parallel, workers, min(workers, ASSUMED_NODE_SIZE))
-    value_bytes = 2 if execution.uses_bf16(gpu=trial.request.device != "cpu") else 4
-    if not task.training:
-        images = execution.scoring_batch_size
-        return 4 * cost.parameters // shards + images * cost.activation_bytes(value_bytes, checkpointing=True) // 2
-    optimization, work = task.training.optimization, task.work
-    cost, pixels = work.trained, 3 * task.training.sampler.resolution**2
-    moments = OPTIMIZERS[optimization.name].state_values(cost.parameters, cost.block_matrices)
-    state = (
-        cost.parameters if optimization.freeze_backbone else (2 + bool(optimization.ema)) * cost.parameters + moments
-    )
-    state += cost.parameters * bool(task.training.keep_best)
-    state += work.teacher.parameters
-    held = len(worker_slots(task.training.sampler.batch_size, 0, workers))
-    images = math.ceil(held / execution.passes(held))
-    activations = cost.activation_bytes(value_bytes, execution.activation_checkpointing or optimization.freeze_backbone)
-    # A teacher's activations are freed before the student's are made.
-    activations = max(activations, work.teacher.activation_bytes(value_bytes, checkpointing=True) // 2)
-    casts = 2 * cost.parameters * (value_bytes == 2)  # autocast keeps a bf16 copy of each kernel for the backward pass
-    inputs = held * (pixels * (2 + 4) + 4 * task.label_classes)  # two batches as uint8, one as fp32
-    return 4 * state // shards + casts + images * activations + inputs

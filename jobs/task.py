@@ -46,6 +46,10 @@ class Scoring:
         """The file or folder of predictions that it writes, if any."""
         return None
 
+    def device_bytes(self, features: int, images: int, workers: int) -> int:
+        """What it holds on a device beside the network, for features of this width and so many images a pass."""
+        return 0
+
     def run(self, scorer: "Scorer") -> Iterator[dict[str, float]]:
         """Every worker runs this to its end. On rank 0 it yields the metrics of each query in turn."""
         raise NotImplementedError

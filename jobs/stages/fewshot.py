@@ -10,6 +10,7 @@ import numpy as np
 from vitrail.cluster.fields import INCIDENTAL, Count, Filled, Listed, Name, Names, Within
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Scoring, Task
+from vitrail.model.evaluation.sizes import ridge_bytes
 from vitrail.model.objectives.classify import Classify
 from vitrail.pipeline.sampling.support import support_sets
 
@@ -60,6 +61,11 @@ class Probe(Scoring):
 
     def metrics(self) -> dict[str, int]:
         return {f"{shots}shot": 1 for shots in self.shots}
+
+    def device_bytes(self, features: int, images: int, workers: int) -> int:
+        assert self.support
+        classes = self.support.classes
+        return ridge_bytes(min(self.support.samples, max(self.shots) * classes), features, classes)
 
     def run(self, scorer: "Scorer") -> Iterator[dict[str, float]]:
         from vitrail.model.evaluation import fewshot

@@ -1,5 +1,6 @@
 """Accuracy of a vote among each image's nearest neighbours in another dataset: as a stage, or while training."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +12,7 @@ from vitrail.cluster.errors import UserError
 from vitrail.cluster.fields import INCIDENTAL, Filled, Name, Names, Positive, Within
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Scoring, Task
+from vitrail.model.evaluation.sizes import bank_bytes
 from vitrail.model.objectives.classify import Classify
 from vitrail.pipeline.batch import Batch
 from vitrail.pipeline.dataset import Dataset
@@ -30,7 +32,6 @@ class Neighbours:
 
     def scoring(self, given: Given, every: int | None = None, metric: str = "knn_top1") -> "Vote":
         bank = given.dataset(self.train)
-        bank.expect_labels()
         bank.expect_labels()
         if self.k > bank.samples:
             raise UserError(f"k is {self.k}, and {bank.name} has only {bank.samples} images. Lower k.")
@@ -68,11 +69,16 @@ class Vote(Scoring):
     def metrics(self) -> dict[str, int]:
         return {self.metric: 1}
 
+    def device_bytes(self, features: int, images: int, workers: int) -> int:
+        assert self.support
+        share = math.ceil(self.support.samples / (workers * images)) * images
+        return bank_bytes(min(share, self.support.samples), features, _most_labels(self.support), images)
+
     def run(self, scorer: "Scorer") -> Iterator[dict[str, float]]:
         from vitrail.model.evaluation import knn
 
         assert self.support
-        bank = knn.Bank(scorer.context.world, self.support.labels(np.zeros(1, np.int64)).shape[1])
+        bank = knn.Bank(scorer.context.world, _most_labels(self.support))
         for batch, usable, features in _labelled(self.support, scorer, self.k):
             bank.add(features[np.flatnonzero(usable).tolist()], batch.ids[usable], batch.labels[usable])
         for query in self.queries:
@@ -83,6 +89,10 @@ class Vote(Scoring):
                 count += int(usable.sum())
             all_right, all_count = scorer.context.world.all_reduce([right, count])
             yield {self.metric: all_right / all_count}
+
+
+def _most_labels(dataset: Dataset) -> int:
+    return int(dataset.labels(np.zeros(1, np.int64)).shape[1])
 
 
 def _labelled(dataset: Dataset, scorer: "Scorer", fewest: int) -> Iterator[tuple[Batch, NDArray[np.bool_], "Tensor"]]:

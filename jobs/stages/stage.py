@@ -108,6 +108,9 @@ class Stage(Execution):
         return {} if pool == a.pool else {"pool": pool}
 
     def _task(self, given: Given, card: Card, **rest: Any) -> Task:
+        if self.bf16_residual:
+            is_ours = not FAMILIES[card.architecture.family].library
+            card.architecture.require(is_ours, "`bf16_residual` is for plain ViTs, hybrids and ResNets. Leave it out")
         if self.eval_resize not in (None, card.resize):
             card = dataclasses.replace(card, resize=self.eval_resize, crop_share=None)
         card = dataclasses.replace(card, crop_share=self.eval_crop or card.crop_share)

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vitrail.model.evaluation.sizes import BLOCK
 from vitrail.model.training.distributed import Distributed
 
 UNIT = 2**26
-BLOCK = 8192  # rows of the bank that queries are compared with at once
 
 # A neighbour is a row of int64: its cosine x UNIT², its id, then its labels padded with -1.
 _COSINE, _ID, _LABELS = 0, 1, 2

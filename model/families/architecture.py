@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vitrail.cluster.errors import UserError
+from vitrail.model.families.footprint import FLOAT, KERNEL, STREAM, Part, Precision
 
 Shapes = dict[str, tuple[int, ...]]
 TRAINING = ("head_bias", "dropout", "stochastic_depth")
@@ -134,17 +135,26 @@ class Cost:
     parameters: int
     macs: int  # multiply-adds of the full network's forward pass, as papers count them
     macs_done: int  # those that we do: the last block computes only the class token
-    stored: int  # values that the backward pass needs
-    stored_with_checkpointing: int  # each block's input, and the inside of the largest block
+    parts: tuple[Part, ...] = ()  # its memory, in the order of the forward pass
     block_matrices: int = 0  # the parameters that are in the blocks' matrices
     features: int = 0  # their width
 
-    def __add__(self, beside: "Cost") -> "Cost":
-        return Cost(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(beside)))
+    def __add__(self, later: "Cost") -> "Cost":
+        return Cost(*map(operator.add, vars(self).values(), vars(later).values()))
 
-    def activation_bytes(self, bytes_per_value: int, checkpointing: bool) -> int:
-        """An estimate of the memory that one image takes while training."""
-        return bytes_per_value * (self.stored_with_checkpointing if checkpointing else self.stored)
+    @property
+    def blocks(self) -> int:
+        """With a stem's units."""
+        return sum(part.given is not None for part in self.parts)
+
+    @property
+    def stored(self) -> int:
+        """Values that the backward pass needs."""
+        return self.kept_bytes("fp32") // 4
+
+    def kept_bytes(self, precision: Precision, checkpointing: bool = False) -> int:
+        """At the end of the forward pass."""
+        return sum(part.held(precision, checkpointing) for part in self.parts)
 
 
 @dataclass(frozen=True)
@@ -174,14 +184,18 @@ class Family:
     is_vit: bool = False  # it pretrains with a pre-logits layer, and reports draw what it has learnt
 
 
-def tally(a: Architecture, shapes: Shapes, macs: int, outside: int, blocks: list[tuple[int, int]], saved: int) -> Cost:
-    """A body's cost and its head's. `blocks` has each one's input and stored values; `outside`, the others."""
+def tally(a: Architecture, shapes: Shapes, macs: int, parts: list[Part], normed: int, saved: int = 0) -> Cost:
+    """A body's cost and its head's. The last norm takes `normed` values, and the parameters that no part has."""
     macs += a.features * (a.classes + a.features * a.pre_logits)
-    outside += 3 * a.resolution**2 + 2 * a.classes
-    inputs, insides = zip(*blocks, strict=True)
-    parameters = sum(map(math.prod, shapes.values()))
-    stored = outside + sum(insides), outside + sum(inputs) + max(insides)
-    return Cost(parameters, macs, macs - saved, *stored, block_matrices(shapes), a.features)
+    rest = size(shapes) - sum(part.parameters for part in parts)
+    loss, norm = 3 * (a.classes + a.features) * FLOAT, normed * STREAM  # logits, their softmax, and the targets' shares
+    kept = loss + (1 + (not a.width)) * norm  # a ResNet's last ReLU keeps its output
+    head = Part(kept, loss + 2 * norm, loss + 3 * norm, None, rest * KERNEL, rest)
+    return Cost(size(shapes), macs, macs - saved, (*parts, head), block_matrices(shapes), a.features)
+
+
+def size(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
 
 
 def block_matrices(shapes: Shapes) -> int:

@@ -24,8 +24,7 @@ def dropout(x: Tensor, rate: float, keys: Tensor | None, shared_axes: int = 0) -
     least = min(round(rate * 2**32), 2**32 - 1) - 2**31
     if x.is_cpu:  # whose kernels are slow with booleans
         return x * words.ge_(least).to(x.dtype).mul_(1 / (1 - rate))
-    dropped: Tensor = torch.ops.aten.native_dropout_backward(x, words >= least, 1 / (1 - rate))  # x * mask * scale
-    return dropped
+    return (x * (words >= least)).mul_(1 / (1 - rate))  # which keeps one byte a value for the backward pass
 
 
 def random_words(keys: Tensor, shape: tuple[int, ...]) -> Tensor:

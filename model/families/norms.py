@@ -4,6 +4,8 @@ CUDA's autocast runs a norm in fp32, on a copy of its input that is kept for the
 and writes bf16, and only its sums are in fp32.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,9 +18,7 @@ class LayerNorm(nn.LayerNorm):
         if not self.in_bf16:
             dtype = torch.promote_types(x.dtype, self.weight.dtype)
             return F.layer_norm(x, self.normalized_shape, self.weight.to(dtype), self.bias.to(dtype), self.eps)
-        with torch.autocast(x.device.type, enabled=False):
-            weight, bias = self.weight.bfloat16(), self.bias.bfloat16()
-            return F.layer_norm(x.bfloat16(), self.normalized_shape, weight, bias, self.eps)
+        return _in_bf16(F.layer_norm, x, self.normalized_shape, self)
 
     def stream(self, z: Tensor) -> Tensor:
         """`z` as the residual stream that ends in this norm holds it, even where FSDP gathers parameters in bf16."""
@@ -33,8 +33,15 @@ class GroupNorm(nn.GroupNorm):
     def forward(self, x: Tensor) -> Tensor:
         if not self.in_bf16:
             return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
-        with torch.autocast(x.device.type, enabled=False):
-            return F.group_norm(x.bfloat16(), self.num_groups, self.weight.bfloat16(), self.bias.bfloat16(), self.eps)
+        return _in_bf16(F.group_norm, x, self.num_groups, self)
+
+
+def _in_bf16(normalise: Callable[..., Tensor], x: Tensor, extent: object, norm: LayerNorm | GroupNorm) -> Tensor:
+    """The CPU's kernel would sum the gradients of the scale and bias in bf16, so it gets the same values in fp32."""
+    dtype = torch.float32 if x.is_cpu else torch.bfloat16
+    x, weight, bias = (each.bfloat16().to(dtype) for each in (x, norm.weight, norm.bias))
+    with torch.autocast(x.device.type, enabled=False):
+        return normalise(x, extent, weight, bias, norm.eps).bfloat16()
 
 
 def use_bf16_residual(root: nn.Module) -> None:

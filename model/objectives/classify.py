@@ -121,4 +121,4 @@ class Classify:
 def _on(device: "torch.device", values: tuple[float, ...]) -> "Tensor":
     import torch
 
-    return torch.tensor(values, dtype=torch.float32, device=device)
+    return torch.tensor(values, dtype=torch.float32).to(device)

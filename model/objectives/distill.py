@@ -10,6 +10,7 @@ from vitrail.cluster.fields import DERIVED, Positive, Rate, Text
 from vitrail.model.families import cost, retarget, training_cost
 from vitrail.model.families.architecture import Architecture, Cost
 from vitrail.model.families.external import source_digests
+from vitrail.model.families.footprint import FLOAT, KERNEL, Bytes, Part
 from vitrail.model.families.settings import Resolution
 from vitrail.model.objectives.objective import Objective, Pass, Work
 from vitrail.model.weights.card import Card
@@ -59,9 +60,16 @@ class Distill(Objective):
     def work(self, a: Architecture) -> Work:
         student, teacher = training_cost(a), cost(self._teacher.architecture)
         if self.match == "features":
-            macs, stored = student.features * teacher.features, 4 * teacher.features
-            student += Cost(macs + teacher.features, macs, macs, stored, stored)
-        return Work(student, teacher)
+            macs, errors = student.features * teacher.features, 2 * teacher.features * FLOAT
+            projection = Part(errors, errors, errors, None, macs * KERNEL, macs + teacher.features)
+            student += Cost(projection.parameters, macs, macs, (projection,))
+        side = self._teacher.architecture.resolution
+        if a.resolution < side:
+            smaller = 3 * a.resolution**2 * FLOAT
+            student = Cost(0, 0, 0, (Part(smaller, Bytes(), smaller),)) + student
+        shown = 3 * side**2 * FLOAT  # the images at its own size, and with its own normalisation
+        parts = tuple(dataclasses.replace(part, passing=part.passing + shown) for part in teacher.parts)
+        return Work(student, dataclasses.replace(teacher, parts=parts))
 
     def identity(self) -> dict[str, Any]:
         card = self._teacher
@@ -92,6 +100,7 @@ class Distill(Objective):
             scale, shift = _renormalising(shown.device, student.mean, student.std, teacher.mean, teacher.std)
             shown = torch.addcmul(shift, shown, scale)
         their_features, their_logits = each.teacher(shown)
+        del shown
 
         def projected(images: "Tensor") -> "tuple[Tensor, Tensor]":
             features, logits = replica.backbone.outputs(images, each.noise)
@@ -135,5 +144,5 @@ def _renormalising(device: "torch.device", *statistics: tuple[float, ...]) -> "t
     """The scale and shift from one mean and deviation to another."""
     import torch
 
-    mean, std, new_mean, new_std = torch.tensor(statistics, device=device)[..., None, None]
+    mean, std, new_mean, new_std = torch.tensor(statistics).to(device)[..., None, None]
     return std / new_std, (mean - new_mean) / new_std

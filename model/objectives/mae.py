@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from vitrail.cluster.errors import UserError
 from vitrail.cluster.fields import Count, Within, plain
 from vitrail.model.families import MAX_BLOCKS, vit
-from vitrail.model.families.architecture import Architecture, Cost, block_matrices, layer
+from vitrail.model.families.architecture import Architecture, Cost, block_matrices, layer, size
+from vitrail.model.families.footprint import FLOAT, KERNEL, PRODUCT, STREAM, Part
 from vitrail.model.objectives.objective import Objective, Pass, Work
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import Weights
@@ -73,11 +74,13 @@ class Mae(Objective):
         seen, tokens, hidden = visible + a.has_class_token, a.kept_patches + a.has_class_token, a.kept_patches - visible
         shapes = vit.block_shapes(d) | layer("embedding", d.width, a.width) | layer("norm", d.width)
         shapes |= layer("pixels", pixels, d.width) | {"mask_token": (d.width,), "positions": (a.tokens, d.width)}
-        block, inside = vit.block_cost(d, tokens)
-        macs = (seen * a.width + hidden * pixels) * d.width + d.depth * block
-        outside = seen * 2 * a.width + hidden * (2 * d.width + 2 * pixels)  # the errors are in fp32
-        stored = outside + d.depth * inside, outside + d.depth * tokens * d.width + inside
-        decoder = Cost(sum(map(math.prod, shapes.values())), macs, macs, *stored, block_matrices(shapes))
+        block_macs, block = vit.block_cost(d, tokens)
+        macs = (seen * a.width + hidden * pixels) * d.width + d.depth * block_macs
+        stream, errors = tokens * d.width * STREAM, hidden * pixels * FLOAT
+        first = Part(seen * a.width * (PRODUCT + STREAM), 3 * tokens * d.width * FLOAT, 3 * stream)
+        rest, kept = size(shapes) - d.depth * block.parameters, stream + hidden * d.width * PRODUCT + errors
+        last = Part(kept, 4 * errors | 2 * stream, kept + 3 * errors, None, rest * KERNEL, rest)
+        decoder = Cost(size(shapes), macs, macs, (first, *[block] * d.depth, last), block_matrices(shapes))
         return Work(vit.cost(a, visible, every_token=True) + decoder)
 
     def kept(self) -> dict[str, Any]:

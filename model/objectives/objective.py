@@ -24,7 +24,7 @@ class Work:
     """What training costs for one image."""
 
     trained: Cost  # the network, and the objective's own modules
-    teacher: Cost = Cost(0, 0, 0, 0, 0)
+    teacher: Cost = Cost(0, 0, 0)
 
     @property
     def flops(self) -> int:

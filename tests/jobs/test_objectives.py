@@ -136,4 +136,4 @@ def test_the_planned_cost_is_what_a_step_does(objectives, cifar, tmp_path, kind)
     assert counter.get_total_flops() / count == work.flops_done - to_pixels
     assert trial.flops == work.flops * 40 * 22
     held = sum(stored.values()) - sum(stored.get(parameter.untyped_storage().data_ptr(), 0) for parameter in parameters)
-    assert held / count == pytest.approx(work.trained.activation_bytes(4, checkpointing=False), rel=0.3)
+    assert held / count == pytest.approx(work.trained.kept_bytes("fp32"), rel=0.3)

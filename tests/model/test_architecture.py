@@ -32,7 +32,7 @@ def test_sizes_are_the_papers(name):
     found = cost(describe(name))
     assert found.parameters == parameters
     assert found.macs / 1e9 == pytest.approx(gmacs, abs=0.006)
-    assert found.activation_bytes(2, checkpointing=True) < found.activation_bytes(2, checkpointing=False)
+    assert found.kept_bytes("bf16", checkpointing=True) < found.kept_bytes("bf16")
     if epochs:
         assert 6 * found.macs * 303e6 * epochs / 1e18 == pytest.approx(exaflops, rel=0.05)
 

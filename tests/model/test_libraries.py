@@ -170,7 +170,7 @@ def test_a_new_timm_model_is_seeded_measured_and_cut_into_blocks():
     assert [depths[f"{name}.weight"] for name in ("conv1", "layer1.0.bn1", "layer4.1.conv2", "fc")] == [0, 1, 8, 9]
     found = cost(a)
     assert (found.parameters, found.macs / 1e9) == (11_689_512, pytest.approx(1.814 * (64 / 224) ** 2, rel=0.01))
-    assert found.stored_with_checkpointing < found.stored
+    assert found.blocks == 8 and found.kept_bytes("fp32", checkpointing=True) < found.kept_bytes("fp32")
     card = new_card(first.architecture)
     assert (card.mean, card.cropping) == ((0.485, 0.456, 0.406), ("squash", None, "bilinear"))
 

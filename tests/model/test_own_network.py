@@ -65,7 +65,7 @@ def test_its_cost_is_measured():
     found = cost(own(width=6))
     assert found.parameters == 193 * 6 + 36 + 2 * 6 + 7 * 5
     assert found.macs == 192 * 6 + 2 * 36 + 6 * 5
-    assert found.activation_bytes(4, checkpointing=False) >= 4 * 192
+    assert found.kept_bytes("bf16") >= 2 * 192
 
 
 def test_the_seed_decides_its_weights_and_leaves_torchs_generator_alone():

@@ -1,6 +1,5 @@
 """What only running someone else's network can tell: one training pass on two images, on the CPU."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from vitrail.model.families.architecture import Architecture, Cost
+from vitrail.model.families.external.ledger import Ledger
 
 if TYPE_CHECKING:
     from vitrail.model.families.external.foreign import Foreign
@@ -53,8 +53,9 @@ def trying(backbone: "Foreign") -> Iterator[None]:
 def _run(backbone: "Foreign") -> Trial:
     a, network = backbone.architecture, backbone.network
     images = torch.randn(2, 3, a.resolution, a.resolution, generator=torch.Generator().manual_seed(0))
-    watch, counter = _Watch(network), FlopCounterMode(display=False)
-    with watch.watching(), sdpa_kernel(SDPBackend.MATH), counter:  # the counter misses fused CPU attention
+    watch, ledger, counter = _Watch(network), Ledger(network, backbone.blocks, images), FlopCounterMode(display=False)
+    # The counter misses fused CPU attention.
+    with watch.watching(), sdpa_kernel(SDPBackend.MATH), counter, ledger.recording():
         logits = backbone(images)
     found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
     wanted = [2, a.classes or found[-1]]
@@ -72,13 +73,10 @@ def _run(backbone: "Foreign") -> Trial:
     always_random = not torch.equal(before, torch.get_rng_state())
 
     names = {module: name for name, module in network.named_modules()}
-    blocks = [block for block in backbone.blocks if block in watch.inside]
-    insides = [watch.inside[block] for block in blocks]
-    stored, macs = watch.stored // 2, counter.get_total_flops() // 4
-    least = stored + (sum(watch.inputs[block] for block in blocks) - sum(insides) + max(insides, default=0)) // 2
+    blocks, macs = [block for block in backbone.blocks if block in watch.called], counter.get_total_flops() // 4
     parameters, matrices = (sum(map(Tensor.numel, each)) for each in (network.parameters(), backbone.block_matrices()))
     return Trial(
-        Cost(parameters, macs, macs, stored, min(stored, least), matrices, features.shape[1]),
+        Cost(parameters, macs, macs, ledger.parts(), matrices, features.shape[1]),
         tuple(names[block] for block in blocks),
         tuple(name for name, p in network.named_parameters() if p.requires_grad and p not in used),
         tuple(names[module] for module in watch.random),
@@ -96,41 +94,31 @@ def _is_by_place(backbone: "Foreign", images: Tensor) -> bool:
 
 
 class _Watch:
-    """Which modules draw random numbers themselves, and how many values each takes in and keeps for a backward pass."""
+    """Which modules are called, and which draw random numbers themselves."""
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network
-        self._seen = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
         self._running: list[nn.Module] = []
         self._state = torch.get_rng_state()
-        self.stored = 0
-        self.inputs: Counter[nn.Module] = Counter()
-        self.inside: Counter[nn.Module] = Counter()
+        self.called: set[nn.Module] = set()
         self.random: list[nn.Module] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with ExitStack() as hooks, torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor):
+        with ExitStack() as hooks:
             for module in self._network.modules():
                 hooks.enter_context(module.register_forward_pre_hook(self._enter))
                 hooks.enter_context(module.register_forward_hook(self._leave))
             yield
 
-    def _keep(self, tensor: Tensor) -> Tensor:
-        if (storage := tensor.untyped_storage()).data_ptr() not in self._seen:
-            self._seen.add(storage.data_ptr())
-            self.stored += storage.nbytes() // tensor.element_size()
-        return tensor.detach()  # the tensor itself would make a cycle with its own node, and never be freed
-
-    def _enter(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+    def _enter(self, module: nn.Module, *_: Any) -> None:
         self._note_draws()
         self._running.append(module)
-        self.inputs[module] += sum(x.numel() for x in inputs[:1] if isinstance(x, Tensor))
-        self.inside[module] -= self.stored
+        self.called.add(module)
 
     def _leave(self, module: nn.Module, *_: Any) -> None:
         self._note_draws()
-        self.inside[self._running.pop()] += self.stored
+        self._running.pop()
 
     def _note_draws(self) -> None:
         before, self._state = self._state, torch.get_rng_state()

@@ -118,11 +118,14 @@ class Block(nn.Module):
         every_token: bool = False,
         keys: Sequence[Tensor | None] = (None, None, None),  # of dropout: after attention, and after each MLP layer
     ) -> Tensor:
-        y = self.norm1(z)
-        attended = Attention.forward(self.attention, y) if every_token else self.attention(y)
-        z = z[:, :1] if self.class_token_only and not every_token else z
-        z = add_branch(z, self._scaled(attended, self.scale1, keys[0]), scales, 0)  # (2)
+        trunk = z[:, :1] if self.class_token_only and not every_token else z
+        z = add_branch(trunk, self._scaled(self._attended(z, every_token), self.scale1, keys[0]), scales, 0)  # (2)
         return add_branch(z, self._scaled(self.mlp(self.norm2(z), keys[1]), self.scale2, keys[2]), scales, 1)  # (3)
+
+    def _attended(self, z: Tensor, every_token: bool) -> Tensor:
+        y = self.norm1(z)
+        attended: Tensor = Attention.forward(self.attention, y) if every_token else self.attention(y)
+        return attended
 
     def _scaled(self, branch: Tensor, layer_scale: Tensor | None, keys: Tensor | None) -> Tensor:
         dropped = dropout(branch, self.rate, keys)

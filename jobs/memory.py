@@ -1,0 +1,80 @@
+"""The most memory that a task's tensors take on one GPU, uncompiled. It is counted from sizes, with no torch."""
+
+import math
+
+from vitrail.jobs.task import Task, Training
+from vitrail.model.families import cost
+from vitrail.model.families.architecture import Cost
+from vitrail.model.families.footprint import Precision, inference_bytes, training_bytes
+from vitrail.model.training.optimizers import OPTIMIZERS
+from vitrail.model.training.settings import shard_count
+from vitrail.pipeline.sampling.order import worker_slots
+
+_ALLOWANCE = 1.02  # for the small tensors that nothing counts, and the rounding of allocations
+
+# Bytes for each value of a worker's images.
+_INPUT = 6  # this batch and the next as uint8, and this one as fp32
+_AUGMENTING = 5  # more while the next is made: its uint8 planes, and the result
+_MIXING = 5  # more again for mixup's partners, or for a blur
+_SHARDED_COPIES = 5  # of a block: gathered, the next one arriving, its gradients, and two reductions' inputs
+
+
+def worker_bytes(task: Task, workers: int, node_size: int, gpu: bool = True) -> int:
+    """The greater of a training step's peak and scoring's, and a little more."""
+    return math.ceil(_ALLOWANCE * _counted_bytes(task, workers, node_size, gpu))
+
+
+def _counted_bytes(task: Task, workers: int, node_size: int, gpu: bool) -> int:
+    execution, training, network = task.execution, task.training, cost(task.card.architecture)
+    precision: Precision = "bf16_residual" if execution.bf16_residual else "bf16"
+    precision = precision if execution.uses_bf16(gpu) else "fp32"
+    shards, is_sharded = shard_count(execution.parallel, workers, node_size), execution.parallel != "ddp"
+    scoring = _scoring_bytes(task, network, workers, precision)
+    if not training:
+        return 4 * network.parameters // shards + is_sharded * _gathered_bytes(network, False) + scoring
+
+    work, optimization = task.work, training.optimization
+    whole, frozen = work.trained, optimization.freeze_backbone
+    trained = (network.features + 1) * task.card.architecture.classes if frozen else whole.parameters
+    moments = OPTIMIZERS[optimization.name].state_values(trained, 0 if frozen else whole.block_matrices)
+    state = (1 + bool(training.keep_best)) * whole.parameters + work.teacher.parameters
+    state += moments + bool(optimization.ema) * trained
+    state += trained * (workers > 1 and not is_sharded)  # DDP's buckets
+    resident = 4 * state // shards + is_sharded * (_gathered_bytes(whole, True) + _gathered_bytes(work.teacher, False))
+
+    held = len(worker_slots(training.sampler.batch_size, 0, workers))
+    passes, values = execution.passes(held), held * 3 * training.sampler.resolution**2
+    images, targets = math.ceil(held / passes), 4 * held * task.label_classes
+    if frozen:
+        step = inference_bytes(whole.parts, images, precision, trainable=False) + 6 * trained
+    else:
+        # Gradients pile up in the backward pass, unless they go into DDP's buckets or an earlier pass has left them.
+        piling = 4 / shards if passes == 1 and (workers == 1 or is_sharded) else 0
+        step = training_bytes(whole.parts, images, precision, execution.activation_checkpointing, piling)
+    step = max(step, inference_bytes(work.teacher.parts, images, precision, trainable=False))
+    step += (passes > 1) * 4 * trained // shards
+    return resident + values * _INPUT + targets + max(step, values * _augmenting(training) + 4 * targets, scoring)
+
+
+def _augmenting(training: Training) -> int:
+    return _AUGMENTING + _MIXING * bool(training.augmentation.mixup or training.augmentation.three_augment)
+
+
+def _scoring_bytes(task: Task, network: Cost, workers: int, precision: Precision) -> int:
+    a, peak = task.card.architecture, 0
+    trainable = bool(task.training and not task.training.optimization.freeze_backbone)
+    for scoring in task.scorings:
+        samples = max(each.samples for each in (*scoring.queries, scoring.support) if each)
+        images = min(task.execution.scoring_batch_size, math.ceil(samples / workers))
+        images += images % 2
+        values, passing = images * 3 * a.resolution**2, inference_bytes(network.parts, images, precision, trainable)
+        own = scoring.device_bytes(network.features, images, workers)
+        peak = max(peak, values * _INPUT + max(passing, values * _AUGMENTING) + own)
+    return peak
+
+
+def _gathered_bytes(network: Cost, trains: bool) -> int:
+    """What FSDP holds whole: the largest block and all that is in no block, in fp32."""
+    largest = max((part.parameters for part in network.parts if part.given), default=0)
+    rest = sum(part.parameters for part in network.parts if not part.given)
+    return 4 * (_SHARDED_COPIES * largest + 2 * rest if trains else 3 * largest + 2 * rest)

@@ -1,0 +1,16 @@
+"""The device memory of the probes, for planning, which imports no torch."""
+
+BLOCK = 8192  # rows of a kNN bank that queries are compared with at once
+
+
+def bank_bytes(samples: int, width: int, most_labels: int, queries: int) -> int:
+    """One worker's `knn.Bank`, as it is searched for so many queries at a time."""
+    row = 4 * width + 8 * (1 + most_labels)  # the features in int32; an id and the labels
+    block = min(samples, BLOCK + queries)
+    # A block and the queries in float64; their cosines, and for ties a copy, sorted values and their places.
+    return samples * row + 8 * (block + 2 * queries) * width + 4 * 8 * queries * block
+
+
+def ridge_bytes(samples: int, width: int, classes: int) -> int:
+    """`fewshot.fit`, in float64: the features three times, the Gram matrix with its factors, and the kernel."""
+    return 8 * (3 * samples * (width + 1) + 3 * min(samples, width + 1) ** 2 + 4 * (width + 1) * classes)

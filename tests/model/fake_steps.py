@@ -1,0 +1,114 @@
+"""A task's steps on fake CUDA tensors, from the uint8 batch to the moving average. Call these by `on_fake_cuda`."""
+
+import contextlib
+import functools
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from tests import fake_cuda
+from vitrail.jobs.worker import run
+from vitrail.jobs.worker.best import Best
+from vitrail.model.families import cost
+from vitrail.model.families.external.foreign import Foreign
+from vitrail.model.training.step import infer
+from vitrail.pipeline.batch import Batch
+from vitrail.pipeline.sampling.order import worker_slots
+from vitrail.pipeline.transforms.augment import augment
+from vitrail.pipeline.transforms.settings import Augmentation
+
+
+def inputs(slots, side, augmentation, classes):
+    """Images and targets, and what the loader holds beside them: this batch's pixels and the next one's."""
+    count = len(slots)
+    batch = Batch(1, slots, (), np.zeros((count, 1), np.int32), np.ones(count, np.float32), np.arange(count))
+    pixels = [torch.empty(count, side, side, 3, dtype=torch.uint8, device="cuda") for _ in range(2)]
+    return *augment(batch, pixels[0], augmentation, classes), pixels
+
+
+@contextlib.contextmanager
+def worker(task, workers=1):
+    """Networks are given no tensors, and someone else's is still tried out on real ones."""
+    if task.training and (teacher := task.training.objective.teacher_card):
+        cost(teacher.architecture)  # which is remembered
+    prepare = Foreign.prepare
+
+    def with_values(backbone):
+        with _disable_current_modes():
+            prepare(backbone)
+        backbone._apply(lambda real: torch.empty(real.shape, dtype=real.dtype))
+
+    no_tensors = mock.patch.multiple(run, initial_tensors=lambda *_: [], adapted_tensors=lambda *_, **__: [])
+    with no_tensors, mock.patch.object(Foreign, "prepare", with_values), fake_cuda.world(workers) as world:
+        yield SimpleNamespace(world=world)
+
+
+def step(task, learner, number):
+    """Returns the step's result and its inputs."""
+    training, backbone, world = task.training, learner.replica.backbone, learner.replica.world
+    slots = worker_slots(training.sampler.batch_size, 0, world.size)
+    images, targets, _ = given = inputs(slots, training.sampler.resolution, training.augmentation, task.label_classes)
+    counts = backbone.noise_draws, learner.objective.draws(backbone.architecture)
+    noise, draws = (torch.rand(len(slots), count, device="cuda") if count else None for count in counts)
+    weights, passes = torch.ones(len(slots), device="cuda"), task.execution.passes(len(slots))
+    return learner.step(number, images, targets, weights, noise, passes, draws), given
+
+
+def observed(task):
+    """What two steps and a pass of scoring give, by device and dtype; and the trained parameters with no gradient."""
+
+    def note(what, tensor):
+        found.setdefault(what, set()).add(f"{tensor.device.type} {str(tensor.dtype).removeprefix('torch.')}")
+
+    def on_gradient(name, parameter):
+        note("gradients", parameter.grad)
+        waiting.discard(name)
+
+    with worker(task) as context:
+        learner, found = run.new_learner(task, task.training, context), {}
+        replica, waiting = learner.replica, set(learner.optimizer.parameters)
+        for name, parameter in learner.optimizer.parameters.items():
+            parameter.register_post_accumulate_grad_hook(functools.partial(on_gradient, name))
+        for unit in (*replica.backbone.units(), *getattr(replica.root.beside, "blocks", ())):
+            unit.register_forward_hook(lambda _, __, output: note("stream", tree_leaves(output)[0]))
+        for number in (1, 2):
+            result, _ = step(task, learner, number)
+            note("result", result)
+        for tensor in learner.state().values():
+            if tensor.is_floating_point():
+                note("state", tensor)
+        side = task.card.architecture.resolution
+        note("features", infer(replica, torch.empty(2, 3, side, side, device="cuda"))[0])
+    return found, waiting
+
+
+def peak(task, workers=1):
+    """Bytes on the device at the worst moment of a step, the next batch's augmentation and a pass of scoring."""
+    with worker(task, workers) as context, Tracker() as tracker:
+        side, training = task.card.architecture.resolution, task.training
+        if training:
+            learner = run.new_learner(task, training, context)
+            replica, held = learner.replica, [Best(training.keep_best, learner.weights, None)]
+            images = step(task, learner, 1)[1][0]
+            held += inputs(range(len(images)), images.shape[-1], training.augmentation, task.label_classes)
+            del images
+        else:
+            replica = run.place(task.card.architecture, [], task.execution, context.world, "none")
+        if task.scorings:
+            scored = inputs(range(task.execution.scoring_batch_size), side, Augmentation(), 0)
+            infer(replica, scored[0])
+    return tracker.get_tracker_snapshot("peak")[context.world.device]["Total"]
+
+
+class Tracker(MemTracker):
+    """torch's count of live storages, without its slow breakdown by module, which allows one pass only."""
+
+    def __enter__(self):
+        self._mod_tracker = mock.MagicMock(is_bw=False)
+        self._register_global_optimizer_hook = self._deregister_param_and_optimizer_hooks = lambda: None
+        return super().__enter__()
