@@ -39,12 +39,20 @@ def filesystem(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
     elif kind in _PACKAGES and not importlib.util.find_spec(_PACKAGES[kind]):
         raise UserError(f"{redact_url(location)}: {kind}:// URLs need `pip install {_PACKAGES[kind]}`, on every node.")
     else:
-        timeouts = {"connection_timeout": retries.CONNECT_SECONDS, "read_timeout": retries.SILENCE_SECONDS}
         try:  # other processes write while we look, so no listing is kept
-            fs = fsspec.filesystem(kind, use_listings_cache=False, **timeouts if kind in AZURE else {})
+            fs = fsspec.filesystem(kind, use_listings_cache=False, **_timeouts(kind))
         except (ValueError, ImportError, TypeError) as error:
             raise UserError(redact(f"{redact_url(location)}: cannot read {kind}:// URLs. {error}")) from None
     return fs, fs._strip_protocol(location)
+
+
+def _timeouts(kind: str) -> dict[str, object]:
+    connect, silence = retries.CONNECT_SECONDS, retries.SILENCE_SECONDS
+    if kind in GOOGLE:
+        import aiohttp
+
+        return {"requests_timeout": aiohttp.ClientTimeout(sock_connect=connect, sock_read=silence)}
+    return {"connection_timeout": connect, "read_timeout": silence} if kind in AZURE else {}
 
 
 def retry(location: str, action: Callable[[], T], size: int = 0) -> T:
@@ -96,6 +104,8 @@ async def _persist_foreign(location: str, action: Callable[[], T], size: int) ->
 def _status(error: BaseException) -> int:
     """The HTTP status behind an error of gcsfs, Azure's SDK, aiohttp or requests, or 0."""
     holders = (error, getattr(error, "response", None), error.__cause__)
+    if type(error.__cause__).__module__ == "aiohttp.http_exceptions":  # its own 400, for an answer that was cut
+        return 0
     found = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status", "code"))
     return next((value for value in found if isinstance(value, int) and 400 <= value < 600), 0)
 

@@ -28,7 +28,7 @@ CONNECT_SECONDS = 5.0
 SILENCE_SECONDS = 30.0  # after which a request is dropped, and sent again
 SLOWEST_TRANSFER = 250e3  # bytes a second
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 8.0
-WARN_FAILING, WARN_SILENT, WARN_EVERY = 3.0, 10.0, 30.0
+WARN_FAILING, WARN_SILENT, WARN_EVERY = 3.0, 8.0, 30.0
 
 logger = logging.getLogger(__name__)
 _patience: ContextVar[float | None] = ContextVar("patience", default=None)

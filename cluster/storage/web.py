@@ -94,7 +94,7 @@ def _is_passing(status: int) -> bool:
 
 
 def _judge(error: Exception) -> Failure:
-    if isinstance(error, aiohttp.ClientResponseError):
+    if isinstance(error, aiohttp.ClientResponseError) and not error.__cause__:  # else the answer could not be parsed
         if error.status in (429, 503):
             return Failure.THROTTLED
         return Failure.PASSING if _is_passing(error.status) else Failure.LASTING
