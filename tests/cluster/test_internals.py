@@ -79,6 +79,10 @@ EXECUTOR = "ray.data._internal.execution.streaming_executor"
             [
                 "self._initialize_and_run_controller(",
                 "scaling_policy=",
+                "if result.error:",
+                "controller.run.remote()",
+                "controller.get_result.remote()",
+                "get_env_vars_to_propagate()",
                 "self._create_default_callbacks(",
                 "DatasetsCallback(",
                 "PlacementGroupCleanerCallback(",

@@ -105,7 +105,7 @@ def test_a_run_survives_the_loss_of_a_worker_then_the_driver_then_everything(cif
 
 
 @pytest.mark.ray
-def test_sigterm_to_every_process_saves_and_the_job_goes_on_under_another_strategy_through_a_failing_s3(
+def test_sigterm_to_every_process_saves_and_the_job_goes_on_under_another_strategy_through_a_failing_s3_and_a_frozen_reader(
     cifar, tmp_path, minio, bucket
 ):
     job = fault_job(cifar, tmp_path, steps=40, checkpoint_every=1000) | {"resources": {"readers": 1}}
@@ -127,8 +127,14 @@ def test_sigterm_to_every_process_saves_and_the_job_goes_on_under_another_strate
         assert [(each["status"], each["stopped"]) for each in (summary, summary["stages"]["pre"])] == [
             ("pending", True)
         ] * 2
-        with Driver(file, "workers=1", AWS_ENDPOINT_URL=network.url) as driver:
+        slowly = "workers=1", "stall_seconds=12", "resources.buffer_mb=1"
+        with Driver(file, *slowly, AWS_ENDPOINT_URL=network.url, **SLOW) as driver:
+            driver.wait_until(
+                lambda: (found := driver.roles()["reader"]) and "Read" in found[-1].cmdline()[0], "a reader"
+            )
+            (reader := driver.roles()["reader"][-1]).suspend()
             driver.finish()
+            assert f"process {reader.pid}) has been stopped" in driver.log and not nodes.is_alive(reader)
         assert all(network.counts[fault] for fault in ("refused", "dropped", "cut"))
     assert_same_curve(f"{output}/stages/pre/1", expected)
     secret = os.environ["AWS_SECRET_ACCESS_KEY"].encode()
