@@ -60,6 +60,11 @@ def assert_tracked_once(summary, steps):
     assert [(child.info.run_id, child.info.status) for child in children] == [(run, "FINISHED")]
 
 
+def reader_at_work(driver):
+    with contextlib.suppress(psutil.Error, IndexError):
+        return next((each for each in driver.roles()["reader"] if "Read" in each.cmdline()[0]), None)
+
+
 def kill_in_mid_checkpoint(driver, checkpoints):
     """Freeze everything while a checkpoint has files and no marker, then kill it."""
 
@@ -105,7 +110,7 @@ def test_a_run_survives_the_loss_of_a_worker_then_the_driver_then_everything(cif
 
 
 @pytest.mark.ray
-def test_sigterm_to_every_process_saves_and_the_job_goes_on_under_another_strategy_through_a_failing_s3_and_a_frozen_reader(
+def test_sigterm_to_all_saves_and_another_strategy_goes_on_through_a_failing_s3_and_a_frozen_reader(
     cifar, tmp_path, minio, bucket
 ):
     job = fault_job(cifar, tmp_path, steps=40, checkpoint_every=1000) | {"resources": {"readers": 1}}
@@ -129,10 +134,8 @@ def test_sigterm_to_every_process_saves_and_the_job_goes_on_under_another_strate
         ] * 2
         slowly = "workers=1", "stall_seconds=12", "resources.buffer_mb=1"
         with Driver(file, *slowly, AWS_ENDPOINT_URL=network.url, **SLOW) as driver:
-            driver.wait_until(
-                lambda: (found := driver.roles()["reader"]) and "Read" in found[-1].cmdline()[0], "a reader"
-            )
-            (reader := driver.roles()["reader"][-1]).suspend()
+            reader = servers.wait_for(lambda: reader_at_work(driver), "a reader", 300, pause=0.05)
+            reader.suspend()
             driver.finish()
             assert f"process {reader.pid}) has been stopped" in driver.log and not nodes.is_alive(reader)
         assert all(network.counts[fault] for fault in ("refused", "dropped", "cut"))
