@@ -176,6 +176,7 @@ def main():
             os.environ.update(stack.enter_context(servers.minio(contenders.folder / "minio")))
             os.environ["AWS_ENDPOINT_URL"] = stack.enter_context(proxy(os.environ["AWS_ENDPOINT_URL"], delay=0.03)).url
         os.environ["VITRAIL_CACHE"] = str(contenders.folder / "cache")
+        os.environ["VITRAIL_CACHE_GB"] = "0"  # every byte comes from the store, as in a first epoch
         measures = {name: contenders[name] for name in dict.fromkeys(name for row in rows for name in row[2:4])}
         os.sync()  # or the kernel writes the shards out during the first round
         stack.enter_context(connect(None, log_file=contenders.folder / "ray.log"))

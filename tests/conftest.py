@@ -45,6 +45,7 @@ def private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VITRAIL_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("VITRAIL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("VITRAIL_CACHE_GB", "0")  # or a test of a failing store would soon stop reading from it
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
         patch.delenv("RAY_ADDRESS", raising=False)
         yield

@@ -56,7 +56,7 @@ def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
         labels[rows, : own.shape[1]] = own
         rows = rows[crops[rows] > 0]
         places, ends = rows.tolist(), (rows + 2 * crops[rows]).tolist()
-        for i, data in fetch(dataset.index, ids[rows]):
+        for i, data in fetch(dataset.index, ids[rows], cached=True):
             alike = slice(places[i], ends[i], 2)
             try:
                 decode_crops(data, images[alike], sampler.crop, None if draws is None else draws[alike])

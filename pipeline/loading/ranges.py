@@ -1,10 +1,12 @@
 """Samples' bytes from their shards: neighbours in one read, read ahead of their use, and checked."""
 
+import contextvars
 import errno
+import itertools
 import zlib
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from vitrail.cluster import storage
 from vitrail.cluster.errors import Outage, RunError, UserError
 from vitrail.pipeline.index.reader import Addresses, Index
+from vitrail.pipeline.loading.shard_cache import ShardCache, open_cache
 
 # Reading through a gap this wide costs about as much as another read.
 LOCAL_GAP = 16 * 2**10
@@ -20,6 +23,8 @@ REMOTE_GAP = 256 * 2**10
 READ_BYTES = 4 * 2**20
 AHEAD_BYTES = 32 * 2**20
 AHEAD_READS = 32
+
+_Image = tuple[int, memoryview | None]
 
 
 @dataclass(frozen=True)
@@ -34,26 +39,33 @@ def is_remote(index: Index) -> bool:
     return storage.is_remote(index.shard_url(0))
 
 
-def fetch(index: Index, ids: NDArray[np.int64]) -> Iterator[tuple[int, memoryview]]:
-    """(i, the image bytes of ids[i]) for every i, in stored order."""
-    for i, image in fetch_or_none(index, ids):
+def fetch(index: Index, ids: NDArray[np.int64], cached: bool = False) -> Iterator[tuple[int, memoryview]]:
+    """(i, the image bytes of ids[i]) for every i, in stored order. With `cached`, through this node's disk."""
+    for i, image in fetch_or_none(index, ids, cached):
         if image is None:
             shard, key = index.origin(int(ids[i]))
             raise _changed(shard, f"sample {key} is not the one that was indexed")
         yield i, image
 
 
-def fetch_or_none(index: Index, ids: NDArray[np.int64]) -> Iterator[tuple[int, memoryview | None]]:
+def fetch_or_none(index: Index, ids: NDArray[np.int64], cached: bool = False) -> Iterator[_Image]:
     """The same, with None for bytes that are not those that were indexed."""
     addresses = index.locate(ids)
     offsets, lengths, checksums = addresses.offset.tolist(), addresses.length.tolist(), addresses.checksum.tolist()
-    reads = _coalesce(index, addresses)
-    for read, data in _read_ahead(reads) if is_remote(index) else ((read, _read(read)) for read in reads):
+
+    def cut(read: _Read, data: bytes) -> Iterator[_Image]:
         view = memoryview(data)
         for i in read.samples:
             start = offsets[i] - read.start
             image = view[start : start + lengths[i]]
             yield i, image if zlib.crc32(image) == checksums[i] else None
+
+    reads = _coalesce(index, addresses)
+    if is_remote(index):
+        yield from _read_ahead(reads, cut, open_cache() if cached else None)
+    else:
+        for read in reads:
+            yield from cut(read, _read(read))
 
 
 def _coalesce(index: Index, addresses: Addresses) -> list[_Read]:
@@ -72,20 +84,36 @@ def _coalesce(index: Index, addresses: Addresses) -> list[_Read]:
     return [_Read(urls[shards[i]], starts[i], ends[i], samples[bounds[i] : bounds[i + 1]]) for i in range(len(firsts))]
 
 
-def _read_ahead(reads: list[_Read]) -> Iterator[tuple[_Read, bytes]]:
+def _read_ahead(
+    reads: list[_Read], cut: Callable[[_Read, bytes], Iterator[_Image]], cache: ShardCache | None
+) -> Iterator[_Image]:
+    def from_store(read: _Read) -> Iterable[_Image]:
+        data = _read(read)
+        if cache:
+            cache.keep(read.shard, read.start, data)
+        return cut(read, data)
+
+    def begin(read: _Read) -> Callable[[], Iterable[_Image]]:
+        if cache:
+            kept = cut(read, cache.read(read.shard, read.start, read.end))
+            sound = list(itertools.takewhile(lambda image: image[1] is not None, kept))
+            if len(sound) == len(read.samples):
+                return lambda: sound
+        return pool.submit(contextvars.copy_context().run, from_store, read).result  # with the caller's patience
+
     waiting = deque(reads)
-    flying: deque[tuple[_Read, Future[bytes]]] = deque()
+    flying: deque[tuple[_Read, Callable[[], Iterable[_Image]]]] = deque()
     size = 0
     pool = ThreadPoolExecutor(AHEAD_READS, "vitrail-read")
     try:
         while waiting or flying:
             while waiting and size < AHEAD_BYTES and len(flying) < 2 * AHEAD_READS:
                 read = waiting.popleft()
-                flying.append((read, pool.submit(_read, read)))
+                flying.append((read, begin(read)))
                 size += read.end - read.start
-            read, future = flying.popleft()
+            read, images = flying.popleft()
             size -= read.end - read.start
-            yield read, future.result()
+            yield from images()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -53,7 +53,7 @@ def test_any_number_of_workers_get_the_same_batch(photos, count, batch_size, cro
 
 def test_each_image_is_fetched_once_and_each_slot_has_the_crop_that_its_draws_give(tmp_path, monkeypatch):
     fetched, fetch = [], local.fetch
-    monkeypatch.setattr(local, "fetch", lambda index, ids: fetched.extend(ids) or fetch(index, ids))
+    monkeypatch.setattr(local, "fetch", lambda index, ids, **_: fetched.extend(ids) or fetch(index, ids))
     [batch] = local.read(repeated(numbered.dataset(tmp_path, [40]), batch_size=12), range(2, 3), range(12))
     assert sorted(fetched) == sorted(set(batch.ids)) and len(fetched) == 4
     alone = np.empty_like(batch.images)
