@@ -12,6 +12,7 @@ from typing import Self
 from vitrail.cluster.errors import UserError, nearest
 from vitrail.jobs.settings.job import Resources
 from vitrail.jobs.task import Task
+from vitrail.model.families.footprint import Precision
 from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.settings import shard_count
 from vitrail.pipeline.loading.chunks import requests_per_step
@@ -22,11 +23,10 @@ from vitrail.pipeline.sampling.sampler import StreamOptions, TrainSampler
 # A core's seconds in the stream: for each crop, each stored byte and each pixel put out. They are fitted to its three
 # rates in docs/performance.md.
 CROP_SECONDS, BYTE_SECONDS, PIXEL_SECONDS = 145e-6, 30e-9, 20.3e-9
-ACTIVATION_MOVES = 5  # a stored value is written, read by the next layer and read backward; its gradient moves twice
+ACTIVATION_MOVES = 4  # a kept value is written and read forward; backward it is read, and its gradient written
 AUGMENTATION_BYTES = 22  # moved for each value of an image
 FP32_SLOWDOWN = 11  # with no tensor cores
 BUCKET_BYTES = 25 * 2**20  # DDP reduces so many bytes of gradients at a time
-USUAL_BLOCKS = 12  # for a network that does not say
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Estimate:
     bound: str  # the lowest of `ceilings`
     ceilings: dict[str, float]  # images a second, if nothing else were slower. A part that sets no limit is left out
     seconds: float  # for all the steps
-    decode_cores: float  # in all, for decoding not to be the bound
+    decode_cores: float  # in all, to decode as fast as the workers would train
 
     def without(self, *parts: str) -> float:
         """Images a second, if these parts kept up."""
@@ -101,8 +101,8 @@ def estimate(task: Task, workers: int, resources: Resources, hardware: Hardware)
         seconds["storage"] = max(seconds.get("storage", 0), asking)
     ceilings = {part: sampler.batch_size / each for part, each in seconds.items() if each}
     bound = max(seconds, key=lambda part: seconds[part])
-    otherwise = min(rate for part, rate in ceilings.items() if part != "decoding")
-    return Estimate(ceilings[bound], bound, ceilings, task.steps * seconds[bound], otherwise * core_seconds)
+    taken = min(rate for part, rate in ceilings.items() if part not in ("decoding", "storage"))
+    return Estimate(ceilings[bound], bound, ceilings, task.steps * seconds[bound], taken * core_seconds)
 
 
 def read_bytes(sampler: TrainSampler) -> float:
@@ -126,11 +126,14 @@ def decode_seconds(sampler: TrainSampler) -> float:
 def _image_seconds(task: Task, hardware: Hardware) -> float:
     """Products go at the GPU's arithmetic rate, and all that lies between them at its memory's."""
     assert task.training
-    work, bf16 = task.work, task.execution.uses_bf16(gpu=True)
-    forwards = 1 if task.training.optimization.freeze_backbone else 3 + task.execution.activation_checkpointing
+    work, execution = task.work, task.execution
+    bf16 = execution.uses_bf16(gpu=True)
+    precision: Precision = "fp32" if not bf16 else "bf16_residual" if execution.bf16_residual else "bf16"
+    # A backward pass costs as much as two forward ones.
+    forwards = 1 if task.training.optimization.freeze_backbone else 3 + execution.activation_checkpointing
     flops = 2 * (forwards * work.trained.macs_done + work.teacher.macs_done)
-    values = (forwards * work.trained.stored + work.teacher.stored) * ACTIVATION_MOVES / 3
-    moved = values * (2 if bf16 else 4) + AUGMENTATION_BYTES * 3 * task.training.sampler.resolution**2
+    kept = forwards * work.trained.kept_bytes(precision) + work.teacher.kept_bytes(precision)
+    moved = kept * ACTIVATION_MOVES / 3 + AUGMENTATION_BYTES * 3 * task.training.sampler.resolution**2
     return flops * (1 if bf16 else FP32_SLOWDOWN) / (hardware.tflops * 1e12) + moved / (hardware.memory_gb_s * 1e9)
 
 
@@ -150,30 +153,33 @@ def _update_bytes(task: Task) -> int:
     return 8 * ((2 + bool(optimization.ema)) * parameters + state)
 
 
-def _blocks(task: Task) -> int:
-    a = task.card.architecture
-    return a.depth + sum(a.stages) or USUAL_BLOCKS
-
-
 def _host_seconds(task: Task, passes: int, hardware: Hardware) -> float:
     """What lies around the blocks (stem, loss, augmentation and optimiser) takes as long as four of them."""
-    again = 4 / 3 if task.execution.activation_checkpointing else 1
-    return (passes * _blocks(task) * again + 4) * hardware.block_ms / 1e3
+    assert task.training
+    work, execution = task.work, task.execution
+    forwards = 1 if task.training.optimization.freeze_backbone else 3 + execution.activation_checkpointing
+    blocks = 1 if execution.replays(gpu=True) else (forwards * work.trained.blocks + work.teacher.blocks) / 3
+    return (passes * blocks + 4) * hardware.block_ms / 1e3
+
+
+def traffic(task: Task, workers: int, shards: int, passes: int) -> tuple[float, float]:
+    """The bytes that a GPU sends in a step: to those that share its copy of the network, and to the other copies.
+
+    To gather or scatter S bytes among n, each sends S (n - 1) / n. An all-reduce is one of each.
+    """
+    work, gradients, copies = task.work, 4 * _trained_parameters(task), workers // shards
+    # In each pass, weights are gathered forward and again backward, and gradients are scattered.
+    gathered = (2 if task.execution.bf16_gather else 4) * (2 * work.trained.parameters + work.teacher.parameters)
+    return passes * (gathered + gradients) * (shards - 1) / shards, 2 * gradients / shards * (copies - 1) / copies
 
 
 def _network_seconds(task: Task, workers: int, shards: int, passes: int, hardware: Hardware) -> float:
-    """To gather or scatter S bytes among n, each GPU sends S (n - 1) / n. An all-reduce is one of each."""
-    gradients, hop = 4 * _trained_parameters(task), hardware.hop_us / 1e6
-
     def rate(spanned: int) -> float:
         return 1e9 * min(hardware.nvlink_gb_s, hardware.network_gb_s if spanned > hardware.gpus_per_node else math.inf)
 
-    # In each pass, a block's weights are gathered forward and again backward, and its gradients are scattered.
-    sharded = (2 * 4 * task.work.trained.parameters + gradients) * (shards - 1) / shards / rate(shards)
-    sharded += 3 * _blocks(task) * (shards - 1) * hop
-    # Between copies, a node's GPUs share its link, so it carries every gradient however they are split. The hops
-    # are a tree's.
-    copies = workers // shards
-    collectives = math.ceil(gradients / BUCKET_BYTES) if shards == 1 else _blocks(task)
-    copied = 2 * gradients * (copies - 1) / copies / rate(workers) + collectives * 2 * math.log2(copies) * hop
-    return passes * sharded + copied
+    within, between = traffic(task, workers, shards, passes)
+    blocks = task.work.trained.blocks + 1  # and what is in none
+    reductions = math.ceil(4 * _trained_parameters(task) / BUCKET_BYTES) if shards == 1 else blocks
+    hops = 3 * passes * blocks * (shards - 1) + 2 * reductions * math.log2(workers // shards)  # rings, and trees
+    # Each shard has an all-reduce of its own, and they share the node's link.
+    return within / rate(shards) + shards * between / rate(workers) + hops * hardware.hop_us / 1e6

@@ -48,12 +48,17 @@ def plan(
     job: JobFile,
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    assume: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=NUMBER", help="For the estimate of speed: network_gb_s=5")
+    ] = None,
 ) -> None:
-    """Check a job without training, and show its steps, FLOPs, memory and reads."""
+    """Check a job without training, and show its steps, FLOPs, memory, reads and likely speed."""
     from vitrail.jobs import plan as planning
     from vitrail.jobs.commands.tables import print_plan
+    from vitrail.jobs.scaling import Hardware
 
-    figures = planning.plan(*_resolved(job, overrides))
+    hardware = Hardware().assuming(assume or ())
+    figures = planning.plan(*_resolved(job, overrides), hardware)
     if as_json:
         typer.echo(json.dumps(figures, indent=1))
     else:

@@ -1,5 +1,6 @@
 """What the commands print for people to read: plans and rows of samples."""
 
+import math
 from typing import Any
 
 from rich import box
@@ -8,9 +9,8 @@ from rich.table import Column, Table
 
 
 def print_plan(plan: dict[str, Any]) -> None:
-    numbers = ("Classes", "Parameters", "Steps", "Epochs", "FLOPs", "Workers", "CPUs", "Memory", "Requests/s", "MB/s")
-    columns = (Column(name, justify="right", no_wrap=True) for name in numbers)
-    table = Table("Stage", "Model", *columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    sizes = _table("Stage", "Model", "Classes", "Parameters", "Steps", "Epochs", "FLOPs", "Workers", "CPUs", "Memory")
+    speeds = _table("Estimate", "Bound by", "Images/s", "Time", "Next bound", "Decoding cores", "Requests/s", "MB/s")
     outlooks = []
     for name, stage in plan["stages"].items():
         for each in stage.get("trials", [stage]):
@@ -18,10 +18,7 @@ def print_plan(plan: dict[str, Any]) -> None:
             outlooks.append((each["action"], f"{title}: {each['reason']}."))
             trains = each["steps"] > 0
             training = [f"{each['steps']:,}", f"{each['epochs']:,.2f}", f"{each['flops']:.2e}"] if trains else [""] * 3
-            reads = (
-                [f"{each['requests_per_second']:,.0f}", f"{each['read_bytes_per_second'] / 1e6:,.0f}"] if trains else []
-            )
-            table.add_row(
+            sizes.add_row(
                 title,
                 f"{each['model']}, {each['resolution']} px",
                 f"{each['classes']:,}" if each["classes"] else "",
@@ -30,17 +27,45 @@ def print_plan(plan: dict[str, Any]) -> None:
                 str(each["workers"]),
                 f"{each['cpus']:g}",
                 f"{each['memory_bytes_per_worker'] / 2**30:,.2f} GiB",
-                *reads,
             )
+            if trains:
+                speeds.add_row(title, *_speed(each))
     actions = {action for action, _ in outlooks}
     verdict = "`run` would stop at an unfinished stage" if "refuse" in actions else "The job is sound"
     print_table(
-        table,
-        *([line for _, line in outlooks] if actions != {"new"} else ["Nothing is reused: every stage is new."]),
-        f"{verdict}. Its training takes {plan['flops']:.2e} FLOPs in all.",
+        sizes,
         "Memory is an estimate for each worker; micro_batch_size lowers it. With `workers` unset it is for one.",
-        "Requests/s and MB/s are what storage must serve if each worker is an H100 at 40% of its peak.",
+        "",
     )
+    if speeds.rows:
+        assumed = ", ".join(f"{name}={value:g}" for name, value in plan["assumed"].items())
+        note = "Speed is an estimate for H100s, by arithmetic that no GPU has checked. --assume changes these:"
+        print_table(speeds, f"{note} {assumed}.", "")
+    for line in [line for _, line in outlooks] if actions != {"new"} else ["Nothing is reused: every stage is new."]:
+        print(line)
+    print(f"{verdict}. Its training takes {plan['flops']:.2e} FLOPs in all.")
+
+
+def _table(first: str, second: str, *numbers: str) -> Table:
+    columns = (Column(name, justify="right", no_wrap=True) for name in numbers)
+    return Table(first, second, *columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+
+
+def _speed(figures: dict[str, Any]) -> list[str]:
+    estimate = figures["estimate"]
+    rate, part = min((rate, part) for part, rate in estimate["ceilings"].items() if part != estimate["bound"])
+    size, unit = next(
+        (each for each in ((86400, "d"), (3600, "h"), (60, "min")) if estimate["seconds"] >= 2 * each[0]), (1, "s")
+    )
+    return [
+        estimate["bound"],
+        f"{estimate['images_per_second']:,.0f}",
+        f"{estimate['seconds'] / size:,.1f} {unit}",
+        f"{part} at {rate:,.0f}",
+        f"{math.ceil(estimate['decode_cores']):,}",
+        f"{figures['requests_per_second']:,.0f}",
+        f"{figures['read_bytes_per_second'] / 1e6:,.0f}",
+    ]
 
 
 def print_row(*cells: str) -> None:

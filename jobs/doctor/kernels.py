@@ -99,9 +99,11 @@ def all_reduce(
     import torch.distributed as dist
 
     timeout, local = timedelta(seconds=patience), isinstance(place, str)
-    for interface, bound in psutil.net_if_addrs().items():
+    for interface, bound in psutil.net_if_addrs().items():  # as a job's workers choose
         if any(each.address == ("127.0.0.1" if local else address) for each in bound):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if local:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     store: dist.Store
     if isinstance(place, str):
         store = dist.FileStore(place, size)
