@@ -60,7 +60,8 @@ class StallWatch:
         asked_before, self._asked_at = self._asked_at, self._clock()
         self._now += min(self._asked_at - asked_before, max(2, min(5, self._seconds / 4)))
         for rank in self._arrived:
-            self._heard_at.setdefault(rank, self._now)
+            if rank not in self._heard_at:
+                self._heard_at[rank] = self._active_at = self._advanced_at = self._now
         silence = self._now - min(self._heard_at.values(), default=self._now)
         naming = naming_seconds(self._seconds)
         self._probe_storage(naming)
@@ -123,7 +124,7 @@ class StallWatch:
             return f"the others wait for {self._names(ranks['own'])}"
         if ranks["own"]:
             return f"the step of {self._names(ranks['own'])} uses no CPU and does not end"
-        least = min(beat.batches for beat in self._beats.values())
+        least = min((beat.batches for beat in self._beats.values()), default=0)
         behind = [rank for rank, beat in sorted(self._beats.items()) if beat.batches == least]
         last = f", and {self._names(behind)} came to it last" if len(behind) < self._workers else ""
         return f"a collective does not end{last}"

@@ -27,7 +27,8 @@ class Group:
         def warn(message):
             self.said.append((self.now, message))
 
-        self.watch = StallWatch(stall_seconds, workers, (), warn, lambda: storage, clock=lambda: self.now)
+        self.arrived = []
+        self.watch = StallWatch(stall_seconds, workers, self.arrived, warn, lambda: storage, clock=lambda: self.now)
         self.run(steps, stepping=True)
         self.now, self.watch._asked_at = 0, 0
 
@@ -97,6 +98,15 @@ def test_a_driver_that_was_suspended_sees_no_stall():
     group = Group(stall_seconds=60)
     group.now += 5000
     group.watch.check()
+    group.run(5, stepping=True)
+    assert not group.said
+
+
+def test_a_slow_start_is_not_held_against_workers_once_they_have_arrived():
+    group = Group(workers=1, stall_seconds=10, steps=0)
+    group.run(40, w0=None)
+    group.arrived.append(0)
+    group.run(2, w0=None)
     group.run(5, stepping=True)
     assert not group.said
 
