@@ -121,7 +121,7 @@ class _Trainer(DataParallelTrainer):
         controller: Any = ray.remote(num_cpus=0, label_selector=here, runtime_env={"env_vars": variables})(
             TrainController
         )
-        return Run(controller.remote(**arguments | {"scaling_policy": _AsGranted(self.scaling_config)}))
+        return Run(controller.remote(**arguments | {"scaling_policy": _AsGranted(cast(Any, self.scaling_config))}))
 
     def _create_default_callbacks(self) -> list[Any]:
         """Each of these starts a process. Workers build their own Datasets, and the group removes its own room."""

@@ -66,7 +66,7 @@ class Heartbeat:
 
     def _beat(self) -> None:
         while self.is_on.wait():
-            batches, started, seen, places = self._batches, time.monotonic(), [], set()
+            batches, started, seen, places = self._batches, time.monotonic(), list[Doing](), set()
             while not seen or time.monotonic() - started < self._seconds:
                 time.sleep(SAMPLE_SECONDS)
                 frame = sys._current_frames().get(self._trainer.ident or 0)
@@ -83,7 +83,7 @@ class Heartbeat:
             else:
                 self._used = {}
             own = 1 - seen.count("peers") / len(seen)
-            probe = self._probe and self._probe.seconds
+            probe = self._probe.seconds if self._probe else None
             if self.is_on.is_set():
                 self._post(
                     Beat(self._rank, self._batches, self._host, os.getpid(), seen[-1], busy, stopped, own, probe)
