@@ -53,7 +53,10 @@ def _counted_bytes(task: Task, workers: int, node_size: int, gpu: bool) -> int:
         step = training_bytes(whole.parts, images, precision, execution.activation_checkpointing, piling)
     step = max(step, inference_bytes(work.teacher.parts, images, precision, trainable=False))
     step += (passes > 1) * 4 * trained // shards
-    return resident + values * _INPUT + targets + max(step, values * _augmenting(training) + 4 * targets, scoring)
+    resident, between = resident + values * _INPUT + targets, max(values * _augmenting(training) + 4 * targets, scoring)
+    if execution.replays(gpu):  # a graph keeps its memory between steps, and a copy of its inputs
+        return resident + step + 4 * values + targets + between
+    return resident + max(step, between)
 
 
 def _augmenting(training: Training) -> int:

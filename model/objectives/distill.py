@@ -67,7 +67,7 @@ class Distill(Objective):
         if a.resolution < side:
             smaller = 3 * a.resolution**2 * FLOAT
             student = Cost(0, 0, 0, (Part(smaller, Bytes(), smaller),)) + student
-        shown = 3 * side**2 * FLOAT  # the images at its own size, and with its own normalisation
+        shown = 3 * side**2 * (side < a.resolution or self._is_renormalised) * FLOAT  # its own copy of the images
         parts = tuple(dataclasses.replace(part, passing=part.passing + shown) for part in teacher.parts)
         return Work(student, dataclasses.replace(teacher, parts=parts))
 
@@ -96,7 +96,7 @@ class Distill(Objective):
         assert each.teacher and self.student_card
         student, teacher, replica = self.student_card, self._teacher, each.replica
         shown = _resized(each.images, teacher)
-        if (student.mean, student.std) != (teacher.mean, teacher.std):
+        if self._is_renormalised:
             scale, shift = _renormalising(shown.device, student.mean, student.std, teacher.mean, teacher.std)
             shown = torch.addcmul(shift, shown, scale)
         their_features, their_logits = each.teacher(shown)
@@ -122,6 +122,11 @@ class Distill(Objective):
             ours, theirs = (functional.pad(logits[..., None], (0, 1)) for logits in (ours, theirs))
         terms = functional.kl_div(ours.log_softmax(-1), theirs.log_softmax(-1), reduction="none", log_target=True)
         return terms.flatten(1).sum(1)
+
+    @property
+    def _is_renormalised(self) -> bool:
+        student, teacher = self.student_card, self._teacher
+        return student is None or (student.mean, student.std) != (teacher.mean, teacher.std)
 
     @property
     def _teacher(self) -> Card:

@@ -40,6 +40,7 @@ STAGES = {
     "few images": {"model": SHORT, "batch_size": 4, "ema": 0.9, "optimizer": {"name": "lamb"}},
     "micro-batches": {"model": SHORT, "batch_size": 512, "micro_batch_size": 256, "augment": {"mixup": 0.2}},
     "scoring": slow(model=SHORT, batch_size=4, eval=["train"], eval_every=1, keep_best="train/top1"),
+    "frozen": slow(**{"kind": "finetune", "from": "dinov2", "resolution": 224, "freeze_backbone": True}),
     "fp32": slow(model=SHORT, precision="fp32"),
     "bf16 residual": slow(model="ViT-B/16", bf16_residual=True),
     "mae": {"model": SHORT, "objective": {"name": "mae", "decoder": {"depth": 1}}},

@@ -68,6 +68,24 @@ def test_its_cost_is_measured():
     assert found.kept_bytes("bf16") >= 2 * 192
 
 
+class Unusual(nn.Module):
+    """Tensors with no storage, a recomputation of its own, and a kernel that is worked out at every pass."""
+
+    def __init__(self, classes, resolution):
+        super().__init__()
+        self.big, self.head = nn.Parameter(torch.ones(100_000, 3)), nn.Linear(3, classes)
+
+    def forward(self, images):
+        colours = torch.vmap(lambda image: image.mean((1, 2)))(images) * self.big.exp().mean(0)
+        mixed = torch.sparse.mm(torch.eye(3).to_sparse(), colours.T).T
+        return self.head(torch.utils.checkpoint.checkpoint(torch.tanh, mixed, use_reentrant=False))
+
+
+def test_what_is_made_from_weights_alone_is_not_counted_for_each_image():
+    found = cost(describe(None, classes=5, resolution=8, factory=f"{__name__}:Unusual"))
+    assert 0 < found.kept_bytes("bf16") < 1000 and sum(part.kernels.bf16 for part in found.parts) >= 4 * 300_000
+
+
 def test_the_seed_decides_its_weights_and_leaves_torchs_generator_alone():
     state = torch.get_rng_state()
     assert torch.equal(create(1).head.weight, create(1).head.weight)

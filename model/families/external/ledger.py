@@ -45,12 +45,13 @@ class Ledger(TorchFunctionMode):
     def __init__(self, network: nn.Module, blocks: Iterable[nn.Module], images: Tensor) -> None:
         super().__init__()
         self._network, self._blocks, self._images = network, list(blocks), len(images)
-        self._weights: Any = WeakIdKeyDictionary()  # and all else that does not grow with the images
+        self._others: Any = WeakIdKeyDictionary()
         self._activations: Any = WeakIdKeyDictionary()
         self._saved: list[Tensor] = []
         self._parts = [_NOTHING]  # for all the images
         for tensor in (images, *network.parameters(), *network.buffers()):
-            self._storage(tensor, FLOAT, tensor is images).counted |= {"fp32", "bf16"}
+            self._storage(tensor).counted |= {"fp32", "bf16"}  # they are there with or without a pass
+        self._storage(images).per_image = True
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -84,17 +85,18 @@ class Ledger(TorchFunctionMode):
         return result
 
     def _count(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        given = [self._storage(tensor) for tensor in inputs]
+        # One that no call here made, as when TorchScript or `vmap` did, is judged by its first axis.
+        given = [self._storage(x, FLOAT, x.ndim > 0 and len(x) % self._images == 0) for x in inputs]
         floats = [known.each for x, known in zip(inputs, given, strict=True) if x.is_floating_point() and x.ndim]
         follows = set(floats[:1] if name in _LIKE_THEIR_INPUT else floats) == {PRODUCT}
         each = PRODUCT if name in _IN_BF16 or (follows and name not in _IN_FP32) else FLOAT
         per_image = any(known.per_image for known in given)
         made = [self._storage(tensor, each, per_image) for tensor in outputs]
-        saved, self._saved = self._saved, []
+        saved, self._saved = _tensors(self._saved), []
         if name == _ATTENTION and saved:  # the fused kernels keep no scores
             saved = inputs + outputs
             for mask, known in zip(inputs[3:], given[3:], strict=True):
-                known.per_image |= len(mask) == len(inputs[0]) and mask.ndim == inputs[0].ndim
+                known.per_image |= mask.ndim == inputs[0].ndim and len(mask) == len(inputs[0])
 
         part, casts = self._parts[-1], name in _IN_BF16 or name in _IN_FP32
         for tensor in saved:
@@ -121,13 +123,14 @@ class Ledger(TorchFunctionMode):
     def _storage(self, tensor: Tensor, each: Bytes = FLOAT, per_image: bool = False) -> _Storage:
         """What is known of a tensor's memory. If it is new, it is of this sort."""
         storage = tensor.untyped_storage()
-        known: _Storage | None = self._activations.get(storage) or self._weights.get(storage)
+        known: _Storage | None = self._activations.get(storage) or self._others.get(storage)
         if known is None:
             each = each if tensor.dtype == torch.float32 else tensor.element_size() * MASK
             known = _Storage(storage.nbytes() // tensor.element_size(), each, per_image)
-            (self._activations if per_image else self._weights)[storage] = known
+            (self._activations if per_image else self._others)[storage] = known
         return known
 
 
 def _tensors(nested: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+    """Sparse tensors, and those inside a `vmap`, have no storage to count."""
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor) and torch._C._has_storage(leaf)]
