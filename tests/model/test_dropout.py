@@ -142,3 +142,11 @@ def test_a_users_dropout_compiles_whole_and_is_recomputed_alike(monkeypatch):
         found.append([parameter.grad for parameter in replica.network.parameters()])
     torch.testing.assert_close(*found)
     assert len(graphs) == 1
+
+
+@pytest.mark.chaos  # it builds C++
+def test_the_compilers_own_kernels_make_the_same_masks():
+    """The hash overflows int32 on purpose."""
+    x, keys = torch.randn(3, 17, 35), keys_of(torch.rand(3, KEYS))[:, 0]
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(dropout, fullgraph=True)(x, 0.3, keys), dropout(x, 0.3, keys))

@@ -43,6 +43,7 @@ STAGES = {
     "frozen": slow(**{"kind": "finetune", "from": "dinov2", "resolution": 224, "freeze_backbone": True}),
     "fp32": slow(model=SHORT, precision="fp32"),
     "bf16 residual": slow(model="ViT-B/16", bf16_residual=True),
+    "R50x1, bf16 residual": slow(model="R50x1", bf16_residual=True),
     "mae": {"model": SHORT, "objective": {"name": "mae", "decoder": {"depth": 1}}},
     "distilled": slow(model=SHORT, objective={"name": "distill", "teacher": "dinov2", "teacher_resolution": 252}),
     "ddp": slow(model="ViT-B/16", workers=8, batch_size=512),
