@@ -1,6 +1,7 @@
 """The real command on real Ray: embedded, and on two nodes with a network between them."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -54,3 +55,26 @@ def test_two_nodes_of_which_one_has_another_numpy(digits, tmp_path):
         assert failed == ["versions"] and f"({second.ip}): numpy 2.0.0" in details["versions"]
         assert "2 processes on 2 nodes" in details["all-reduce"] and "2 nodes" in details["output"]
     assert run.returncode == 0 and f"({second.ip}): numpy 2.0.0" in run.stderr
+
+
+def test_the_node_behind_a_narrow_link_is_named():
+    if not shutil.which("tc"):
+        pytest.skip("needs iproute2's tc")
+    with nodes.cluster(isolated=True) as cluster:
+        narrow, _ = cluster.add_node(), cluster.add_node()
+        shaping = "tc qdisc add dev eth0 root tbf rate 200mbit burst 256kb latency 100ms"
+        narrow.run(shaping.split()).check_returncode()
+        done = cluster.head.run([*COMMAND, "doctor", "--json", "--address", cluster.address], env=environment())
+    failed, details = outcome(done)
+    assert not failed and f"({narrow.ip}) is slower" in details["all-reduce"]
+
+
+def test_gpus_that_ray_counts_and_torch_cannot_open(digits, tmp_path):
+    """No machine has the GPUs 98 and 99."""
+    job = save(digits_job(digits, tmp_path / "out"), tmp_path / "job.yaml")
+    with nodes.cluster(2, options=["--num-gpus=2"], env={"CUDA_VISIBLE_DEVICES": "98,99"}) as cluster:
+        done = cluster.head.run([*COMMAND, "doctor", job, "--json", "--address", cluster.address], env=environment())
+        run = cluster.head.run([*COMMAND, "run", job, "--address", cluster.address], env=environment())
+    failed, details = outcome(done)
+    assert "gpu-rate" in failed and "GPU 98" in details["gpu-rate"] and "GPU 99" in details["gpu-rate"]
+    assert "driver" not in failed or (run.returncode == 2 and details["driver"] in run.stderr)
