@@ -23,6 +23,8 @@ from vitrail.pipeline.sampling.sampler import StreamOptions, TrainSampler
 # A core's seconds in the stream: for each crop, each stored byte and each pixel put out. They are fitted to its three
 # rates in docs/performance.md.
 CROP_SECONDS, BYTE_SECONDS, PIXEL_SECONDS = 145e-6, 30e-9, 20.3e-9
+# The host's other times, as multiples of a block's: FSDP's for each block, RandAugment's, and the rest of a step.
+HOST_SHARDING, HOST_RANDAUGMENT, HOST_REST = 11 / 3, 3, 4 / 3
 ACTIVATION_MOVES = 4  # a kept value is written and read forward; backward it is read, and its gradient written
 AUGMENTATION_BYTES = 22  # moved for each value of an image
 FP32_SLOWDOWN = 11  # with no tensor cores
@@ -38,7 +40,7 @@ class Hardware:
     gpus_per_node: int = 8
     cores_per_gpu: float = 22  # one is the worker's, and the rest decode
     core_speed: float = 1  # at decoding, relative to the measured stream's
-    block_ms: float = 1  # the host's time to launch one block, forward and backward
+    block_ms: float = 1.5  # the host's time to launch one block, forward and backward
     nvlink_gb_s: float = 350  # bus bandwidth within a node
     network_gb_s: float = 300  # bus bandwidth between nodes
     hop_us: float = 5  # from one GPU to the next in a collective
@@ -154,12 +156,13 @@ def _update_bytes(task: Task) -> int:
 
 
 def _host_seconds(task: Task, passes: int, hardware: Hardware) -> float:
-    """What lies around the blocks (stem, loss, augmentation and optimiser) takes as long as four of them."""
     assert task.training
     work, execution = task.work, task.execution
     forwards = 1 if task.training.optimization.freeze_backbone else 3 + execution.activation_checkpointing
-    blocks = 1 if execution.replays(gpu=True) else (forwards * work.trained.blocks + work.teacher.blocks) / 3
-    return (passes * blocks + 4) * hardware.block_ms / 1e3
+    blocks = (forwards * work.trained.blocks + work.teacher.blocks) / 3
+    blocks *= 0 if execution.replays(gpu=True) else 1 if execution.parallel == "ddp" else 1 + HOST_SHARDING
+    rest = HOST_REST + HOST_RANDAUGMENT * bool(task.training.augmentation.randaugment)
+    return (passes * blocks + rest) * hardware.block_ms / 1e3
 
 
 def traffic(task: Task, workers: int, shards: int, passes: int) -> tuple[float, float]:

@@ -13,6 +13,8 @@ from vitrail.jobs.doctor.decoding import Need
 from vitrail.jobs.settings.job import Resources
 from vitrail.jobs.settings.trials import Trial
 
+STORE_SHARES = 3  # as in worker/share.py, which needs torch
+
 
 def room(requests: Sequence[Request], machines: Sequence[Machine]) -> Check:
     nodes = [each.node for each in machines]
@@ -31,7 +33,17 @@ def room(requests: Sequence[Request], machines: Sequence[Machine]) -> Check:
     return combined("workers", findings)
 
 
-def workers_on(request: Request, machines: Sequence[Machine]) -> dict[str, int]:
+def places(requests: Sequence[Request], machines: Sequence[Machine]) -> dict[str, int]:
+    """The most workers that each node may get in any stage. With no job, 0 for each node that has a CPU."""
+    if not requests:
+        return {each.name: 0 for each in machines if each.node.resources.get("CPU")}
+    most: dict[str, int] = {}
+    for request in requests:
+        most |= {name: max(n, most.get(name, 0)) for name, n in _workers_on(request, machines).items()}
+    return most
+
+
+def _workers_on(request: Request, machines: Sequence[Machine]) -> dict[str, int]:
     """The most workers that each node may get, for those that may get any."""
     bundle = resources.worker_bundle(request, [each.node for each in machines])
     most = _most_workers(request, machines)
@@ -43,23 +55,21 @@ def _most_workers(request: Request, machines: Sequence[Machine]) -> int:
     return resources.fit(request, resources.worker_bundle(request, empty), empty).workers
 
 
-def need(
-    trial: Trial, wanted: Resources, machines: Sequence[Machine], gpu_tflops: float | None, core_tflops: float | None
-) -> Need:
-    """The scaling model's pace with the measured rate. On CPUs, the pace of products alone on a node's cores."""
-    task, places = trial.task, workers_on(trial.request, machines)
+def need(trial: Trial, wanted: Resources, machines: Sequence[Machine], tflops: float | None) -> Need:
+    """The scaling model's pace, at a GPU's measured rate. On CPUs, `tflops` is a core's, and only products count."""
+    task, seats = trial.task, _workers_on(trial.request, machines)
     workers, hardware = _most_workers(trial.request, machines), scaling.Hardware()
     on_gpus = "GPU" in resources.worker_bundle(trial.request, [each.node for each in machines])
-    if on_gpus and gpu_tflops:  # a slower card's memory is slower by about as much
-        memory = hardware.memory_gb_s * gpu_tflops / hardware.tflops
-        hardware = replace(hardware, tflops=gpu_tflops, memory_gb_s=memory)
+    if on_gpus and tflops:  # a slower card's memory is slower by about as much
+        memory = hardware.memory_gb_s * tflops / hardware.tflops
+        hardware = replace(hardware, tflops=tflops, memory_gb_s=memory)
     each = scaling.estimate(task, workers, wanted, hardware).without("decoding", "storage") / workers
-    rates = {name: count * each for name, count in places.items()}
-    if core_tflops and not on_gpus:
+    rates = {name: count * each for name, count in seats.items()}
+    if tflops and not on_gpus:
         cores = {machine.name: machine.node.resources.get("CPU", 0) for machine in machines}
-        rates = {name: min(r, cores[name] * core_tflops * 1e12 / task.work.flops_done) for name, r in rates.items()}
+        rates = {name: min(r, cores[name] * tflops * 1e12 / task.work.flops_done) for name, r in rates.items()}
     if wanted.decode_nodes:  # not every place gets a worker
-        rates = {name: rate * min(1, workers / sum(places.values())) for name, rate in rates.items()}
+        rates = {name: rate * min(1, workers / sum(seats.values())) for name, rate in rates.items()}
     return Need(trial.title, rates, elsewhere=bool(wanted.decode_nodes))
 
 
@@ -73,5 +83,6 @@ def hungriest(trials: Sequence[Trial], wanted: Resources) -> Trial | None:
     return max((trial for trial in trials if trial.task.training), key=cores, default=None)
 
 
-def buffers(places: Mapping[str, int], wanted: Resources) -> dict[str, int]:
-    return {name: count * wanted.buffer_mb * 2**20 for name, count in places.items()}
+def store_bytes(places: Mapping[str, int], wanted: Resources) -> dict[str, int]:
+    """The object store that each node needs, for its workers to have their whole buffers."""
+    return {name: STORE_SHARES * count * wanted.buffer_mb * 2**20 for name, count in places.items()}

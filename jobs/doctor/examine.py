@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from vitrail.cluster.errors import UserError, counted
+from vitrail.cluster.errors import RunError, UserError, counted
 from vitrail.cluster.ray import agents as ray_agents
 from vitrail.cluster.ray.agents import Machine
 from vitrail.cluster.ray.connect import connect
@@ -16,7 +16,7 @@ from vitrail.jobs.doctor import access, decoding, demand, facts, gpus, kernels, 
 from vitrail.jobs.doctor.asking import Agent, ask, failures
 from vitrail.jobs.doctor.checks import Check, by_node, cause, combined
 from vitrail.jobs.doctor.preparation import Prepared, prepare
-from vitrail.jobs.settings.job import Tracking
+from vitrail.jobs.settings.job import Resources, Tracking
 from vitrail.jobs.settings.jobfile import Job
 
 Start = Callable[[Machine, bool], Agent]  # on this node, and whether with a GPU
@@ -35,7 +35,7 @@ def examine(job: Job | None, address: str | None) -> Iterator[Check]:
             requests = [trial.request for trial in prepared.trials] if prepared else []
             cpus = math.ceil(max((request.fewest * request.cpus for request in requests), default=0))
             stack.enter_context(connect(address, log_file=Path(scratch, "ray.log"), min_cpus=cpus))
-        except UserError as error:
+        except (UserError, RunError) as error:
             yield Check("nodes", "failed", f"{cause(error)} No node was checked.")
             yield from _storage(prepared, {}, {})
         else:
@@ -50,57 +50,58 @@ def on_nodes(prepared: Prepared | None, machines: Sequence[Machine], new_agent: 
         def start(machine: Machine, gpu: bool) -> Agent:
             return stack.enter_context(closing(new_agent(machine, gpu)))
 
-        agents = {each.name: start(each, False) for each in machines}
+        agents = {each.name: start(each, False) for each in machines if not each.node.draining}
         found, silent = ask(agents, facts.facts)
         yield _nodes(machines, silent)
-        trials = prepared.trials if prepared else []
+        trials, wanted = (prepared.trials, prepared.job.resources) if prepared else ([], Resources())
         if trials:
             yield demand.room([trial.request for trial in trials], machines)
-        if not (machines := [each for each in machines if each.name in found]):
-            return
-        places = {each.name: 0 for each in machines if not trials and each.node.resources.get("CPU")}
-        for trial in trials:
-            places |= {
-                name: max(n, places.get(name, 0)) for name, n in demand.workers_on(trial.request, machines).items()
-            }
-        selector = prepared and prepared.job.resources.decode_nodes
-        workers = {name: agents[name] for name in places}
-        decoders = {m.name: agents[m.name] for m in machines if m.node.matches(selector)} if selector else workers
+        machines = [each for each in machines if each.name in found]
+        places = demand.places([trial.request for trial in trials], machines)
+        workers = decoders = {name: agents[name] for name in places}
+        if selector := wanted.decode_nodes:
+            decoders = {each.name: agents[each.name] for each in machines if each.node.matches(selector)}
 
-        here = [each.name for each in machines if each.is_here]
-        own = found[here[0]] if here else facts.facts()
-        yield software.versions(own, {name: each for name, each in found.items() if name not in here})
-        yield software.driver(machines, found)
-        yield software.compiler(machines, found)
-        yield software.shared_memory(
-            machines, found, demand.buffers(places, prepared.job.resources) if prepared else {}
-        )
+        if machines:
+            here = [each.name for each in machines if each.is_here]
+            own = found[here[0]] if here else facts.facts()
+            yield software.versions(own, {name: each for name, each in found.items() if name not in here})
+            yield software.shared_memory(machines, found, demand.store_bytes(places, wanted))
         yield from _storage(prepared, workers, decoders)
+        if not machines:
+            return
 
-        ranks, cards, errors = gpus.measure(machines, start)
-        yield from gpus.judge(machines, cards, errors)
-        if on_gpus := any(each.node.resources.get("GPU") for each in machines):
+        if wanted.device == "cpu":
+            names = "driver", "compiler", "gpu-rate", "gpu-agreement"
+            yield from (Check(name, "skipped", "resources.device is cpu, so no GPU is used.") for name in names)
+        else:
+            yield software.driver(machines, found)
+            yield software.compiler(machines, found)
+            ranks, cards, errors = gpus.measure(machines, start)
+            yield from gpus.judge(machines, cards, errors)
+        if wanted.device != "cpu" and any(each.node.resources.get("GPU") for each in machines):
             yield network.check(ranks, "cuda")
-        core_tflops = None
-        if not on_gpus or (prepared and prepared.job.resources.device == "cpu"):
-            if len(ranks := dict(workers)) == 1:
-                [(name, only)] = workers.items()
-                ranks[f"{name}, a second process"] = start(only.machine, False)
-            rates, errors = ask(ranks, kernels.product_rate, lambda _: ["cpu"])
-            core_tflops = statistics.median(rate for rate, _ in rates.values()) if rates else None
-            if not on_gpus:
-                broken = failures(errors, "torch does not run there: see the versions check.")
-                yield combined("all-reduce", broken) if broken else network.check(ranks, "cpu")
-        gpu_tflops = statistics.median(card.tflops for card in cards.values()) if cards else None
-        yield _decode(prepared, machines, decoders, gpu_tflops, core_tflops)
+            tflops = [card.tflops for card in cards.values()]
+        else:
+            check, tflops = _on_cpus(workers, start)
+            yield check
+        yield _decode(prepared, machines, decoders, statistics.median(tflops) if tflops else None)
+
+
+def _on_cpus(workers: Mapping[str, Agent], start: Start) -> tuple[Check, list[float]]:
+    """The all-reduce, and a core's TFLOP/s on each node. The product comes first, so all have torch loaded in time."""
+    ranks = dict(workers)
+    if len(ranks) == 1:
+        ranks |= {f"{name}, a second process": start(only.machine, False) for name, only in workers.items()}
+    rates, errors = ask(ranks, kernels.product_rate, lambda _: ["cpu"])
+    broken = failures(errors, "torch does not run there: see the versions check.")
+    return combined("all-reduce", broken) if broken else network.check(ranks, "cpu"), [r for r, _ in rates.values()]
 
 
 def _nodes(machines: Sequence[Machine], silent: Mapping[str, str]) -> Check:
     cpus, cards = (sum(each.node.resources.get(name, 0) for each in machines) for name in ("CPU", "GPU"))
     findings = failures(silent, "Nothing else was checked there. Restart Ray on it, or take it out.")
-    findings += by_node(
-        {m.name: ("warning", "it has had notice, and will leave.") for m in machines if m.node.draining}
-    )
+    findings += by_node({m.name: ("warning", "it is being drained: not tried.") for m in machines if m.node.draining})
     has = f"{counted(len(machines), 'node')} with {counted(cpus, 'CPU')} and {counted(cards, 'GPU')}."
     return combined("nodes", [*findings, ("ok", has)])
 
@@ -119,12 +120,11 @@ def _decode(
     prepared: Prepared | None,
     machines: Sequence[Machine],
     decoders: Mapping[str, Agent],
-    gpu_tflops: float | None,
-    core_tflops: float | None,
+    tflops: float | None,
 ) -> Check:
     sampler, need = None, None
     trial = prepared and demand.hungriest(prepared.trials, prepared.job.resources)
     if prepared and trial and trial.task.training:
         sampler = trial.task.training.sampler
-        need = demand.need(trial, prepared.job.resources, machines, gpu_tflops, core_tflops)
+        need = demand.need(trial, prepared.job.resources, machines, tflops)
     return decoding.judge(machines, *ask(decoders, decoding.measure, lambda _: [sampler]), need)

@@ -19,7 +19,7 @@ ANSWER_SECONDS = 20
 
 def check_nodes(requests: Sequence[Request]) -> None:
     """Of the nodes that are up now. This node's facts are taken here, so an embedded Ray starts no process."""
-    if not (machines := agents.machines()):
+    if not (machines := [each for each in agents.machines() if not each.node.draining]):
         return
     agents.send_whole(facts)
     with ExitStack() as stack:

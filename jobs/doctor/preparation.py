@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError, counted
+from vitrail.cluster.errors import Outage, RunError, UserError, counted
 from vitrail.jobs.doctor import access
 from vitrail.jobs.doctor.checks import Check, Finding, cause
 from vitrail.jobs.settings.assets import Assets
@@ -11,6 +11,7 @@ from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.settings.trials import Trial, resolve
 from vitrail.pipeline.index.reader import Index
 
+_OUTAGE = "Check AWS_ENDPOINT_URL, and that this machine reaches the store."
 _EXPECTED = (UserError, RunError, OSError)
 
 
@@ -34,7 +35,8 @@ def prepare(job: Job, scratch: str) -> Prepared:
     try:
         access.try_output(job.output)
     except _EXPECTED as error:
-        found.output_problem, job = cause(error), replace(job, output=scratch)
+        found.output_problem = cause(error) + f" {_OUTAGE}" * isinstance(error, Outage)
+        job = replace(job, output=scratch)
 
     def refuse() -> None:
         raise _Large
@@ -42,9 +44,12 @@ def prepare(job: Job, scratch: str) -> Prepared:
     with storage.patience(access.STORAGE_SECONDS):
         try:
             assets = Assets(job, refuse)
-            if all([_open(name, assets, scratch, found) for name in _used(job)]):  # noqa: C419
+            opened = [_open(name, assets, scratch, found) for name in _used(job)]
+            if all(opened):
                 found.trials = [trial for each in resolve(job, assets).values() for trial in each]
                 found.check = Check("job", "ok", f"{job.name} is sound: {counted(len(job.stages), 'stage')}.")
+        except Outage as error:  # each further dataset would wait as long
+            found.data_findings.append(("failed", f"{cause(error)} {_OUTAGE}"))
         except _EXPECTED as error:
             found.check = Check("job", "failed", cause(error))
     return found
@@ -58,6 +63,8 @@ def _used(job: Job) -> list[str]:
 def _open(name: str, assets: Assets, scratch: str, found: Prepared) -> bool:
     try:
         index = assets.dataset(name).index
+    except Outage:
+        raise
     except _Large:
         found.data_findings.append(("warning", f"{name} has no index yet. Run `vitrail plan`, and then this again."))
         return False

@@ -77,7 +77,7 @@ def compiler(machines: Sequence[Machine], facts: Mapping[str, Facts]) -> Check:
 
 
 def shared_memory(machines: Sequence[Machine], facts: Mapping[str, Facts], buffers: Mapping[str, int]) -> Check:
-    """`buffers` has the bytes of decoded images that the job's workers may hold on a node."""
+    """`buffers` has the object store that the job's workers need on a node, in bytes."""
     findings = {each.name: _shared(each, facts[each.name], buffers.get(each.name, 0)) for each in machines}
     return combined("shared-memory", by_node(findings))
 
@@ -94,7 +94,7 @@ def _shared(machine: Machine, facts: Facts, buffers: int) -> Finding:
         return "warning", f"{has}, which leaves NCCL less than 1 GiB. {enlarge}"
     if store < buffers:
         return "warning", (
-            f"{has}, but the workers' buffers may take {buffers / 2**20:,.0f} MiB. "
-            "Lower resources.buffer_mb, or give `ray start` a larger --object-store-memory."
+            f"{has}, but the workers' buffers need {buffers / 2**20:,.0f} MiB. "
+            "They will buffer less. Lower resources.buffer_mb, or give `ray start` a larger --object-store-memory."
         )
     return "ok", f"{has}."

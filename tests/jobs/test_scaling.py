@@ -87,7 +87,9 @@ def test_the_cores_that_it_asks_for_are_just_enough(task):
         ({"bf16_residual": True}, "gpu", 1.02, 1.2),
         ({"precision": "fp32"}, "gpu", 0.1, 0.2),
         ({"micro_batch_size": 32}, "host", 0.25, 0.35),
-        ({"cuda_graphs": True}, "host", 3, 4),
+        ({"cuda_graphs": True}, "host", 9.9, 10.1),
+        ({"parallel": "fsdp"}, "host", 0.2, 0.25),
+        ({"augment": {"randaugment": {"ops": 2, "magnitude": 10}}}, "host", 0.8, 0.85),
         ({"augment": {"repeats": 2}}, "storage", 2, 2),
     ],
 )
@@ -121,9 +123,9 @@ def test_a_bad_assumption_is_refused(given):
 
 def test_plan_gives_the_estimate_and_what_it_assumes(digits, tmp_path):
     job = str(save(digits_job(digits, tmp_path / "out"), tmp_path / "job.yaml"))
-    plan = json.loads(CliRunner().invoke(app, ["plan", job, "--json", "--assume", "block_ms=100"]).stdout)
+    plan = json.loads(CliRunner().invoke(app, ["plan", job, "--json", "--assume", "block_ms=180"]).stdout)
     stage = plan["stages"]["pre"]
-    assert plan["assumed"]["block_ms"] == 100 and stage["estimate"]["bound"] == "host"
+    assert plan["assumed"]["block_ms"] == 180 and stage["estimate"]["bound"] == "host"
     assert stage["estimate"]["images_per_second"] == pytest.approx(32 / 0.6)
     assert stage["requests_per_second"] == pytest.approx(stage["requests_per_step"] / 0.6)
     text = CliRunner().invoke(app, ["plan", job, "workers=3", "--assume", "gpus_per_node=2"]).stdout
@@ -162,8 +164,8 @@ def guide_rows(task):
     yield speed("From S3", stored=ORIGINAL, home="s3://data")
     yield speed("From S3, shrunk, `buffer_mb: 2048`", home="s3://data", resources={"buffer_mb": 2048})
     yield speed("Over TCP, at 5 GB/s", hardware={"network_gb_s": 5})
-    yield speed("`parallel: fsdp`", parallel="fsdp")
     yield speed("`parallel: hsdp`", parallel="hsdp")
+    yield speed("`parallel: fsdp`, `cuda_graphs`", parallel="fsdp", cuda_graphs=True)
     yield speed("A batch of 4,096 in all", 4096)
     yield speed("The same with `cuda_graphs`", 4096, cuda_graphs=True)
     yield from needs("Original", ORIGINAL)

@@ -9,7 +9,7 @@ from vitrail.cluster.ray.agents import Machine
 GIB = 2**30
 
 
-def machine(name, cpus=2, gpus=0, store=GIB, **node):
+def machine(name, cpus=2, gpus=0, store=8 * GIB, **node):
     resources = {"CPU": cpus, "GPU": gpus, "object_store_memory": store}
     return Machine(name, "127.0.0.1", Node(resources, id=name, **node), is_here=name == "a")
 

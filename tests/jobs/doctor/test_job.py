@@ -13,11 +13,12 @@ from tests.servers import free_port
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError
 from vitrail.jobs.commands.main import app
-from vitrail.jobs.doctor import access, decoding, examine, remote, tracking
+from vitrail.jobs.doctor import access, decoding, demand, examine, remote, tracking
 from vitrail.jobs.doctor.checks import Check
 from vitrail.jobs.doctor.preparation import prepare
 from vitrail.jobs.settings.job import Tracking
 from vitrail.jobs.settings.jobfile import load_job
+from vitrail.jobs.worker import share
 from vitrail.pipeline.index import indexing
 
 GPU = {"held_gpu": lambda: "0", "open_gpu": lambda *_: "H100", "disagreement": lambda _: 0.0}
@@ -96,6 +97,27 @@ def test_a_silent_node_is_named_once_and_the_others_are_still_tried(checks, digi
     found = checks(digits_job(digits, tmp_path), facts=raising(RunError("no answer came in time")))
     assert having("failed", found) == ["nodes"] and found["nodes"].detail.startswith("b: no answer")
     assert "2 processes on 1 node" in found["all-reduce"].detail
+
+
+def test_a_draining_node_is_not_asked_and_a_job_for_cpus_opens_no_gpu(checks, digits, tmp_path):
+    job = digits_job(digits, tmp_path) | {"resources": {"device": "cpu"}}
+    never = raising(AssertionError())
+    found = checks(job, [machine("a", gpus=2), machine("b", draining=True)], {"held_gpu": never}, facts=never)
+    assert not having("failed", found) and found["nodes"].detail.startswith("b: it is being drained")
+    assert found["driver"].status == "skipped" and "gloo" in found["all-reduce"].detail
+
+
+def test_a_store_that_is_down_is_waited_for_once(checks, digits, tmp_path, monkeypatch):
+    monkeypatch.setattr(access, "STORAGE_SECONDS", 0.2)
+    url = f"http://127.0.0.1:{free_port()}"
+    found = checks(digits_job(digits, tmp_path) | {"datasets": {"train": f"{url}/a.tar", "test": f"{url}/b.tar"}})
+    assert having("failed", found) == ["data"] and found["data"].detail.count(".tar") == 1
+
+
+def test_the_object_store_is_held_to_what_workers_would_take(checks, digits, tmp_path):
+    assert demand.STORE_SHARES == share.STORE_SHARES
+    found = checks(digits_job(digits, tmp_path) | {"workers": 2}, [machine("a"), machine("b", store=2**31)])
+    assert found["shared-memory"].detail.startswith("b: ") and "need 3,072 MiB" in found["shared-memory"].detail
 
 
 def test_a_job_that_is_too_large_fails_unless_an_autoscaler_may_help(checks, digits, tmp_path):

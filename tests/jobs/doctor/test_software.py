@@ -90,7 +90,9 @@ def test_only_a_gpu_node_needs_a_compiler():
     ],
 )
 def test_shared_memory(gpus, size, buffers, status, words):
-    check = software.shared_memory([machine("a", gpus=gpus)], {"a": facts(shared_memory=size)}, {"a": buffers})
+    check = software.shared_memory(
+        [machine("a", gpus=gpus, store=GIB)], {"a": facts(shared_memory=size)}, {"a": buffers}
+    )
     assert check.status == status and words in check.detail
 
 
