@@ -83,6 +83,7 @@ def _pretend(library):
     torch.cuda.is_initialized = lambda: True
     torch.cuda.get_device_capability = lambda *_: (9, 0)
     torch.cuda.default_generators = (torch.Generator(),)
+    torch.cuda.set_rng_state = lambda *_: None
     torch.library.impl("aten::_fused_sgd_", "Meta", lambda *_, **__: None)
     torch.utils._triton.has_triton_package = lambda: False
     torch.cuda.set_device = lambda _: None
