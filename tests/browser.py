@@ -18,6 +18,8 @@ def chromium(width=1440, height=900):
     for argument in (
         *("--headless=new", "--no-sandbox", "--disable-dev-shm-usage", "--disable-gpu", "--hide-scrollbars"),
         *("--disable-background-networking", "--disable-component-update", "--no-first-run", "--no-proxy-server"),
+        *("--disable-extensions", "--disable-software-rasterizer", "--renderer-process-limit=1"),
+        "--js-flags=--max-lazy --no-opt --no-maglev",  # a page is seen once, so compiling its scripts never pays
         "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         f"--window-size={width},{height}",
     ):

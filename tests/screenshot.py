@@ -16,10 +16,10 @@ from vitrail.jobs.output.summary import Summary
 
 
 @contextlib.contextmanager
-def vitrail_ui():
+def vitrail_ui(**options):
     """Yield the URL that `vitrail ui` prints, once it answers; then end it as Ctrl-C does."""
     command = [sys.executable, "-m", "vitrail.jobs", "ui", "--port", str(servers.free_port())]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as server:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0, **options) as server:
         try:
             url = server.stdout.readline().strip()
             servers.wait_for(lambda: server.poll() is not None or servers.answers(f"{url}/health"), "the UI", 300)
@@ -44,6 +44,10 @@ def show_job(browser, url, run_id, charts):
     # The UI's assistant would have the server look for language models on this machine.
     browser.execute_cdp_cmd("Network.enable", {})
     browser.execute_cdp_cmd("Network.setBlockedURLs", {"urls": ["*/ajax-api/*/assistant/*"]})
+    # With no GPU, drawing its spinners takes a core for as long as the server thinks.
+    still = "const sheet = new CSSStyleSheet(); document.adoptedStyleSheets = [sheet]; "
+    still += "sheet.replaceSync('*, ::before, ::after {animation: none !important; transition: none !important}')"
+    browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": still})
     browser.get(f"{page}?workflowType=machine_learning&compareRunsMode=CHART")
     job = f".ag-row:has(a[href*='{run_id}'])"
     found(job)

@@ -1,10 +1,11 @@
+import os
 import shutil
 import uuid
 
 import pytest
 
-from tests.mlflow_server import mlflow_server
 from tests.outputs import Output
+from tests.screenshot import vitrail_ui
 from vitrail.jobs.tracking import store
 from vitrail.jobs.tracking.client import open_client
 from vitrail.jobs.tracking.mirror import mirror_once
@@ -24,11 +25,20 @@ def first_use(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def server(first_use, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("server")
+def served_home(first_use, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served 100% home")
     shutil.copy(store.sqlite_file(first_use.uri), folder)  # saves the migrations
-    with mlflow_server(folder) as url:
+    return folder
+
+
+@pytest.fixture(scope="package")
+def server(served_home):
+    """A real `mlflow server`, as `vitrail ui` starts it. Ctrl-C must end it quietly."""
+    log = served_home / "server.log"
+    with log.open("w") as file, vitrail_ui(env=os.environ | {"VITRAIL_HOME": str(served_home)}, stderr=file) as url:
         yield url
+        before = len(log.read_text())
+    assert "Traceback" not in log.read_text()[before:]
 
 
 @pytest.fixture

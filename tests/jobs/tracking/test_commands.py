@@ -9,14 +9,16 @@ from mlflow import MlflowClient
 
 from tests.browser import chromium
 from tests.outputs import Output, log_losses
-from tests.screenshot import show_job, vitrail_ui
+from tests.screenshot import show_job
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.commands.tracking import sync, ui
 from vitrail.jobs.tracking import store
 
 
-def test_the_ui_shows_the_job_its_stages_and_a_loss_chart(first_use, experiment, tmp_path, monkeypatch, capfd):
-    monkeypatch.setenv("VITRAIL_HOME", str(store.sqlite_file(first_use.uri).parent))
+def test_the_ui_shows_the_job_its_stages_and_a_loss_chart(
+    served_home, server, experiment, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.setenv("VITRAIL_HOME", str(served_home))
     kinds = {"pretrain": "pretrain", "pets": "finetune"}
     output = Output(tmp_path, kinds, store.tracking_uri(None), experiment, name="b16")
     for shift, stage in enumerate(kinds):
@@ -25,15 +27,15 @@ def test_the_ui_shows_the_job_its_stages_and_a_loss_chart(first_use, experiment,
     run_id = output.entry()["mlflow_run_id"]
     assert capfd.readouterr() == (f"MLflow at {output.uri} is up to date: run {run_id}\n", "")
 
-    with vitrail_ui() as url, chromium() as browser:
-        assert url.startswith("http://127.0.0.1:")
-        show_job(browser, url, run_id, "train/loss")
+    assert server.startswith("http://127.0.0.1:")
+    with chromium() as browser:
+        show_job(browser, server, run_id, "train/loss")
         names = [link.text for link in browser.find_elements("css selector", ".ag-row a[href*='/runs/']")]
         assert sorted(names) == ["b16", "pets", "pretrain"]
         assert browser.find_elements("css selector", "h4[title='train/loss']")
         curves = browser.execute_script("return document.querySelector('.js-plotly-plot').data.map(line => line.y)")
         assert {(curve[0], len(curve)) for curve in curves if curve} == {(1, 49), (2, 49)}
-    assert "Traceback" not in capfd.readouterr().err
+    assert "Traceback" not in (served_home / "server.log").read_text()
 
 
 def test_the_ui_names_a_missing_store_and_a_taken_port(tmp_path, monkeypatch):

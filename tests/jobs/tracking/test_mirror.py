@@ -164,6 +164,7 @@ def test_a_copier_that_cannot_start_is_given_up_at_the_end(tmp_path, monkeypatch
 
 def test_an_upload_has_longer_than_other_requests(tmp_path, front, server, experiment, monkeypatch):
     monkeypatch.setattr(logged_model, "_PACKING_SECONDS", 0)
+    monkeypatch.setattr(logged_model, "_all_but_python", lambda _, names: names)  # or each module is a request
     monkeypatch.setattr("vitrail.jobs.tracking.client._SLOWEST_UPLOAD", 100)  # so that these weights count as large
     output, packed = Output(tmp_path, {"pretrain": "pretrain"}, front.url, experiment), logged_model.log_model
 

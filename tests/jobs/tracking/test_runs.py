@@ -100,7 +100,7 @@ def test_a_job_is_a_tree_of_runs(begin, client):
     assert run.info.end_time == 1000 * (EPOCH + 3)
     assert {file.path for file in client.list_artifacts(run.info.run_id)} == {"batch.png", "trial.json"}
     assert losses(client, output, pretrain) == expected(range(1, 4))
-    assert run_of(client, output, "tune").data.metrics == {"val/top1": 0.9}
+    assert run_of(client, output, "tune").data.metrics == {"val/top1": 0.9, "restarts": 0}
     assert run_of(client, output, bad).data.tags["vitrail.error"] == "the loss is not finite"
 
 
@@ -186,7 +186,7 @@ def test_a_wider_sweep_keeps_its_runs_and_shows_the_new_winner(begin, client):
     stage, trial = run_of(client, output, "tune"), client.get_run(first)
     assert len(all_runs(client, output)) == 5
     assert (trial.info.run_name, trial.data.tags["mlflow.parentRunId"]) == ("lr=1", stage.info.run_id)
-    assert stage.data.metrics == {"val/top1": 0.95}
+    assert stage.data.metrics == {"val/top1": 0.95, "restarts": 0}
 
 
 def test_awkward_names_and_values_arrive_without_secrets(begin, client, tmp_path):
