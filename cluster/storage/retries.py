@@ -106,7 +106,9 @@ class _Store:
             self._warned_at, self._owes_good_news = now, True
             fewer = f", {int(self.limit)} at a time" if self.limit < CONNECTIONS else ""
             message = f"{location}: storage has failed for {now - began:.0f} s ({problem})."
-            logger.warning("%s Trying for up to %.0f s%s.", redact(message), seconds, fewer)
+            # A caller in a hurry gives up sooner than the job does, so its limit would mislead.
+            trying = f"Trying for up to {seconds:.0f} s" if _patience.get() is None else "Still trying"
+            logger.warning("%s %s%s.", redact(message), trying, fewer)
 
 
 _stores: dict[str, _Store] = {}
