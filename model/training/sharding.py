@@ -24,8 +24,8 @@ def shard(root: nn.Module, units: Sequence[nn.Module], execution: Execution, wor
     # Vectors are a norm's scales and the like, which autocast leaves in fp32, and so does a bf16 gather.
     shortest = max(1, mesh.shape[-1] // 2) + 1
     kept_whole = {p for p in root.parameters() if p.ndim < (2 if in_bf16 else 1) or len(p) < shortest}
-    dtypes = (torch.bfloat16, torch.float32) if in_bf16 else (None, None)
-    policy = MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)
+    gathered, reduced = (torch.bfloat16, torch.float32) if in_bf16 else (None, None)
+    policy = MixedPrecisionPolicy(gathered, reduced, cast_forward_inputs=False)
     for unit in units:
         fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=kept_whole)
     # Left gathered after an evaluation, the root's parameters would be missing from checkpoints and averages.

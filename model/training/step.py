@@ -61,7 +61,7 @@ class Learner:
 
     def _learn(self, inputs: Inputs, passes: int) -> Tensor:
         """Leaves the gradients, and returns the summed loss. A graph may replay it, so it does not know the step."""
-        replica, losses = self.replica, []
+        replica, losses = self.replica, list[Tensor]()
         count = len(cast(Tensor, inputs[0]))
         for i, (weights, *rest) in enumerate(_micro_batches(inputs, passes)):
             with replica.accumulating(more_to_come=i < passes - 1, padding=i >= count):
