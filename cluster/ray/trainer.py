@@ -113,9 +113,20 @@ class _AsGranted(FixedScalingPolicy):
         pass
 
 
+class _Inline:
+    """In the place of Ray's wrapper. A driver that owns anything in the object store is ended when its raylet is."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def get(self) -> Any:
+        return self._value
+
+
 class _Trainer(DataParallelTrainer):
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         """Ray Train takes no scaling policy but its own, and would wait for its controller without limit."""
+        arguments["train_fn_ref"] = _Inline(arguments["train_fn_ref"].get())
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0", **get_env_vars_to_propagate()}
         controller: Any = ray.remote(num_cpus=0, label_selector=here, runtime_env={"env_vars": variables})(

@@ -18,6 +18,7 @@ _HARDWARE = re.compile(
     r"|CUDA error: (unknown error|system not yet initialized)",
     re.IGNORECASE,
 )
+_ASIDES = re.compile(r"\[\S+\.cc:\d+\] | This is typically caused by.*")  # gloo's source file, and its general advice
 _PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)")
 
 
@@ -45,5 +46,5 @@ def explain(error: BaseException, rank: int, task: Task | None, host: str = "") 
 
 def _brief(message: str) -> str:
     """CUDA puts the cause first, and NCCL last."""
-    lines = [line.strip()[:250] for line in message.splitlines() if line.strip()]
+    lines = [line.strip()[:250] for line in _ASIDES.sub("", message).splitlines() if line.strip()]
     return " ... ".join(lines[:1] + lines[1:][-1:])

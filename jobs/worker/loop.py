@@ -90,7 +90,7 @@ def _resume(folder: str, learner: Learner, best: Best, context: WorkerContext) -
 
 
 def _randomise(seed: int, inputs: Inputs, learner: Learner, rank: int) -> list[Tensor | None]:
-    """Seed dropout by step and rank, and draw the network's noise and the objective's by step and slot."""
+    """Draw the network's noise and the objective's by step and slot. torch's own is for layers that cannot be keyed."""
     step, device = inputs.batch.step, inputs.images.device
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     generator.manual_seed(int(rng.key(seed, "dropout", step, rank)))

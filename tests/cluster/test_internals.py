@@ -80,6 +80,7 @@ EXECUTOR = "ray.data._internal.execution.streaming_executor"
                 "self._initialize_and_run_controller(",
                 "scaling_policy=",
                 "if result.error:",
+                "train_fn_ref=",
                 "controller.run.remote()",
                 "controller.get_result.remote()",
                 "get_env_vars_to_propagate()",
