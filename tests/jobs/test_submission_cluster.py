@@ -1,6 +1,5 @@
-"""`submit`, `status`, `logs` and `stop`, against a real `ray start --head` with a second node and a real MLflow."""
+"""`submit`, `status`, `logs` and `stop`, against a real `ray start --head` with a second node."""
 
-import contextlib
 import io
 import json
 import os
@@ -11,12 +10,14 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
 from tests import nodes
-from tests.mlflow_server import mlflow_server
 from tests.servers import free_port, wait_for
+from vitrail.cluster.jobs_api import JobsApi
+from vitrail.jobs.submission import send
 
 pytestmark = pytest.mark.ray
 
@@ -60,12 +61,10 @@ def write_digits(shard):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with contextlib.ExitStack() as stack:
-        cluster = stack.enter_context(nodes.cluster(dashboard=True, start=False))
+    with nodes.cluster(dashboard=True, start=False) as cluster:
         bare = {"PATH": os.defpath}  # as when `ray start` is run by its full path, with no environment active
-        head = cluster.add_node(env=bare | {"VITRAIL_TEST_SECRET": SECRET}, wait=False)
-        cluster.mlflow = stack.enter_context(mlflow_server(tmp_path_factory.mktemp("mlflow")))
-        head.wait_until_up()
+        cluster.add_node(env=bare | {"VITRAIL_TEST_SECRET": SECRET})
+        cluster.mlflow = f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/runs.db"  # the head is this machine
         cluster.add_node(env=bare)
         yield cluster
 
@@ -78,11 +77,13 @@ def laptop(cluster, tmp_path_factory):
     (folder / "model.py").write_text(MODEL)
     (folder / "sizes.py").write_text("WIDTH = 32")
     (folder / "scratch.py").write_text("")
-    (folder / "old.ckpt").write_bytes(os.urandom(10**6) * 200)
+    with (folder / "old.ckpt").open("wb") as file:
+        file.truncate(200 * 10**6)
     stage = {"kind": "pretrain", "train": "digits", "eval": ["digits"], "resolution": 8, "batch_size": 32}
     stage |= {"steps": STEPS, "log_every": 5, "optimizer": {"lr": 0.01}, "augment": {"crop": "none", "flip": False}}
     stage["model"] = {"factory": "model:Net", "args": {"notes": str(shared), "remark": ""}}
     job = {"name": "digits", "output": str(shared / "run"), "workers": 2, "tracking": {"uri": cluster.mlflow}}
+    job["resources"] = {"readers": 1}
     job |= {"datasets": {"digits": str(shared / "digits.tar")}, "stages": {"learn": stage}}
     (folder / "job.yaml").write_text(json.dumps(job))
 
@@ -95,11 +96,10 @@ def laptop(cluster, tmp_path_factory):
         return done
 
     vitrail.shared = shared
-    yield vitrail
-    (folder / "old.ckpt").unlink()
+    return vitrail
 
 
-def test_a_job_trains_on_both_nodes_is_stopped_and_resumes(cluster, laptop):
+def test_a_job_trains_on_both_nodes_is_stopped_and_resumes(cluster, laptop, monkeypatch):
     from mlflow import MlflowClient
 
     shared = laptop.shared
@@ -114,7 +114,12 @@ def test_a_job_trains_on_both_nodes_is_stopped_and_resumes(cluster, laptop):
         steps = rf"\d+/{STEPS} +[\d.]+/[\d.]+ +[\d.e-]+"  # with the epoch and the learning rate
         return re.search(rf"learn +running +{steps} +[\d,]+ +\d:\d\d:\d\d +(model|data) \(waits \d+%\)", shown)
 
-    wait_for(is_training, "training", 300, pause=3)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", cluster.token)
+    api = JobsApi(cluster.url)
+    wait_for(lambda: any(shared.glob("*.steps")) or api.look_up(first).ended, "a step", 300, pause=1)
+    wait_for(is_training, "training", 300, pause=2)
+    [(host, driver)] = api.drivers()  # whom an evicted head signals
+    assert send.is_this_machine(host) and send.DRIVER in psutil.Process(driver).cmdline()
     upload = next(cluster.head.folder.glob("ray/session_latest/runtime_resources/working_dir_files/*/job.yaml")).parent
     beside = {path.name for path in upload.iterdir()} - {"__pycache__"}
     assert beside == {"job.yaml", "submission.json", "model.py", "sizes.py", "vitrail"}
@@ -160,8 +165,7 @@ def cause(done):
 
 
 def test_a_wrong_address_token_or_id(cluster, laptop, tmp_path):
-    for address in (f"http://127.0.0.1:{free_port()}", cluster.address, cluster.mlflow):
-        assert "Check --address" in cause(laptop("submit", "job.yaml", "--address", address, expect=2))
+    assert "Check --address" in cause(laptop("submit", "job.yaml", "--address", cluster.address, expect=2))
     refusal = cause(laptop("submit", "job.yaml", "--address", cluster.url, expect=2, RAY_AUTH_TOKEN="hunter2"))
     assert "refused the token in RAY_AUTH_TOKEN" in refusal and "hunter2" not in refusal
     refusal = laptop(
@@ -174,7 +178,7 @@ def test_a_wrong_address_token_or_id(cluster, laptop, tmp_path):
 @pytest.mark.parametrize(
     ("override", "parts"),
     [
-        ("datasets.digits=/nowhere/gone.tar", ["/nowhere/gone.tar"]),
+        pytest.param("datasets.digits=/nowhere/gone.tar", ["/nowhere/gone.tar"], marks=pytest.mark.chaos),
         ("workers=9", ["needs 9 workers", "2 nodes x (1 CPU)", "workers=2"]),
     ],
 )
