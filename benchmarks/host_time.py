@@ -21,6 +21,7 @@ import time
 from pathlib import Path
 
 import torch
+import torch._dynamo
 
 from benchmarks.compare import Row, alternate, publish
 from tests import fake_cuda
@@ -68,6 +69,7 @@ def become(folder):
     for name in [name for name in sys.modules if name.split(".")[0] == "vitrail"]:
         del sys.modules[name]
     sys.path.insert(0, folder)
+    torch._dynamo.config.optimize_ddp = False  # blocks cut at buckets do not run on fake tensors; whole, they cost less
     assert importlib.import_module("vitrail.model.step").__file__.startswith(folder)
 
 
