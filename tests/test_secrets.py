@@ -70,6 +70,8 @@ def test_a_url_that_was_never_seen_is_redacted_in_any_sentence(url, sentence):
 
 @settings(max_examples=150)
 @given(ANY, st.sampled_from(SCHEMES), st.sampled_from(PARTS), st.sampled_from([str, repr, quote]))
+@example(f"{MARK};{MARK}= {MARK}", "s3", PARTS[1], str)
+@example(f"{MARK}?{MARK}", "http", PARTS[0], str)
 def test_a_url_that_was_taken_is_redacted_even_with_spaces_and_quotes(secret, scheme, part, echo):
     redaction._seen = frozenset()
     url = f"{scheme}://{part.format(secret, place='host/x')}"

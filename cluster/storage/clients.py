@@ -112,7 +112,8 @@ def _status(error: BaseException) -> int:
 
 def _errno(error: Exception) -> int:
     kinds = {FileNotFoundError: errno.ENOENT, FileExistsError: errno.EEXIST, PermissionError: errno.EACCES}
-    if number := kinds.get(type(error)) or getattr(error, "errno", None):
+    known = (number for kind, number in kinds.items() if isinstance(error, kind))
+    if number := next(known, None) or getattr(error, "errno", None):
         return int(number)
     if str(error).startswith("Forbidden") or "Authentication" in type(error).__name__:  # gcsfs; Azure
         return errno.EACCES

@@ -65,14 +65,16 @@ def _split(scheme: str, rest: str) -> tuple[str, set[str]]:
     has_password = ":" in authority and not (is_web and _HOST_AND_PORT.match(rest))
     if has_password and "@" in rest:
         user, _, place = rest.rpartition("@")
+        secrets.add(user.partition(":")[2])
         if query and query.start() < len(user):
             return HIDDEN, secrets | {rest, rest[: query.start()].rpartition("@")[0].partition(":")[2]}
-        secrets.add(user.partition(":")[2])
         rest = place
     elif "@" in authority and not scheme.startswith(("abfs", "az")):  # Azure writes container@account
         secrets.add(authority.rpartition("@")[0])
         rest = rest[authority.rindex("@") + 1 :]
     if query := (_WEB_QUERY if is_web else _QUERY).search(rest):
+        if re.search(r'[\s"<]', whole := rest[query.start() + 1 :]):  # in a sentence, it would seem to end there
+            secrets.add(whole)
         kept = [] if is_web else list(filter(_HARMLESS.fullmatch, rest[query.start() + 1 :].split("&")))
         rest = rest[: query.start()] + "?" * bool(kept) + "&".join(kept)
     return rest, secrets

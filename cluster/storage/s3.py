@@ -36,6 +36,7 @@ class _Client(S3FileSystem):  # type: ignore[misc]
     """One set of credentials. It sends each request once."""
 
     retries = 1
+    _s3: Any
 
     async def send(self, method: str, *lists: Any, **arguments: Any) -> Any:
         client = await self.set_session()

@@ -138,7 +138,7 @@ def test_fewer_requests_go_at_once_while_a_server_throttles(monkeypatch):
     with servers.web(four_at_a_time) as url:
         assert storage.read_ranges([(f"{url}/file", i, i + 1) for i in range(300)]) == [b"x"] * 300
         assert retries._stores[url].limit < 32
-        assert counts["refused"] < 250  # with the limit held at 64 it is over 1,000
+        assert counts["refused"] < 250  # about 75, and over 500 with the limit held at 64
         for _ in range(64):
             room.release()
         storage.read_ranges([(f"{url}/file", i, i + 1) for i in range(640)])
