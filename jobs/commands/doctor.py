@@ -40,7 +40,7 @@ def doctor(
         checks.append(check)
         if not as_json:
             _print(check)
-    counts = Counter(check.status for check in checks)
+    counts = Counter[str](check.status for check in checks)
     if as_json:
         typer.echo(json.dumps({"checks": [dataclasses.asdict(check) for check in checks]}, indent=1))
     else:

@@ -41,4 +41,4 @@ def ask(
 
 
 def failures(errors: Mapping[str, str], remedy: str) -> list[Finding]:
-    return [*by_node({name: ("failed", text) for name, text in errors.items()}), *[("failed", remedy)] * bool(errors)]
+    return [*by_node({name: ("failed", text) for name, text in errors.items()}), ("failed", remedy)] if errors else []
