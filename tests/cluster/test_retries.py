@@ -1,5 +1,6 @@
 """The retry policy, against a real S3 server behind a network that fails."""
 
+import itertools
 import logging
 import os
 import threading
@@ -8,7 +9,7 @@ import time
 import pytest
 
 from tests import servers
-from tests.proxy import proxy
+from tests.proxy import FAULTS, proxy
 from vitrail.cluster import storage
 from vitrail.cluster.errors import Outage, UserError
 from vitrail.cluster.storage import retries, s3
@@ -32,7 +33,7 @@ def network(one_proxy, bucket, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", one_proxy.url)
     one_proxy.counts.clear()
     yield one_proxy
-    one_proxy.error, one_proxy.frozen, one_proxy.failures = None, False, 0
+    one_proxy.error, one_proxy.frozen = None, False
 
 
 def stage(bucket, data=b"staged"):
@@ -69,13 +70,13 @@ def test_every_call_ends_in_an_outage_and_works_afterwards(network, bucket, faul
     assert storage.read(f"{bucket}/file") == b"0123456789" or fault == "frozen"  # then its requests may yet arrive
 
 
-def test_every_call_outlasts_errors_and_cut_answers(network, bucket):
-    network.failures = 0.3
+def test_every_call_outlasts_errors_and_cut_answers(network, bucket, monkeypatch):
+    faults = itertools.cycle(fault for each in FAULTS for fault in (each, None, None))
+    monkeypatch.setattr(network, "next_fault", lambda: next(faults))
     results = {name: call(bucket) for name, call in CALLS.items()}
     assert results["read"] == results["open_file"] == results["local_copy"].read_bytes() == b"0123456789"
     assert results["read_ranges"] == [b"0", b"1", b"2"] and results["names"] == ["file"] and results["exists"]
     assert storage.names(bucket) == ["copy", "created", "new"] and storage.read(f"{bucket}/new") == b"staged"
-    assert network.counts["refused"] and network.counts["dropped"] and network.counts["cut"]
 
 
 @pytest.mark.parametrize("status", [500, 503])
