@@ -103,7 +103,7 @@ class Task:
     @property
     def datasets(self) -> list[Dataset]:
         scored = [dataset for each in self.scorings for dataset in (each.support, *each.queries) if dataset]
-        return [*scored, *(self.training.sampler.datasets if self.training else ())]
+        return [*(self.training.sampler.datasets if self.training else ()), *scored]
 
     @property
     def label_classes(self) -> int:

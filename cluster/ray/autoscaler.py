@@ -42,7 +42,7 @@ def _status(patience: float = 60) -> Any:
 
 
 def nodes(patience: float = 60) -> list[Node]:
-    return [
+    live = [
         Node(
             dict(node.total_resources),
             dict(node.labels),
@@ -54,6 +54,9 @@ def nodes(patience: float = 60) -> list[Node]:
         for node in _status(patience).cluster_resource_state.node_states
         if node.status != _DEAD
     ]
+    if not live:
+        health.note_no_node()
+    return live
 
 
 @contextmanager

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 NAMING_SECONDS = 45
 
 failure: WorkersLost | None = None  # why this process's Ray is of no more use
+_monitor: "_Monitor | None" = None
 
 
 def naming_seconds(stall_seconds: float) -> float:
@@ -28,19 +29,25 @@ def check() -> None:
         raise WorkersLost(*failure.args)
 
 
+def note_no_node() -> None:
+    """The head has given up on the only node, whose raylet may be frozen or still winding down."""
+    if _monitor:
+        _monitor.fail("Ray's raylet is gone")
+    check()
+
+
 @contextmanager
 def monitored(daemons: Mapping[str, Popen[bytes]], stall_seconds: float) -> Iterator[None]:
     """Sets `failure` if a daemon dies. At the end, kills all that the daemons have started, even if they are gone."""
-    global failure
-    monitor = _Monitor(daemons, stall_seconds)
+    global failure, _monitor
+    monitor = _monitor = _Monitor(daemons, stall_seconds)
     monitor.start()
     try:
         yield
     finally:
         monitor.ended.set()
         monitor.join()
-        monitor.kill_all()
-        failure = None
+        failure = _monitor = None
 
 
 class _Monitor(threading.Thread):
@@ -53,16 +60,19 @@ class _Monitor(threading.Thread):
         self._stopped: dict[psutil.Process, float] = {}  # for how many seconds
 
     def run(self) -> None:
-        global failure
         while not self.ended.is_set():
             self._kill_stopped()
             if dead := [name for name, daemon in self._daemons.items() if daemon.poll() is not None]:
-                failure = WorkersLost(f"Ray's {dead[0]} died")
-                self.kill_all()  # or calls to the rest would wait for it
-                return
+                self.fail(f"Ray's {dead[0]} died")
             self.ended.wait(self._period)
+        self._kill_all()  # at once, or calls to the rest would wait for what is gone
 
-    def kill_all(self) -> None:
+    def fail(self, cause: str) -> None:
+        global failure
+        failure = failure or WorkersLost(cause)
+        self.ended.set()
+
+    def _kill_all(self) -> None:
         for root in self._roots:
             with suppress(psutil.NoSuchProcess):
                 root.suspend()  # so that it starts no worker after the listing

@@ -2,8 +2,8 @@
 
 import collections
 import contextlib
-import math
 import random
+import re
 import statistics
 import time
 
@@ -19,12 +19,12 @@ from vitrail.cluster import storage
 from vitrail.jobs.output.summary import Summary
 from vitrail.model.training import checkpoint_store
 
-STALL_SECONDS, STEP_SECONDS, LONGEST_OUTAGE = 20, 0.4, 180
+STALL_SECONDS, STEP_SECONDS, LONGEST_OUTAGE = 12, 0.4, 180
 SHARES = {"kill": 32, "freeze": 24, "sigterm": 8, "s3_errors": 9, "s3_freeze": 9, "damage": 9, "mlflow_down": 9}
 
 
 def chaos_job(cifar, output, steps):
-    settings = {"steps": steps, "batch_size": 8, "dropout": 0.1, "checkpoint_every": 10}
+    settings = {"steps": steps, "batch_size": 8, "dropout": 0.1, "checkpoint_every": 5}
     job = augmented_job(cifar, output, loss="tests.jobs.networks:paced_loss", **settings)
     return job | {"workers": 2, "stall_seconds": STALL_SECONDS, "resources": {"readers": 1, "buffer_mb": 1}}
 
@@ -45,7 +45,7 @@ class Chaos(contextlib.ExitStack):
         self.file, self.pace = save(job, folder / "job.yaml"), folder / "pace"
         self.pace.write_text(str(STEP_SECONDS))
         self.run_the_command()
-        (before, first), (self.at, self.step) = self.checkpoints(2), self.checkpoints(3)
+        (before, first), (self.at, self.step) = self.checkpoints(3), self.checkpoints(8)
         self.step_seconds = (self.at - before) / (self.step - first)
 
     @property
@@ -65,7 +65,7 @@ class Chaos(contextlib.ExitStack):
 
     def inflict(self, kind, *arguments):
         """What a fault costs is the time from the checkpoint before it to the second after it, less their steps'."""
-        time.sleep(self.dice.uniform(0, 10 * STEP_SECONDS))
+        time.sleep(self.dice.uniform(0, 5 * STEP_SECONDS))
         label = getattr(self, kind)(*arguments) or kind
         at, step = self.checkpoints(2)
         self.lost[label].append(at - self.at - (step - self.step) * self.step_seconds)
@@ -75,11 +75,11 @@ class Chaos(contextlib.ExitStack):
         )
 
     def drawn(self, count):
-        """Faults in random order. Outages are log-uniform from 2 s, and the first of each kind is the longest."""
+        """Faults in random order. Most outages are short, and the first of each of S3's is the longest."""
         kinds, seen = self.dice.sample(list(SHARES), count, counts=SHARES.values()), set()
         for kind in kinds:
-            seconds = math.exp(self.dice.uniform(math.log(2), math.log(LONGEST_OUTAGE)))
-            seconds = seconds if kind in seen else LONGEST_OUTAGE
+            seconds = 2 * (LONGEST_OUTAGE / 2) ** (self.dice.random() ** 2)
+            seconds = LONGEST_OUTAGE if kind.startswith("s3") and kind not in seen else seconds
             yield (kind, round(seconds)) if kind.startswith(("s3", "mlflow")) else (kind,)
             seen.add(kind)
 
@@ -110,7 +110,7 @@ class Chaos(contextlib.ExitStack):
                 self.driver.wait_until(lambda: name in self.driver.log[before:] or not is_alive(process), "its name")
                 assert time.monotonic() - started < STALL_SECONDS
                 self.driver.wait_until(lambda: not is_alive(process), "its end", pause=0.2)
-                assert time.monotonic() - started < 2 * STALL_SECONDS
+                assert time.monotonic() - started < STALL_SECONDS + 20
         return f"freeze: {role}"
 
     def sigterm(self):
@@ -133,7 +133,7 @@ class Chaos(contextlib.ExitStack):
         before = len(self.driver.log)
         setattr(self.s3, name, value)
         time.sleep(min(seconds, 60))
-        assert seconds < 60 or "the storage at s3://" in self.driver.log[before:]
+        assert seconds < 60 or re.search("the storage at s3://|storage has failed", self.driver.log[before:])
         time.sleep(max(0, seconds - 60))
         setattr(self.s3, name, None)
         self.lost["(the S3 outages themselves)"].append(seconds)

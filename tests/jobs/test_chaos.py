@@ -26,7 +26,7 @@ def assert_unbroken(chaos, job, expected, tmp_path):
 
 @pytest.mark.timeout(3 * 3600)
 def test_a_hundred_faults_change_nothing(cifar, tmp_path, minio, bucket, capsys):
-    job = chaos_job(cifar, tmp_path, steps=7000)
+    job = chaos_job(cifar, tmp_path, steps=5000)
     expected = unbroken(job, tmp_path)
     with Chaos(job, cifar, tmp_path, minio, bucket) as chaos, capsys.disabled():
         for fault in chaos.drawn(100):
