@@ -40,6 +40,10 @@ def test_the_demo_from_the_wheel_learns_is_tracked_and_is_reused(installed, tmp_
         run = client.get_run(stage["mlflow_run_id"])
         assert (run.info.run_name, run.info.status) == (name, "FINISHED")
         assert run.data.tags["mlflow.parentRunId"] == summary["mlflow_run_id"]
+        assert (run.data.metrics["restarts"], run.data.metrics.get("goodput")) == (
+            0,
+            pytest.approx(stage["goodput"], rel=1e-4),
+        )
         assert {key: run.data.metrics[key] for key in stage["metrics"]} == stage["metrics"]
     pretrain = stages["pretrain"]["mlflow_run_id"]
     logged = sorted((point.step, point.value) for point in client.get_metric_history(pretrain, "train/loss"))
@@ -49,37 +53,37 @@ def test_the_demo_from_the_wheel_learns_is_tracked_and_is_reused(installed, tmp_
 
 
 @pytest.fixture(scope="module")
-def three_groups(cifar, photos, tmp_path_factory):
+def two_groups(cifar, photos, tmp_path_factory):
     """One command for two tests, as workers are slow to start. Its last stage has a bug on rank 1."""
-    folder = tmp_path_factory.mktemp("three-groups")
+    folder = tmp_path_factory.mktemp("two-groups")
     job = augmented_job(cifar, folder / "out") | {"resources": {"readers": 1}}
     stage = job["stages"].pop("pre")
     job["datasets"]["photos"] = str(photos)
     on_photos = {"model": "ViT-Ti/16", "train": "photos", "eval": [], "resolution": 224, "steps": 2, "batch_size": 4}
     job["stages"] = {"photos": stage | on_photos | {"workers": 1}}
-    job["stages"] |= {f"on-{workers}": stage | {"workers": workers} for workers in (1, 3, 2)}
-    job["stages"]["bug"] = stage | OWN_NETWORK | {"workers": 2}
+    job["stages"] |= {f"on-{workers}": stage | {"workers": workers} for workers in (1, 3)}
+    job["stages"]["bug"] = stage | OWN_NETWORK | {"workers": 3}
     result = vitrail("run", save(job, folder / "job.yaml"), VITRAIL_TEST_FAULTY_RANK="1")
     return result, summary_of(folder / "out")["stages"]
 
 
 @pytest.mark.ray
-def test_a_bug_on_one_rank_ends_the_job_with_its_error_and_is_not_retried(three_groups):
-    result, stages = three_groups
+def test_a_bug_on_one_rank_ends_the_job_with_its_error_and_is_not_retried(two_groups):
+    result, stages = two_groups
     assert result.returncode == 1 and "Restart" not in result.stderr
     assert "Worker 1 failed" in result.stderr and "ZeroDivisionError: a bug in the user's network" in result.stderr
     assert stages["bug"]["status"] == "failed"
 
 
 @pytest.mark.ray
-def test_one_two_and_three_workers_give_one_curve_from_ray_data(three_groups):
-    result, stages = three_groups
+def test_one_and_three_workers_give_one_curve_from_ray_data(two_groups):
+    """`test_faults.py` holds two workers to the same."""
+    result, stages = two_groups
     assert [name for name, stage in stages.items() if stage["status"] != "finished"] == ["bug"], result.stderr
-    assert re.findall(r"Starting (\d) CPU worker", result.stderr) == ["1", "3", "2"]
-    for workers in (1, 2, 3):
-        assert_same_curve(stages[f"on-{workers}"]["folder"], curve(stages["on-1"]["folder"]))
-        assert stages[f"on-{workers}"]["metrics"]["test/count"] == 101
-        assert stages[f"on-{workers}"]["metrics"] == pytest.approx(stages["on-1"]["metrics"], abs=1e-5)
+    assert re.findall(r"Starting (\d) CPU worker", result.stderr) == ["1", "3"]
+    one, three = stages["on-1"], stages["on-3"]
+    assert_same_curve(three["folder"], curve(one["folder"]))
+    assert one["metrics"]["test/count"] == 101 and three["metrics"] == pytest.approx(one["metrics"], abs=1e-5)
     assert curve(stages["photos"]["folder"])[1] == pytest.approx(math.log(991))  # the photographs' last label is 990
 
 
@@ -92,7 +96,7 @@ def test_one_two_and_three_workers_give_one_curve_from_ray_data(three_groups):
         ("stages.pre.resolution=10", "the patch size 4 does not divide the resolution 10"),
         ("stages.pre.select=test/top2", "no metric `test/top2`"),
         ("datasets.test={photos}", "labels up to 990, but the model has 10 classes"),
-        ("output=/proc/nowhere", "output: cannot write"),
+        ("output=/proc/nowhere", "write to /proc/nowhere"),
     ],
 )
 def test_a_mistake_exits_with_2_before_any_worker_starts(digits, photos, tmp_path, override, cause):

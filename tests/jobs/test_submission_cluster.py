@@ -23,6 +23,7 @@ pytestmark = pytest.mark.ray
 
 STEPS = 300
 SECRET = "only-the-head-knows-this"
+BUILT_IN = "stages.learn.model=ViT-Ti/4"  # a driver imports torch only for a network of the user's
 
 MODEL = """
 import os, time
@@ -169,7 +170,7 @@ def test_a_wrong_address_token_or_id(cluster, laptop, tmp_path):
     refusal = cause(laptop("submit", "job.yaml", "--address", cluster.url, expect=2, RAY_AUTH_TOKEN="hunter2"))
     assert "refused the token in RAY_AUTH_TOKEN" in refusal and "hunter2" not in refusal
     refusal = laptop(
-        "run", "job.yaml", f"output={tmp_path}", "--address", cluster.address, expect=2, RAY_AUTH_TOKEN="x"
+        "run", "job.yaml", BUILT_IN, f"output={tmp_path}", "--address", cluster.address, expect=2, RAY_AUTH_TOKEN="x"
     )
     assert "did not accept the token" in refusal.stderr
     assert "has no job nothing" in cause(laptop("status", "nothing", "--address", cluster.url, expect=2))
@@ -183,6 +184,6 @@ def test_a_wrong_address_token_or_id(cluster, laptop, tmp_path):
     ],
 )
 def test_what_only_the_cluster_can_know_comes_back_as_one_line(cluster, laptop, tmp_path, override, parts):
-    done = laptop("submit", "job.yaml", override, f"output={tmp_path}", "--address", cluster.url, expect=2)
+    done = laptop("submit", "job.yaml", BUILT_IN, override, f"output={tmp_path}", "--address", cluster.url, expect=2)
     assert [part for part in parts if part not in cause(done)] == []
     assert parts[0] in laptop("status", done.stdout.strip()).stdout
