@@ -6,6 +6,7 @@ Ours are `model.safetensors`, and a `model.json` that holds the card, the tensor
 from __future__ import annotations
 
 import importlib
+import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -106,13 +107,21 @@ def _tensors(stored: files.Header, contents: Contents) -> Iterator[tuple[str, Te
 def update_card(location: str, card: Card) -> None:
     record = _read_card(file := storage.join(location, CARD_FILE))
     if Card.from_dict(record).cropping != card.cropping:
-        checksum.write_json(file, FORMAT, record | card.to_dict())
+        _write_card(file, record | card.to_dict())
+
+
+def _write_card(file: str, record: dict[str, Any]) -> None:
+    blank = {"format": FORMAT} | record | dict.fromkeys((checksum.KEY, "size"), "0" * 8)
+    checksum.write_json(file, FORMAT, record | {"size": f"{len(json.dumps(blank, indent=1)) + 1:08d}"})
 
 
 def _read_card(file: str) -> dict[str, Any]:
+    """Users may edit a card. Damage that leaves it JSON also leaves its size, which an edit seldom does."""
     record = storage.read_json(file, FORMAT)
     if not checksum.holds(record):
-        raise Damaged(f"{file} is damaged or was changed. If you edited it, delete its `{checksum.KEY}` key too.")
+        if record.get("size") == f"{len(storage.read(file)):08d}":
+            raise Damaged(f"{file} is damaged or was changed. If you edited it, delete its `{checksum.KEY}` key too.")
+        log.warning("%s was edited, and is used as it is. To say that you meant it, delete its `checksum`.", file)
     return record
 
 
@@ -196,7 +205,7 @@ def _describing(stored: files.Header) -> Iterator[None]:
 def save_weights(folder: str, card: Card, tensors: Mapping[str, Tensor]) -> None:
     """The card is written last, so a folder that has one is whole."""
     digest = files.write_tensors(storage.join(folder, TENSOR_FILE), tensors)
-    checksum.write_json(storage.join(folder, CARD_FILE), FORMAT, {"sha256": digest, **card.to_dict()})
+    _write_card(storage.join(folder, CARD_FILE), {"sha256": digest, **card.to_dict()})
 
 
 def adaptation_notes(weights: Weights, target: Architecture, new_head: bool) -> list[tuple[int, str]]:

@@ -141,6 +141,14 @@ def test_a_changed_card_is_refused_until_its_checksum_is_taken_out(tmp_path):
     assert open_weights(str(tmp_path)).card.mean == (0.4, 0.5, 0.5)
 
 
+def test_a_card_that_a_program_has_rewritten_is_used_aloud(tmp_path, caplog):
+    saved(tmp_path, miniature("vit"))
+    card = json.loads((file := tmp_path / "model.json").read_text())
+    assert int(card["size"]) == file.stat().st_size
+    file.write_text(json.dumps(card | {"preprocessing": card["preprocessing"] | {"mean": [0.4, 0.5, 0.5]}}))
+    assert open_weights(str(tmp_path)).card.mean == (0.4, 0.5, 0.5) and "model.json was edited" in caplog.text
+
+
 def flip_last_bit(file):
     data = file.read_bytes()
     file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
