@@ -49,7 +49,7 @@ class Job(JobSettings):
         return {key: holder[at] for key, holder, at in _locations(self.resolved)}
 
     def factories(self) -> list[str]:
-        """The import paths of the user's own networks."""
+        """The import paths of the user's own networks and losses."""
         stages = (variant.settings for stage in self.stages.values() for variant in stage.variants)
         return sorted({factory for stage in stages for factory in stage.factories()})
 

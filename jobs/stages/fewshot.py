@@ -28,7 +28,6 @@ class Shots:
     def scoring(self, given: Given, every: int | None = None) -> "Probe":
         support = given.dataset(self.train)
         support.expect_labels()
-        support.expect_labels()
         queries = tuple(given.dataset(name).numbered_as(support.classes, support.class_names) for name in self.eval)
         return Probe(queries, every, support, tuple(sorted(set(self.shots))), self.repeats)
 
