@@ -99,11 +99,19 @@ class Task:
     max_bad_samples: int | None = None
     execution: Execution = field(default_factory=Execution)
     teacher: Weights | None = None
+    features_folder: str | None = None  # the job's, for the features of frozen networks; None keeps none
 
     @property
     def datasets(self) -> list[Dataset]:
         scored = [dataset for each in self.scorings for dataset in (each.support, *each.queries) if dataset]
         return [*(self.training.sampler.datasets if self.training else ()), *scored]
+
+    @property
+    def only_needs_features(self) -> bool:
+        """Whether its backbone stays as its source has it, and all that it learns or fits lies on top."""
+        if self.training:
+            return self.training.optimization.freeze_backbone
+        return self.source is not None and all(each.support for each in self.scorings)
 
     @property
     def label_classes(self) -> int:

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vitrail.cluster import storage
@@ -101,6 +101,21 @@ class _Placed:
     entry: Entry
 
 
+def _in_turns(trials: Sequence[_Placed]) -> list[list[_Placed]]:
+    """Of trials that need the same features, one goes first. Side by side, each would compute them."""
+    first: dict[object, _Placed] = {}
+    later = []
+    for each in trials:
+        task, a, needs = each.task, each.task.card.architecture, object()
+        has_noise = a.dropout or a.stochastic_depth or a.patch_dropout
+        is_random = task.training and (task.training.augmentation.is_random or has_noise)
+        if task.source and task.only_needs_features and not is_random:
+            needs = task.source.digest, a.resolution, a.pool, task.card.cropping, *(d.name for d in task.datasets)
+        if first.setdefault(needs, each) is not each:
+            later.append(each)
+    return [turn for turn in ([*first.values()], later) if turn]
+
+
 class _Run:
     def __init__(
         self, job: Job, trials: dict[str, list[Trial]], summary: Summary, scheduler: Scheduler, display: ProgressDisplay
@@ -114,7 +129,7 @@ class _Run:
         for name, stage in self._job.stages.items():
             folders = StageFolders(self._job.output, name)
             placed = self._place(stage, folders, name in restart)
-            work = []
+            left = []
             for each in placed:
                 if each.trial.swept and (message := folders.divergence(each.task.folder)):
                     self._update(each, status="failed", reused=True, error=message)
@@ -122,9 +137,10 @@ class _Run:
                     logger.info("%s: reused.", each.trial.title)
                     self._finish(each, reused=True)
                 else:
-                    work.append((each.trial.request, functools.partial(self._perform, each, folders)))
-            if work:
+                    left.append(each)
+            for turn in _in_turns(left):
                 self._check_cluster(name)
+                work = [(each.trial.request, functools.partial(self._perform, each, folders)) for each in turn]
                 self._scheduler.run(work, self._display.tick)
             self._conclude(stage, placed)
 
@@ -154,7 +170,7 @@ class _Run:
             check_nodes(later)
 
     def _perform(self, placed: _Placed, folders: StageFolders, supervisor: Supervisor, groups: int) -> None:
-        trial, task = placed.trial, placed.task
+        trial, task = placed.trial, replace(placed.task, features_folder=storage.join(self._job.output, "features"))
         trained_before = bool(task.training and weights_of(task.folder))
         self._update(placed, status="running")
         if not trained_before:

@@ -41,6 +41,11 @@ class WorkerContext:
                 self.on_batch()
                 yield each
 
+    def scoring_batch_size(self, task: Task, samples: int) -> int:
+        """Of all workers together, for one pass over so many samples."""
+        each = min(task.execution.scoring_batch_size, -(-samples // self.world.size))
+        return (each + each % 2) * self.world.size
+
     def passes(self, task: Task, batch_size: int) -> int:
         size = self.world.size
         return task.execution.passes(max(len(worker_slots(batch_size, rank, size)) for rank in range(size)))

@@ -13,6 +13,7 @@ from vitrail.jobs.task import Diverged, Paused, Task, Training
 from vitrail.jobs.worker import pictures, scoring
 from vitrail.jobs.worker.best import Best
 from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.features import FeatureCache
 from vitrail.jobs.worker.meter import Meter, Votes
 from vitrail.model.training import checkpoint, checkpoint_load, checkpoint_store
 from vitrail.model.training.step import Learner
@@ -23,7 +24,13 @@ from vitrail.pipeline.transforms.picture import picture
 
 
 def train(
-    task: Task, training: Training, learner: Learner, best: Best, context: WorkerContext, journal: Journal
+    task: Task,
+    training: Training,
+    learner: Learner,
+    best: Best,
+    cache: FeatureCache,
+    context: WorkerContext,
+    journal: Journal,
 ) -> int:
     """Returns the last step that was taken."""
     world, cadence, sampler, steps = context.world, training.cadence, training.sampler, training.optimization.steps
@@ -35,7 +42,7 @@ def train(
     spared = training.optimization.cooldown_after  # a longer run goes on from there
     saver = checkpoint.Saver(folder, cadence.keep_checkpoints, world, journal.flush, spared, context.reporter.say)
     passes, saved_at, step = context.passes(task, sampler.batch_size), time.monotonic(), start.step
-    stream = context.inputs(sampler, range(start.step + 1, steps + 1), training.augmentation, task.label_classes)
+    stream = cache.inputs(training, range(start.step + 1, steps + 1))
 
     with closing(stream), saver.closing(after=Diverged):
         for inputs in stream:
@@ -43,7 +50,7 @@ def train(
             noise, draws = _randomise(task.seed, inputs, learner, world.rank)
             result = learner.step(step, inputs.images, inputs.targets, inputs.weights, noise, passes, draws)
             if step == 1 and world.is_main:
-                png = picture(inputs, training.augmentation, task.card.class_names)
+                png = picture(cache.with_images(training, inputs), training.augmentation, task.card.class_names)
                 storage.write(storage.join(task.folder, "batch.png"), png)
             if pictures.is_due(training, step):
                 with meter.aside():
@@ -55,7 +62,7 @@ def train(
             meter.record(inputs, result, Votes(context.reporter.pause_wanted(), overdue))
             if due := scoring.due(task, step):
                 with meter.aside(), learner.final_weights():
-                    best.consider(step, scoring.Scorer(due, learner.replica, context, final=False).run(step, journal))
+                    best.consider(step, scoring.Scorer(due, cache, context, final=False).run(step, journal))
 
             saver.check()
             pause, timed_save = meter.take_votes()  # a few steps old, and the same on every worker

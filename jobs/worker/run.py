@@ -8,10 +8,12 @@ from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Task, Training
 from vitrail.jobs.worker.best import Best
 from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.features import FeatureCache
 from vitrail.jobs.worker.loop import train
 from vitrail.jobs.worker.scoring import Scorer
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.networks import adapted_tensors, initial_tensors
+from vitrail.model.training.frozen import OnFeatures
 from vitrail.model.training.parallel import Replica, place
 from vitrail.model.training.step import Learner
 from vitrail.model.weights.store import Weights, save_weights
@@ -21,13 +23,16 @@ def run_task(task: Task, context: WorkerContext) -> None:
     if not (training := task.training):
         replica = _frozen(task.source, task.card.architecture, task, context)
         with Journal(task.folder) as journal:
-            Scorer(task, replica, context, final=True).run(task.steps, journal)
+            Scorer(task, FeatureCache(task, replica, context), context, final=True).run(task.steps, journal)
         return
     learner = new_learner(task, training, context)
-    replica, scorer = learner.replica, Scorer(task, learner.replica, context, final=True)
+    cache = FeatureCache(task, learner.replica, context)
+    if cache.prepare(training):
+        learner.objective = OnFeatures()
+    replica, scorer = learner.replica, Scorer(task, cache, context, final=True)
     with Journal(task.folder) as journal:
         best = Best(training.keep_best, learner.weights, context)
-        last_step = train(task, training, learner, best, context, journal)
+        last_step = train(task, training, learner, best, cache, context, journal)
         with learner.final_weights():
             best.restore(last_step)
             tensors = replica.whole_tensors(learner.weights())

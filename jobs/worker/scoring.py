@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -17,13 +16,11 @@ from vitrail.jobs.task import Paused, Progress, Task
 from vitrail.jobs.worker.bad_samples import BadSamples
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.exchange import Exchange, Row
-from vitrail.model.training.parallel import Replica
-from vitrail.model.training.step import infer
+from vitrail.jobs.worker.features import FeatureCache
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.prefetch import Inputs
 from vitrail.pipeline.sampling.sampler import EvalSampler
-from vitrail.pipeline.transforms.settings import Augmentation
 
 
 def due(task: Task, step: int) -> Task | None:
@@ -38,7 +35,7 @@ def due(task: Task, step: int) -> Task | None:
 @dataclasses.dataclass(frozen=True)
 class Scorer:
     task: Task
-    replica: Replica
+    cache: FeatureCache  # runs the network, or has its features already
     context: WorkerContext
     final: bool  # whether training is over
 
@@ -77,24 +74,14 @@ class Scorer:
         self, dataset: Dataset, ids: NDArray[np.int64] | None = None
     ) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
         """This worker's share of a dataset, with its features and logits."""
-        task, context, card = self.task, self.context, self.task.card
-        samples = dataset.samples if ids is None else len(ids)
-        each = min(task.execution.scoring_batch_size, math.ceil(samples / context.world.size))
-        sampler = EvalSampler(
-            dataset, (each + each % 2) * context.world.size, card.architecture.resolution, Crop(*card.cropping), ids
-        )
+        task, card = self.task, self.task.card
+        batch_size = self.context.scoring_batch_size(task, dataset.samples if ids is None else len(ids))
+        sampler = EvalSampler(dataset, batch_size, card.architecture.resolution, Crop(*card.cropping), ids)
         return self.outputs_of(sampler, task.max_bad_samples)
 
     def outputs_of(self, sampler: EvalSampler, max_bad_samples: int | None) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
-        task, context, card, dataset, samples = (
-            self.task,
-            self.context,
-            self.task.card,
-            sampler.dataset,
-            sampler.samples,
-        )
-        bad, passes = BadSamples(context, max_bad_samples), context.passes(task, sampler.batch_size)
-        normalise = Augmentation(mean=card.mean, std=card.std)
+        context, dataset, samples = self.context, sampler.dataset, sampler.samples
+        bad = BadSamples(context, max_bad_samples)
 
         def take(sums: Row, votes: Row) -> None:
             bad.add(int(sums[0]), read=samples)
@@ -102,9 +89,9 @@ class Scorer:
                 raise Paused
 
         exchange = Exchange(context.world, context.exchange_seconds, take)
-        with closing(context.inputs(sampler, range(1, sampler.steps + 1), normalise, dataset.classes)) as stream:
-            for inputs in stream:
-                yield inputs, *infer(self.replica, inputs.images, passes)
+        with closing(self.cache.outputs(sampler, may_pause=self.final)) as stream:
+            for inputs, features, logits in stream:
+                yield inputs, features, logits
                 # In mid-training the loop answers a pause, because only it can save a checkpoint.
                 exchange.add([bad.name(inputs.batch)], [self.final and context.reporter.pause_wanted()])
                 if context.world.is_main:

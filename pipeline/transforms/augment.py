@@ -79,7 +79,7 @@ def augment(batch: Batch, pixels: Tensor, settings: Augmentation, classes: int) 
     """Images [n, 3, H, W] and targets [n, classes] in float32, from `pixels`, which is batch.images on a device."""
     device, planar = pixels.device, pixels.permute(0, 3, 1, 2)
     images = empty(planar.shape, torch.uint8, device).copy_(planar)
-    work = Augmenting(batch, settings, images, _multi_hot(batch.labels, classes, device))
+    work = Augmenting(batch, settings, images, multi_hot(batch.labels, classes, device))
     for key, _, marks in fields.keys(settings):
         if TRANSFORM in marks and (setting := getattr(settings, key)):
             importlib.import_module(f"{__package__}.{key}").apply(work, setting)
@@ -104,7 +104,7 @@ def _normalise(images: Tensor, settings: Augmentation, mixing: tuple[Tensor, Ten
     return result
 
 
-def _multi_hot(labels: NDArray[np.int32], classes: int, device: torch.device) -> Tensor:
+def multi_hot(labels: NDArray[np.int32], classes: int, device: torch.device) -> Tensor:
     if not classes:  # any labels are not wanted
         return torch.zeros(len(labels), 0, device=device)
     if labels.max(initial=-1) >= classes:  # on CUDA this would be an assertion that names nothing

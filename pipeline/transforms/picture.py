@@ -10,9 +10,11 @@ from vitrail.pipeline.loading.prefetch import Inputs
 from vitrail.pipeline.preview import contact_sheet
 from vitrail.pipeline.transforms.settings import Augmentation
 
+MOST_IMAGES = 64
+
 
 def picture(
-    inputs: Inputs, augmentation: Augmentation, class_names: Sequence[str] | None = None, most: int | None = 64
+    inputs: Inputs, augmentation: Augmentation, class_names: Sequence[str] | None = None, most: int | None = MOST_IMAGES
 ) -> bytes:
     """A PNG grid of the first `most` augmented images, in slot order, with the normalisation undone.
 

@@ -39,6 +39,11 @@ class Augmentation:
         if self.crop == "none" and self.crop_area != Crop.area:
             raise ValueError("crop_area sizes a random crop, and `crop: none` takes none. Remove one of the two")
 
+    @property
+    def is_random(self) -> bool:
+        """Whether an image may reach the network in more than one form."""
+        return self != Augmentation(self.seed, "none", repeats=self.repeats, mean=self.mean, std=self.std)
+
     def identity(self) -> dict[str, Any]:
         """Of the first release's keys, as it wrote them."""
         randaugment = vars(self.randaugment or RandAugment(0, 0))

@@ -1,0 +1,73 @@
+"""Features in a worker's memory, and the batches that are made of them in place of images."""
+
+from collections.abc import Generator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vitrail.jobs.worker.context import WorkerContext
+from vitrail.pipeline.batch import Batch
+from vitrail.pipeline.loading.prefetch import Inputs
+from vitrail.pipeline.loading.transfer import send
+from vitrail.pipeline.sampling.order import worker_slots
+from vitrail.pipeline.sampling.sampler import Sampler, TrainSampler
+from vitrail.pipeline.transforms.augment import multi_hot
+
+_STEPS_AT_ONCE = 32  # whose samples are worked out in one call
+
+
+class Table:
+    """For some samples of one index. Every worker has the whole of it, since any sample may fall to any worker."""
+
+    def __init__(self, ids: NDArray[np.int64], width: int) -> None:
+        self.ids = np.unique(ids)
+        self.features = np.zeros((len(self.ids), width), np.float32)
+        self.has = np.zeros(len(self.ids), bool)
+        self.bad: dict[int, str] = {}  # why a sample would not decode, by its id
+
+    @staticmethod
+    def bytes_for(samples: int, width: int) -> int:
+        return samples * (4 * width + 9)
+
+    def add(self, ids: NDArray[np.int64], features: NDArray[np.float32]) -> None:
+        """Samples that it is not for are passed over."""
+        rows = np.searchsorted(self.ids, ids).clip(max=len(self.ids) - 1)
+        wanted = self.ids[rows] == ids if len(self.ids) else np.zeros(len(ids), bool)
+        self.features[rows[wanted]], self.has[rows[wanted]] = features[wanted], True
+
+
+def drawn_ids(sampler: TrainSampler, steps: int, number: int) -> NDArray[np.int64]:
+    """The samples that so many steps draw from one of the datasets."""
+    found = []
+    for window in _windows(range(1, steps + 1)):
+        owners, ids = sampler.picks(window, range(sampler.batch_size))
+        found.append(ids[owners == number])
+    return np.concatenate(found)
+
+
+def inputs_from(
+    tables: Sequence[Table], sampler: Sampler, steps: range, classes: int, context: WorkerContext
+) -> Generator[Inputs, None, None]:
+    """As `WorkerContext.inputs`, with features [n, width] for `images`. There is a table for each dataset."""
+    world = context.world
+    slots = worker_slots(sampler.batch_size, world.rank, world.size)
+    most_labels = max(dataset.labels(np.zeros(1, np.int64)).shape[1] for dataset in sampler.datasets)
+    for window in _windows(steps):
+        picks = sampler.picks(window, slots) if slots else np.zeros((2, len(window), 0), np.int64)
+        for step, owners, ids in zip(window, *picks, strict=True):
+            features = np.zeros((len(slots), tables[0].features.shape[1]), np.float32)
+            labels, weights = np.full((len(slots), most_labels), -1, np.int32), np.zeros(len(slots), np.float32)
+            for number, (dataset, table) in enumerate(zip(sampler.datasets, tables, strict=True)):
+                if (own := np.flatnonzero(owners == number)).size:
+                    rows, own_labels = np.searchsorted(table.ids, ids[own]), dataset.labels(ids[own])
+                    assert (table.ids[rows] == ids[own]).all(), "a table holds every sample that its steps draw"
+                    features[own], weights[own] = table.features[rows], table.has[rows]
+                    labels[own, : own_labels.shape[1]] = own_labels
+            bad = tuple(tables[owners[i]].bad[ids[i]] for i in np.flatnonzero((ids >= 0) & (weights == 0)))
+            context.on_batch()
+            batch, targets = Batch(step, slots, (), labels, weights, ids, bad), multi_hot(labels, classes, world.device)
+            yield Inputs(batch, send(features, world.device), targets, send(weights, world.device), waited=0)
+
+
+def _windows(steps: range) -> Generator[range, None, None]:
+    return (steps[start : start + _STEPS_AT_ONCE] for start in range(0, len(steps), _STEPS_AT_ONCE))

@@ -1,0 +1,235 @@
+"""A frozen network's features, computed once for all the epochs, trials and stages of a job that need them.
+
+Whatever may differ between workers (a listing, a read, a rounding) is agreed on first, so all take the same path.
+"""
+
+import functools
+import logging
+import math
+import os
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import Outage, UserError, counted
+from vitrail.jobs.task import Paused, Progress, Task, Training
+from vitrail.jobs.worker import feature_store
+from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.exchange import Exchange, Row
+from vitrail.jobs.worker.feature_table import Table, drawn_ids, inputs_from
+from vitrail.model.objectives.classify import Supervised
+from vitrail.model.training.frozen import examine, head_logits
+from vitrail.model.training.parallel import Replica
+from vitrail.model.training.step import infer
+from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.decoding.crop import Crop
+from vitrail.pipeline.loading.local import read
+from vitrail.pipeline.loading.prefetch import Inputs, to_device
+from vitrail.pipeline.sampling.sampler import EvalSampler
+from vitrail.pipeline.transforms.picture import MOST_IMAGES
+from vitrail.pipeline.transforms.settings import Augmentation
+
+DEFAULT_GB = 2  # in each worker's memory
+STORED_TIMES = 10  # as much in the job's output
+PART_SAMPLES = 4096  # what a crash may lose
+
+Outputs = Generator[tuple[Inputs, Tensor, Tensor], None, None]
+
+
+class FeatureCache:
+    """Where features cannot be kept, it gives images to training and runs the network for scoring."""
+
+    def __init__(self, task: Task, replica: Replica, context: WorkerContext) -> None:
+        self._task, self._replica, self._context, self._world = task, replica, context, context.world
+        self._folder, self._is_storing = task.features_folder or "", True
+        self._for_training: list[Table] = []
+        self._for_scoring: dict[object, Table | None] = {}
+        self._limit = self._room = self._world.broadcast(_limit()) if self._folder and task.only_needs_features else 0
+        if self._limit and (obstacle := self._obstacle()):
+            self._say(logging.INFO, f"Features are computed each time that they are needed: {obstacle}.")
+            self._limit = 0
+
+    def prepare(self, training: Training) -> bool:
+        """Get the features of all that training draws. Whether `inputs` will give those, and not images."""
+        if not self._limit:
+            return False
+        if training.augmentation.is_random:
+            remedy = "`augment: {crop: none, flip: false}` would compute them once"
+            self._say(logging.INFO, f"Features are computed at every step, since `augment` is random. {remedy}.")
+            return False
+        sampler, steps = training.sampler, training.optimization.steps
+        draws = [math.ceil(steps * sampler.repeats.images * share) for share in sampler.shares]
+        if not self._fits("training", sum(map(min, draws, (each.samples for each in sampler.datasets)))):
+            return False
+        for number, dataset in enumerate(sampler.datasets):
+            ids = _every_id(dataset) if draws[number] >= dataset.samples else drawn_ids(sampler, steps, number)
+            self._for_training.append(self._table(dataset, sampler.crop, ids, may_pause=True))
+        return True
+
+    def inputs(self, training: Training, steps: range) -> Generator[Inputs, None, None]:
+        classes = self._task.label_classes
+        if self._for_training:
+            return inputs_from(self._for_training, training.sampler, steps, classes, self._context)
+        return self._context.inputs(training.sampler, steps, training.augmentation, classes)
+
+    def with_images(self, training: Training, inputs: Inputs) -> Inputs:
+        """One of `inputs`, with as many of its images as a picture shows."""
+        if not self._for_training:
+            return inputs
+        step, slots = inputs.batch.step, inputs.batch.slots[:MOST_IMAGES]
+        batches = read(training.sampler, range(step, step + 1), slots)
+        [shown] = to_device(batches, training.augmentation, self._task.label_classes, "cpu")
+        return shown
+
+    def outputs(self, sampler: EvalSampler, may_pause: bool) -> Outputs:
+        """This worker's batches, with their features and logits. Kept ones have no logits, unless a head is trained."""
+        if not (self._limit and (table := self._scoring_table(sampler, may_pause))):
+            yield from self._computed(sampler, sampler.dataset.classes)
+            return
+        for inputs in inputs_from(
+            [table], sampler, range(1, sampler.steps + 1), sampler.dataset.classes, self._context
+        ):
+            features = inputs.images
+            yield inputs, features, head_logits(self._replica, features) if self._task.training else features[:, :0]
+
+    def _obstacle(self) -> str | None:
+        training = self._task.training
+        if training and type(training.objective) is not Supervised:
+            return f"`objective: {training.objective.name}` needs the images"
+        if training and self._replica.backbone.noise_draws:
+            return "the network has dropout or stochastic depth"
+        self._specimen, found = examine(self._replica, trains_head=training is not None)
+        return self._world.broadcast(next(filter(None, self._world.gather(found)), None))
+
+    def _computed(self, sampler: EvalSampler, classes: int) -> Outputs:
+        card, passes = self._task.card, self._context.passes(self._task, sampler.batch_size)
+        normalise = Augmentation(mean=card.mean, std=card.std)
+        with closing(self._context.inputs(sampler, range(1, sampler.steps + 1), normalise, classes)) as stream:
+            for inputs in stream:
+                yield inputs, *infer(self._replica, inputs.images, passes)
+
+    def _scoring_table(self, sampler: EvalSampler, may_pause: bool) -> Table | None:
+        dataset, ids = sampler.dataset, sampler.ids
+        asked = dataset.name, None if ids is None else ids.tobytes()
+        if asked not in self._for_scoring:
+            self._for_scoring[asked] = None
+            if self._fits(dataset.name, sampler.samples):
+                wanted = _every_id(dataset) if ids is None else ids
+                self._for_scoring[asked] = self._table(dataset, sampler.crop, wanted, may_pause)
+        return self._for_scoring[asked]
+
+    def _fits(self, name: str, samples: int) -> bool:
+        """Takes the memory, if it is there."""
+        size = Table.bytes_for(samples, len(self._specimen.features))
+        if size <= self._room:
+            self._room -= size
+            return True
+        self._say(
+            logging.WARNING,
+            f"The features of {name} are computed each time that they are needed: they would take {size / 1e9:.3g} GB "
+            f"of each worker's memory, and VITRAIL_FEATURES_GB ({self._limit / 1e9:g}) leaves {self._room / 1e9:.3g}.",
+        )
+        return False
+
+    def _table(self, dataset: Dataset, crop: Crop, ids: NDArray[np.int64], may_pause: bool) -> Table:
+        world, table = self._world, Table(ids, len(self._specimen.features))
+        key = world.broadcast(
+            feature_store.key_of(self._task, dataset, crop, world.device.type) if world.is_main else ""
+        )
+        self._load(table, key)
+        if found := int(table.has.sum()):
+            self._say(logging.INFO, f"Reusing the features of {counted(found, 'image')} of {dataset.name}.")
+        if len(missing := table.ids[~table.has]):  # bad samples too, which are never stored
+            batch_size = self._context.scoring_batch_size(self._task, len(missing))
+            sampler = EvalSampler(dataset, batch_size, self._task.card.architecture.resolution, crop, missing)
+            self._fill(sampler, functools.partial(self._share, table, key), may_pause)
+        return table
+
+    def _load(self, table: Table, key: str) -> None:
+        world = self._world
+        for location in world.broadcast(feature_store.parts(self._folder, key) if world.is_main else []):
+            self._context.on_batch()
+            part = feature_store.read(location, key)
+            is_foreign = part is not None and not self._specimen.matches(torch.tensor(part.specimen))
+            damaged, foreign = world.all_reduce([part is None, is_foreign])
+            if part and not (damaged or foreign):
+                table.add(part.ids, part.features)
+                continue
+            fault = "is damaged or gone" if damaged else "was made by a network that gives other features"
+            self._say(logging.WARNING, f"{storage.redact(location)} {fault}. Its features are computed again.")
+            if world.is_main:
+                with suppress(OSError):
+                    storage.remove(location)
+
+    def _fill(self, sampler: EvalSampler, share: Callable[[list[Any]], None], may_pause: bool) -> None:
+        def take(_: Row, votes: Row) -> None:
+            if votes[0]:
+                raise Paused
+
+        context, rows, activity = self._context, list[Any](), f"computing features of {sampler.dataset.name}"
+        exchange = Exchange(self._world, context.exchange_seconds, take)
+        try:
+            with closing(self._computed(sampler, classes=0)) as stream:
+                for inputs, features, _ in stream:
+                    batch, good = inputs.batch, inputs.batch.weights > 0
+                    bad = dict(zip(batch.ids[(batch.ids >= 0) & ~good].tolist(), batch.bad, strict=True))
+                    rows.append((batch.ids[good], features.cpu().numpy()[good], bad))
+                    if len(rows) * sampler.batch_size >= PART_SAMPLES or batch.step == sampler.steps:
+                        share(rows)
+                        rows = []
+                    exchange.add([], [may_pause and context.reporter.pause_wanted()])
+                    if self._world.is_main:
+                        context.reporter.report(Progress(activity, batch.step, sampler.steps))
+            exchange.settle()
+        except Paused:  # at the same step on every worker
+            if rows:
+                share(rows)
+            raise
+
+    def _share(self, table: Table, key: str, rows: list[Any]) -> None:
+        """Put every worker's new rows in every worker's table, and in a part."""
+        ids, features, bad = zip(*self._world.broadcast(sum(self._world.gather(rows), list[Any]())), strict=True)
+        part = feature_store.Part(np.concatenate(ids), np.concatenate(features), self._specimen.features.numpy())
+        table.add(part.ids, part.features)
+        for each in bad:
+            table.bad |= each
+        if self._world.is_main and self._is_storing and len(part.ids) and (obstacle := self._store(key, part)):
+            self._is_storing = False
+            where = storage.redact(self._folder)
+            self._say(logging.WARNING, f"{where} takes no more features: {obstacle}. Later trials compute their own.")
+
+    def _store(self, key: str, part: feature_store.Part) -> str | None:
+        """Returns why not, if it could not."""
+        most = STORED_TIMES * self._limit
+        try:
+            if feature_store.stored_bytes(self._folder) + part.features.nbytes + part.ids.nbytes > most:
+                return f"it may hold {most / 1e9:g} GB. Delete it, or raise VITRAIL_FEATURES_GB"
+            feature_store.write(self._folder, key, part)
+        except Outage:
+            raise
+        except OSError as error:
+            return storage.redact(str(error))
+        return None
+
+    def _say(self, level: int, message: str) -> None:
+        if self._world.is_main:
+            self._context.reporter.say(level, message)
+
+
+def _every_id(dataset: Dataset) -> NDArray[np.int64]:
+    return np.concatenate(list(dataset.chunks()))
+
+
+def _limit() -> int:
+    setting, gigabytes = os.environ.get("VITRAIL_FEATURES_GB", ""), math.nan
+    with suppress(ValueError):
+        gigabytes = float(setting or DEFAULT_GB)
+    if not 0 <= gigabytes < 1e9:
+        raise UserError(f"VITRAIL_FEATURES_GB is {setting!r}. Give a number of gigabytes, or 0 to keep no features.")
+    return int(gigabytes * 1e9)
