@@ -61,7 +61,6 @@ EVERY_LAYOUT = list(itertools.product(["ddp", "fsdp", "hsdp"], [None, 5]))
     [
         (2, [("fsdp", 7)]),
         (3, [("ddp", 5)]),
-        (4, [("hsdp", 5)]),
         *(pytest.param(workers, EVERY_LAYOUT, marks=pytest.mark.chaos) for workers in (1, 2, 3, 4)),
     ],
 )

@@ -100,6 +100,7 @@ def laptop(cluster, tmp_path_factory):
     return vitrail
 
 
+@pytest.mark.chaos
 def test_a_job_trains_on_both_nodes_is_stopped_and_resumes(cluster, laptop, monkeypatch):
     from mlflow import MlflowClient
 
