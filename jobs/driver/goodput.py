@@ -63,4 +63,4 @@ class Goodput:
                     self._uptime.write(self._task.folder, running=running)
                     self._on_change(figures([self._uptime]))
         except OSError as error:
-            logger.warning("%s", storage.redact(f"Restarts and goodput were not stored this time: {error}"))
+            logger.warning("%s", storage.redact(f"Goodput was not stored this time: {error}"))

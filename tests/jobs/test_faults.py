@@ -297,6 +297,37 @@ def test_two_nodes_that_share_only_s3_shrink_grow_drain_and_outlive_their_head(c
     storage.filesystem("s3://")[0].clear_instance_cache()
 
 
+@pytest.mark.ray
+@pytest.mark.chaos
+def test_on_a_cluster_a_frozen_worker_or_reader_is_named_and_replaced_and_sigterm_to_a_worker_saves(cifar, tmp_path):
+    job = fault_job(cifar, tmp_path, steps=200) | {"stall_seconds": 10, "resources": {"readers": 1, "buffer_mb": 1}}
+    expected, output = curve(unbroken(job, tmp_path)), tmp_path / "out"
+    with nodes.cluster(cpus=2) as cluster:
+        arguments = save(job, tmp_path / "job.yaml"), "--address", cluster.address
+
+        def victim(title):
+            before = saved_step(output)
+            driver.wait_until(lambda: saved_step(output) > before + 10, "progress")
+
+            def find():
+                with contextlib.suppress(psutil.Error):
+                    return [each for each in cluster.head.processes() if "".join(each.cmdline()[:1]).startswith(title)]
+
+            return servers.wait_for(find, title, pause=0.005)[-1]
+
+        with Driver(*arguments, **cluster.env, **SLOW) as driver:
+            for restarts, title in enumerate(["ray::RayTrainWorker", "ray::Read"], 1):
+                (frozen := victim(title)).suspend()
+                driver.wait_until(lambda n=restarts: driver.log.count("Restart 1 of 3") == n, "the restart")
+                assert f"(process {frozen.pid} on " in driver.log
+                servers.wait_for(lambda frozen=frozen: not nodes.is_alive(frozen), "its end", 30)
+            victim("ray::RayTrainWorker").terminate()
+            driver.finish()
+            assert "got SIGTERM" in driver.log and "Saved a checkpoint" in driver.log
+    assert_same_curve(output / "stages/pre/1", expected)
+    assert summary_of(output)["stages"]["pre"]["restarts"] == 2
+
+
 def drain(cluster, node):
     """Give a node the notice that a spot instance gets."""
     code = (
