@@ -12,8 +12,7 @@ from vitrail.jobs.doctor.checks import Check, Finding, combined
 from vitrail.jobs.doctor.decoding import Need
 from vitrail.jobs.settings.job import Resources
 from vitrail.jobs.settings.trials import Trial
-
-STORE_SHARES = 3  # as in worker/share.py, which needs torch
+from vitrail.pipeline.sampling.sampler import STORE_SHARES
 
 
 def room(requests: Sequence[Request], machines: Sequence[Machine]) -> Check:

@@ -1,5 +1,6 @@
 """Where a job's workers run. Ray Train is one executor; the tests have another, which stays in their process."""
 
+import functools
 import tempfile
 import time
 from collections.abc import Callable
@@ -56,8 +57,7 @@ class RayExecutor(Executor):
     def __init__(self, job: Job, address: str | None, stack: ExitStack) -> None:
         """Ray is joined or started at first use, by a thread that must outlive the job, and left with `stack`."""
         self._job, self._address, self._stack = job, address, stack
-        self.start_ray: Callable[[], None] = self._start
-        self._is_started = False
+        self.start_ray: Callable[[], None] = functools.cache(self._connect)
         self._mending: WorkersLost | None = None
         self._groups: list[WorkerGroup] = []
 
@@ -90,11 +90,6 @@ class RayExecutor(Executor):
     @property
     def _patience(self) -> float:
         return self._job.stall_seconds + 10  # by then an embedded head that is frozen has been killed
-
-    def _start(self) -> None:
-        if not self._is_started:
-            self._connect()
-            self._is_started = True
 
     def _connect(self) -> None:
         log = storage.join(self._job.output, "logs", f"ray-{time.strftime('%Y%m%d-%H%M%S')}.log")

@@ -7,10 +7,9 @@ import torch
 
 from vitrail.cluster.nodes import Node
 from vitrail.jobs.task import WorkerConfig
-from vitrail.pipeline.sampling.sampler import StreamOptions
+from vitrail.pipeline.sampling.sampler import STORE_SHARES, StreamOptions
 
 MOST_READERS = 33  # enough for any GPU. With more, each task would hold too few images to be worth starting
-STORE_SHARES = 3  # training's stream and an evaluation's are open at once, and Ray frees their chunks late
 
 
 @dataclass(frozen=True)

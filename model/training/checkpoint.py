@@ -18,6 +18,7 @@ from vitrail.cluster.errors import Outage, UserError
 from vitrail.model.training import checkpoint_layout, checkpoint_store
 from vitrail.model.training.checkpoint_store import Commit, Part
 from vitrail.model.training.distributed import Distributed
+from vitrail.model.training.sharding import local
 from vitrail.model.weights import checksum
 
 PATIENCE_SECONDS = 5.0  # a write that is older holds up no later save
@@ -45,7 +46,7 @@ class Snapshot:
     def take(self, state: Mapping[str, Tensor]) -> None:
         """All use of the GPU is here, in the training thread: any other thread would open a context on GPU 0."""
         for name, view in self._views.items():
-            view.copy_(checkpoint_layout.local(state[name]), non_blocking=True)
+            view.copy_(local(state[name]), non_blocking=True)
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 

@@ -45,11 +45,6 @@ def holding(tensor: Any, rank: int) -> Holding:
 
 
 @torch.no_grad()
-def local(tensor: Any) -> Tensor:
-    held: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
-    return held
-
-
 def box_of(stored: Stored, shard: int) -> Box:
     box = [(0, length) for length in stored.shape]
     if stored.shards > 1:

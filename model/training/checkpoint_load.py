@@ -14,6 +14,7 @@ from vitrail.model.training import checkpoint_dcp, checkpoint_layout, checkpoint
 from vitrail.model.training.checkpoint_layout import Box
 from vitrail.model.training.checkpoint_store import Commit, Part
 from vitrail.model.training.distributed import Distributed
+from vitrail.model.training.sharding import local
 from vitrail.model.weights.checksum import Damaged
 
 Pieces = Iterable[tuple[str, Tensor, Box]]
@@ -57,7 +58,7 @@ def load(commit: Commit, state: Mapping[str, Tensor], world: Distributed) -> Non
         raise Damaged(found)
     for name, piece, box in pieces:
         if name in state:
-            checkpoint_layout.copy_overlap(checkpoint_layout.local(state[name]), boxes[name], piece, box)
+            checkpoint_layout.copy_overlap(local(state[name]), boxes[name], piece, box)
 
 
 def whole_state(commit: Commit) -> dict[str, Tensor]:

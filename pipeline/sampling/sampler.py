@@ -15,6 +15,9 @@ from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling import order
 from vitrail.pipeline.sampling.repeats import Repeats
 
+# The object store that a worker needs, in buffers: two streams may be open at once, and Ray frees their chunks late.
+STORE_SHARES = 3
+
 
 @dataclass(frozen=True)
 class StreamOptions:

@@ -1,7 +1,6 @@
 """Dropout's masks are as good as independent draws, and depend on an image's keys alone."""
 
 import dataclasses
-from functools import partialmethod
 
 import pytest
 import torch
@@ -125,14 +124,7 @@ def test_dropout_that_cannot_be_keyed_is_warned_of(caplog, flaw, warning):
     assert warning in caplog.text
 
 
-def test_a_users_dropout_compiles_whole_and_is_recomputed_alike(monkeypatch):
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph.forward
-
-    monkeypatch.setattr(nn.Module, "compile", partialmethod(nn.Module.compile, backend=backend, fullgraph=True))
+def test_a_users_dropout_compiles_whole_and_is_recomputed_alike(graphs):
     a, world, found = dropping(), Distributed(0, 1, 1, torch.device("cpu"), None, None), []
     for on in (False, True):
         replica = place(a, initial_tensors(a, 0), Execution(compile=on, activation_checkpointing=on), world)

@@ -1,7 +1,6 @@
 """The libraries' models through jobs: one result on any number of workers, and every kind of stage."""
 
 import dataclasses
-from functools import partialmethod
 
 import pytest
 import torch
@@ -70,14 +69,7 @@ def test_one_worker_and_three_give_one_curve_through_a_pause(digits, tmp_path):
     assert (variances(f"{alone['new'].folder}/weights") != 1).all()
 
 
-def test_blocks_compile_with_their_keyed_randomness_and_recomputation(monkeypatch):
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph.forward
-
-    monkeypatch.setattr(nn.Module, "compile", partialmethod(nn.Module.compile, backend=backend, fullgraph=True))
+def test_blocks_compile_with_their_keyed_randomness_and_recomputation(graphs):
     a = describe("timm/test_vit", classes=3, resolution=32, stochastic_depth=0.5, args={"depth": 4})
     world, found = Distributed(0, 1, 1, torch.device("cpu"), None, None), []
     for on in (False, True):
