@@ -1,5 +1,6 @@
 """An image file's bytes to a square of RGB pixels. The crop is chosen from the header, and little else is decoded."""
 
+import functools
 import io
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from vitrail.pipeline.decoding import jpeg, metadata, pixels
+from vitrail.pipeline.decoding import jpeg, metadata, pixels, png
 from vitrail.pipeline.decoding.crop import CROP_DRAWS, Box, Crop
 from vitrail.pipeline.decoding.pixels import DOUBT
 from vitrail.pipeline.decoding.resize import RADII, resize
@@ -69,17 +70,23 @@ def decode_crops(
 ) -> None:
     """The same for several crops, a row of `outs` and of `draws` each, from one decode of what they cover together."""
     data, side = bytes(data), outs.shape[1]
-    numbers = [None] * len(outs) if draws is None else draws.tolist()
+    plan, numbers = (_fixed_plan, (None,) * len(outs)) if draws is None else (_plan, draws.tolist())
     rgb = None
     header = jpeg.plain_header(data)
     if header and metadata.is_upright(header.exif, header.xmp):
         _check_size(header.width, header.height)
-        shrink, window, boxes = _plan(header.width, header.height, side, crop, numbers, can_shrink=True)
+        shrink, window, boxes = plan(header.width, header.height, side, crop, numbers, can_shrink=True)
         rgb = jpeg.read_window(data, shrink, window)
+    elif small := png.read_plain(data):
+        rgb, width, height = small
+        _, window, boxes = plan(width, height, side, crop, numbers, can_shrink=False)
+        if window != (0, 0, width, height):
+            left, top, right, bottom = window
+            rgb = np.ndarray((height, width, 3), np.uint8, rgb)[top:bottom, left:right].tobytes()
     if rgb is None:
         image, orientation = _open(data)
         width, height = image.size[::-1] if orientation >= 5 else image.size
-        shrink, window, boxes = _plan(width, height, side, crop, numbers, can_shrink=image.format in _JPEGS)
+        shrink, window, boxes = plan(width, height, side, crop, numbers, can_shrink=image.format in _JPEGS)
         if shrink > 1:
             image.draft(None, (image.width // shrink, image.height // shrink))
         image = _upright_rgb(image, orientation)
@@ -128,6 +135,9 @@ def _plan(
     x0 -= x0 % jpeg.ALIGNMENT
     inside = [(left - x0, top - y0, right - x0, bottom - y0) for left, top, right, bottom in boxes]
     return shrink, (x0, y0, x1, y1), inside
+
+
+_fixed_plan = functools.lru_cache(maxsize=64)(_plan)  # tiny images, for which a plan's time counts, share one size
 
 
 def _reach(start: float, stop: float, size: int, side: int, radius: float) -> tuple[int, int]:

@@ -55,6 +55,10 @@ def _load() -> ctypes.CDLL | None:
 
 
 _TURBO = _load()
+# Python's C API for a `bytes` that its maker fills. `bytes(n)` would zero it first, for a thirtieth of an image's time.
+_unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 def plain_header(data: bytes) -> Header | None:
@@ -92,7 +96,7 @@ def read_window(data: bytes, shrink: int, window: Window) -> bytes | None:
     assert _TURBO is not None
     left, top, right, bottom = window
     width, height = right - left, bottom - top
-    pixels = bytes(3 * width * height)  # filled in below, before anyone else has it: the resizer takes no other type
+    pixels: bytes = _unfilled_bytes(None, 3 * width * height)  # the resizer takes no other type
     handle = _TURBO.tj3Init(_DECOMPRESSOR)  # a new one each time, since a handle remembers the last image's tables
     try:
         failed = (

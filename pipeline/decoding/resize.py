@@ -54,7 +54,9 @@ def _is_across_first(height: int, side: int) -> bool:
 def resize(pixels: bytes, width: int, height: int, box: Box, out: NDArray[np.uint8], interpolation: str) -> None:
     """Fill `out`, which is [side, side, 3] and contiguous, with that box of an RGB image."""
     side = len(out)
-    if _RESIZER is None or interpolation not in _FILTERS:
+    if width == height == side and box == (0, 0, side, side):
+        resized = pixels
+    elif _RESIZER is None or interpolation not in _FILTERS:
         image, kind = Image.frombytes("RGB", (width, height), pixels), Image.Resampling[interpolation.upper()]
         # Values are rounded and clipped between the passes, so keep the other resizer's order. Pillow starts across.
         if interpolation in _FILTERS and not _is_across_first(height, side):

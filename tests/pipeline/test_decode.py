@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from torchvision import transforms
 
 from tests.pipeline.pictures import image_files, saved, scene
-from vitrail.pipeline.decoding import jpeg, resize
+from vitrail.pipeline.decoding import jpeg, png, resize
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import CROP_DRAWS, BadImage, decode, open_image
 from vitrail.pipeline.rng import uniform
@@ -162,6 +162,36 @@ def test_decoding_a_window_gives_to_the_bit_what_decoding_everything_does(monkey
     assert all(np.array_equal(ours, decoded(*case)) for ours, case in zip(windowed, cases, strict=True))
 
 
+def outcome(data, side, mode, draws):
+    try:
+        return decoded(data, side, mode, draws).tobytes()
+    except BadImage as error:
+        return str(error)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_small_png_gives_what_opening_it_does_whole_or_damaged(monkeypatch):
+    random = np.random.default_rng(0)
+    images = [scene(*size).convert(mode) for size in [(1, 1), (28, 28), (9, 40), (90, 70)] for mode in ("L", "RGB")]
+    plain = [saved(image, "PNG", **extra) for image in images for extra in ({}, {"dpi": (72, 72)})]
+    assert all(map(png.read_plain, plain))
+    files = [
+        *plain,
+        saved(SCENE, "PNG", exif=exif(6)),
+        saved(images[2], "PNG", transparency=images[2].getpixel((9, 9))),
+    ]
+    for data in plain[4:6]:
+        files += [data[:place] + random.bytes(1) + data[place + 1 :] for place in range(0, len(data), 2)]
+    cases = [
+        (data, 28, mode, DRAWS[place % 100] if mode == "inception" else None)
+        for place, data in enumerate(files)
+        for mode in ("none", "inception")
+    ]
+    quick = [outcome(*case) for case in cases]
+    monkeypatch.setattr(png, "read_plain", lambda data: None)
+    assert quick == [outcome(*case) for case in cases]
+
+
 @needs_simd
 def test_the_resizer_gives_the_same_bits_without_simd(monkeypatch):
     cases = [(data, 96, "inception", draws) for data, draws in zip(assorted_jpegs()[:30], DRAWS, strict=False)]
@@ -236,7 +266,7 @@ def with_many_scans():
     [
         pytest.param(b"", "empty", id="empty"),
         pytest.param(b"<html>404</html>", "not an image", id="text"),
-        pytest.param(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image", id="WorkerContextScript"),
+        pytest.param(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image", id="PostScript"),
         pytest.param(claiming("JPEG", 65_000, 65_000), "limit of 134,217,728 pixels", id="gigapixel JPEG"),
         pytest.param(claiming("PNG", 60_000, 60_000), "limit of 134,217,728 pixels", id="gigapixel PNG"),
         pytest.param(claiming("PNG", 12_000, 12_000), "12000 x 12000 is over", id="just over"),
@@ -254,19 +284,13 @@ def test_a_bad_image_says_why(data, reason):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["4:4:4", "4:2:0", "restart markers", "progressive", "palette", "WebP"])
 def test_damaged_bytes_give_the_same_pixels_each_time_or_a_bad_image(kind):
-    def outcome(data, draws):
-        try:
-            return decoded(data, 16, "inception", draws).tobytes()
-        except BadImage:
-            return None
-
     random, cases = np.random.default_rng(0), []
     for draws in DRAWS:
         data = np.frombuffer(KINDS[kind](), np.uint8).copy()
         data[random.integers(len(data), size=3)] = random.integers(256, size=3)
-        cases.append((data.tobytes(), draws))
+        cases.append((data.tobytes(), 16, "inception", draws))
     outcomes = [outcome(*case) for case in cases]
-    assert None in outcomes
+    assert any(isinstance(each, str) for each in outcomes)
     assert outcomes[::-1] == [outcome(*case) for case in reversed(cases)]
 
 
