@@ -20,7 +20,8 @@ from benchmarks.compare import Row, publish
 from benchmarks.heap import watched
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
-from vitrail.pipeline.index.reader import RECORD, Index
+from vitrail.pipeline.index.layout import RECORD
+from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.overlap import overlaps
 from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.sampling.support import support_sets

@@ -7,6 +7,7 @@ from vitrail.cluster import storage
 from vitrail.jobs.output import journal
 from vitrail.jobs.output.summary import Summary, pending
 from vitrail.jobs.settings import sweep
+from vitrail.model.training import checkpoint_store
 
 EPOCH = 1_700_000_000.0
 
@@ -73,3 +74,9 @@ def _new_trial(stage, kind, swept):
 def log_losses(folder, steps, shift=0.0):
     """One journal segment in which step n ends n seconds after EPOCH, with a loss of 1 / n + shift."""
     journal.write_segment(folder, [journal.Record(n, EPOCH + n, {"train/loss": 1 / n + shift}) for n in steps])
+
+
+def data_files(commit):
+    """The files that hold a checkpoint's tensors."""
+    names = checkpoint_store.file_sizes(commit.location)
+    return [storage.join(commit.location, name) for name in sorted(names) if name.endswith((".bin", ".distcp"))]

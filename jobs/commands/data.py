@@ -148,7 +148,7 @@ def index(
     """Build the index beside the shards: one for each split of a folder. Only new and changed shards are read."""
     from vitrail.cluster import storage
     from vitrail.pipeline.index.indexing import open_index
-    from vitrail.pipeline.sources.shards import splits_in
+    from vitrail.pipeline.sources.splits import splits_in
 
     source = _source(shards, split, skip_bad_shards, reading_options(image, label, labels, key, label_separator))
     splits = splits_in(source.shards[0]) if len(source.shards) == 1 and not split else []

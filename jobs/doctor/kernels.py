@@ -10,9 +10,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import psutil
-
 from vitrail.cluster.errors import RunError
+from vitrail.cluster.interfaces import choose_interface
 
 if TYPE_CHECKING:
     import torch
@@ -98,12 +97,8 @@ def all_reduce(
     import torch
     import torch.distributed as dist
 
-    timeout, local = timedelta(seconds=patience), isinstance(place, str)
-    for interface, bound in psutil.net_if_addrs().items():  # as a job's workers choose
-        if any(each.address == ("127.0.0.1" if local else address) for each in bound):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            if local:
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    timeout = timedelta(seconds=patience)
+    choose_interface(None if isinstance(place, str) else address)
     store: dist.Store
     if isinstance(place, str):
         store = dist.FileStore(place, size)
@@ -123,6 +118,5 @@ def all_reduce(
             seconds = _seconds(lambda: dist.all_reduce(values), times, values.device)
         finally:
             dist.destroy_process_group()
-        return 2 * (size - 1) / size * 4 * count / seconds / 1e9, log.read_text(
-            errors="replace"
-        ) if log.exists() else ""
+        written = log.read_text(errors="replace") if log.exists() else ""
+        return 2 * (size - 1) / size * 4 * count / seconds / 1e9, written

@@ -1,17 +1,16 @@
 """How Ray Train's workers find each other."""
 
-import os
 import socket
 import tempfile
 import uuid
 
-import psutil
 import ray
 import ray.train
 import torch
 import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 
+from vitrail.cluster.interfaces import choose_interface
 from vitrail.model.training.distributed import Distributed
 
 
@@ -20,12 +19,7 @@ def join_world(gpu: bool) -> Distributed:
     context = ray.train.get_context()
     rank, size, here = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
     address = ray.util.get_node_ip_address()
-    # Gloo goes by the host's name, which in a container often leads to loopback. Ray's address is known to work.
-    for interface, bound in psutil.net_if_addrs().items():
-        if any(each.address == ("127.0.0.1" if here == size else address) for each in bound):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            if here == size:  # left to itself, NCCL listens on a real interface even for one GPU
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    choose_interface(None if here == size else address)
     store: dist.Store
     if size == 1:
         store = dist.HashStore()

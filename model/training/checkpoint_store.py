@@ -87,12 +87,6 @@ def passing_over(location: str, damage: Damaged) -> str:
     return f"The checkpoint {location} is {kind}, and is not used: {str(damage).removeprefix(f'{location}/')}."
 
 
-def data_files(commit: Commit) -> list[str]:
-    """The files that hold its tensors."""
-    names = sorted(file_sizes(commit.location).keys() - {MARKER, DAMAGE_NOTE, DCP_METADATA})
-    return [storage.join(commit.location, name) for name in names if not name.startswith(".")]
-
-
 def read_part(location: str, part: Part) -> bytes:
     try:
         data = storage.read(storage.join(location, part.name))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.index.reader import RECORD
+from vitrail.pipeline.index.layout import RECORD
 from vitrail.pipeline.index.scans import LABEL_COLUMNS, Scan, label_columns, rows_of
 from vitrail.pipeline.index.writer import IndexWriter, Numbering
 from vitrail.pipeline.sources import class_names, shards

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError, counted
 from vitrail.pipeline.index import freshness
-from vitrail.pipeline.index.reader import FORMAT, DamagedIndex, Index
+from vitrail.pipeline.index.layout import FORMAT
+from vitrail.pipeline.index.reader import DamagedIndex, Index
 from vitrail.pipeline.progress import progress
 from vitrail.pipeline.sources import files, shards
 from vitrail.pipeline.sources.account import Account

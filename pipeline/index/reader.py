@@ -1,4 +1,4 @@
-"""Reading an index: where each sample's image lies, and its labels. docs/index-format.md describes the files."""
+"""Reading an index: where each sample's image lies, and its labels."""
 
 import hashlib
 import itertools
@@ -13,19 +13,15 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import Outage, UserError
-from vitrail.pipeline.rng import scramble
+from vitrail.pipeline.index.layout import FORMAT, KEYS_A_GROUP, RECORD, label_seals, manifest_check, seals
 from vitrail.pipeline.sources import class_names, kinds, shards
 from vitrail.pipeline.sources.account import Account, some
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-FORMAT = 1
-RECORD = np.dtype([("offset", "<u8"), ("length", "<u4"), ("checksum", "<u4"), ("label", "<i4"), ("seal", "<u4")])
-KEYS_A_GROUP = 8192
 _OPAQUE = np.dtype((np.void, RECORD.itemsize))
 _SORTED_BELOW = 0.9  # of `mixing`
-_ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x27D4EB2F165667C5], np.uint64)
 
 
 class DamagedIndex(UserError):
@@ -40,26 +36,6 @@ class Addresses:
     offset: NDArray[np.int64]
     length: NDArray[np.int64]
     checksum: NDArray[np.uint32]  # zlib.crc32 of the image's bytes
-
-
-def seals(records: NDArray[np.void], ids: NDArray[np.int64], salt: int) -> NDArray[np.uint32]:
-    """A hash that ties each record to its place in this index, so that any read notices damage at no extra I/O."""
-    words = records.view(np.uint64).reshape(-1, 3)
-    mixed = scramble(words[:, 0] + (ids.astype(np.uint64) + np.uint64(salt)) * _ODD[0])
-    mixed += words[:, 1] * _ODD[1]
-    mixed += (words[:, 2] & np.uint64(0xFFFFFFFF)) * _ODD[2]
-    return scramble(mixed).astype(np.uint32)
-
-
-def label_seals(padded: NDArray[np.int32], ids: NDArray[np.int64], salt: int) -> NDArray[np.int32]:
-    """The same for rows of labels, whatever their padding."""
-    terms = scramble((padded + 1).astype(np.uint64) * _ODD[3]).sum(axis=1, dtype=np.uint64)
-    return scramble(terms + (ids.astype(np.uint64) + np.uint64(salt)) * _ODD[0]).astype(np.int32)
-
-
-def manifest_check(manifest: dict[str, Any]) -> str:
-    content = {name: value for name, value in manifest.items() if name not in ("format", "check")}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _advice(ids: NDArray[np.int64]) -> int:

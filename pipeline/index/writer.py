@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from vitrail.cluster import storage
-from vitrail.pipeline.index.reader import FORMAT, KEYS_A_GROUP, label_seals, manifest_check, seals
+from vitrail.pipeline.index.layout import FORMAT, KEYS_A_GROUP, label_seals, manifest_check, seals
 from vitrail.pipeline.sources.account import Account
 
 PART_SAMPLES = 1 << 22

@@ -14,6 +14,7 @@ from vitrail.pipeline.sources import files, kinds, series, shards
 from vitrail.pipeline.sources.account import Account, some
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.labels import Label
+from vitrail.pipeline.sources.splits import is_split, split_of
 
 MAX_DEPTH = 20
 _CONTAINERS = (*kinds.ARCHIVES, ".parquet")
@@ -188,7 +189,7 @@ def _matching(source: str) -> list[File]:
 
 def _described(found: list[File], root: str) -> tuple[list[Container], str, int]:
     names = [file.url[len(root) + 1 :] for file in found]
-    containers = [Container(file, name, shards.split_of(name) or "") for file, name in zip(found, names, strict=True)]
+    containers = [Container(file, name, split_of(name) or "") for file, name in zip(found, names, strict=True)]
     described = ascii([(container.name, *container.file[1:]) for container in containers])
     return containers, hashlib.sha256(described.encode()).hexdigest(), sum(file.size for file in found)
 
@@ -198,9 +199,9 @@ def _expect_one_version(containers: list[File], root: str) -> None:
     homes = defaultdict(set)
     for file in containers:
         name = file.url[len(root) + 1 :]
-        if name.lower().endswith(".parquet") and (split := shards.split_of(name)):
+        if name.lower().endswith(".parquet") and (split := split_of(name)):
             *above, _ = name.split("/")
-            plain = [part for part in above if not (shards.split_of(part) or "=" in part or part.isdecimal())]
+            plain = [part for part in above if not (split_of(part) or "=" in part or part.isdecimal())]
             homes[split].add("/".join(plain))
     for split, folders in homes.items():
         if len(folders) > 1:
@@ -214,10 +215,10 @@ def _expect_one_version(containers: list[File], root: str) -> None:
 def sibling_classes(root: str) -> set[str]:
     """The classes of the other splits when `root` is one split's folder, so that all get the same numbering."""
     above, _, name = root.rpartition("/")
-    if not shards.is_split(name) or above.endswith(":/"):
+    if not is_split(name) or above.endswith(":/"):
         return set()
     own = _classes_in(root)
-    others = (_classes_in(f"{above}/{split}") for split in files.list_folder(above).folders if shards.is_split(split))
+    others = (_classes_in(f"{above}/{split}") for split in files.list_folder(above).folders if is_split(split))
     # A split that shares no name with this one, such as an unlabelled `test/images`, does not hold its classes.
     return set[str]().union(*(names for names in others if names & own))
 

@@ -11,10 +11,10 @@ from vitrail.pipeline.pack.inputs import Entry
 from vitrail.pipeline.pack.layout import Place
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.plan import Origin
-from vitrail.pipeline.sources import shards
 from vitrail.pipeline.sources.account import Account, some
 from vitrail.pipeline.sources.label_files import SideLabels
 from vitrail.pipeline.sources.labels import NEGATIVE, Label, is_none, plain_name
+from vitrail.pipeline.sources.splits import split_of
 
 FOLDERS, OWN, NO_LABELS = "folders", "the samples", "none"
 _NO_SPLIT = "in none of the splits. --layout says which folders are what"
@@ -158,7 +158,7 @@ class Labelling:
         # A folder of archives that hold bare images, as ImageNet's n01440764.tar, has an archive a class.
         stem = source.rpartition("/")[2].partition(".")[0]
         bare = all(not place or not place.name or layout.is_placeholder(place.name) for place in places.values())
-        if prefix and bare and not stem.isdecimal() and not shards.split_of(stem):
+        if prefix and bare and not stem.isdecimal() and not split_of(stem):
             return {folder: Place(place.split if place else "", stem) for folder, place in places.items()}
         return places
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline.sources.account import Account, some
-from vitrail.pipeline.sources.shards import is_split, split_of
+from vitrail.pipeline.sources.splits import is_split, split_of
 
 _FILLER = r"(seg|sets?|splits?|data(set)?|images?|imgs?|photos?|pictures?|files?|folder|jpe?gs?|pngs?|\d+|[\W_])"
 _SPLIT_FOLDER = re.compile(

@@ -13,7 +13,7 @@ from vitrail.pipeline.pack import packing
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.survey import Survey, find
 from vitrail.pipeline.sources.account import some
-from vitrail.pipeline.sources.shards import choose_split
+from vitrail.pipeline.sources.splits import choose_split
 from vitrail.pipeline.tasks import StartRay
 
 log = logging.getLogger(__name__)

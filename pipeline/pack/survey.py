@@ -18,7 +18,8 @@ from vitrail.pipeline.pack.plan import Numbered, Origin, Plan
 from vitrail.pipeline.sources import class_names, files, labels
 from vitrail.pipeline.sources.account import Account, some
 from vitrail.pipeline.sources.labels import MAX_CLASSES, Label, Labels, plain_name
-from vitrail.pipeline.sources.shards import check_label_settings, is_split
+from vitrail.pipeline.sources.shards import check_label_settings
+from vitrail.pipeline.sources.splits import is_split
 from vitrail.pipeline.tasks import StartRay
 
 

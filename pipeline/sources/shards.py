@@ -1,12 +1,8 @@
 """Which shards a dataset's settings stand for, in which order, and what the files around them say."""
 
-import json
-import logging
 import posixpath
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
@@ -15,14 +11,11 @@ from vitrail.pipeline.sources.account import Account
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.kinds import ARCHIVES
 from vitrail.pipeline.sources.labels import NONE, LabelSetting, is_none
-
-log = logging.getLogger(__name__)
+from vitrail.pipeline.sources.splits import choose_split, files_by_split, one_split, split_of, timm_splits
 
 FOLDER = "_vitrail"  # beside the shards: their indexes
 ORIGINS = "_sources"  # beside packed shards: for each, the paths that its images came from
 UNLABELLED = "unlabelled.txt"  # beside shards that were packed with no labels
-_TIMM_INFO = ("_info.json", "info.json")
-_SPLIT = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -99,21 +92,6 @@ def locate(home: str, name: str) -> str:
     return f"{home}/{name}"
 
 
-def split_of(name: str) -> str | None:
-    """The split that a file's or folder's name speaks of."""
-    return _split_of_shape(files.shape(name))
-
-
-@lru_cache(maxsize=256)
-def _split_of_shape(shape: bytes) -> str | None:
-    words = _SPLIT.findall(shape.decode().lower())
-    return words[-1] if words else None
-
-
-def is_split(name: str) -> bool:
-    return _SPLIT.fullmatch(name.lower()) is not None
-
-
 def list_shards(source: Source) -> Listing:
     """The shards in the order given; those of a glob or a folder in numeric order. At least one exists."""
     listing = Listing()
@@ -153,7 +131,7 @@ def _add_pattern(listing: Listing, pattern: str, source: Source) -> None:
 def _add_glob(listing: Listing, pattern: str, source: Source) -> bool:
     matched = files.glob(pattern)
     if archives := [file for file in matched if file.url.lower().endswith(ARCHIVES)]:
-        chosen = _one_split(pattern, archives, source.split)
+        chosen = one_split(pattern, archives, source.split)
         listing.shards += chosen
         if "[" not in pattern.rpartition("/")[2]:  # else the pattern itself may skip numbers
             listing.account.doubt(*series.gaps(file.url for file in chosen))
@@ -173,30 +151,9 @@ def _pass_over(account: Account, names: set[str], shards: set[str]) -> None:
             account.pass_over(name.rpartition("/")[2], "not a .tar shard. `vitrail pack` reads images and archives")
 
 
-def _one_split(pattern: str, matched: list[File], split: str | None) -> list[File]:
-    start = re.split(r"[*?]", pattern)[0].rfind("/")
-    splits = [split_of(file.url[start:]) for file in matched]
-    found = sorted(set(filter(None, splits)))
-    if split and found:
-        if split not in found:
-            raise choose_split(pattern, found, split)
-        return [file for file, its in zip(matched, splits, strict=True) if its == split]
-    if len(found) > 1:
-        log.warning("%s mixes the splits %s. They are read as one dataset.", storage.redact(pattern), ", ".join(found))
-    return matched
-
-
-def choose_split(where: str, splits: list[str], split: str | None) -> UserError:
-    lacks = f"has no split {split!r}. It holds" if split else "holds the splits"
-    return UserError(
-        f"{storage.redact(where)} {lacks} {', '.join(splits)}. "
-        f"Pick one with the dataset key `split: {splits[0]}` (--split {splits[0]})."
-    )
-
-
 def _add_folder(listing: Listing, folder: str, split: str | None, label_file: str | None) -> None:
     listed = files.list_folder(folder)
-    splits = _splits(folder, listed)
+    splits = files_by_split(folder, listed)
     if not splits:
         archives = [name for name in listed.files if name.lower().endswith((*ARCHIVES, ".parquet"))]
         held = f" It holds {archives[0]}, which cannot be read by offset." if archives else ""
@@ -239,67 +196,12 @@ def _account_beside(
             account.leave_out("folder", "only the shards directly in a folder are read. `**/*.tar` goes deeper", name)
 
 
-def splits_in(folder: str) -> list[str]:
-    """The names of a folder's splits; none if it is not divided."""
-    return sorted(filter(None, _splits(folder, files.list_folder(folder))))
-
-
-def _splits(folder: str, listed: files.Folder) -> dict[str, list[str] | None]:
-    """Each split's file names, or None for a split that is a subfolder. An undivided folder has the one split ""."""
-    names = files.numeric_order(name for name in listed.files if name.lower().endswith(".tar"))
-    if not names:
-        return {
-            name: None
-            for name in listed.folders[:100]
-            if any(file.lower().endswith(".tar") for file in files.list_folder(f"{folder}/{name}").files)
-        }
-    if any(name in listed.files for name in _TIMM_INFO):
-        # People often download one split alone.
-        described = {name: its for name, (its, _) in _timm_splits(folder).items() if listed.files.keys() & its}
-        if described:
-            return dict(described)
-    if "nshards.txt" in listed.files and all(name.removesuffix(".tar").isdecimal() for name in names):
-        text = files.read_text(f"{folder}/nshards.txt").strip()
-        if not text.isdecimal() or len(text) > 6:
-            raise UserError(f"{folder}/nshards.txt should hold the number of shards, and holds {text[:40]!r}.")
-        numbers = {int(name.removesuffix(".tar")) for name in names}
-        absent = [f"{number}.tar" for number in range(int(text)) if number not in numbers]
-        return {"": files.numeric_order(names + absent)}
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        groups.setdefault(split_of(name) or "", []).append(name)
-    if len(groups) > 1 and "" in groups:
-        groups["other"] = groups.pop("")
-    return dict(groups)
-
-
-def _timm_splits(folder: str) -> dict[str, tuple[list[str], str | None]]:
-    """Each split's files, and the JSON field that holds its label if that is not `.cls`."""
-    url = next(filter(files.file_at, (f"{folder}/{name}" for name in _TIMM_INFO)), None)
-    if url is None:
-        return {}
-    try:
-        text = files.read_text(url)
-        if url.endswith("/info.json") and '"filenames"' not in text:  # other tools use that name too
-            return {}
-        splits = json.loads(text).get("splits", {})
-        return {
-            name: (
-                files.expand_braces(its) if isinstance(its := split["filenames"], str) else list(map(str, its)),
-                split.get("alt_label") or None,
-            )
-            for name, split in splits.items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(f"{storage.redact(url)} does not list `splits.<name>.filenames`: {error!r}") from None
-
-
 def default_label(listing: Listing, split: str | None) -> str | None:
     """The label that `pack` or timm's `_info.json` names for these shards, if one does."""
     if files.file_at(f"{listing.home}/{UNLABELLED}"):
         return NONE
     first = posixpath.basename(listing.shards[0].url)
-    fields = {name: alternative for name, (its, alternative) in _timm_splits(listing.home).items() if first in its}
+    fields = {name: alternative for name, (its, alternative) in timm_splits(listing.home).items() if first in its}
     chosen = fields[split] if split in fields else next(iter(fields.values())) if len(fields) == 1 else None
     return f"json:{chosen}" if chosen else None
 

@@ -14,6 +14,7 @@ from tests.jobs.driver import Driver, saved_step
 from tests.jobs.samples import augmented_job, save
 from tests.mlflow_server import mlflow_server
 from tests.nodes import is_alive
+from tests.outputs import data_files
 from tests.proxy import proxy
 from vitrail.cluster import storage
 from vitrail.jobs.output.summary import Summary
@@ -143,7 +144,7 @@ class Chaos(contextlib.ExitStack):
         frozen, before = self.driver.freeze(), len(self.driver.log)
         time.sleep(0.5)  # for a request that is under way
         newest = checkpoint_store.latest(f"{self.output}/stages/pre/1/checkpoints")
-        file = self.dice.choice([*checkpoint_store.data_files(newest), f"{newest.location}/{checkpoint_store.MARKER}"])
+        file = self.dice.choice([*data_files(newest), f"{newest.location}/{checkpoint_store.MARKER}"])
         data = bytearray(storage.read(file))
         place = self.dice.randrange(len(data))
         data[place] ^= 1 << self.dice.randrange(8)

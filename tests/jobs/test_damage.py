@@ -9,6 +9,7 @@ import pytest
 from tests.jobs.samples import digits_job, finetune
 from tests.jobs.test_extension import first_step, job
 from tests.model.test_checkpoint import failing, flip
+from tests.outputs import data_files
 from vitrail.cluster.errors import UserError
 from vitrail.model.training import checkpoint, checkpoint_store
 from vitrail.model.weights.store import open_weights
@@ -16,7 +17,7 @@ from vitrail.model.weights.store import open_weights
 
 def damage_newest(stage):
     newest = checkpoint_store.latest(f"{stage['folder']}/checkpoints")
-    flip(Path(checkpoint_store.data_files(newest)[0]), 8000)
+    flip(Path(data_files(newest)[0]), 8000)
     return newest
 
 
@@ -44,6 +45,6 @@ def test_a_job_finishes_though_no_checkpoint_can_be_saved(digits, tmp_path, loca
 def test_a_longer_run_does_not_go_on_from_a_damaged_checkpoint(digits, tmp_path, local_run, caplog):
     shorter = local_run(job(digits, tmp_path, steps=10, checkpoint_every=4, keep_checkpoints=3))["stages"]["pre"]
     last = checkpoint_store.latest(f"{shorter['folder']}/checkpoints", upto=6)
-    flip(Path(checkpoint_store.data_files(last)[0]), 8000)
+    flip(Path(data_files(last)[0]), 8000)
     assert first_step(local_run, job(digits, tmp_path, steps=14))[0] == 5
     assert f"{last.location} is damaged" in caplog.text

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from tests.jobs import local
+from tests.outputs import data_files
 from tests.proxy import proxy
 from vitrail.cluster import storage
 from vitrail.cluster.errors import Outage, RunError, UserError
@@ -118,7 +119,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(world, tmp_pat
     write(tmp_path, world, [1, 2])
     assert resumed(tmp_path, world) == (2, "")
     newest = checkpoint_store.latest(str(tmp_path))
-    DAMAGE[damage](Path(checkpoint_store.data_files(newest)[0]), Path(newest.location, MARKER))
+    DAMAGE[damage](Path(data_files(newest)[0]), Path(newest.location, MARKER))
     step, said = resumed(tmp_path, world)
     assert step == 1 and said.startswith(f"The checkpoint {newest.location} is damaged")
     assert checkpoint_store.latest(str(tmp_path)).step == 1  # so `plan` knows too
@@ -128,7 +129,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(world, tmp_pat
 def test_no_flipped_bit_is_ever_loaded(world, tmp_path_factory, bit, in_marker):
     save(folder := tmp_path_factory.mktemp("flipped"), world, [1, 2])
     newest = checkpoint_store.latest(str(folder))
-    flip(Path(newest.location, MARKER) if in_marker else Path(checkpoint_store.data_files(newest)[0]), bit)
+    flip(Path(newest.location, MARKER) if in_marker else Path(data_files(newest)[0]), bit)
     assert resumed(folder, world)[0] == 1 or in_marker  # which has white space, where a change may mean nothing
 
 

@@ -17,7 +17,8 @@ from tests.pipeline.archives import contents, index_of, labels_of, plain, put, t
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline.index import freshness, indexing, scans, writer
-from vitrail.pipeline.index.reader import KEYS_A_GROUP, RECORD, Index
+from vitrail.pipeline.index.layout import KEYS_A_GROUP, RECORD
+from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.pack.writer import write_shards
 
 

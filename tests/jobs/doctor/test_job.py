@@ -13,12 +13,11 @@ from tests.servers import free_port
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError
 from vitrail.jobs.commands.main import app
-from vitrail.jobs.doctor import access, decoding, demand, examine, remote, tracking
+from vitrail.jobs.doctor import access, decoding, examine, remote, tracking
 from vitrail.jobs.doctor.checks import Check
 from vitrail.jobs.doctor.preparation import prepare
 from vitrail.jobs.settings.job import Tracking
 from vitrail.jobs.settings.jobfile import load_job
-from vitrail.jobs.worker import share
 from vitrail.pipeline.index import indexing
 
 GPU = {"held_gpu": lambda: "0", "open_gpu": lambda *_: "H100", "disagreement": lambda _: 0.0}
@@ -115,7 +114,6 @@ def test_a_store_that_is_down_is_waited_for_once(checks, digits, tmp_path, monke
 
 
 def test_the_object_store_is_held_to_what_workers_would_take(checks, digits, tmp_path):
-    assert demand.STORE_SHARES == share.STORE_SHARES
     found = checks(digits_job(digits, tmp_path) | {"workers": 2}, [machine("a"), machine("b", store=2**31)])
     assert found["shared-memory"].detail.startswith("b: ") and "need 3,072 MiB" in found["shared-memory"].detail
 

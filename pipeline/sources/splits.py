@@ -1,0 +1,107 @@
+"""Which split a shard belongs to: by its name or its folder's, or by what timm or clip-benchmark wrote beside it."""
+
+import json
+import logging
+import re
+from functools import lru_cache
+
+from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
+from vitrail.pipeline.sources import files
+from vitrail.pipeline.sources.files import File
+
+log = logging.getLogger(__name__)
+
+_TIMM_INFO = ("_info.json", "info.json")
+_SPLIT = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval)(?![a-z])")
+
+
+def split_of(name: str) -> str | None:
+    """The split that a file's or folder's name speaks of."""
+    return _split_of_shape(files.shape(name))
+
+
+@lru_cache(maxsize=256)
+def _split_of_shape(shape: bytes) -> str | None:
+    words = _SPLIT.findall(shape.decode().lower())
+    return words[-1] if words else None
+
+
+def is_split(name: str) -> bool:
+    return _SPLIT.fullmatch(name.lower()) is not None
+
+
+def one_split(pattern: str, matched: list[File], split: str | None) -> list[File]:
+    start = re.split(r"[*?]", pattern)[0].rfind("/")
+    splits = [split_of(file.url[start:]) for file in matched]
+    found = sorted(set(filter(None, splits)))
+    if split and found:
+        if split not in found:
+            raise choose_split(pattern, found, split)
+        return [file for file, its in zip(matched, splits, strict=True) if its == split]
+    if len(found) > 1:
+        log.warning("%s mixes the splits %s. They are read as one dataset.", storage.redact(pattern), ", ".join(found))
+    return matched
+
+
+def choose_split(where: str, splits: list[str], split: str | None) -> UserError:
+    lacks = f"has no split {split!r}. It holds" if split else "holds the splits"
+    return UserError(
+        f"{storage.redact(where)} {lacks} {', '.join(splits)}. "
+        f"Pick one with the dataset key `split: {splits[0]}` (--split {splits[0]})."
+    )
+
+
+def splits_in(folder: str) -> list[str]:
+    """The names of a folder's splits; none if it is not divided."""
+    return sorted(filter(None, files_by_split(folder, files.list_folder(folder))))
+
+
+def files_by_split(folder: str, listed: files.Folder) -> dict[str, list[str] | None]:
+    """Each split's file names, or None for a split that is a subfolder. An undivided folder has the one split ""."""
+    names = files.numeric_order(name for name in listed.files if name.lower().endswith(".tar"))
+    if not names:
+        return {
+            name: None
+            for name in listed.folders[:100]
+            if any(file.lower().endswith(".tar") for file in files.list_folder(f"{folder}/{name}").files)
+        }
+    if any(name in listed.files for name in _TIMM_INFO):
+        # People often download one split alone.
+        described = {name: its for name, (its, _) in timm_splits(folder).items() if listed.files.keys() & its}
+        if described:
+            return dict(described)
+    if "nshards.txt" in listed.files and all(name.removesuffix(".tar").isdecimal() for name in names):
+        text = files.read_text(f"{folder}/nshards.txt").strip()
+        if not text.isdecimal() or len(text) > 6:
+            raise UserError(f"{folder}/nshards.txt should hold the number of shards, and holds {text[:40]!r}.")
+        numbers = {int(name.removesuffix(".tar")) for name in names}
+        absent = [f"{number}.tar" for number in range(int(text)) if number not in numbers]
+        return {"": files.numeric_order(names + absent)}
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(split_of(name) or "", []).append(name)
+    if len(groups) > 1 and "" in groups:
+        groups["other"] = groups.pop("")
+    return dict(groups)
+
+
+def timm_splits(folder: str) -> dict[str, tuple[list[str], str | None]]:
+    """Each split's files, and the JSON field that holds its label if that is not `.cls`."""
+    url = next(filter(files.file_at, (f"{folder}/{name}" for name in _TIMM_INFO)), None)
+    if url is None:
+        return {}
+    try:
+        text = files.read_text(url)
+        if url.endswith("/info.json") and '"filenames"' not in text:  # other tools use that name too
+            return {}
+        splits = json.loads(text).get("splits", {})
+        return {
+            name: (
+                files.expand_braces(its) if isinstance(its := split["filenames"], str) else list(map(str, its)),
+                split.get("alt_label") or None,
+            )
+            for name, split in splits.items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UserError(f"{storage.redact(url)} does not list `splits.<name>.filenames`: {error!r}") from None
