@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import fcntl
+import os
 import random
 import re
 import select
@@ -12,6 +14,7 @@ import time
 from urllib.parse import urlsplit
 
 FAULTS = ("refused", "dropped", "cut")  # a 503; a connection closed before any answer; one closed in mid-answer
+HEAD_BYTES = 2**16  # of an answer, which are looked at
 _ERRORS = {
     500: ("InternalError", "We encountered an internal error. Please try again."),
     503: ("SlowDown", "Please reduce your request rate."),
@@ -63,7 +66,8 @@ class _Connection(socketserver.BaseRequestHandler):
     """Bytes pass unchanged, so signatures hold. Whatever the client sends after an answer is a new request."""
 
     def handle(self):
-        with contextlib.suppress(OSError), socket.create_connection(self.server.upstream) as server:
+        with contextlib.suppress(OSError), socket.create_connection(self.server.upstream) as server, _pipe() as pipe:
+            self.pipe = pipe
             for end in (self.request, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.relay(self.request, server)
@@ -75,7 +79,11 @@ class _Connection(socketserver.BaseRequestHandler):
             for source in select.select([client, server], [], [], 0.5)[0]:
                 while self.server.frozen and not self.server.closed:
                     time.sleep(0.05)
-                data = buffer[: source.recv_into(buffer)]
+                if source is server and answered and self.pipe:  # the rest of an answer, which needs no look
+                    if not _splice(server, self.pipe, client):
+                        return
+                    continue
+                data = buffer[: source.recv_into(buffer, len(buffer) if source is client else HEAD_BYTES)]
                 if not data:
                     return
                 if source is client:
@@ -95,6 +103,30 @@ class _Connection(socketserver.BaseRequestHandler):
                 else:
                     answered = True
                     client.sendall(data)
+
+
+@contextlib.contextmanager
+def _pipe():
+    """Linux passes bytes from socket to socket through a pipe without copying them. Elsewhere this gives None."""
+    if not hasattr(os, "splice"):
+        yield None
+        return
+    ends = os.pipe()
+    try:
+        with contextlib.suppress(PermissionError):  # a user's large pipes are rationed
+            fcntl.fcntl(ends[0], fcntl.F_SETPIPE_SZ, 2**19)
+        yield ends
+    finally:
+        for end in ends:
+            os.close(end)
+
+
+def _splice(source, pipe, sink):
+    """Pass on what has come, and return its size."""
+    left = size = os.splice(source.fileno(), pipe[1], 2**22)
+    while left:
+        left -= os.splice(pipe[0], sink.fileno(), left)
+    return size
 
 
 def _refuse(client, status, with_body):
