@@ -6,6 +6,7 @@ and then raises `Outage`. Any other failure is the `OSError` that a disk would g
 
 from vitrail.cluster.storage.clients import filesystem, retry
 from vitrail.cluster.storage.files import (
+    begin_read,
     cache_folder,
     copy,
     create,
@@ -30,6 +31,7 @@ from vitrail.cluster.storage.retries import patience
 __all__ = [
     "LENT",
     "answers",
+    "begin_read",
     "cache_folder",
     "check_readable",
     "check_writable",

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import importlib.util
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -63,6 +63,8 @@ def retry(location: str, action: Callable[[], T], size: int = 0) -> T:
 
 
 async def read_range(location: str, start: int, end: int, fs: fsspec.AbstractFileSystem) -> bytes:
+    if start >= end:  # HTTP has no empty range
+        return b""
     path = fs._strip_protocol(location)
     if scheme(location) in S3 + HTTP:
         return bytes(await fs._cat_file(path, start=start, end=end))
@@ -73,6 +75,11 @@ def wait_for(work: Callable[[], Awaitable[T]]) -> T:
     """Run `work` on fsspec's event loop. It sees this thread's `patience`."""
     result: T = asyn.sync(asyn.get_loop(), work)
     return result
+
+
+def begin(work: Coroutine[None, None, T]) -> Future[T]:
+    """The same, without waiting. To cancel the future ends the work."""
+    return asyncio.run_coroutine_threadsafe(work, asyn.get_loop())
 
 
 async def _persist_foreign(location: str, action: Callable[[], T], size: int) -> T:

@@ -10,12 +10,13 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from vitrail.cluster.errors import Outage, UserError
-from vitrail.cluster.storage.clients import filesystem, read_range, retry, wait_for
+from vitrail.cluster.storage.clients import begin, filesystem, read_range, retry, wait_for
 from vitrail.cluster.storage.locations import is_remote, scheme
 from vitrail.cluster.storage.redaction import redact_url
 from vitrail.cluster.storage.retries import CONNECTIONS
@@ -65,7 +66,7 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         if not is_remote(location):
             with open(location, "rb", buffering=0) as file:
                 found[i] = os.pread(file.fileno(), end - start, start)
-        elif start < end:  # HTTP has no empty range
+        else:
             remote.append(i)
             if scheme(location) not in clients:
                 clients[scheme(location)] = filesystem(location)[0]
@@ -86,6 +87,11 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
     if remote:
         wait_for(fetch_all if len(remote) > 1 else fetch)
     return found
+
+
+def begin_read(location: str, start: int, end: int) -> Future[bytes]:
+    """Ask a store for a range, and go on while it comes."""
+    return begin(read_range(location, start, end, filesystem(location)[0]))
 
 
 def open_file(location: str, block: int = BLOCK_BYTES) -> IO[bytes]:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import aiohttp
+import botocore
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 from s3fs import S3FileSystem
@@ -37,9 +38,13 @@ class _Client(S3FileSystem):  # type: ignore[misc]
 
     retries = 1
     _s3: Any
+    _prepared: Any = None
 
     async def send(self, method: str, *lists: Any, **arguments: Any) -> Any:
         client = await self.set_session()
+        if client is not self._prepared:
+            client.meta.events.register("before-parse.s3.GetObject", _drop_headers)
+            self._prepared = client
         try:
             return await self._answer(method, *lists, **arguments)
         except Exception as error:
@@ -74,6 +79,12 @@ class _Client(S3FileSystem):  # type: ignore[misc]
                 if key not in [each["Key"] for each in found.get("Contents", [])]:
                     raise FileNotFoundError("No such file")
                 return
+
+
+def _drop_headers(response_dict: dict[str, Any], **_: Any) -> None:
+    """Only a range's bytes are used, and to parse its headers is a fifth of what botocore spends on the request."""
+    if response_dict["status_code"] == 206:
+        response_dict["headers"] = {}
 
 
 class _Received:
@@ -152,6 +163,7 @@ def _filesystem(*_: object) -> FileSystem:
         "connect_timeout": retries.CONNECT_SECONDS,
         "read_timeout": retries.SILENCE_SECONDS,
         "retries": {"total_max_attempts": 1},
+        "user_agent": f"vitrail Botocore/{botocore.__version__}",  # or it is put together twice for each request
     }
     return FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=config)
 

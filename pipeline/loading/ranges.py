@@ -1,12 +1,12 @@
 """Samples' bytes from their shards: neighbours in one read, read ahead of their use, and checked."""
 
-import contextvars
 import errno
 import itertools
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +22,7 @@ LOCAL_GAP = 16 * 2**10
 REMOTE_GAP = 256 * 2**10
 READ_BYTES = 4 * 2**20
 AHEAD_BYTES = 32 * 2**20
-AHEAD_READS = 32
+AHEAD_READS = 64
 
 _Image = tuple[int, memoryview | None]
 
@@ -40,7 +40,7 @@ def is_remote(index: Index) -> bool:
 
 
 def fetch(index: Index, ids: NDArray[np.int64], cached: bool = False) -> Iterator[tuple[int, memoryview]]:
-    """(i, the image bytes of ids[i]) for every i, in stored order. With `cached`, through this node's disk."""
+    """(i, the image bytes of ids[i]) for every i: in stored order, or if `cached` through this node's disk in any."""
     for i, image in fetch_or_none(index, ids, cached):
         if image is None:
             shard, key = index.origin(int(ids[i]))
@@ -65,7 +65,9 @@ def fetch_or_none(index: Index, ids: NDArray[np.int64], cached: bool = False) ->
         yield from _read_ahead(reads, cut, open_cache() if cached else None)
     else:
         for read in reads:
-            yield from cut(read, _read(read))
+            with _explained(read.shard):
+                (data,) = storage.read_ranges([(read.shard, read.start, read.end)])
+            yield from cut(read, data)
 
 
 def _coalesce(index: Index, addresses: Addresses) -> list[_Read]:
@@ -87,48 +89,52 @@ def _coalesce(index: Index, addresses: Addresses) -> list[_Read]:
 def _read_ahead(
     reads: list[_Read], cut: Callable[[_Read, bytes], Iterator[_Image]], cache: ShardCache | None
 ) -> Iterator[_Image]:
-    def from_store(read: _Read) -> Iterable[_Image]:
-        data = _read(read)
+    """What the cache has is given at once, while the rest is on its way."""
+    flying: deque[tuple[_Read, Future[bytes]]] = deque()
+    size = 0
+
+    def receive() -> Iterator[_Image]:
+        nonlocal size
+        read, future = flying[0]
+        with _explained(read.shard):
+            data = future.result()
+        flying.popleft()
+        size -= read.end - read.start
         if cache:
             cache.keep(read.shard, read.start, data)
         return cut(read, data)
 
-    def begin(read: _Read) -> Callable[[], Iterable[_Image]]:
-        if cache:
-            kept = cut(read, cache.read(read.shard, read.start, read.end))
-            sound = list(itertools.takewhile(lambda image: image[1] is not None, kept))
-            if len(sound) == len(read.samples):
-                return lambda: sound
-        return pool.submit(contextvars.copy_context().run, from_store, read).result  # with the caller's patience
-
-    waiting = deque(reads)
-    flying: deque[tuple[_Read, Callable[[], Iterable[_Image]]]] = deque()
-    size = 0
-    pool = ThreadPoolExecutor(AHEAD_READS, "vitrail-read")
     try:
-        while waiting or flying:
-            while waiting and size < AHEAD_BYTES and len(flying) < 2 * AHEAD_READS:
-                read = waiting.popleft()
-                flying.append((read, begin(read)))
-                size += read.end - read.start
-            read, images = flying.popleft()
-            size -= read.end - read.start
-            yield from images()
+        for read in reads:
+            if cache and (kept := cache.read(read.shard, read.start, read.end)):
+                sound = list(itertools.takewhile(lambda image: image[1] is not None, cut(read, kept)))
+                if len(sound) == len(read.samples):
+                    yield from sound
+                    continue
+            with _explained(read.shard):
+                flying.append((read, storage.begin_read(read.shard, read.start, read.end)))
+            size += read.end - read.start
+            while size >= AHEAD_BYTES or len(flying) >= AHEAD_READS:
+                yield from receive()
+        while flying:
+            yield from receive()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        for _, future in flying:
+            future.cancel()
 
 
-def _read(read: _Read) -> bytes:
+@contextmanager
+def _explained(shard: str) -> Iterator[None]:
     try:
-        return storage.read_ranges([(read.shard, read.start, read.end)])[0]
+        yield
     except FileNotFoundError:
-        raise _changed(read.shard, "it is gone, or this node cannot see it") from None
+        raise _changed(shard, "it is gone, or this node cannot see it") from None
     except (Outage, PermissionError):
         raise
     except OSError as error:
         if error.errno == errno.EINVAL and "range" in str(error).lower():
-            raise _changed(read.shard, "it is shorter") from None
-        raise RunError(storage.redact(f"Cannot read {read.shard}: {error.strerror or error}")) from None
+            raise _changed(shard, "it is shorter") from None
+        raise RunError(storage.redact(f"Cannot read {shard}: {error.strerror or error}")) from None
 
 
 def _changed(shard: str, how: str) -> UserError:

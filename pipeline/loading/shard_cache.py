@@ -60,9 +60,11 @@ class ShardCache:
         self._closed_until, self._has_told = -math.inf, False
 
     def read(self, shard: str, start: int, end: int) -> bytes:
-        """Whatever lies there, for the caller to check."""
+        """Whatever lies there, for the caller to check. An image begins at `start`."""
         try:
             with open(self._file(shard), "rb", buffering=0) as file:
+                if not any(os.pread(file.fileno(), 64, start)):  # a hole, which costs more to read than data
+                    return b""
                 data = os.pread(file.fileno(), end - start, start)
                 with suppress(OSError):
                     os.utime(file.fileno())

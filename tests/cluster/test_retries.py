@@ -47,6 +47,7 @@ CALLS = {
     "names": storage.names,
     "read": lambda bucket: storage.read(f"{bucket}/file"),
     "read_ranges": lambda bucket: storage.read_ranges([(f"{bucket}/file", i, i + 1) for i in range(3)]),
+    "begin_read": lambda bucket: storage.begin_read(f"{bucket}/file", 2, 5).result(),
     "open_file": lambda bucket: storage.open_file(f"{bucket}/file").read(),
     "local_copy": lambda bucket: storage.local_copy(f"{bucket}/file", "1"),
     "write": lambda bucket: storage.write(f"{bucket}/new", b"written"),
@@ -76,6 +77,7 @@ def test_every_call_outlasts_errors_and_cut_answers(network, bucket, monkeypatch
     results = {name: call(bucket) for name, call in CALLS.items()}
     assert results["read"] == results["open_file"] == results["local_copy"].read_bytes() == b"0123456789"
     assert results["read_ranges"] == [b"0", b"1", b"2"] and results["names"] == ["file"] and results["exists"]
+    assert results["begin_read"] == b"234"
     assert storage.names(bucket) == ["copy", "created", "new"] and storage.read(f"{bucket}/new") == b"staged"
 
 
@@ -88,6 +90,14 @@ def test_no_other_layer_retries(network, bucket, monkeypatch, status):
     with pytest.raises(Outage), storage.patience(0.7):
         storage.read_ranges([(f"{bucket}/file", 0, 5)])
     assert network.counts["requests"] <= 2  # the first, and a last one at the deadline
+
+
+def test_a_read_that_is_cancelled_gives_up_its_place(network, bucket):
+    network.frozen = True
+    read = storage.begin_read(f"{bucket}/file", 0, 5)
+    servers.wait_for(lambda: retries._stores[bucket]._active, "the request", 5, 0.01)
+    assert read.cancel()
+    servers.wait_for(lambda: not retries._stores[bucket]._active, "its end", 5, 0.01)
 
 
 def test_a_large_file_is_retried_part_by_part(network, bucket, monkeypatch, tmp_path):

@@ -67,6 +67,25 @@ def test_later_epochs_and_other_jobs_make_no_request(served):
     assert [served.epoch(2), served.epoch(3), served.epoch(1, seed=7)] == [0, 0, 0]
 
 
+def test_only_what_is_missing_is_fetched(served):
+    def images(positions):
+        served.requests.clear()
+        found = fetch_or_none(served.index, served.index._ids(positions), cached=True)
+        return {positions[i]: bytes(image) for i, image in found}
+
+    everything = list(range(32))
+    expected = {i: bytes(image) for i, image in fetch_or_none(served.local.index, served.index._ids(everything))}
+    images([*range(8, 20), *range(28, 32)])  # a whole shard, the start of one and the end of another
+    assert images(everything) == expected
+    assert sorted(served.requests) == ["/train/0.tar", "/train/2.tar", "/train/3.tar"]
+
+
+def test_a_hole_is_not_read(folder):
+    cache = ShardCache(folder, 5 * MB)
+    cache.keep("a", MB, b"\0\0\0 ftypavif")
+    assert cache.read("a", 0, MB) == b"" and cache.read("a", MB, 2 * MB) == b"\0\0\0 ftypavif"
+
+
 def test_checks_of_the_data_go_to_the_store(served):
     served.epoch(1)
     (served.root / "train/0.tar").write_bytes(bytes(10**5))
