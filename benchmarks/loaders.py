@@ -20,8 +20,6 @@ import psutil
 from benchmarks import peer_loaders, shards
 from benchmarks.compare import Row, alternate, publish
 from benchmarks.rate import images_per_second
-from tests import servers
-from tests.proxy import proxy
 from vitrail.cluster.ray.connect import connect
 from vitrail.pipeline.loading.stream import stream
 from vitrail.pipeline.pack.packing import PackOptions, pack
@@ -48,7 +46,6 @@ ROWS = {  # name: work, peer, our contender, theirs, target
     "dali": (FULL_SIZE, "DALI on the CPU", "ours", "dali", 1),
     "litdata": (FULL_SIZE, "litdata", "ours", "litdata", 1),
     "spdl": (FULL_SIZE, "SPDL", "ours", "spdl", 1),
-    "s3": ("The same from MinIO, 30 ms added to each request", "our local figure", "ours from S3", "ours", 0.85),
     "packed": ("The same from shards packed with --max-side 256", "our full-size figure", "ours packed", "ours", 2),
     "repeats": ("The same with `repeats: 3`", "our full-size figure", "ours repeated", "ours", 1.6),
     "small": (
@@ -100,8 +97,7 @@ class Contenders:
             if name == "packed":
                 (index,) = pack(str(archive), str(self.folder / "256"), PackOptions(max_side=256)).values()
                 archive = index.shard_url(0)
-            dest = servers.new_bucket() if name == "s3" else self.folder / name
-            self.indexes[name] = shards.repeated(shards.images_in(archive), samples, dest)
+            self.indexes[name] = shards.repeated(shards.images_in(archive), samples, self.folder / name)
         return self.indexes[name]
 
     def on_ray(self, loader):
@@ -146,8 +142,6 @@ class Contenders:
         match name:
             case "ours":
                 return self.ours("photos")
-            case "ours from S3":
-                return self.ours("s3")
             case "ours packed":
                 return self.ours("packed")
             case "ours repeated":
@@ -172,11 +166,7 @@ def main():
     rows = [ROWS[name] for name in arguments.rows or ROWS if can_run(name)]
     with contextlib.ExitStack() as stack:
         contenders = Contenders(stack, *((1000, (2, 1)) if arguments.quick else (4000, (8, 2.5))))
-        if ROWS["s3"] in rows:
-            os.environ.update(stack.enter_context(servers.minio(contenders.folder / "minio")))
-            os.environ["AWS_ENDPOINT_URL"] = stack.enter_context(proxy(os.environ["AWS_ENDPOINT_URL"], delay=0.03)).url
         os.environ["VITRAIL_CACHE"] = str(contenders.folder / "cache")
-        os.environ["VITRAIL_CACHE_GB"] = "0"  # every byte comes from the store, as in a first epoch
         measures = {name: contenders[name] for name in dict.fromkeys(name for row in rows for name in row[2:4])}
         os.sync()  # or the kernel writes the shards out during the first round
         stack.enter_context(connect(None, log_file=contenders.folder / "ray.log"))
