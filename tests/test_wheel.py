@@ -2,12 +2,13 @@
 
 import itertools
 import subprocess
+import sys
 import tomllib
 import zipfile
 
 from packaging.requirements import Requirement
 
-from tests.wheels import FOLDERS, ROOT
+from tests.wheels import FOLDERS, ROOT, copy
 
 
 def test_the_wheel_holds_every_module_recipe_and_template_and_nothing_else(wheel):
@@ -20,6 +21,16 @@ def test_the_wheel_holds_every_module_recipe_and_template_and_nothing_else(wheel
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert held == wanted | {"vitrail/__init__.py", "vitrail/py.typed"}
+
+
+def test_a_git_url_gives_the_files_of_the_wheel(wheel, tmp_path):
+    git = ["git", "-C", source := copy(tmp_path), "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    pip = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+    subprocess.run([*pip, "--wheel-dir", tmp_path, f"git+{source.as_uri()}"], check=True, capture_output=True)
+    with zipfile.ZipFile(wheel) as built, zipfile.ZipFile(tmp_path / wheel.name) as cloned:
+        assert {each.filename: each.CRC for each in cloned.filelist} == {e.filename: e.CRC for e in built.filelist}
 
 
 def test_compiled_speed_ups_are_required_only_where_they_have_wheels():

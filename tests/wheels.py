@@ -11,14 +11,18 @@ ROOT = Path(__file__).parents[1]
 FOLDERS = ("cluster", "jobs", "model", "pipeline")
 
 
-def build(scratch):
-    """From a copy, so that no file left by an earlier build can stand in for one that the wheel lacks."""
+def copy(scratch):
+    """The sources alone, so that no file left by an earlier build can stand in for one that the package lacks."""
     source = scratch / "source"
     for name in (*FOLDERS, "vitrail"):
         shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
-    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", scratch, source]
+    return source
+
+
+def build(scratch):
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", scratch, copy(scratch)]
     subprocess.run(command, check=True, capture_output=True)
     (wheel,) = scratch.glob("*.whl")
     return wheel
