@@ -173,3 +173,17 @@ def override(document: dict[str, Any], argument: str) -> None:
         case ["stages", name, key] if isinstance(stages, dict) and key != "kind":
             raise UserError(f"{path}: the job has no stage `{name}`. Its stages are {', '.join(stages)}.")
     assign(document, path, value)
+
+
+def overruling(document: dict[str, Any], argument: str) -> str | None:
+    """In a checked job, the axis of a sweep that takes the place of what this override set."""
+    path, _, text = argument.partition("=")
+    match path.split(".", 2):
+        case ["stages", name, key] if name in document["stages"]:
+            sweep, value = document["stages"][name].get("sweep") or {}, parse(text, path)
+            given = [] if sweep.get(key) == [value] else flattened({key: value})
+            for axis in sweep:
+                for swept, each in itertools.product(map(str.strip, axis.split(",")), given):
+                    if f"{each}.".startswith(f"{swept}.") or swept == _RIVALS.get(each):
+                        return str(axis)
+    return None

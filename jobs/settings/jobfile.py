@@ -1,5 +1,6 @@
 """A job file, checked and with its locations made absolute."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,8 @@ from vitrail.jobs.stages import KINDS
 from vitrail.jobs.stages.stage import Stage
 from vitrail.jobs.tracking import store
 from vitrail.pipeline.sources.files import split_patterns
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -66,15 +69,22 @@ def load_job(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     else:
         path = Path(os.path.abspath(os.path.expanduser(job)))
         content, folder, origin = document.read(path), path.parent, str(job)
-    content = {key: value for key, value in content.items() if not key.startswith("x-")}  # a place for anchors
+    content = {key: value for key, value in content.items() if not str(key).startswith("x-")}  # a place for anchors
     for argument in overrides:
         _learn_secrets(argument.partition("=")[2])
         document.override(content, argument)
     _learn_secrets(content)
     try:
-        return _check(content, folder, (origin, *overrides))
+        checked = _check(content, folder, (origin, *overrides))
     except UserError as error:
         raise UserError(storage.redact(f"{origin}: {error}")) from None
+    for argument in overrides:
+        if axis := document.overruling(content, argument):
+            logger.warning(
+                "The override of %s is overruled by the stage's sweep over `%s`. Change the sweep instead.",
+                *(argument.partition("=")[0], axis),
+            )
+    return checked
 
 
 def _learn_secrets(value: Any) -> None:

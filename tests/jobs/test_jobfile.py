@@ -108,6 +108,24 @@ def test_overrides_reach_any_key(load):
     assert job.datasets["train"].slice == (0, 0.1)
 
 
+@pytest.mark.parametrize(
+    ("axis", "values", "override", "is_overruled"),
+    [
+        ("optimizer.lr, batch_size", "[[1, 8], [2, 16]]", "optimizer.lr=3", True),
+        ("optimizer", "[{lr: 1}, {lr: 2}]", "optimizer.lr=3", True),
+        ("optimizer.lr", "[1, 2]", "optimizer={lr: 3}", True),
+        ("epochs", "[1, 2]", "steps=3", True),
+        ("optimizer.lr", "[1, 2]", "optimizer.lr=3", False),
+        ("epochs", "[1, 2]", "optimizer.lr=3", False),
+        ("optimizer.weight_decay", "[0, 1]", "optimizer={lr: 3}", False),
+    ],
+)
+def test_an_override_takes_effect_or_is_said_not_to(load, caplog, axis, values, override, is_overruled):
+    job = load(f"{CLEAN}    sweep:\n      {axis}: {values}\n", f"stages.tune.{override}")
+    took_effect = all(3 in (each.settings.optimizer.lr, each.settings.steps) for each in job.stages["tune"].variants)
+    assert (f"overruled by the stage's sweep over `{axis}`" in caplog.text) == is_overruled == (not took_effect)
+
+
 def test_an_override_changes_one_use_of_an_anchor(load):
     text = CLEAN.replace("{lr: 0.001}", "&o {lr: 0.001}") + "    optimizer: *o\n"
     job = load(text, "stages.pre.optimizer.lr=5")
