@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 
 from vitrail.cluster.fields import INCIDENTAL, Count, Filled, Listed, Name, Names, Within
+from vitrail.jobs.stages.knn import not_finite
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Scoring, Task
 from vitrail.model.evaluation.sizes import ridge_bytes
@@ -73,6 +74,10 @@ class Probe(Scoring):
         drawn = support_sets(self.support, max(self.shots), self.repeats, scorer.task.seed)  # [repeats, classes, shots]
         support = scorer.features(self.support, np.unique(drawn[drawn >= 0]))
         queries = [scorer.features(query) for query in self.queries]
+        for dataset, columns in zip((self.support, *self.queries), (support, *queries), strict=True):
+            own = int((~np.isfinite(columns[-1]).all(1)).sum()) if columns else 0  # only rank 0 has them
+            if broken := scorer.context.world.all_reduce([own])[0]:
+                raise not_finite(dataset, broken)
         if not scorer.context.world.is_main:
             return
         (ids, _, features), device = support, scorer.context.world.device

@@ -91,6 +91,10 @@ class Vote(Scoring):
             yield {self.metric: all_right / all_count}
 
 
+def not_finite(dataset: Dataset, count: float) -> UserError:
+    return UserError(f"The features of {count:,.0f} images of {dataset.name} are not finite. Check the weights.")
+
+
 def _most_labels(dataset: Dataset) -> int:
     return int(dataset.labels(np.zeros(1, np.int64)).shape[1])
 
@@ -105,9 +109,7 @@ def _labelled(dataset: Dataset, scorer: "Scorer", fewest: int) -> Iterator[tuple
         yield inputs.batch, usable, features
     all_count, all_broken = scorer.context.world.all_reduce([count, broken])
     if all_broken:
-        raise UserError(
-            f"The features of {all_broken:,.0f} images of {dataset.name} are not finite. Check the weights."
-        )
+        raise not_finite(dataset, all_broken)
     if all_count < fewest:
         raise UserError(
             f"The dataset {dataset.name} has {all_count:,.0f} samples with a label and an image that decodes, and kNN "

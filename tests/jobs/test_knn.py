@@ -13,9 +13,11 @@ from tests.jobs import local
 from tests.jobs.samples import digits_job, trial_of
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.output import journal, scores
-from vitrail.model import load
+from vitrail.model import create, load
 from vitrail.model.evaluation import knn
 from vitrail.model.training.settings import Execution
+from vitrail.model.weights.card import Card
+from vitrail.model.weights.store import save_weights
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.sampling.sampler import EvalSampler
@@ -108,3 +110,13 @@ def test_a_probe_fitted_to_unlabelled_images_is_refused(digits, kind):
     job["datasets"]["bare"] = {"shards": job["datasets"]["test"], "label": "none"}
     with pytest.raises(UserError, match="bare has no labels"):
         trial_of(job)
+
+
+@pytest.mark.parametrize("kind", ["knn", "fewshot"])
+def test_features_that_are_not_finite_get_no_score(digits, tmp_path, local_run, kind):
+    network = create("ViT-Ti/4", resolution=8, classes=0, width=8, depth=1, heads=1, mlp=8)
+    tensors = {name: tensor * np.nan for name, tensor in network.state_dict().items()}
+    save_weights(str(tmp_path / "nan"), Card(network.architecture), tensors)
+    stage = {"kind": kind, "from": str(tmp_path / "nan"), "train": "test", "eval": ["test"]}
+    with pytest.raises(UserError, match=r"The features of \d+ images of test are not finite"):
+        local_run(digits_job(digits, tmp_path / "out") | {"stages": {"probe": stage}})
