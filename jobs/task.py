@@ -34,6 +34,10 @@ class Scoring:
         """What names a stored score, beside the dataset and how its images are resized."""
         raise NotImplementedError
 
+    def identity_of(self, query: Dataset) -> dict[str, Any]:
+        """What of a dataset decides it."""
+        return query.identity()
+
     def metrics(self) -> dict[str, int]:
         """Those that a stage can be judged by, each with 1 if higher is better and -1 if lower is."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ FORMAT = 1
 
 def location_of(task: Task, scoring: Scoring, query: Dataset, folder: str = "scores") -> str:
     crop = task.card.resize if task.card.cropping[1:] == (None, "bilinear") else task.card.cropping
-    decided_by = json.dumps([query.identity(), crop, *scoring.decided_by(task)], sort_keys=True)
+    decided_by = json.dumps([scoring.identity_of(query), crop, *scoring.decided_by(task)], sort_keys=True)
     digest = hashlib.sha256(decided_by.encode()).hexdigest()[:16]
     return storage.join(task.folder, folder, f"{query.name}-{digest}.json")
 

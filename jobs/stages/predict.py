@@ -60,6 +60,10 @@ class Prediction(Scoring):
     def decided_by(self, task: Task) -> list[Any]:
         return ["predict"]
 
+    def identity_of(self, query: Dataset) -> dict[str, Any]:
+        """Rows name their images. The data's digest leaves names out, and the index's salt does not."""
+        return query.identity() | {"names": query.index.manifest["salt"]}
+
     def metrics(self) -> dict[str, int]:
         return {}
 

@@ -27,6 +27,8 @@ def write_parts(folder: str, dataset: Dataset, scorer: Scorer, *, guesses: bool,
     count = -(-dataset.samples // size)
     stored = set(world.broadcast(storage.names(folder) if world.is_main else []))
     missing = np.array([part for part in range(count) if _name(part) not in stored], np.int64)
+    if first := next((name for name in map(_name, range(count)) if name in stored), None):
+        predictions.check_format(storage.join(folder, first))  # or one folder would hold parts of two formats
     if stored and world.is_main:
         message = f"Resuming {dataset.name}: {count - len(missing):,} of {count:,} parts are written."
         scorer.context.reporter.say(logging.INFO, message)

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from vitrail.cluster import storage
+from vitrail.cluster.errors import UserError
 from vitrail.pipeline.dataset import Dataset
 
 FORMAT = 1
@@ -50,6 +51,13 @@ def named(dataset: Dataset, ids: NDArray[np.int64], rest: dict[str, pa.Array]) -
 def write(location: str, table: pa.Table) -> None:
     with storage.staged(location) as draft:
         pq.write_table(table, draft, use_dictionary=["shard", "prediction_name"])
+
+
+def check_format(location: str) -> None:
+    fs, path = storage.filesystem(location)
+    metadata = storage.retry(location, lambda: pq.read_schema(path, filesystem=fs)).metadata or {}
+    if (found := int(metadata.get(b"vitrail.format", FORMAT))) > FORMAT:
+        raise UserError(f"{location} has format {found}, and this Vitrail reads up to {FORMAT}. Upgrade.")
 
 
 def count_rows(location: str) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import vitrail.model
 from tests.jobs import local
 from tests.jobs.executor import LocalRun
 from tests.jobs.samples import digits_job, task_of
+from vitrail.cluster.errors import UserError
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.model.training.settings import Execution
 
@@ -98,3 +100,29 @@ def test_labels_of_other_classes_are_not_compared_with_the_guesses(local_run, jo
     table = pq.read_table(local_run(job)["stages"]["vectors"]["predictions"]["loose"])
     assert table["correct"].null_count == len(table) == 100 and "embedding" not in table.column_names
     assert "no `correct`" in caplog.text
+
+
+def test_images_are_predicted_again_when_they_are_renamed_and_not_when_they_are_touched(
+    local_run, job, loose, tmp_path
+):
+    (folder := tmp_path / "few").mkdir()
+    files = [Path(shutil.copy(loose[0] / f"00{i}.png", folder)) for i in range(3)]
+    job["datasets"]["loose"]["images"], job["stages"]["vectors"]["data"] = str(folder), ["loose"]
+    local_run(job)
+    files[0].touch()
+    assert local_run(job)["stages"]["vectors"]["reused"]
+    for file in files:
+        file.rename(folder / f"new-{file.name}")
+    table = pq.read_table(local_run(job)["stages"]["vectors"]["predictions"]["loose"])
+    assert sorted(table["file"].to_pylist()) == [f"new-{file.name}" for file in files]
+
+
+def test_parts_of_a_newer_format_are_not_added_to(local_run, job, tmp_path):
+    local_run.pause_after = 2
+    with pytest.raises(Stopped):
+        local_run(job)
+    parts = sorted(tmp_path.glob("out/stages/vectors/1/predictions/*/*"))
+    pq.write_table(pq.read_table(parts[0]).replace_schema_metadata({"vitrail.format": "2"}), parts[0])
+    with pytest.raises(UserError, match="has format 2, and this Vitrail reads up to 1"):
+        local_run(job)
+    assert sorted(parts[0].parent.iterdir()) == parts
