@@ -93,7 +93,7 @@ def addresses(sampler: TrainSampler, steps: range) -> int:
 
 def drop_from_cache(index: Index) -> None:
     for name in index.manifest["files"]:
-        with open(f"{index.files_folder}/{name}", "rb") as file:
+        with open(f"{index.files.folder}/{name}", "rb") as file:
             os.fsync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

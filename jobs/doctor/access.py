@@ -59,7 +59,7 @@ def try_index(shard: str, index: Index) -> None:
     """Read a few samples from end to end of a dataset, as a worker does."""
     with storage.patience(STORAGE_SECONDS):
         storage.check_readable(shard)
-        if not storage.exists(index.files_folder):
+        if not storage.exists(index.files.folder):
             raise UserError(f"it does not see the index {index.folder}. Keep it on S3, or where all nodes mount it.")
         for _ in fetch(index, np.unique(np.linspace(0, index.samples - 1, SAMPLES).astype(np.int64))):
             pass

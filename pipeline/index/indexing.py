@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError, counted
 from vitrail.pipeline.index import freshness
+from vitrail.pipeline.index.files import DamagedIndex
 from vitrail.pipeline.index.layout import FORMAT
-from vitrail.pipeline.index.reader import DamagedIndex, Index
+from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.progress import progress
 from vitrail.pipeline.sources import files, shards
 from vitrail.pipeline.sources.account import Account
@@ -135,10 +136,10 @@ def _fresh_index(folder: str, wanted: Wanted) -> Index | None:
     try:
         index = Index(folder, wanted.listing.home, signed=wanted.listing.signed())
         if files.is_on_web(folder):  # a web server's listing, if it has one, gives no sizes
-            present = {name: files.file_at(f"{index.files_folder}/{name}") for name in index.manifest["files"]}
+            present = {name: files.file_at(index.files.url(name)) for name in index.manifest["files"]}
         else:
-            present = dict(files.list_folder(index.files_folder).files)
-        index.expect_whole({name: file.size for name, file in present.items() if file})
+            present = dict(files.list_folder(index.files.folder).files)
+        index.files.expect_whole({name: file.size for name, file in present.items() if file})
         table = index.shard_table()
     except DamagedIndex as error:
         log.warning("%s It is not used.", str(error).partition(" Delete")[0])

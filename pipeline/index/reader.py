@@ -1,19 +1,18 @@
 """Reading an index: where each sample's image lies, and its labels."""
 
-import hashlib
 import itertools
-import json
 import mmap
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import Outage, UserError
-from vitrail.pipeline.index.layout import FORMAT, KEYS_A_GROUP, RECORD, label_seals, manifest_check, seals
+from vitrail.pipeline.index.files import IndexFiles
+from vitrail.pipeline.index.layout import KEYS_A_GROUP, RECORD, label_seals, seals
 from vitrail.pipeline.sources import class_names, kinds, shards
 from vitrail.pipeline.sources.account import Account, some
 
@@ -22,10 +21,6 @@ if TYPE_CHECKING:
 
 _OPAQUE = np.dtype((np.void, RECORD.itemsize))
 _SORTED_BELOW = 0.9  # of `mixing`
-
-
-class DamagedIndex(UserError):
-    """An index's files are not as they were written."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +46,7 @@ class Index:
         self.folder = folder
         self.home = home  # shards are named from here
         self._signed = signed or {}  # the shards whose URLs are not stored, since they hold secrets
-        self._maps: dict[str, mmap.mmap] = {}
-        self._expected = digest
+        self.files = IndexFiles(folder, home, digest)
         self.digest: str = digest or self.manifest["digest"]
 
     def __reduce__(self) -> tuple[type["Index"], tuple[str, str, str, dict[int, str]]]:
@@ -67,28 +61,9 @@ class Index:
     def __repr__(self) -> str:
         return f"Index({storage.redact(self.folder)!r})"
 
-    def _damaged(self, what: str) -> DamagedIndex:
-        cached = f" (and this node's copies in {storage.cache_folder()})" if storage.is_remote(self.folder) else ""
-        return DamagedIndex(
-            f"The index {storage.redact(self.folder)} is damaged: {what}. "
-            f"Delete that folder{cached}, and it will be built again."
-        )
-
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        try:
-            manifest = storage.read_json(f"{self.folder}/manifest.json", FORMAT)
-        except FileNotFoundError:
-            raise self._damaged("manifest.json is missing") from None
-        except UserError as error:
-            if isinstance(error.__context__, (ValueError, KeyError, TypeError)):  # else it is from a newer release
-                raise self._damaged("manifest.json cannot be read") from None
-            raise
-        if manifest.get("check") != manifest_check(manifest):
-            raise self._damaged("manifest.json does not match its checksum")
-        if self._expected not in (None, manifest["digest"]):
-            raise UserError(f"The shards in {storage.redact(self.home)} changed, and were indexed again, while in use.")
-        return manifest
+        return self.files.manifest
 
     @property
     def samples(self) -> int:
@@ -142,17 +117,17 @@ class Index:
 
     @cached_property
     def class_names(self) -> tuple[str, ...] | None:
-        names = self._json("classes.json")["names"]
+        names = self.files.json("classes.json")["names"]
         return None if names is None else tuple(names)
 
     @cached_property
     def class_counts(self) -> NDArray[np.int64]:
         """How many samples carry each label."""
-        return np.array(self._json("classes.json")["counts"], np.int64)
+        return np.array(self.files.json("classes.json")["counts"], np.int64)
 
     def shard_table(self) -> dict[str, list[Any]]:
         """Columns with a row a shard: name, size, stamp, content, probe, samples, problem."""
-        return self._json("shards.json")
+        return self.files.json("shards.json")
 
     @cached_property
     def _shards(self) -> tuple[list[str], NDArray[np.int64]]:
@@ -183,7 +158,7 @@ class Index:
         rows = np.empty((len(wanted), len(columns)), np.int32)
         advice = _advice(wanted)
         for part, places in self._by_part(wanted):
-            flat = self._array(f"labels-{part:05}.bin", "<i4", advice)
+            flat = self.files.array(f"labels-{part:05}.bin", "<i4", advice)
             rows[places] = flat.take(first[places, None] + columns, mode="clip")
         labels = np.where(columns[:-2] < rows[:, 1:2], rows[:, 2:], np.int32(-1))
         self._expect(rows[:, 0] == label_seals(labels, wanted, self.manifest["salt"]), wanted)
@@ -215,7 +190,7 @@ class Index:
         groups, rows = np.divmod(ids % self.manifest["part_samples"], KEYS_A_GROUP)
         starts = np.flatnonzero(np.diff(groups, prepend=-1)).tolist()
         try:
-            with storage.open_file(self._url(name), block=1) as file:
+            with storage.open_file(self.files.url(name), block=1) as file:
                 parquet = pq.ParquetFile(file, page_checksum_verification=True)
                 for start, end in itertools.pairwise([*starts, len(ids)]):
                     table = parquet.read_row_group(groups[start], use_threads=False).take(rows[start:end])
@@ -229,7 +204,7 @@ class Index:
         except (Outage, PermissionError):
             raise
         except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-            raise self._damaged(f"{name} cannot be read ({error})") from None
+            raise self.files.damaged(f"{name} cannot be read ({error})") from None
         return tables
 
     def fingerprints(self, ids: ArrayLike) -> NDArray[np.uint64]:
@@ -237,26 +212,13 @@ class Index:
         wanted = self._ids(ids)
         found, advice = np.empty(len(wanted), np.uint64), _advice(wanted)
         for part, places in self._by_part(wanted):
-            words = self._array(f"records-{part:05}.bin", "<u8", advice)[1::3]
+            words = self.files.array(f"records-{part:05}.bin", "<u8", advice)[1::3]
             found[places] = words[wanted[places] - part * self.manifest["part_samples"]]
         return found
 
     def origin(self, id: int) -> tuple[str, str]:
         """A sample's shard and key, for a message."""
         return storage.redact(self.shard_url(int(self.locate([id]).shard[0]))), self.keys([id])[0]
-
-    def expect_whole(self, sizes: dict[str, int]) -> None:
-        """Raise unless `sizes`, a listing of `files_folder`, shows every file at its full size."""
-        for name, size in self.manifest["files"].items():
-            if sizes.get(name) != size:
-                raise self._damaged(f"{name} is {'cut' if name in sizes else 'missing'}")
-
-    @property
-    def files_folder(self) -> str:
-        return f"{self.folder}/{self.manifest['salt']:016x}"
-
-    def _url(self, name: str) -> str:
-        return f"{self.files_folder}/{name}"
 
     def _ids(self, ids: ArrayLike) -> NDArray[np.int64]:
         wanted = np.asarray(ids, np.int64).reshape(-1)
@@ -276,34 +238,11 @@ class Index:
         found, within = np.empty(len(ids), _OPAQUE), ids % self.manifest["part_samples"]
         advice = _advice(ids)
         for part, places in self._by_part(ids):
-            found[places] = self._array(f"records-{part:05}.bin", _OPAQUE, advice).take(within[places])
+            found[places] = self.files.array(f"records-{part:05}.bin", _OPAQUE, advice).take(within[places])
         records = found.view(RECORD)
         self._expect(records["seal"] == seals(records, ids, self.manifest["salt"]), ids)
         return records
 
     def _expect(self, sound: NDArray[np.bool_], ids: NDArray[np.int64]) -> None:
         if not sound.all():
-            raise self._damaged(f"the entry of sample {ids[~sound][0]} does not match its checksum")
-
-    def _array(self, name: str, dtype: DTypeLike, advice: int) -> NDArray[Any]:
-        if name not in self._maps:
-            try:
-                path = storage.local_copy(self._url(name), self.manifest["check"])
-                if path.stat().st_size != self.manifest["files"][name]:
-                    raise self._damaged(f"{name} is cut")
-                with path.open("rb") as file:
-                    self._maps[name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            except FileNotFoundError:
-                raise self._damaged(f"{name} is missing") from None
-        self._maps[name].madvise(advice)
-        return np.frombuffer(self._maps[name], dtype)
-
-    def _json(self, name: str) -> dict[str, Any]:
-        try:
-            data = storage.local_copy(self._url(name), self.manifest["check"]).read_bytes()
-        except FileNotFoundError:
-            raise self._damaged(f"{name} is missing") from None
-        if hashlib.sha256(data).hexdigest() != self.manifest["hashes"][name]:
-            raise self._damaged(f"{name} does not match its checksum")
-        content: dict[str, Any] = json.loads(data)
-        return content
+            raise self.files.damaged(f"the entry of sample {ids[~sound][0]} does not match its checksum")

@@ -52,7 +52,7 @@ def test_the_kernel_reads_ahead_for_a_scan_but_not_for_scattered_ids(tmp_path):
     index = write_shards([(f"k{i}", b"x", "jpg", i % 9) for i in range(2000)], tmp_path, shard_samples=2000)
     for ids, scattered in (([3, 1999, 900], True), (range(2000), False), ([0, 1999], True)):
         index.locate(ids)
-        regions = Path("/proc/self/smaps").read_text().rpartition(index.files_folder)[2]
+        regions = Path("/proc/self/smaps").read_text().rpartition(index.files.folder)[2]
         flags = next(line for line in regions.splitlines() if line.startswith("VmFlags")).split()
         assert ("rr" in flags) == scattered
 
@@ -76,7 +76,7 @@ def test_parts_and_key_groups_do_not_show(tmp_path, monkeypatch, multi_label):
 def test_the_stored_format_is_pinned(folder):
     """If this fails, stored indexes or finished stages would no longer be recognised."""
     index = index_of(folder)
-    records = np.fromfile(f"{index.files_folder}/records-00000.bin", RECORD)
+    records = np.fromfile(f"{index.files.folder}/records-00000.bin", RECORD)
     assert Path(index.folder).name == "index-1b96ba73378cc96bbff2"
     assert index.digest == "a61d607132e88f6f8843d051fb5c4a853bdda5b6dd88cf02841bb371d3027840"
     assert records[3].tolist() == (1536, 8, 709238561, 3, 825337940)
@@ -230,7 +230,7 @@ def test_a_damaged_manifest_or_a_lost_part_is_built_again(folder, caplog):
     index = index_of(folder)
     Path(index.folder, "manifest.json").write_text("{")
     assert labels_of(index_of(folder)) == list(range(6))
-    Path(index.files_folder, "records-00000.bin").unlink()
+    Path(index.files.folder, "records-00000.bin").unlink()
     assert labels_of(index_of(folder)) == list(range(6))
     assert caplog.text.count("is damaged") == 2
 
