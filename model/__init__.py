@@ -16,7 +16,10 @@ __all__ = ["create", "load"]
 def create(
     name: str | None = None, *, classes: int = 1000, resolution: int = 224, seed: int = 0, **settings: Any
 ) -> nn.Module:
-    """A newly initialised network, such as `create("ViT-B/16")`. `settings` are the keys of a job's `model`."""
+    """A newly initialised network, such as `create("ViT-B/16")`.
+
+    `settings` are the keys of a job's `model`, but for `mean` and `std`: the caller normalises the images.
+    """
     from vitrail.model.families import describe
     from vitrail.model.families.networks import assemble, initial_tensors
 

@@ -99,7 +99,7 @@ def _section(section: Any, default: Any) -> Any:
     def refuse_unknown_keys(given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in known_keys(section):
-                raise ValueError(f"unknown key `{key}`. {nearest(key, known_keys(section))}")
+                raise ValueError(f"unknown key `{key}`. {nearest(str(key), known_keys(section))}")
         return given
 
     def build(checked: pydantic.BaseModel) -> Any:

@@ -235,6 +235,11 @@ def test_input_past_a_limit_is_refused(load, text, message):
         load(text)
 
 
+def test_a_key_of_a_mapping_that_is_no_text_is_named():
+    with pytest.raises(UserError, match="unknown key `7`"):
+        load_job({"name": "job", 7: "seed"})
+
+
 def test_an_override_or_a_mapping_that_nests_too_deep_is_refused(load):
     with pytest.raises(UserError, match="deeper than the limit of 32"):
         load(CLEAN, "a." * 5000 + "a=1")

@@ -29,7 +29,8 @@ class _Graph(nn.Module):
 def write(backbone: Backbone, card: Card, folder: Path) -> None:
     """Past ONNX's limit of 2 GB, the tensors go to `model.onnx.data`."""
     a = card.architecture
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnxscript"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):  # the exporter's, about its own insides
             program = torch.onnx.export(
