@@ -82,7 +82,7 @@ class _Client(S3FileSystem):  # type: ignore[misc]
 
 
 def _drop_headers(response_dict: dict[str, Any], **_: Any) -> None:
-    """Only a range's bytes are used, and to parse its headers is a fifth of what botocore spends on the request."""
+    """Only a range's bytes are used, and botocore is slow to parse its headers, the date above all."""
     if response_dict["status_code"] == 206:
         response_dict["headers"] = {}
 
