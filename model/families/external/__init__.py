@@ -4,8 +4,10 @@ import ast
 import dataclasses
 import hashlib
 import importlib
+import importlib.util
 import inspect
 import re
+import sys
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
@@ -24,9 +26,14 @@ def source_digests(function: str | None) -> dict[str, str]:
         file, package = getattr(module, "__file__", None) or "", module.__name__.partition(".")[0]
         is_own = package == waiting[0].__name__.partition(".")[0] or not file.startswith(installed)
         if is_own and file.endswith(".py") and package != "vitrail" and module.__name__ not in digests:
-            code = ast.unparse(ast.parse(Path(file).read_bytes()))
-            digests[module.__name__] = hashlib.sha256(code.encode()).hexdigest()[:16]
+            tree = ast.parse(Path(file).read_bytes())
+            digests[module.__name__] = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
             waiting += filter(None, map(inspect.getmodule, list(vars(module).values())))
+            # A constant, as in `from sizes import WIDTH`, does not say which module it came from.
+            named = ("." * node.level + (node.module or "") for node in tree.body if isinstance(node, ast.ImportFrom))
+            waiting += filter(
+                None, (sys.modules.get(importlib.util.resolve_name(n, module.__package__)) for n in named)
+            )
     return digests
 
 
