@@ -55,7 +55,7 @@ def _load() -> ctypes.CDLL | None:
 
 
 _TURBO = _load()
-# Python's C API for a `bytes` that its maker fills. `bytes(n)` would zero it first, for a thirtieth of an image's time.
+# Python's C API for a `bytes` that its maker fills. `bytes(n)` would first spend a pass on zeroing it.
 _unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
