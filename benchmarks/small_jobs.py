@@ -31,19 +31,24 @@ def vitrail(*arguments):
     subprocess.run([sys.executable, "-m", "vitrail.jobs", *arguments], cwd=RESULTS, check=True)
 
 
+def read_fashion(split):
+    """Images [n, 28, 28] and labels [n]."""
+    prefix = {"train": "train", "test": "t10k"}[split]
+    images, labels = (
+        np.frombuffer(gzip.decompress((FASHION / f"{prefix}-{part}-ubyte.gz").read_bytes()), np.uint8, offset=header)
+        for part, header in {"images-idx3": 16, "labels-idx1": 8}.items()
+    )
+    return images.reshape(-1, 28, 28), labels
+
+
 def write_fashion(folder, counts=(None, None)):
     def png(pixels):
         Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
         return file.getvalue()
 
-    for split, prefix, count in zip(("train", "test"), ("train", "t10k"), counts, strict=True):
-        images, labels = (
-            np.frombuffer(
-                gzip.decompress((FASHION / f"{prefix}-{part}-ubyte.gz").read_bytes()), np.uint8, offset=header
-            )
-            for part, header in {"images-idx3": 16, "labels-idx1": 8}.items()
-        )
-        pairs = enumerate(zip(images.reshape(-1, 28, 28)[:count], labels[:count], strict=True))
+    for split, count in zip(("train", "test"), counts, strict=True):
+        images, labels = read_fashion(split)
+        pairs = enumerate(zip(images[:count], labels[:count], strict=True))
         samples = ((f"{number:05d}", png(pixels), "png", int(label)) for number, (pixels, label) in pairs)
         write_shards(samples, str(folder / split), GARMENTS)
 

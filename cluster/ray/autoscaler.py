@@ -59,6 +59,13 @@ def nodes(patience: float = 60) -> list[Node]:
     return live
 
 
+def wait_until_fresh() -> None:
+    """Until `nodes` shows what has just been freed as free."""
+    deadline = time.monotonic() + STALE_SECONDS
+    while time.monotonic() < deadline and any(node.busy.get("CPU") for node in nodes(0)):
+        time.sleep(0.05)
+
+
 @contextmanager
 def demand(
     bundle: dict[str, float], workers: int, decode_nodes: Mapping[str, str] | None

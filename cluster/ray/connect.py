@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
+from vitrail.cluster.ray.forkserver import ForkServer
 
 PATIENCE_SECONDS = 10
 TOKEN_ADVICE = "Set RAY_AUTH_MODE=token, and put the cluster's token in RAY_AUTH_TOKEN or in ~/.ray/auth_token."
@@ -31,14 +32,21 @@ _AWS_EXTRAS = ("AWS_SECURITY_TOKEN", "AWS_CREDENTIAL_EXPIRATION")
 
 
 @contextmanager
-def connect(address: str | None, *, log_file: Path, min_cpus: int = 0, stall_seconds: float = 300) -> Iterator[None]:
+def connect(
+    address: str | None,
+    *,
+    log_file: Path,
+    min_cpus: int = 0,
+    stall_seconds: float = 300,
+    forks: ForkServer | None = None,
+) -> Iterator[None]:
     """Be a Ray driver within the block. A process that is one already stays as it is.
 
     `address` is `auto`, the head's `host:port`, or None for an embedded Ray that offers up to `min_cpus` logical CPUs
     even on fewer cores. Linux ends an embedded Ray with the thread that started it, so that thread must outlive the
     block. Workers see the driver's `sys.path` and its storage, hub, NCCL and Vitrail variables as they are on entry.
     """
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if is_connected():
         yield
         return
     if address is not None:
@@ -50,11 +58,16 @@ def connect(address: str | None, *, log_file: Path, min_cpus: int = 0, stall_sec
         log = stack.enter_context(logging.diverted(log_file))
         handler = signal.getsignal(signal.SIGTERM)
         try:
-            stack.enter_context(embedded.started(min_cpus, log, stall_seconds) if address is None else _joined(address))
+            ray = embedded.started(min_cpus, log, stall_seconds, forks) if address is None else _joined(address)
+            stack.enter_context(ray)
         finally:  # `ray.init` installs a handler that exits at once, and the caller's may have a checkpoint to save
             if handler is not None and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, handler)
         yield
+
+
+def is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 def _check_form(address: str) -> None:

@@ -9,7 +9,7 @@ import os
 import secrets
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -18,7 +18,8 @@ import psutil
 
 import vitrail
 from vitrail.cluster.patching import replaced
-from vitrail.cluster.ray import health, termination
+from vitrail.cluster.ray import health, launcher, termination
+from vitrail.cluster.ray.forkserver import ForkServer
 
 _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's name for "loopback only", on any system
@@ -31,6 +32,7 @@ _SYSTEM_CONFIG: dict[str, Any] = {
     "enable_metrics_collection": False,
     "enable_worker_prestart": False,  # one process for each logical CPU, most of them never used
     "prestart_worker_first_driver": False,
+    "gcs_pull_resource_loads_period_milliseconds": 250,  # a new group waits until the old one's room shows as free
     "worker_niceness": 0,  # at Ray's 15, anything else on the machine starves the training
     "kill_worker_timeout_milliseconds": 500,  # between a SIGTERM, which no process here gets, and SIGKILL
     "gcs_rpc_server_reconnect_timeout_s": 10**6,  # after that Ray ends the driver, which could have started another
@@ -48,8 +50,17 @@ def import_path() -> list[str]:
     return list(dict.fromkeys(os.path.abspath(folder) for folder in folders))
 
 
+def fork_server(modules: Sequence[str], variables: Mapping[str, str]) -> ForkServer | None:
+    """One for `started`, whose processes then begin with `modules` imported and, unless set, `variables`."""
+    if sys.platform != "linux":
+        return None
+    threads = {"OMP_NUM_THREADS": "1"}  # Ray sets it as a task begins, which for a fork is after NumPy has read it
+    defaults = {name: value for name, value in (threads | dict(variables)).items() if name not in os.environ}
+    return ForkServer(modules, defaults | _SETTINGS | {"PYTHONPATH": os.pathsep.join(import_path())})
+
+
 @contextmanager
-def started(min_cpus: int, log: TextIO, stall_seconds: float) -> Iterator[None]:
+def started(min_cpus: int, log: TextIO, stall_seconds: float, forks: ForkServer | None = None) -> Iterator[None]:
     """Start the node and join it. At the end, stop all its processes and append the workers' output to `log`."""
     import ray
     from ray._private import ray_constants
@@ -63,14 +74,14 @@ def started(min_cpus: int, log: TextIO, stall_seconds: float) -> Iterator[None]:
         Config.initialize("")  # Ray reads its variables and its token once, perhaps before ours were set
         AuthenticationTokenLoader.instance().reset_cache()
 
-        node = _start_node(min_cpus)
+        node = _start_node(min_cpus, forks)
         logs = Path(node.get_logs_dir_path())
         log.write(f"Embedded Ray at {node.gcs_address}. Its own logs are in {logs}\n")
         stack.callback(_collect_output, logs, log)
         stack.callback(_stop_node, node)
         stack.enter_context(_watched(node))
         daemons = {name: node.all_processes[name][0].process for name in ("gcs_server", "raylet")}
-        stack.enter_context(health.monitored(daemons, stall_seconds))
+        stack.enter_context(health.monitored(daemons, stall_seconds, forks))
         stack.callback(ray.shutdown)
         ray.init(node.gcs_address, log_to_driver=False, _node_ip_address=node.node_ip_address)
         yield
@@ -89,7 +100,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _start_node(min_cpus: int) -> Any:
+def _start_node(min_cpus: int, forks: ForkServer | None) -> Any:
     from ray._private import utils
     from ray._private.node import Node
     from ray._private.parameter import RayParams
@@ -102,10 +113,11 @@ def _start_node(min_cpus: int) -> Any:
         include_log_monitor=False,  # type: ignore[arg-type]
         include_dashboard=False,
         resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
+        setup_worker_path=launcher.__file__ if forks else None,
         _system_config=dict(_SYSTEM_CONFIG),
     )
     with (
-        _environment({"PYTHONPATH": os.pathsep.join(import_path())}),
+        _environment({"PYTHONPATH": os.pathsep.join(import_path()), launcher.VARIABLE: forks.name if forks else ""}),
         termination.withheld_from_children(),
         replaced(Node, start_api_server=lambda *_, **__: None),
         # As on a minimal install: the node's agent then loads none of the dashboard's modules, and serves nothing.

@@ -2,7 +2,6 @@
 
 import pickle
 import tempfile
-import time
 from contextlib import suppress
 from typing import Any
 
@@ -77,7 +76,8 @@ class WorkerGroup:
                 autoscaler.nodes(self._patience if wait else 0)  # the calls below would wait for ever for a frozen head
                 self._run.kill(CLOSING_SECONDS if wait else 1)
                 ray.kill(self._mailbox)
-                time.sleep(autoscaler.STALE_SECONDS * wait)  # or the next group would take this one's room to be in use
+                if wait:  # or the next group would take this one's room to be in use
+                    autoscaler.wait_until_fresh()
         finally:
             self.is_closed = True
             del self._mailbox, self._run  # while the Ray that they belong to is still this process's

@@ -10,6 +10,7 @@ from subprocess import Popen
 import psutil
 
 from vitrail.cluster.errors import WorkersLost
+from vitrail.cluster.ray.forkserver import ForkServer
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +38,12 @@ def note_no_node() -> None:
 
 
 @contextmanager
-def monitored(daemons: Mapping[str, Popen[bytes]], stall_seconds: float) -> Iterator[None]:
+def monitored(
+    daemons: Mapping[str, Popen[bytes]], stall_seconds: float, forks: ForkServer | None = None
+) -> Iterator[None]:
     """Sets `failure` if a daemon dies. At the end, kills all that the daemons have started, even if they are gone."""
     global failure, _monitor
-    monitor = _monitor = _Monitor(daemons, stall_seconds)
+    monitor = _monitor = _Monitor(daemons, stall_seconds, forks)
     monitor.start()
     try:
         yield
@@ -51,12 +54,12 @@ def monitored(daemons: Mapping[str, Popen[bytes]], stall_seconds: float) -> Iter
 
 
 class _Monitor(threading.Thread):
-    def __init__(self, daemons: Mapping[str, Popen[bytes]], stall_seconds: float) -> None:
+    def __init__(self, daemons: Mapping[str, Popen[bytes]], stall_seconds: float, forks: ForkServer | None) -> None:
         super().__init__(name="ray-health", daemon=True)
         self.ended = threading.Event()
         self._daemons, self._limit, self._period = daemons, stall_seconds, min(2, stall_seconds / 10)
         self._roots = [psutil.Process(daemon.pid) for daemon in daemons.values()]
-        self._known = set(self._roots)
+        self._known, self._forks = set(self._roots), forks
         self._stopped: dict[psutil.Process, float] = {}  # for how many seconds
 
     def run(self) -> None:
@@ -80,8 +83,12 @@ class _Monitor(threading.Thread):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
+    def _server(self) -> list[psutil.Process]:
+        """It is not killed with its forks, since it serves the next Ray too."""
+        return [self._forks.process] if self._forks and self._forks.process else []
+
     def _processes(self) -> set[psutil.Process]:
-        for root in self._roots:
+        for root in self._roots + self._server():
             with suppress(psutil.NoSuchProcess):
                 self._known.update(root.children(recursive=True))
         self._known = {process for process in self._known if process.is_running()}
@@ -90,7 +97,7 @@ class _Monitor(threading.Thread):
     def _kill_stopped(self) -> None:
         """Time is counted in looks, so that Ctrl-Z, which stops this thread too, counts for nothing."""
         before, self._stopped = self._stopped, {}
-        for process in self._processes():
+        for process in self._processes().union(self._server()):
             with suppress(psutil.Error):
                 if process.status() == psutil.STATUS_STOPPED:
                     seconds = self._stopped[process] = before.get(process, 0) + self._period
@@ -102,8 +109,12 @@ class _Monitor(threading.Thread):
                         logger.warning("%s has been stopped for %.0f s.", describe(process), seconds)
 
 
+def is_reader(title: str) -> bool:
+    return title.startswith(("ray::Read", "ray::IDLE"))
+
+
 def describe(process: psutil.Process) -> str:
     """Ray writes what a process is doing into its title."""
     title = next(iter(process.cmdline()), "").rpartition("/")[2]
-    role = "A reader" if title.startswith(("ray::Read", "ray::IDLE")) else "A process of Ray's"
+    role = "A reader" if is_reader(title) else "A process of Ray's"
     return f"{'A worker' if 'RayTrainWorker' in title else role} ({title.strip()}, process {process.pid})"

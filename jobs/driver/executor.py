@@ -1,18 +1,21 @@
 """Where a job's workers run. Ray Train is one executor; the tests have another, which stays in their process."""
 
 import functools
+import os
 import tempfile
+import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import WorkersLost
 from vitrail.cluster.nodes import Node
-from vitrail.cluster.ray import autoscaler, health, usage
-from vitrail.cluster.ray.connect import connect
+from vitrail.cluster.ray import autoscaler, embedded, health, usage
+from vitrail.cluster.ray.connect import connect, is_connected
+from vitrail.cluster.ray.forkserver import ForkServer
 from vitrail.cluster.resources import Grant
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.task import Task, WorkerConfig
@@ -20,6 +23,9 @@ from vitrail.jobs.task import Task, WorkerConfig
 if TYPE_CHECKING:
     from vitrail.cluster.ray.group import WorkerGroup
     from vitrail.jobs.worker.context import Reporter
+
+WORKER = "vitrail.jobs.worker.main"
+_PRELOADED = WORKER, "vitrail.cluster.ray.trainer", "vitrail.pipeline.loading.ray_data.loader"
 
 
 class Group(Protocol):
@@ -60,6 +66,18 @@ class RayExecutor(Executor):
         self.start_ray: Callable[[], None] = functools.cache(self._connect)
         self._mending: WorkersLost | None = None
         self._groups: list[WorkerGroup] = []
+        self._forks: ForkServer | None = None
+        self._starting = threading.Lock()
+
+    @contextmanager
+    def preparing_workers(self) -> Iterator[None]:
+        """Begin an embedded Ray's imports now, while the job is checked and its data indexed."""
+        if self._address is None and not is_connected() and os.environ.get("VITRAIL_FORK") != "0":
+            self._forks = embedded.fork_server(_PRELOADED, {})
+        with closing(self._forks) if self._forks else nullcontext():
+            if self._forks:
+                self._forks.start()
+            yield
 
     def nodes(self, patient: bool = True) -> list[Node]:
         self.start_ray()
@@ -70,8 +88,11 @@ class RayExecutor(Executor):
     def group(self, grant: Grant) -> Group:
         from vitrail.cluster.ray.group import WorkerGroup
 
-        group = WorkerGroup(grant, "vitrail.jobs.worker.main:main", self._patience)
-        self._groups.append(group)
+        with self._starting:
+            if self._forks:
+                self._forks.start()  # again, if it has been killed
+            group = WorkerGroup(grant, f"{WORKER}:main", self._patience)
+            self._groups = [*(each for each in self._groups if not each.is_closed), group]
         return group
 
     def usage(self) -> dict[str, float]:
@@ -101,7 +122,9 @@ class RayExecutor(Executor):
         most = max(wanted.min if (wanted := stage.workers or self._job.workers) else 1 for stage in stages)
         cpus = int(most * self._job.resources.cpus_per_worker + 0.999)
         self._stack.enter_context(
-            connect(self._address, log_file=local, min_cpus=cpus, stall_seconds=self._job.stall_seconds)
+            connect(
+                self._address, log_file=local, min_cpus=cpus, stall_seconds=self._job.stall_seconds, forks=self._forks
+            )
         )
 
 

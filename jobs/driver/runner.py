@@ -55,7 +55,10 @@ def run_job(
             raise
         except OSError as error:
             raise UserError(storage.redact(f"output: cannot write to {job.output}: {error}")) from None
-        executor = executor or RayExecutor(job, address, stack.enter_context(ExitStack()))
+        if not executor:
+            executor = RayExecutor(job, address, ray := ExitStack())
+            stack.enter_context(executor.preparing_workers())
+            stack.enter_context(ray)
         scheduler = stack.enter_context(closing(Scheduler(job, executor, stop)))
         assets = Assets(job, executor.start_ray)
         trials = resolve(job, assets)

@@ -12,6 +12,7 @@ from types import FrameType
 import psutil
 import torch
 
+from vitrail.cluster.ray.health import is_reader
 from vitrail.jobs.task import Beat, Doing, beat_seconds
 
 SAMPLE_SECONDS = 0.1
@@ -104,7 +105,7 @@ class Heartbeat:
             with suppress(psutil.Error):
                 title = "".join(sibling.cmdline()[:1])
                 is_new = time.time() - sibling.create_time() < STARTING_SECONDS
-                if title.startswith(("ray::Read", "ray::IDLE")) or (is_new and "ray::" not in title):
+                if is_reader(title) or (is_new and "ray::" not in title):
                     others.append(sibling)
                     stopped += [sibling.pid] * (sibling.status() == psutil.STATUS_STOPPED)
         for process in others:

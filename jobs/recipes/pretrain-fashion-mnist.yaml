@@ -1,0 +1,22 @@
+# Train a small ViT from new weights on Fashion-MNIST, in under five minutes on two CPU cores.
+#
+# Run:        vitrail run pretrain-fashion-mnist.yaml
+# Data:       hf download zalando-datasets/fashion_mnist --repo-type dataset --local-dir data/fashion-parquet
+#             vitrail pack data/fashion-parquet data/fashion
+name: pretrain-fashion-mnist
+
+datasets:
+  train: {shards: data/fashion/train}
+  test: {shards: data/fashion/test}
+
+stages:
+  pretrain:
+    kind: pretrain
+    model: {name: ViT-Ti/4, width: 64, depth: 4, heads: 4, mlp: 256, pre_logits: false}
+    train: train
+    eval: [test]
+    resolution: 28
+    epochs: 6
+    batch_size: 128
+    augment: {crop: none, flip: false}
+    optimizer: {name: muon, lr: 3e-3, weight_decay: 0.05, schedule: linear, warmup_steps: 50}
