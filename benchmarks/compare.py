@@ -4,12 +4,14 @@ import json
 import os
 import platform
 import statistics
+import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 RESULTS = Path(__file__).parent / "results"
+RELEASE = "5e015e8"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,12 @@ def alternate(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dic
             figures[name].append(measure())
             print(f"round {turn}/{rounds}  {name}: {_figure(figures[name][-1])}", file=sys.stderr, flush=True)
     return {name: statistics.median(values) for name, values in figures.items()}
+
+
+def unpack_release(folder: str | Path) -> None:
+    """The first release's code, as a peer."""
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parents[1])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
 
 
 def table(rows: Sequence[Row]) -> str:

@@ -14,16 +14,14 @@ import functools
 import gc
 import importlib
 import itertools
-import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 import torch._dynamo
 
-from benchmarks.compare import Row, alternate, publish
+from benchmarks.compare import Row, alternate, publish, unpack_release
 from tests import fake_cuda
 from tests.pipeline.pictures import batch_of
 from vitrail.model.training.replay import WARM_UP
@@ -31,7 +29,6 @@ from vitrail.model.training.settings import Execution
 from vitrail.pipeline.transforms.augment import augment
 from vitrail.pipeline.transforms.settings import Augmentation, RandAugment
 
-RELEASE = "5e015e8"
 WORKERS = 256
 NARROW = {"width": 32, "heads": 2, "mlp": 32, "resolution": 16, "classes": 8}
 _COMPILE = torch.nn.Module.compile
@@ -151,8 +148,7 @@ def main():
     asked = parser.parse_args()
     cases = [case for case in CASES if asked.suite in (None, case.suite) and asked.parallel in (None, case.parallel)]
     with tempfile.TemporaryDirectory() as folder, fake_cuda.process() as ours, fake_cuda.process() as theirs:
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parents[1])
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        unpack_release(folder)
         theirs(become, folder)
         publish("host_time", list(compare(cases, ours, theirs)))
     for images in (16, 128) if asked.suite != "fake" else ():

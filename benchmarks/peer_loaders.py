@@ -22,6 +22,7 @@ from PIL import Image
 from benchmarks.rate import images_per_second
 
 CORES = len(os.sched_getaffinity(0))
+CLASSES = 10
 
 
 def shards(folder):
@@ -73,7 +74,7 @@ def torchvision_crop(resolution):
     return lambda data: crop(decode_image(torch.frombuffer(bytearray(data), dtype=torch.uint8), mode="RGB"))
 
 
-def webdataset_loader(folder, resolution, batch_size, crop=None):
+def webdataset_batches(folder, resolution, batch_size, crop=None):
     """Batches are made in the workers. By default Pillow crops and resizes in one call, and they stay uint8."""
     import webdataset
     from torch.utils.data import DataLoader
@@ -85,19 +86,47 @@ def webdataset_loader(folder, resolution, batch_size, crop=None):
         .map_tuple(crop or functools.partial(pillow_crop, resolution=resolution), int)
         .batched(batch_size)
     )
-    for images, _ in DataLoader(dataset, batch_size=None, num_workers=CORES, prefetch_factor=4):
-        yield len(images)
+    yield from DataLoader(dataset, batch_size=None, num_workers=CORES, prefetch_factor=4)
 
 
-def webdataset_usual_loader(folder, resolution, batch_size):
+def usual_transforms(resolution):
     """As training scripts have it: the workers also flip and normalise, which Vitrail leaves to the device."""
     from torchvision import transforms
 
     steps = [transforms.RandomResizedCrop(resolution), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     transform = transforms.Compose([*steps, transforms.Normalize(0.5, 0.5)])
-    return webdataset_loader(
-        folder, resolution, batch_size, lambda data: transform(Image.open(io.BytesIO(data)).convert("RGB"))
-    )
+    return lambda data: transform(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def webdataset_loader(folder, resolution, batch_size, crop=None):
+    for images, _ in webdataset_batches(folder, resolution, batch_size, crop):
+        yield len(images)
+
+
+def webdataset_usual_loader(folder, resolution, batch_size):
+    return webdataset_loader(folder, resolution, batch_size, usual_transforms(resolution))
+
+
+def webdataset_training_loader(folder, resolution, batch_size, crop=None):
+    """Into our own near-empty network and step, on one thread, which is quicker here than torch's default."""
+    import torch
+
+    from benchmarks.bare import NEAR_EMPTY, bare_learner
+
+    torch.set_num_threads(1)
+    with bare_learner(batch_size, **NEAR_EMPTY, classes=CLASSES) as learner:
+        for step, (images, labels) in enumerate(webdataset_batches(folder, resolution, batch_size, crop), 1):
+            if images.dtype == torch.uint8:
+                images = images.permute(0, 3, 1, 2).contiguous()
+                for place in (torch.rand(len(images)) < 0.5).nonzero()[:, 0].tolist():
+                    images[place] = images[place].flip(2)
+                images = images.float().div_(127.5).sub_(1)
+            learner.step(step, images, torch.eye(CLASSES)[labels % CLASSES], torch.ones(len(images)))
+            yield len(images)
+
+
+def webdataset_usual_training_loader(folder, resolution, batch_size):
+    return webdataset_training_loader(folder, resolution, batch_size, usual_transforms(resolution))
 
 
 def webdataset_torchvision_loader(folder, resolution, batch_size):

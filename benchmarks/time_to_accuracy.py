@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import timm
+import timm.optim
 import torch
 import torch.nn.functional as F
 import yaml
@@ -28,7 +28,7 @@ from vitrail.jobs.commands.recipes import FOLDER
 RECIPE = FOLDER / "pretrain-fashion-mnist.yaml"
 DATA = RESULTS / "data" / "fashion"
 SEEDS = 0, 1, 2
-PLAIN_SECONDS, TRIAL_SECONDS = 600, 150
+PLAIN_SECONDS, TRIAL_SECONDS = 600, 100  # `seconds=` sets a trial's
 TUNED_ON = 50_000
 
 
@@ -119,11 +119,15 @@ def tune(side, changes):
     torch.set_num_threads(1)
     started = time.process_time()
     if side == "plain":
-        settings = Plain(**{key: yaml.safe_load(value) for key, value in (each.split("=") for each in changes)})
+        given = {key: yaml.safe_load(value) for key, value in (each.split("=") for each in changes)}
+        seconds = given.pop("seconds", TRIAL_SECONDS)
         parts = zip(*(column.tensor_split([TUNED_ON]) for column in tensors("train")), strict=True)
-        top1 = plain_loop(settings, *parts, 0, TRIAL_SECONDS, time.process_time)
+        top1 = plain_loop(Plain(**given), *parts, 0, seconds, time.process_time)
     else:
-        held_out = [f"datasets.train.slice=[0, {5 / 6}]", f"datasets.test={{shards: {DATA}/train, slice: [{5 / 6}, 1]}}"]
+        held_out = [
+            f"datasets.train.slice=[0, {5 / 6}]",
+            f"datasets.test={{shards: {DATA}/train, slice: [{5 / 6}, 1]}}",
+        ]
         with tempfile.TemporaryDirectory() as folder:
             summary = LocalRun()(job_in(folder), *held_out, *(f"stages.pretrain.{each}" for each in changes))
         top1 = summary["stages"]["pretrain"]["metrics"]["test/top1"]

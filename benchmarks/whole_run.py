@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
 import os
 import statistics
@@ -10,37 +11,21 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 from benchmarks import shards
-from benchmarks.compare import Row, alternate, publish
-from tests.jobs.driver import COMMAND, Driver
+from benchmarks.bare import NEAR_EMPTY, bare_learner
+from benchmarks.compare import Row, alternate, publish, unpack_release
+from tests.jobs.driver import COMMAND, REPOSITORY, Driver
 from tests.jobs.samples import save
 from vitrail.jobs.output import journal
 
 BATCH_SIZE = 64
-NEAR_EMPTY = {"name": "ViT-Ti/32", "width": 8, "depth": 1, "heads": 1, "mlp": 8}
 
-BARE_TRAINER = """
-import sys, tempfile, time
-from pathlib import Path
-from vitrail.cluster.ray.connect import connect
 
-with tempfile.TemporaryDirectory() as folder, connect(None, log_file=Path(folder, "ray.log")):
-    from ray.train import RunConfig, ScalingConfig
-    from ray.train.torch import TorchTrainer
-
-    def loop():
-        import torch
-        network = torch.nn.Linear(8, 2)
-        optimizer = torch.optim.AdamW(network.parameters())
-        network(torch.ones(1, 8)).sum().backward()
-        optimizer.step()
-        Path(folder, "first-step").write_text(str(time.time()))
-
-    TorchTrainer(loop, scaling_config=ScalingConfig(num_workers=1), run_config=RunConfig(storage_path=folder)).fit()
-    print(Path(folder, "first-step").read_text())
-"""
+def step_times(trial, after=0):
+    """When each step ended."""
+    records = (record for segment in journal.segments(str(trial)) for record in journal.read_segment(segment))
+    return [record.time for record in records if "train/loss" in record.metrics and record.time > after]
 
 
 class Bench:
@@ -60,54 +45,35 @@ class Bench:
         }
         return save(job, self.folder / f"{name}.yaml"), self.folder / "runs" / name / "stages/pre/1"
 
-    def step_times(self, **stage):
-        """When each step of a whole `vitrail run` ended."""
+    def speed(self, skipped, **stage):
         file, trial = self.job(**stage)
         subprocess.run([*COMMAND, "run", file], check=True, capture_output=True)
-        records = (record for segment in journal.segments(str(trial)) for record in journal.read_segment(segment))
-        return [record.time for record in records if "train/loss" in record.metrics]
-
-    def speed(self, skipped, **stage):
-        times = self.step_times(**stage)[skipped:]
+        times = step_times(trial)[skipped:]
         return stage.get("batch_size", BATCH_SIZE) * (len(times) - 1) / (times[-1] - times[0])
 
     def empty_model(self):
         def peer(name):
             command = [sys.executable, "-m", "benchmarks.peer_loaders", name, self.photos.home, "224", str(BATCH_SIZE)]
-            return float(subprocess.run(command, input="8 2.5\n", capture_output=True, text=True).stdout.split()[-1])
+            return float(subprocess.check_output(command, input="15 3\n", text=True).split()[-1])
 
-        def ours():
-            # A worker with a GPU has one thread. More would only spin, on the cores that decode.
-            with mock.patch.dict(os.environ, VITRAIL_THREADS="1"):
-                return self.speed(steps // 3, model=NEAR_EMPTY, steps=steps)
-
-        steps = 150 if self.quick else 400
-        peers = {"usual transforms": lambda: peer("webdataset_usual"), "Pillow, uint8": lambda: peer("webdataset")}
-        rates = alternate({"ours": ours, **peers}, self.rounds)
+        steps = 150 if self.quick else 300
+        peers = {"Pillow, uint8": ("webdataset_training", 1.7), "usual transforms": ("webdataset_usual_training", 2.5)}
+        contenders = {"ours": lambda: self.speed(steps // 3, model=NEAR_EMPTY, steps=steps)}
+        contenders |= {title: functools.partial(peer, name) for title, (name, _) in peers.items()}
+        rates = alternate(contenders, self.rounds)
         work = "Full-size photographs through `vitrail run` into a near-empty model"
         return [
-            Row(work, f"webdataset + DataLoader, {name}, no model", rates["ours"], rates[name], "images/s", 1.7)
-            for name in peers
+            Row(work, f"webdataset + DataLoader, {title}, same model", rates["ours"], rates[title], "images/s", goal)
+            for title, (_, goal) in peers.items()
         ]
 
     def real_model(self):
         import torch
 
-        from tests.jobs.local import alone
-        from vitrail.model.families import describe
-        from vitrail.model.families.networks import initial_tensors
-        from vitrail.model.objectives.classify import Classify
-        from vitrail.model.training.parallel import place
-        from vitrail.model.training.settings import Execution, Optimization
-        from vitrail.model.training.step import Learner
-
         size, steps = 16, 6 if self.quick else 20
 
         def bare():
-            architecture = describe("ViT-Ti/16", classes=10, pre_logits=True)
-            with alone() as world:
-                replica = place(architecture, initial_tensors(architecture, 0), Execution(), world)
-                learner = Learner(replica, Optimization(steps), Classify(), size)
+            with bare_learner(size, "ViT-Ti/16", classes=10) as learner:
                 batch = torch.randn(size, 3, 224, 224), torch.eye(10)[torch.arange(size) % 10], torch.ones(size)
                 times = [(learner.step(step, *batch), time.time())[1] for step in range(1, steps // 2 + 3)][2:]
             return size * (len(times) - 1) / (times[-1] - times[0])
@@ -119,35 +85,54 @@ class Bench:
         work = "ViT-Ti/16 at 224 px through `vitrail run`"
         return [Row(work, "our bare step on a fixed batch", *rates.values(), "images/s", 0.9)]
 
-    def start_up(self):
+    def commands(self):
         def seconds(*arguments):
             started = time.monotonic()
             subprocess.run([*COMMAND, *arguments], check=True, capture_output=True)
             return time.monotonic() - started
 
-        def ours():
-            started = time.time()
-            return self.step_times(model=NEAR_EMPTY, steps=40)[0] - started
-
-        def bare():
-            started = time.time()
-            return float(subprocess.check_output([sys.executable, "-c", BARE_TRAINER]).split()[-1]) - started
-
         file, _ = self.job(model="ViT-B/16", steps=1)
         short = alternate({"help": lambda: seconds("--help"), "plan": lambda: seconds("plan", file)}, 5)
-        first = alternate({"ours": ours, "bare": bare}, self.rounds)
         return [
             Row("`vitrail --help`", "the target", short["help"], 0.5, "s", 1, False),
             Row("`vitrail plan` on an indexed dataset", "the target", short["plan"], 5, "s", 1, False),
-            Row(
-                "`vitrail run` to its first step",
-                "a bare `TorchTrainer`, plus 3 s",
-                first["ours"],
-                first["bare"] + 3,
-                "s",
-                1,
-                False,
-            ),
+        ]
+
+    def start_and_restart(self, code):
+        """Seconds from the command to the first step, and from a worker's death to the next, for the code there."""
+        file, trial = self.job(model=NEAR_EMPTY, steps=10**5, checkpoint_every=20)
+
+        def first_step(after):
+            driver.wait_until(lambda: step_times(trial, after), "a step", pause=0.5)
+            return step_times(trial, after)[0] - after
+
+        popen, started = functools.partial(subprocess.Popen, cwd=code), time.time()
+        with (
+            contextlib.redirect_stdout(None),
+            Driver(file, popen=popen, PYTHONPATH=code, VITRAIL_THREADS="0") as driver,
+        ):
+            start = first_step(started)
+            driver.wait_until(lambda: len(step_times(trial)) > 50, "checkpoints", pause=0.5)
+            (worker,) = driver.workers()
+            worker.kill()
+            return start, first_step(time.time())
+
+    def start_up(self):
+        (release := self.folder / "release").mkdir()
+        unpack_release(release)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", release], check=True)
+        restarts = {REPOSITORY: [], release: []}
+
+        def measure(code):
+            start, restart = self.start_and_restart(str(code))
+            restarts[code].append(restart)
+            return start
+
+        starts = alternate({code.name: functools.partial(measure, code) for code in restarts}, self.rounds).values()
+        again = map(statistics.median, restarts.values())
+        return [
+            Row("`vitrail run` to its first step", "the first release", *starts, "s", 0.5, False),
+            Row("A worker's death to the next step", "the first release", *again, "s", 0.333, False),
         ]
 
     def memory(self):
@@ -181,7 +166,7 @@ class Bench:
         ]
 
 
-ROWS = ("empty_model", "real_model", "start_up", "memory")
+ROWS = ("empty_model", "real_model", "commands", "start_up", "memory")
 
 
 def main():

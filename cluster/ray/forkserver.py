@@ -96,6 +96,7 @@ def _become_worker(arguments: list[str], environment: dict[str, str], folder: st
     os.setpgid(0, 0)  # when a process ends, the raylet kills its group
     os.chdir(folder)
     os.environ.update(environment)
+    sys.path[:] = dict.fromkeys([*environment["PYTHONPATH"].split(os.pathsep), *sys.path])  # now with the job's folder
     options, rest = parser.parse_known_args(arguments)
     update_envs(RuntimeEnvContext.deserialize(options.serialized_runtime_env_context or "{}").env_vars)
     Config.initialize("")  # the token is newer than the server

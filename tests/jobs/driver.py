@@ -27,6 +27,7 @@ ROLES = {  # by their command lines
     "head": r"^\S*/gcs_server ",
     "agent": r"Agent|agent.*\.py",
     "MLflow's client": "tracking",
+    "fork server": "^vitrail-fork-server",
 }
 
 

@@ -61,6 +61,17 @@ def test_about_half_of_the_images_are_flipped():
     assert 80 < flipped.sum() < 120
 
 
+def test_large_images_are_flipped_as_small_ones_are():
+    def flipped(side):
+        batch = batch_of(12, side=side)
+        plain, drawn = inputs_of(batch, Augmentation()).images, inputs_of(batch, Augmentation(flip=True)).images
+        chosen = (drawn != plain).flatten(1).any(1)
+        assert torch.equal(drawn[chosen], plain[chosen].flip(3))
+        return chosen.tolist()
+
+    assert flipped(128) == flipped(8) and any(flipped(8))
+
+
 def test_each_image_gets_the_operations_that_its_draws_pick_in_turn():
     batch, choices = batch_of(100, step=5), randaugment.choices(6)
     raw = Augmentation(seed=2, randaugment=RandAugment(3, 6), mean=(0, 0, 0), std=(1 / 255,) * 3)
