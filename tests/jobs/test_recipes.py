@@ -2,6 +2,8 @@ import io
 import json
 import re
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -11,6 +13,7 @@ from vitrail.jobs.commands.recipes import FOLDER, recipes
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.settings.trials import resolve
+from vitrail.pipeline.pack.packing import PackOptions, pack
 from vitrail.pipeline.pack.writer import write_shard
 
 NAMES = sorted(file.stem for file in FOLDER.glob("*.yaml"))
@@ -80,6 +83,22 @@ def test_the_later_recipes_resolve(downloads):
         downloads, "adapt-and-distill", *data, "stages.adapt.from=./weights", "stages.small.from=./weights"
     )
     assert small.follows == {"objective.teacher": big} and small.task.card.architecture.classes == 4
+
+
+def test_the_fashion_recipe_resolves_on_what_its_header_packs(tmp_path):
+    header = (FOLDER / "pretrain-fashion-mnist.yaml").read_text()
+    source, packed = re.search(r"--local-dir (\S+)\n#\s+vitrail pack \1 (\S+)", header).groups()
+    (tmp_path / source / "fashion_mnist").mkdir(parents=True)
+    (tmp_path / source / "README.md").write_text("The dataset's card")
+    for split, shades in {"train": range(200), "test": range(200, 220)}.items():
+        rows = []
+        for shade in shades:
+            Image.new("L", (28, 28), shade).save(png := io.BytesIO(), "PNG")
+            rows.append({"image": {"bytes": png.getvalue(), "path": None}, "label": shade % 10})
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / source / f"fashion_mnist/{split}-00000-of-00001.parquet")
+    pack(str(tmp_path / source), str(tmp_path / packed), PackOptions())
+    [trial] = trials_of(tmp_path, "pretrain-fashion-mnist", "stages.pretrain.optimizer.warmup_steps=1")
+    assert trial.task.card.architecture.classes == 10
 
 
 def test_a_copy_never_overwrites(tmp_path):
