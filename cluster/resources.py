@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1
 REMINDER_SECONDS = 30
+# For workers, unless it is set. By default torch's idle threads spin for milliseconds, on the cores that decode.
+SHORT_SPIN = {"GOMP_SPINCOUNT": "2000"}
 _ACCELERATOR = "accelerator_type:"  # Ray gives a node one unit of this resource, named after its GPUs
 
 

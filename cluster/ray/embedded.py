@@ -20,6 +20,7 @@ import vitrail
 from vitrail.cluster.patching import replaced
 from vitrail.cluster.ray import health, launcher, termination
 from vitrail.cluster.ray.forkserver import ForkServer
+from vitrail.cluster.resources import SHORT_SPIN
 
 _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's name for "loopback only", on any system
@@ -50,12 +51,12 @@ def import_path() -> list[str]:
     return list(dict.fromkeys(os.path.abspath(folder) for folder in folders))
 
 
-def fork_server(modules: Sequence[str], variables: Mapping[str, str]) -> ForkServer | None:
-    """One for `started`, whose processes then begin with `modules` imported and, unless set, `variables`."""
+def fork_server(modules: Sequence[str]) -> ForkServer | None:
+    """One for `started`, whose processes then begin with `modules` imported."""
     if sys.platform != "linux":
         return None
     threads = {"OMP_NUM_THREADS": "1"}  # Ray sets it as a task begins, which for a fork is after NumPy has read it
-    defaults = {name: value for name, value in (threads | dict(variables)).items() if name not in os.environ}
+    defaults = {name: value for name, value in (threads | SHORT_SPIN).items() if name not in os.environ}
     return ForkServer(modules, defaults | _SETTINGS | {"PYTHONPATH": os.pathsep.join(import_path())})
 
 

@@ -20,7 +20,7 @@ from ray.util.placement_group import PlacementGroup
 
 from vitrail.cluster.errors import NotPlaced, WorkersLost
 from vitrail.cluster.ray import termination
-from vitrail.cluster.resources import Grant
+from vitrail.cluster.resources import SHORT_SPIN, Grant
 
 _SETTINGS = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",  # to find room; then the supervisor looks at the cluster again
@@ -141,6 +141,8 @@ class _Trainer(DataParallelTrainer):
 
 
 def _serve(config: dict[str, Any]) -> None:
+    for name, value in SHORT_SPIN.items():
+        os.environ.setdefault(name, value)  # OpenMP reads it as torch is imported
     # torch's many objects live for ever. Left to look at them, the collector adds seconds to each worker's start.
     gc.disable()
     main = pkgutil.resolve_name(config["main"])

@@ -73,7 +73,7 @@ class RayExecutor(Executor):
     def preparing_workers(self) -> Iterator[None]:
         """Begin an embedded Ray's imports now, while the job is checked and its data indexed."""
         if self._address is None and not is_connected() and os.environ.get("VITRAIL_FORK") != "0":
-            self._forks = embedded.fork_server(_PRELOADED, {})
+            self._forks = embedded.fork_server(_PRELOADED)
         with closing(self._forks) if self._forks else nullcontext():
             if self._forks:
                 self._forks.start()

@@ -19,7 +19,7 @@ WORKER = """
 import json, os, pathlib, sys
 import beside_the_job
 facts = {"preloaded": "wave" in sys.modules, "parent": os.getppid(), "folder": os.getcwd(), "arguments": sys.argv[2:]}
-facts |= {name: os.environ.get(name) for name in ("LATE", "OF_THE_TASK")}
+facts |= {name: os.environ.get(name) for name in ("LATE", "OF_THE_TASK", "GOMP_SPINCOUNT")}
 pathlib.Path("facts.tmp").write_text(json.dumps(facts))
 os.rename("facts.tmp", sys.argv[1])
 """
@@ -28,7 +28,7 @@ SETUP = "import pathlib, sys; pathlib.Path(sys.argv[-2]).write_text('\"as Ray wo
 
 @pytest.fixture
 def server():
-    with closing(embedded.fork_server(["wave"], {})) as server:
+    with closing(embedded.fork_server(["wave"])) as server:
         server.start()
         yield server
 
@@ -53,6 +53,7 @@ def test_a_fork_has_the_servers_imports_and_all_else_as_the_raylet_gives_it(serv
         "arguments": ["--worker-id=7"],
         "LATE": "set since",
         "OF_THE_TASK": "its own",
+        "GOMP_SPINCOUNT": "2000",
     }
     wait_for(lambda: not server.process.children(), "the fork to be reaped")
 
@@ -66,7 +67,7 @@ def test_without_its_server_a_process_starts_as_usual_until_the_server_is_starte
 
 
 def test_a_server_whose_imports_fail_is_not_tried_again(tmp_path):
-    with closing(embedded.fork_server(["no_such_module"], {})) as server:
+    with closing(embedded.fork_server(["no_such_module"])) as server:
         server.start()
         failed = server.process
         assert launch(server, tmp_path) == "as Ray would"
@@ -90,7 +91,7 @@ def test_a_request_that_was_given_up_starts_no_second_process(server, tmp_path, 
 
 def test_a_server_follows_a_killed_driver():
     code = (
-        "from vitrail.cluster.ray.embedded import *; s = fork_server([], {}); s.start(); print(s.process.pid); input()"
+        "from vitrail.cluster.ray.embedded import *; s = fork_server([]); s.start(); print(s.process.pid); input()"
     )
     with subprocess.Popen([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
         server = psutil.Process(int(driver.stdout.readline()))
