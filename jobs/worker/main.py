@@ -25,7 +25,7 @@ from vitrail.jobs.worker.faults import explain
 from vitrail.jobs.worker.heartbeat import Heartbeat
 from vitrail.jobs.worker.rendezvous import join_world
 from vitrail.jobs.worker.run import run_task
-from vitrail.jobs.worker.share import Seat, keep_freed_memory, take_share
+from vitrail.jobs.worker.share import Seat, keep_freed_memory, network_share, take_share
 from vitrail.pipeline.loading.stream import stream
 
 REPORT_SECONDS = 0.5
@@ -53,7 +53,7 @@ def main(mailbox: Any, gpu: bool) -> None:
             (task, config), outcome = pickle.loads(order), None
             check_shared(task.folder, host)
             say = say_once if context.get_local_rank() == 0 else lambda _: None
-            reader = functools.partial(stream, options=take_share(seat, config, _nodes, say))
+            reader = functools.partial(stream, options=take_share(seat, config, _nodes, say, network_share(task)))
             try:
                 run_task(task, WorkerContext(world, reader, reporter, on_batch=heartbeat.count_batch))
             except (Diverged, Paused) as agreed:

@@ -1,6 +1,7 @@
 """A worker's share of its node's cores and object store, and of the nodes that decode for it."""
 
 import ctypes
+import math
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,10 +9,12 @@ from dataclasses import dataclass
 import torch
 
 from vitrail.cluster.nodes import Node
-from vitrail.jobs.task import WorkerConfig
+from vitrail.jobs.task import Task, WorkerConfig
+from vitrail.pipeline.loading.stream import decode_seconds
 from vitrail.pipeline.sampling.sampler import STORE_SHARES, StreamOptions
 
 MOST_READERS = 33  # enough for any GPU. With more, each task would hold too few images to be worth starting
+CORE_FLOPS = 5e10  # roughly, in fp32
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_MAX. A thread's heaps hold 64 MiB each, so larger tensors are handed back.
 _MALLOC = {-1: 2**30, -2: 2**26, -4: 0}
 
@@ -35,13 +38,32 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(parameter, value)
 
 
+def network_share(task: Task) -> float:
+    """Of the CPU time for an image, what the network takes and decoding does not.
+
+    It is estimated and never timed, since the number of threads can change how a sum is rounded.
+    """
+    if not task.training:
+        return 1
+    seconds = task.work.flops_done / CORE_FLOPS
+    return seconds / (seconds + decode_seconds(task.training.sampler, 1))
+
+
 def take_share(
-    seat: Seat, config: WorkerConfig, nodes: Callable[[], Sequence[Node]], say: Callable[[str], None]
+    seat: Seat,
+    config: WorkerConfig,
+    nodes: Callable[[], Sequence[Node]],
+    say: Callable[[str], None],
+    network: float = 1,
 ) -> StreamOptions:
-    """Ray gives a worker one thread for each CPU that it holds. Use its share of the node's idle cores too."""
+    """Ray gives a worker one thread for each CPU that it holds. Use its share of the node's idle cores too.
+
+    Threads that wait for each other lose much to readers on their cores, so torch gets only the `network`'s part.
+    """
     neighbours = seat.workers_here * config.groups
     cores = max(1, seat.cores // neighbours)
-    torch.set_num_threads(config.threads or (1 if seat.gpu else cores))
+    threads = cores if config.decode_nodes else math.ceil(cores * network)
+    torch.set_num_threads(config.threads or (1 if seat.gpu else threads))
     buffer_mb = min(config.buffer_mb, max(1, int(seat.store_bytes / 2**20 / STORE_SHARES / neighbours)))
     if buffer_mb < config.buffer_mb:
         say(

@@ -19,16 +19,16 @@ _warm = threading.Event()
 def stream(sampler: Sampler, steps: range, slots: range, options: StreamOptions) -> Generator[Batch, None, None]:
     """A batch for each of `steps`, which count from 1. Closing the generator stops its tasks and frees its buffer."""
     budget = 0 if options.decode_nodes else options.in_process_seconds * (WARM_SHARE if _warm.is_set() else 1)
-    if not (steps and slots) or _seconds(sampler, len(steps) * len(slots)) < budget:
+    if not (steps and slots) or decode_seconds(sampler, len(steps) * len(slots)) < budget:
         yield from read(sampler, steps, slots)
         return
     cut = chunking(sampler, slots, options)
-    here = steps[:1] if _seconds(sampler, len(slots)) < budget else steps[:0]  # read while Ray Data starts
+    here = steps[:1] if decode_seconds(sampler, len(slots)) < budget else steps[:0]  # read while Ray Data starts
     with closing(_Pump(sampler, steps[len(here) :], cut, options)) as pump:
         yield from batches(chain((read_chunk(sampler, chunk) for chunk in cut.chunks(here)), pump), slots)
 
 
-def _seconds(sampler: Sampler, samples: int) -> float:
+def decode_seconds(sampler: Sampler, samples: int) -> float:
     """Roughly how long one core takes to decode so many samples: a fixed cost, and one for each byte in and out."""
     stored = max(dataset.index.mean_bytes for dataset in sampler.datasets)
     return samples * (50e-6 + 6e-9 * stored + 1e-9 * 3 * sampler.resolution**2)

@@ -7,9 +7,10 @@ import sys
 import pytest
 import torch
 
+from tests.jobs.samples import TINY, digits_job, save, task_of
 from vitrail.cluster.nodes import Node
 from vitrail.jobs.task import WorkerConfig
-from vitrail.jobs.worker.share import Seat, take_share
+from vitrail.jobs.worker.share import Seat, network_share, take_share
 
 NODES = [Node({"CPU": 16, "GPU": 8}), *[Node({"CPU": 64}, {"role": "decode"})] * 3]
 
@@ -32,6 +33,24 @@ def share(cores=96, store_mb=100_000, here=8, workers=16, readers=None, decode_n
 def test_readers_follow_the_cores_that_decode(settings, readers):
     options, said = share(**settings)
     assert (options.readers, options.buffer_mb, said) == (readers, 512, [])
+
+
+@pytest.mark.parametrize(
+    ("model", "decode_nodes", "threads"),
+    [
+        ("ViT-Ti/16", None, 4),
+        (TINY | {"name": "ViT-Ti/32", "width": 4}, None, 2),
+        (TINY | {"name": "ViT-Ti/32", "width": 4}, {"role": "decode"}, 4),
+    ],
+)
+def test_a_light_network_leaves_cores_to_the_readers_beside_it(digits, tmp_path, model, decode_nodes, threads):
+    job = save(digits_job(digits, tmp_path, model=model, resolution=224), tmp_path / "job.yaml")
+    seat, before = Seat("host", 4, 2**40, 1, 1, gpu=False), torch.get_num_threads()
+    config = WorkerConfig(1, None, None, 512, decode_nodes)
+    take_share(seat, config, lambda: NODES, print, network_share(task_of(job, tmp_path)))
+    found = torch.get_num_threads()
+    torch.set_num_threads(before)
+    assert found == threads
 
 
 def test_a_buffer_that_would_spill_is_cut_aloud():
