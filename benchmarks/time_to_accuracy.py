@@ -36,15 +36,15 @@ TUNED_ON = 50_000
 class Plain:
     """The loop's tuned settings."""
 
-    lr: float = 3e-3
-    batch_size: int = 128
+    lr: float = 2e-3
+    batch_size: int = 64
     weight_decay: float = 0.05
-    beta2: float = 0.999
-    warmup: float = 0.05  # of the time
+    beta2: float = 0.99
+    warmup: float = 0.15  # of the time
     schedule: str = "linear"
     flip: bool = False
-    label_smoothing: float = 0
-    weight_init: str = ""  # timm's name for it
+    label_smoothing: float = 0.1
+    weight_init: str = "jax"  # timm's name for it
 
 
 def plain_loop(settings, train, test, seed, seconds, clock):
@@ -129,7 +129,8 @@ def tune(side, changes):
             f"datasets.test={{shards: {DATA}/train, slice: [{5 / 6}, 1]}}",
         ]
         with tempfile.TemporaryDirectory() as folder:
-            summary = LocalRun()(job_in(folder), *held_out, *(f"stages.pretrain.{each}" for each in changes))
+            given = (f"stages.pretrain.{each}" for each in changes)
+            summary = LocalRun()(job_in(folder), "workers=1", *held_out, *given)
         top1 = summary["stages"]["pretrain"]["metrics"]["test/top1"]
     print(f"{side} {' '.join(changes)}: {100 * top1:.2f}% in {time.process_time() - started:.0f} CPU seconds")
 

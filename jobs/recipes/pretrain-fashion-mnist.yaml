@@ -4,6 +4,7 @@
 # Data:       hf download zalando-datasets/fashion_mnist --repo-type dataset --local-dir data/fashion-parquet
 #             vitrail pack data/fashion-parquet data/fashion
 name: pretrain-fashion-mnist
+workers: 2
 
 datasets:
   train: {shards: data/fashion/train}
@@ -16,7 +17,8 @@ stages:
     train: train
     eval: [test]
     resolution: 28
-    epochs: 6
+    epochs: 4
     batch_size: 128
     augment: {crop: none, flip: false}
-    optimizer: {name: muon, lr: 3e-3, weight_decay: 0.05, schedule: linear, warmup_steps: 50}
+    optimizer:
+      {name: muon, lr: 6e-3, momentum: 0.85, betas: [0.9, 0.95], weight_decay: 0.05, schedule: linear, warmup_steps: 50}
