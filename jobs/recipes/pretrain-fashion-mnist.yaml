@@ -17,7 +17,7 @@ stages:
     train: train
     eval: [test]
     resolution: 28
-    epochs: 4
+    epochs: 3
     batch_size: 128
     augment: {crop: none, flip: false}
     optimizer:
