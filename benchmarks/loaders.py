@@ -40,6 +40,7 @@ FULL_SIZE = "Full-size photographs to 224 px crops, stream alone"
 ROWS = {  # name: work, peer, our contender, theirs, target
     "usual": (FULL_SIZE, "webdataset + DataLoader, usual transforms", "ours", "webdataset_usual", 2.5),
     "webdataset": (FULL_SIZE, "webdataset + DataLoader, Pillow, uint8", "ours", "webdataset", 2.2),
+    "limit": (FULL_SIZE, "our decoder alone, with nothing read, checked or sent", "ours", "crops_only", None),
     "torchvision": (FULL_SIZE, "webdataset + DataLoader, torchvision v2, uint8", "ours", "webdataset_torchvision", 2.5),
     "ray_stock": (FULL_SIZE, "ray.data.read_webdataset, its own decoder, then a crop", "ours", "ray_stock", 3.3),
     "ray": (FULL_SIZE, "ray.data.read_webdataset, cropping in the decoder", "ours", "ray", 3.3),

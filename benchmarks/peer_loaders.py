@@ -221,6 +221,24 @@ def spdl_loader(folder, resolution, batch_size):
         yield from map(len, pipeline)
 
 
+def crops_only_loader(folder, resolution, batch_size):
+    """The stream's upper limit: our decoder on every core, from files in memory to batches that go nowhere."""
+    from torch.utils.data import DataLoader
+
+    from vitrail.pipeline.decoding.crop import CROP_DRAWS, Crop
+    from vitrail.pipeline.decoding.decode import decode
+
+    files = [read_member(*member) for member in members(folder)]
+
+    def cropped_batch(_):
+        batch, generator = np.empty((batch_size, resolution, resolution, 3), np.uint8), np.random.default_rng()
+        for out, file in zip(batch, random.choices(files, k=batch_size), strict=True):
+            decode(file, out, Crop("inception"), generator.random(CROP_DRAWS))
+        return batch_size
+
+    yield from DataLoader(range(10**9), batch_size=None, collate_fn=cropped_batch, num_workers=CORES, prefetch_factor=4)
+
+
 def main():
     name, folder, resolution, batch_size = sys.argv[1:]
     loader = globals()[f"{name}_loader"]
