@@ -71,7 +71,7 @@ def rows(rates, epochs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one short round")
-    groups, rounds = (5, 1) if parser.parse_args().quick else (8, 3)
+    groups, rounds = (5, 1) if parser.parse_args().quick else (8, 15)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         os.environ.update(stack.enter_context(servers.minio(folder / "minio")), VITRAIL_CACHE=str(folder / "cache"))
