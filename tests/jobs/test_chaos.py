@@ -1,4 +1,4 @@
-"""One job through a hundred faults of real processes and servers."""
+"""One job through many faults of real processes and servers."""
 
 from pathlib import Path
 
@@ -22,6 +22,18 @@ def assert_unbroken(chaos, job, expected, tmp_path):
     assert_same_curve(stage["folder"], curve(expected))
     assert_tracked_once(summary, job["stages"]["pre"]["steps"])
     assert stage["restarts"] and 0 < stage["goodput"] < 1
+
+
+@pytest.mark.timeout(1800)
+def test_forks_and_the_loss_of_their_server_change_nothing(cifar, tmp_path, minio, bucket, capsys):
+    job = chaos_job(cifar, tmp_path, steps=600)
+    expected = unbroken(job, tmp_path)
+    faults = [("kill", "worker"), ("freeze", "fork server"), ("freeze", "worker"), ("kill", "fork server")]
+    faults += [("kill", "reader"), ("kill", "raylet"), ("kill", "head"), ("kill", "driver"), ("sigterm",)]
+    with Chaos(job, cifar, tmp_path, minio, bucket) as chaos, capsys.disabled():
+        for fault in faults:
+            chaos.inflict(*fault)
+        assert_unbroken(chaos, job, expected, tmp_path)
 
 
 @pytest.mark.timeout(3 * 3600)
