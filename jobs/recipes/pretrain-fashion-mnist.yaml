@@ -1,4 +1,4 @@
-# Train a small ViT from new weights on Fashion-MNIST, in under five minutes on two CPU cores.
+# Train a small ViT from new weights on Fashion-MNIST, in about five minutes on two CPU cores.
 #
 # Run:        vitrail run pretrain-fashion-mnist.yaml
 # Data:       hf download zalando-datasets/fashion_mnist --repo-type dataset --local-dir data/fashion-parquet
@@ -17,7 +17,7 @@ stages:
     train: train
     eval: [test]
     resolution: 28
-    epochs: 3
+    epochs: 5.5
     batch_size: 128
     augment: {crop: none, flip: false}
     optimizer:
