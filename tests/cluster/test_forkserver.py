@@ -90,9 +90,7 @@ def test_a_request_that_was_given_up_starts_no_second_process(server, tmp_path, 
 
 
 def test_a_server_follows_a_killed_driver():
-    code = (
-        "from vitrail.cluster.ray.embedded import *; s = fork_server([]); s.start(); print(s.process.pid); input()"
-    )
+    code = "from vitrail.cluster.ray.embedded import *; s = fork_server([]); s.start(); print(s.process.pid); input()"
     with subprocess.Popen([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
         server = psutil.Process(int(driver.stdout.readline()))
         driver.kill()
