@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from vitrail.cluster.errors import RunError
@@ -122,11 +123,15 @@ class Task:
         """The width of training's targets: 0 where labels are not needed."""
         return self.card.architecture.classes if self.training and self.training.objective.needs_labels else 0
 
-    @property
+    @cached_property
     def work(self) -> Work:
         """What training costs for one image."""
         assert self.training
         return self.training.objective.work(self.card.architecture)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The work travels with it: to learn that of someone else's network, each worker would build and try a copy."""
+        return vars(self) | ({"work": self.work} if self.training else {})
 
     @property
     def new_head(self) -> bool:

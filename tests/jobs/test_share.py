@@ -1,5 +1,6 @@
 """A worker's default readers and buffer."""
 
+import pickle
 import platform
 import subprocess
 import sys
@@ -51,6 +52,13 @@ def test_a_light_network_leaves_cores_to_the_readers_beside_it(digits, tmp_path,
     found = torch.get_num_threads()
     torch.set_num_threads(before)
     assert found == threads
+
+
+def test_a_worker_learns_the_work_of_a_users_network_without_building_it(digits, tmp_path, monkeypatch):
+    task = task_of(digits_job(digits, tmp_path, model={"factory": "tests.jobs.networks:build"}), tmp_path)
+    order = pickle.dumps(task)
+    monkeypatch.delattr("tests.jobs.networks.build")
+    assert network_share(pickle.loads(order)) == network_share(task) < 1
 
 
 def test_a_buffer_that_would_spill_is_cut_aloud():
