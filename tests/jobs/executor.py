@@ -88,7 +88,7 @@ class _Reporter:
         self.say, self.ranks, self.batches = driver.say, ranks, 0
 
     def report(self, progress):
-        self.step = progress.step
+        self.step = max(self.step, progress.step)  # an evaluation counts its batches from 1
         self.driver.report(progress)
         if progress.activity == "training" and progress.step in self.after_step:
             self.after_step.pop(progress.step)()
