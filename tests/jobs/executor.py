@@ -82,13 +82,14 @@ class _Group:
             raise Stopped("Stopped.") from None
 
 
-class _Reporter:
+class _Reporter(local.Reporter):
     def __init__(self, driver, pause_after, after_step, ranks):
-        self.driver, self.pause_after, self.after_step, self.step = driver, pause_after, after_step, 0
+        super().__init__(pause_after)
+        self.driver, self.after_step = driver, after_step
         self.say, self.ranks, self.batches = driver.say, ranks, 0
 
     def report(self, progress):
-        self.step = max(self.step, progress.step)  # an evaluation counts its batches from 1
+        super().report(progress)
         self.driver.report(progress)
         if progress.activity == "training" and progress.step in self.after_step:
             self.after_step.pop(progress.step)()
@@ -97,4 +98,4 @@ class _Reporter:
         self.batches += 1
         for rank in self.ranks:
             self.driver.beat(Beat(rank, self.batches))
-        return self.driver.pause_wanted() or (self.pause_after is not None and self.step + 1 >= self.pause_after)
+        return self.driver.pause_wanted() or super().pause_wanted()

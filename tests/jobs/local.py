@@ -23,7 +23,7 @@ class Reporter:
         self.said, self.pause_after, self.step = [], pause_after, 0
 
     def report(self, progress):
-        self.step = progress.step
+        self.step = max(self.step, progress.step)  # an evaluation counts its batches from 1
 
     def say(self, level, message):
         self.said.append(message)
