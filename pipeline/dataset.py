@@ -28,6 +28,8 @@ class Dataset:
     numbering: tuple[int, Names] | None = None  # the class count and names, where they are not the index's
     slice_by: str = POSITION
     limit: int | None = None
+    keep_seen: bool = False  # whether images that the network was trained on are scored all the same
+    bit_depth: int | None = None  # the bits that deep images really use; None takes the file's
 
     def __post_init__(self) -> None:
         if not 0 <= self.slice[0] < self.slice[1] <= 1:
@@ -118,6 +120,8 @@ class Dataset:
         identity = {"digest": self.index.digest, "slice": list(map(float, self._bounds)), "label_map": mapped}
         if isinstance(self.kept, Hashed):  # names are no part of the digest, and decide this slice
             identity |= {"slice_by": self.slice_by, "kept": self.kept.digest}
+        if self.bit_depth:
+            identity["bit_depth"] = self.bit_depth
         return identity
 
     def numbered_as(self, classes: int, class_names: Sequence[str] | None) -> "Dataset":

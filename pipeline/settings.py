@@ -23,6 +23,8 @@ class DatasetSettings:
     slice_by: Annotated[str, After(check_slice_by)] = POSITION
     limit: Count | None = None
     read_run: Annotated[int, Within(ge=1, le=2**16)] | None = None
+    keep_seen: bool = False
+    bit_depth: Annotated[int, Within(ge=1, le=32)] | None = None
 
     def __post_init__(self) -> None:
         if bool(self.shards) == bool(self.images):

@@ -53,7 +53,16 @@ class Assets:
                 index = self._index(part(Source, given))
         except UserError as error:
             raise UserError(f"datasets.{name}: {error}") from None
-        return Dataset(name, index, given.slice, given.read_run, slice_by=given.slice_by, limit=given.limit)
+        return Dataset(
+            name,
+            index,
+            given.slice,
+            given.read_run,
+            slice_by=given.slice_by,
+            limit=given.limit,
+            keep_seen=given.keep_seen,
+            bit_depth=given.bit_depth,
+        )
 
     def _pack(self, source: str, given: DatasetSettings) -> "PackedSource":
         from vitrail.pipeline.pack.on_demand import pack_under
