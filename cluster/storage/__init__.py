@@ -20,16 +20,21 @@ from vitrail.cluster.storage.files import (
     read_ranges,
     remove,
     staged,
+    to_json,
     write,
     write_json,
 )
 from vitrail.cluster.storage.locations import LENT, is_remote, join, resolve
+from vitrail.cluster.storage.permissions import EVERYONE, OWNER, Readers, make_folder, readers_of, restrict
 from vitrail.cluster.storage.probes import answers, check_readable, check_writable
 from vitrail.cluster.storage.redaction import redact, redact_url
 from vitrail.cluster.storage.retries import patience
 
 __all__ = [
+    "EVERYONE",
     "LENT",
+    "OWNER",
+    "Readers",
     "answers",
     "begin_read",
     "cache_folder",
@@ -43,18 +48,22 @@ __all__ = [
     "is_remote",
     "join",
     "local_copy",
+    "make_folder",
     "names",
     "open_file",
     "patience",
     "read",
     "read_json",
     "read_ranges",
+    "readers_of",
     "redact",
     "redact_url",
     "remove",
     "resolve",
+    "restrict",
     "retry",
     "staged",
+    "to_json",
     "write",
     "write_json",
 ]

@@ -5,6 +5,7 @@ import errno
 import hashlib
 import io
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -18,6 +19,7 @@ from typing import IO, Any
 from vitrail.cluster.errors import Outage, UserError
 from vitrail.cluster.storage.clients import begin, filesystem, read_range, retry, wait_for
 from vitrail.cluster.storage.locations import is_remote, scheme
+from vitrail.cluster.storage.permissions import EVERYONE, Readers, make_empty_file, readers_of, restrict
 from vitrail.cluster.storage.redaction import redact_url
 from vitrail.cluster.storage.retries import CONNECTIONS
 
@@ -145,8 +147,11 @@ def download(location: str, path: str | Path) -> None:
 
 
 @contextmanager
-def staged(location: str) -> Iterator[Path]:
-    """A local path to write to. The file appears at `location`, whole, when the block ends without an error."""
+def staged(location: str, readers: Readers = EVERYONE) -> Iterator[Path]:
+    """Yield a local path to write to. The file appears at `location`, whole, when the block ends without an error.
+
+    On a disk, only `readers` may read it, and only as far as the umask allows.
+    """
     if is_remote(location):
         fs, path = filesystem(location)
         with tempfile.TemporaryDirectory() as folder:
@@ -155,7 +160,10 @@ def staged(location: str) -> Iterator[Path]:
             retry(location, lambda: fs.put_file(str(draft), path), draft.stat().st_size)
         return
     with _draft(location) as draft:
+        if not readers.everyone:
+            make_empty_file(draft, readers)
         yield draft
+        restrict(draft, readers)  # the block may have made the file anew
         _flush(draft)
         try:
             os.replace(draft, location)
@@ -163,6 +171,7 @@ def staged(location: str) -> Iterator[Path]:
             if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
                 raise
             shutil.copyfile(draft, location)  # a mount with no rename shows an object only once it is closed
+            restrict(location, readers)
 
 
 @contextmanager
@@ -185,13 +194,13 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def write(location: str, data: bytes) -> None:
+def write(location: str, data: bytes, readers: Readers = EVERYONE) -> None:
     """Write a file atomically: a reader sees the old content or the new."""
     if is_remote(location):
         fs, path = filesystem(location)
         retry(location, lambda: fs.pipe_file(path, data), len(data))
     else:
-        with staged(location) as draft:
+        with staged(location, readers) as draft:
             draft.write_bytes(data)
 
 
@@ -222,12 +231,12 @@ def create(location: str, data: bytes) -> None:
 
 
 def copy(source: str, location: str) -> None:
-    """Copy a file within one file system, atomically. A store does it without sending the bytes here."""
+    """Copy a file within one file system, atomically and for no more readers. A store does it by itself."""
     if is_remote(location):
         (fs, path), (_, source_path) = filesystem(location), filesystem(source)
         retry(location, lambda: fs.cp_file(source_path, path))
     else:
-        with staged(location) as draft:
+        with staged(location, readers_of([source], location)) as draft:
             shutil.copyfile(source, draft)
 
 
@@ -250,9 +259,22 @@ def remove_file(location: str) -> None:
         retry(location, lambda: fs.rm_file(path))
 
 
-def write_json(location: str, version: int, content: dict[str, Any]) -> None:
+def to_json(content: Any, indent: int | None = None) -> str:
+    """Return standard JSON. It has no NaN or infinity, so such a number becomes null."""
+    return json.dumps(_finite(content), indent=indent, allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(location: str, version: int, content: dict[str, Any], readers: Readers = EVERYONE) -> None:
     """Write one of Vitrail's stored formats."""
-    write(location, json.dumps({"format": version, **content}, indent=1).encode() + b"\n")
+    write(location, to_json({"format": version, **content}, indent=1).encode() + b"\n", readers)
 
 
 def read_json(location: str, version: int) -> dict[str, Any]:
