@@ -1,6 +1,7 @@
 """A stage's trials, given what the stages before it made: which of them run, in which folders, and which wins."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 from vitrail.jobs.driver.folders import StageFolders
@@ -31,6 +32,12 @@ def _with_weights(task: Task, made: Mapping[str, Weights]) -> Task:
 
 
 def winner(select: str, task: Task, metrics: Sequence[Mapping[str, float]]) -> int:
-    """Which trial's metrics are best. Of equals, the first."""
+    """Return the place of the best metrics, and of equals the first. A missing or non-finite score always loses."""
     sign = dict(task.metrics)[select]
-    return max(range(len(metrics)), key=lambda i: sign * metrics[i][select])
+    ranks = [sign * each[select] if is_finite(each.get(select)) else -math.inf for each in metrics]
+    return ranks.index(max(ranks))
+
+
+def is_finite(score: float | None) -> bool:
+    """Return whether a stored score is a number. One that was not finite is stored as null."""
+    return score is not None and math.isfinite(score)

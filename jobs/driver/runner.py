@@ -13,12 +13,12 @@ from vitrail.jobs.doctor.instant import check_nodes
 from vitrail.jobs.driver.executor import Executor, RayExecutor
 from vitrail.jobs.driver.folders import StageFolders, remaining, weights_of
 from vitrail.jobs.driver.goodput import Goodput
-from vitrail.jobs.driver.placement import Results, place, winner
+from vitrail.jobs.driver.placement import Results, is_finite, place, winner
 from vitrail.jobs.driver.progress import ProgressDisplay
 from vitrail.jobs.driver.scheduler import Scheduler
 from vitrail.jobs.driver.stopping import Stop, Stopped
 from vitrail.jobs.driver.supervisor import Supervisor
-from vitrail.jobs.output import best_file, lease, scores
+from vitrail.jobs.output import best_file, breakdown, lease, privacy, scores
 from vitrail.jobs.output.summary import Entry, Summary, entries, pending
 from vitrail.jobs.output.uptime import Uptime, figures
 from vitrail.jobs.settings.assets import Assets
@@ -27,7 +27,7 @@ from vitrail.jobs.settings.trials import Trial, resolve
 from vitrail.jobs.task import Diverged, Progress, Task
 from vitrail.jobs.tracking.mirror import mirrored
 from vitrail.jobs.tracking.store import tracking_uri
-from vitrail.model.weights.store import adaptation_notes, open_weights, update_card
+from vitrail.model.weights.store import CARD_FILE, adaptation_notes, open_weights, update_card
 
 logger = logging.getLogger(__name__)
 
@@ -119,6 +119,22 @@ def _in_turns(trials: Sequence[_Placed]) -> list[list[_Placed]]:
     return [turn for turn in ([*first.values()], later) if turn]
 
 
+def _not_finite(task: Task) -> str | None:
+    """Return the message for a task that has a final score which is no number."""
+    names = [name for name, score in scores.stored(task)[0].items() if not is_finite(score)]
+    if not names:
+        return None
+    remedy = "A lower optimizer.lr or more optimizer.warmup_steps often helps."
+    return f"{names[0]} is not finite. " + (remedy if task.training else "The weights that it scores are broken.")
+
+
+def _discard_results(folder: str) -> None:
+    """Remove what a trial has just saved. The weights go first, since they are what marks it as trained."""
+    storage.remove(storage.join(folder, "weights", CARD_FILE))
+    for name in ("weights", "scores", breakdown.FOLDER, "predictions", best_file.FILE):
+        storage.remove(storage.join(folder, name))
+
+
 class _Run:
     def __init__(
         self, job: Job, trials: dict[str, list[Trial]], summary: Summary, scheduler: Scheduler, display: ProgressDisplay
@@ -136,11 +152,13 @@ class _Run:
             for each in placed:
                 if each.trial.swept and (message := folders.divergence(each.task.folder)):
                     self._update(each, status="failed", reused=True, error=message)
-                elif remaining(each.task) is None:
+                elif remaining(each.task) is not None:
+                    left.append(each)
+                elif message := _not_finite(each.task):
+                    self._fail(each, folders, message)
+                else:
                     logger.info("%s: reused.", each.trial.title)
                     self._finish(each, reused=True)
-                else:
-                    left.append(each)
             for turn in _in_turns(left):
                 self._check_cluster(name)
                 work = [(each.trial.request, functools.partial(self._perform, each, folders)) for each in turn]
@@ -151,6 +169,7 @@ class _Run:
         ready = place(self._trials[stage.name], self._results, folders, restart=restart)
         for trial, task, identity in ready:
             folders.describe(trial, task, identity)
+            privacy.restrict_copies(task.folder, task.datasets)
         trials, tasks, _ = zip(*ready, strict=True)
         with self._summary.edit() as content:
             whole = content["stages"][stage.name]
@@ -194,17 +213,25 @@ class _Run:
                     goodput.hear(progress)
 
                 supervisor.perform(trial.title, trial.request, lambda: remaining(task), hear, goodput.restarted, groups)
+            if message := _not_finite(task):
+                if task.training and not trained_before:
+                    _discard_results(task.folder)
+                raise Diverged(message)
         except Diverged as error:
-            folders.note(task.folder, diverged=str(error))
-            if not trial.swept:
-                raise Diverged(f"{trial.title}: {error}") from None
-            logger.warning("%s: %s", trial.title, error)
-            self._update(placed, status="failed", error=str(error))
+            self._fail(placed, folders, str(error))
         except Stopped:
             self._update(placed, status="pending", stopped=True)
             raise
         else:
             self._finish(placed, reused=trained_before)
+
+    def _fail(self, placed: _Placed, folders: StageFolders, message: str) -> None:
+        """Record that a trial has diverged. That ends the job, unless the trial is one of a sweep."""
+        folders.note(placed.task.folder, diverged=message)
+        if not placed.trial.swept:
+            raise Diverged(f"{placed.trial.title}: {message}") from None
+        logger.warning("%s: %s", placed.trial.title, message)
+        self._update(placed, status="failed", error=message)
 
     def _finish(self, placed: _Placed, reused: bool) -> None:
         weights: Entry = {"breakdowns": found} if (found := scores.breakdowns(placed.task)) else {}
@@ -237,6 +264,8 @@ class _Run:
             if select := stage.select:
                 kept = [kept[winner(select, kept[0].task, [each.entry["metrics"] for each in kept])]]
                 won = kept[0].entry
+                if select not in won["metrics"]:
+                    raise UserError(f"stages.{stage.name}.select: no trial has a score for `{select}`. Choose another.")
                 result |= {key: won[key] for key in _OF_THE_WINNER if key in won} | {"selected": won["label"]}
                 logger.info("%s: selected %s, with %s %.4f.", stage.name, won["label"], select, won["metrics"][select])
             with self._summary.edit() as content:

@@ -53,9 +53,10 @@ class Breakdown:
         return sorted(missed, key=lambda number: -self.by_class["images"][number])
 
 
-def write(location: str, breakdown: Breakdown) -> None:
+def write(location: str, breakdown: Breakdown, readers: storage.Readers = storage.OWNER) -> None:
+    """Store a breakdown. It holds copies of images, so `readers` are those of its dataset."""
     mistakes = [dataclasses.asdict(each) for each in breakdown.mistakes]
-    storage.write_json(location, FORMAT, vars(breakdown) | {"mistakes": mistakes})
+    storage.write_json(location, FORMAT, vars(breakdown) | {"mistakes": mistakes}, readers)
 
 
 def read(location: str) -> Breakdown:

@@ -1,5 +1,6 @@
 """A trial's metrics, as immutable segments in its folder. S3 cannot append, so each flush writes a new file."""
 
+import math
 import threading
 import time
 import uuid
@@ -36,7 +37,13 @@ def last_written(folder: str) -> float:
 
 
 def read_segment(location: str) -> list[Record]:
-    return [Record(**record) for record in storage.read_json(location, FORMAT)["records"]]
+    records = storage.read_json(location, FORMAT)["records"]
+    return [Record(each["step"], each["time"], as_numbers(each["metrics"])) for each in records]
+
+
+def as_numbers(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    """Return stored metrics with NaN in place of null, which is how JSON holds a number that is not finite."""
+    return {name: math.nan if value is None else value for name, value in metrics.items()}
 
 
 def history(folder: str) -> dict[str, dict[int, float]]:

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Progress, Task, Training
 from vitrail.jobs.worker.bad_samples import BadSamples
 from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.distinct import DistinctBadImages
 from vitrail.jobs.worker.exchange import Exchange, Row
 from vitrail.pipeline.loading.prefetch import Inputs
 
@@ -44,12 +45,13 @@ class Meter:
         context: WorkerContext,
         journal: Journal,
         step: int,
-        counters: Mapping[str, float],
+        counters: Mapping[str, Any],
     ) -> None:
         """`step` and `counters` are those of the checkpoint that training goes on from."""
         self._training, self._context, self._journal = training, context, journal
         self._exchange = Exchange(context.world, context.exchange_seconds, self._take)
-        self._bad = BadSamples(context, task.max_bad_samples, int(counters.get("bad_samples", 0)))
+        self._bad_images = DistinctBadImages(training.sampler, context.world, counters.get("bad_images", ()))
+        self._bad = BadSamples(context, task.max_bad_samples, len(self._bad_images.known))
         self._votes = Votes()  # of the last step that has been reduced
         self._step = self._logged_step = step
         self._started = self._step_ended = time.monotonic()
@@ -67,20 +69,27 @@ class Meter:
         """Take a step's result: its summed loss, its summed weight and the gradient's norm, on the device."""
         began, self._step_ended = self._step_ended, time.monotonic()
         self._durations.append(self._step_ended - began)
-        self._exchange.add([self._bad.name(inputs.batch)], [inputs.waited, *votes], result)
+        self._bad.name(inputs.batch)
+        self._exchange.add([self._bad_images.find(inputs.batch)], [inputs.waited, *votes], result)
 
     def settle(self) -> None:
         """Wait for the device and the other workers, and check every step so far."""
         self._exchange.settle()
+        self._count_bad_images()
 
     def take_votes(self) -> Votes:
         """Each vote is given out once."""
         votes, self._votes = self._votes, Votes()
         return votes
 
-    def counters(self) -> dict[str, float]:
-        """For a checkpoint."""
-        return {"bad_samples": self._bad.count, "device_hours": self._device_hours, "step_seconds": self._step_seconds}
+    def counters(self) -> dict[str, Any]:
+        """Return the running totals, for a checkpoint."""
+        return {
+            "bad_samples": self._bad.count,
+            "bad_images": sorted(self._bad_images.known),
+            "device_hours": self._device_hours,
+            "step_seconds": self._step_seconds,
+        }
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -101,7 +110,7 @@ class Meter:
         self._seconds += seconds
         self._waited += waited
         self._count(seconds, waited)
-        self._bad.add(int(bad), read=self._step * training.sampler.batch_size)
+        self._bad_images.take_step(int(bad))
         loss, norm = total / max(weight, 1), norms / world.size
         if not math.isfinite(loss + norm):
             raise Diverged(
@@ -110,9 +119,15 @@ class Meter:
                 f"step's batch: {training.peek} --step {self._step} --png batch.png"
             )
         if self._step % training.cadence.log_every == 0 or self._step == training.optimization.steps:
+            self._count_bad_images()
             self._log(loss, norm)
         if world.is_main:
             self._context.reporter.report(self._progress())
+
+    def _count_bad_images(self) -> None:
+        if new := self._bad_images.merge():
+            sampler = self._training.sampler
+            self._bad.add(new, read=min(self._step * sampler.batch_size, sampler.samples))
 
     def _count(self, seconds: float, waited: float) -> None:
         """For goodput, the first step's wait for its stream and a stall are time lost, not time spent on a step."""

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from vitrail.cluster import storage
+from vitrail.jobs.output import privacy
 from vitrail.jobs.task import Training
 from vitrail.pipeline.preview import contact_sheet
 from vitrail.pipeline.transforms.picture import as_pixels
@@ -22,4 +23,11 @@ def write(folder: str, training: Training, step: int, views: Tensor) -> None:
     """`views` is [images, views, 3, H, W]."""
     captions, pixels = training.objective.views, as_pixels(views.flatten(0, 1), training.augmentation)
     sheet = contact_sheet(pixels, captions * len(views), _ACROSS * len(captions))
-    storage.write(storage.join(folder, "pictures", f"{captions[-1]}s-{step:07d}.png"), sheet)
+    location = storage.join(folder, privacy.PICTURES, f"{captions[-1]}s-{step:07d}.png")
+    storage.write(location, sheet, privacy.readers_of(training.sampler.datasets, location))
+
+
+def write_batch(folder: str, training: Training, png: bytes) -> None:
+    """Store the picture of the first batch, for no more readers than its images have."""
+    location = storage.join(folder, privacy.BATCH_PICTURE)
+    storage.write(location, png, privacy.readers_of(training.sampler.datasets, location))
