@@ -2,7 +2,9 @@
 
 from contextlib import closing
 
+from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError, nearest
+from vitrail.jobs.output import drawings, privacy
 from vitrail.jobs.settings.trials import Trial
 from vitrail.jobs.task import Task
 
@@ -22,6 +24,14 @@ def choose(trials: dict[str, list[Trial]], stage: str | None, label: str | None,
     if step > matching[0].task.steps:
         raise UserError(f"--step {step}: {stage} has steps 1 to {matching[0].task.steps}.")
     return matching[0].task
+
+
+def save_picture(task: Task, step: int, path: str) -> None:
+    """Draw a step's batch in a file, for no more readers than its images have."""
+    assert task.training
+    location = storage.resolve(path)
+    drawings.check_free(location)
+    drawings.save(location, draw(task, step), privacy.readers_of(task.training.sampler.datasets, location))
 
 
 def draw(task: Task, step: int) -> bytes:

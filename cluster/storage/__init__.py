@@ -4,10 +4,10 @@ A location is an absolute path or a URL. Each request to a store is tried again 
 and then raises `Outage`. Any other failure is the `OSError` that a disk would give, or a `UserError`.
 """
 
+from vitrail.cluster.storage.cache import cache_folder, preferred_cache_folder
 from vitrail.cluster.storage.clients import filesystem, retry
 from vitrail.cluster.storage.files import (
     begin_read,
-    cache_folder,
     copy,
     create,
     download,
@@ -52,6 +52,7 @@ __all__ = [
     "names",
     "open_file",
     "patience",
+    "preferred_cache_folder",
     "read",
     "read_json",
     "read_ranges",

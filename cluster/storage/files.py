@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from vitrail.cluster.errors import Outage, UserError
+from vitrail.cluster.storage.cache import cache_folder
 from vitrail.cluster.storage.clients import begin, filesystem, read_range, retry, wait_for
-from vitrail.cluster.storage.locations import is_remote, scheme
+from vitrail.cluster.storage.locations import is_remote
 from vitrail.cluster.storage.permissions import EVERYONE, Readers, make_empty_file, readers_of, restrict
 from vitrail.cluster.storage.redaction import redact_url
 from vitrail.cluster.storage.retries import CONNECTIONS
@@ -63,20 +64,22 @@ def read(location: str) -> bytes:
 def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
     """The bytes of each (location, start, end). Remote ranges are fetched side by side."""
     found: list[bytes] = [b""] * len(ranges)
-    remote, clients = [], {}
+    remote, clients, client_of = [], {}, {}
     for i, (location, start, end) in enumerate(ranges):
         if not is_remote(location):
             with open(location, "rb", buffering=0) as file:
                 found[i] = os.pread(file.fileno(), end - start, start)
         else:
             remote.append(i)
-            if scheme(location) not in clients:
-                clients[scheme(location)] = filesystem(location)[0]
+            root = "/".join(location.split("/", 3)[:3])  # two Azure URLs may name different accounts
+            if root not in clients:
+                clients[root] = filesystem(location)[0]
+            client_of[i] = clients[root]
     waiting = iter(remote)
 
     async def fetch() -> None:
         for i in waiting:
-            found[i] = await read_range(*ranges[i], clients[scheme(ranges[i][0])])
+            found[i] = await read_range(*ranges[i], client_of[i])
 
     async def fetch_all() -> None:
         tasks = [asyncio.ensure_future(fetch()) for _ in remote[:CONNECTIONS]]
@@ -246,7 +249,7 @@ def remove(location: str) -> None:
     if is_remote(location):
         # `rm` would read brackets in a name as a pattern.
         for file in retry(location, lambda: fs.find(path)):
-            remove_file(f"{scheme(location)}://{file}")
+            remove_file(location.rstrip("/") + file.removeprefix(path.rstrip("/")))
     elif os.path.isdir(path):
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -289,11 +292,6 @@ def read_json(location: str, version: int) -> dict[str, Any]:
             f"{redact_url(location)} has format {content['format']}, and this Vitrail reads up to {version}. Upgrade."
         )
     return content
-
-
-def cache_folder() -> Path:
-    """This node's own cache: `VITRAIL_CACHE`, else `~/.cache/vitrail`."""
-    return Path(os.environ.get("VITRAIL_CACHE") or Path.home() / ".cache" / "vitrail")
 
 
 def local_copy(location: str, version: str) -> Path:
