@@ -1,4 +1,4 @@
-"""Which samples a slice keeps: by their position in the index, or by a hash of their names."""
+"""Which samples a slice keeps: by their position in the index, or by a hash of their names or content."""
 
 import functools
 import hashlib
@@ -15,6 +15,7 @@ from vitrail.cluster.errors import UserError
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.progress import progress
 from vitrail.pipeline.rng import key, scramble
+from vitrail.pipeline.sampling.groups import CONTENT, SUBFOLDER, group_places
 from vitrail.pipeline.sampling.order import permute
 
 if TYPE_CHECKING:
@@ -64,11 +65,11 @@ def _stored_order(blocks: Blocks) -> NDArray[np.int32]:
 
 @dataclass(frozen=True)
 class Hashed:
-    """The samples whose names hash into `bounds`; with a `limit`, those of them that hash lowest."""
+    """The samples that hash into `bounds`; with a `limit`, those of them that hash lowest."""
 
     index: Index
     version: str  # of the index's files, since its digest leaves the names out
-    by: str  # KEY, or a regular expression
+    by: str  # KEY, CONTENT, SUBFOLDER or a regular expression
     bounds: tuple[float, float]
     limit: int | None
 
@@ -90,14 +91,14 @@ class Hashed:
 
 def check_slice_by(text: str) -> str:
     try:
-        if text in (POSITION, KEY) or re.compile(text).groups:
+        if text in (POSITION, KEY, CONTENT, SUBFOLDER) or re.compile(text).groups:
             return text
         problem = "has no group in brackets"
     except (re.error, RecursionError, OverflowError) as error:
         problem = f"is no regular expression ({error})"
     raise ValueError(
-        f"{text[:60]!r} {problem}. Give position, key, or a pattern whose first group names what must stay together, "
-        "such as '(patient\\d+)'"
+        f"{text[:60]!r} {problem}. Give position, key, content, subfolder, or a pattern whose first group names what "
+        "must stay together, such as '(patient\\d+)'"
     )
 
 
@@ -118,10 +119,11 @@ def _kept(hashed: Hashed) -> NDArray[np.unsignedinteger[Any]]:
 def _chosen(hashed: Hashed) -> Iterator[NDArray[np.int64]]:
     index, (low, high) = hashed.index, hashed.bounds
     lowest, shares = np.empty(0, np.int64), np.empty(0)
+    places = group_places(index, hashed.by) if hashed.by in (CONTENT, SUBFOLDER) else None
     with progress("Slicing", index.samples, "samples") as advance:
         for start in range(0, index.samples, CHUNK):
             ids = np.arange(start, min(start + CHUNK, index.samples))
-            share = _shares(_names(index.names(ids), hashed.by))
+            share = _shares(_names(index.names(ids), hashed.by)) if places is None else places[ids]
             inside = (low <= share) & (share < high)
             advance(len(ids))
             if hashed.limit is None:
