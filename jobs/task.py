@@ -74,6 +74,8 @@ class KeepBest:
     metric: str
     sign: int  # 1 if higher is better, -1 if lower is
     patience: int | None = None  # evaluations without a gain before training stops
+    last_step: int = 0
+    samples: float = 0  # how many independent images the metric is worth, which sets its noise
 
 
 @dataclass(frozen=True)
