@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline.index.reader import Index
-from vitrail.pipeline.numbering import Names, label_map, warn_once
+from vitrail.pipeline.numbering import Names, label_map, union_of_names
 from vitrail.pipeline.sampling.slices import CHUNK, POSITION, Blocks, Hashed
-from vitrail.pipeline.sources.class_names import spelt_twice
 
 
 @dataclass(frozen=True)
@@ -138,11 +137,9 @@ def shared_numbering(datasets: Sequence[Dataset]) -> tuple[tuple[Dataset, ...], 
     named = [dataset.index.class_names for dataset in datasets if dataset.index.class_names]
     names: Names
     if len(named) == len(datasets) and len(set(named)) > 1:
-        union = dict.fromkeys(name for each in named for name in each)
+        union = union_of_names(named)
         names = tuple(sorted(union) if all(dataset.index.string_labels for dataset in datasets) else union)
         classes = len(names)
-        for doubt in spelt_twice(names):
-            warn_once(f"The mix of {', '.join(dataset.name for dataset in datasets)}: {doubt}")
     else:
         classes = max(dataset.index.classes for dataset in datasets)
         names = next((each for each in named if len(each) == classes), None)

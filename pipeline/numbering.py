@@ -1,99 +1,130 @@
-"""Which of a model's classes each of a dataset's classes is. Position alone never decides that in silence."""
+"""Which of a model's classes each of a dataset's classes is. Where that is in doubt, the dataset is refused."""
 
-import functools
-import logging
-import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from vitrail.cluster.errors import UserError
+from vitrail.pipeline import imagenet
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.sources.account import some
 from vitrail.pipeline.sources.class_names import folded
 
 Names = tuple[str, ...] | None
 
-warn_once = functools.cache(logging.getLogger(__name__).warning)  # a sweep numbers a dataset many times
+UNUSED = -1  # in a label map, for a label that no image has and the model lacks
+_FEW_CLASSES = 5  # a small validation set may well lack so many
 
 
 def label_map(dataset: str, index: Index, classes: int, names: Names) -> tuple[int, ...] | None:
-    """For each of the index's labels, its number among `classes`. None where they are the same."""
+    """Return the model's number for each of the index's labels, or None if they are the same.
+
+    The model has `classes` classes, whose `names` may be unknown.
+    """
     own = index.class_names
     if own and names and own == names[: len(own)]:
         return None
-    if not own:
-        if index.classes > classes:
-            raise UserError(
-                f"Dataset {dataset} has labels up to {index.classes - 1}, but the model has {classes} classes "
-                f"(0 to {classes - 1}). Check datasets.{dataset}.label, or fine-tune on this data."
-            )
-        # A model that learnt from the folders 0, 1, 10, 11, 2, ... has its classes in that order.
-        numbered = names and set(names) == set(map(str, range(classes)))
-        found = _by_name(tuple(map(str, range(index.classes))), names) if numbered else None
-    elif (found := _by_name(own, names)) is None:
-        if _are_numbers(own) and not (names and _are_numbers(names)):
-            found = _by_number(dataset, own, classes)
-        else:
-            _expect_same_order(dataset, index, own, classes, names)
+    if own and not _are_numbers(own):
+        found = _match_words(dataset, own, classes, names)
+    else:
+        found = _match_numbers(dataset, index, classes, names)
     return None if found == tuple(range(index.classes)) else found
 
 
-def _are_numbers(names: tuple[str, ...]) -> bool:
+def union_of_names(lists: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    """Return every class of several datasets once, spelt as in the first dataset that has it."""
+    union: list[str] = []
+    for names in lists:
+        known = set(union)
+        matches = _find_names(names, union)
+        taken = Counter(matches)
+        for name, match in zip(names, matches, strict=True):
+            # `a` and `A` are two classes if one dataset has both, or if they are all there is to the names.
+            is_respelt = match is not None and taken[match] == 1 and not (len(name) == 1 and name.isalpha())
+            if name not in known and not is_respelt:
+                union.append(name)
+                known.add(name)
+    return tuple(union)
+
+
+def _match_words(dataset: str, own: tuple[str, ...], classes: int, names: Names) -> tuple[int, ...]:
+    found = _find_names(own, names or imagenet.standard_synsets(classes) or ())
+    taken = Counter(found)
+    unmatched = [name for name, match in zip(own, found, strict=True) if match is None or taken[match] > 1]
+    if not unmatched:
+        return tuple(match for match in found if match is not None)
+    if not names:
+        raise UserError(
+            f"Dataset {dataset} has named classes ({some(own, most=3)}), and the model's {classes:,} have no names to "
+            "match them with. Give the dataset the model's numbers as labels, or as the names of its classes."
+        )
+    raise UserError(
+        f"Dataset {dataset} has the class {unmatched[0]!r}, which is not among the model's {classes:,} classes "
+        f"({some(names, most=3)}), or not just once. Give its classes the model's names, or fine-tune on this data."
+    )
+
+
+def _find_names(own: tuple[str, ...], names: Sequence[str]) -> list[int | None]:
+    """Return the place among `names` of each of `own`: by its very name, else by another spelling of it."""
+    spell = (lambda name: str(int(name))) if _are_numbers((*own, *names)) else folded
+    exact, loose = _places(names), _places([spell(name) for name in names])
+    found = [exact.get(name, loose.get(spell(name))) for name in own]
+    if names and None in found:
+        synsets = _places(imagenet.to_synsets(tuple(names)))
+        by_synset = [synsets.get(synset) for synset in imagenet.to_synsets(own)]
+        if None not in by_synset:
+            return by_synset
+    return found
+
+
+def _places(names: Sequence[str | None]) -> dict[str | None, int]:
+    """Return the place of each name that occurs once."""
+    uses = Counter(names)
+    return {name: place for place, name in enumerate(names) if name is not None and uses[name] == 1}
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
     return all(name.isascii() and name.isdecimal() and len(name) < 19 for name in names)
 
 
-def _by_name(own: tuple[str, ...], names: Names) -> tuple[int, ...] | None:
-    """By the very names, else whatever their letter case and spacing, if that keeps them all apart."""
-    numbers = {name: number for number, name in enumerate(names or ())}
-    if numbers.keys() >= set(own):
-        return tuple(numbers[name] for name in own)
-    spell = (lambda name: str(int(name))) if _are_numbers(own + (names or ())) else folded
-    loose = {spell(name): number for name, number in numbers.items()}
-    spelt = list(map(spell, own))
-    if len(loose) == len(numbers) and len(set(spelt)) == len(set(own)) and loose.keys() >= set(spelt):
-        return tuple(loose[name] for name in spelt)
-    return None
-
-
-def _by_number(dataset: str, own: tuple[str, ...], classes: int) -> tuple[int, ...]:
-    """Folders named 0, 1, 2 and so on are class numbers, as in ImageNetV2."""
+def _match_numbers(dataset: str, index: Index, classes: int, names: Names) -> tuple[int, ...]:
+    """Match bare labels, or classes that are named by numbers, by their values."""
+    own = index.class_names or tuple(map(str, range(index.classes)))
+    used = range(len(own)) if index.class_names else np.flatnonzero(index.class_counts).tolist()
+    if names and (_are_numbers(names) or (index.class_names and set(own) <= set(names))):
+        found = _find_names(own, names)
+        if missing := [own[label] for label in used if found[label] is None]:
+            raise UserError(
+                f"Dataset {dataset} has the class {missing[0]}, which is not among the model's {classes:,} classes "
+                f"({some(names, most=3)}). Use data with the same classes, or fine-tune on this data."
+            )
+        return tuple(UNUSED if match is None else match for match in found)
     numbers = tuple(map(int, own))
-    if sorted(numbers) == list(range(1, classes + 1)):
-        warn_once(
-            f"Dataset {dataset} has the classes 1 to {classes}. They are scored as the model's 0 to {classes - 1}."
-        )
-        return tuple(number - 1 for number in numbers)
     if max(numbers) >= classes:
         raise UserError(
-            f"Dataset {dataset} has a class named {max(numbers)}, but the model has {classes} classes "
-            f"(0 to {classes - 1}). Use data with the same classes, or fine-tune on this data."
+            f"Dataset {dataset} has labels up to {max(numbers)}, but the model has {classes:,} classes (0 to "
+            f"{classes - 1}). Give its classes the model's names or numbers, or fine-tune on this data."
         )
-    if len(numbers) < classes:
-        warn_once(
-            f"Dataset {dataset} has the classes {some(own)}. They are taken as numbers among the model's {classes}."
+    if _may_be_another_numbering({numbers[label] for label in used}, max(numbers), classes, names):
+        shown = f" ({some(names, most=3)})" if names else ""
+        raise UserError(
+            f"Dataset {dataset} has labels up to {max(numbers)}, and the model has {classes:,} classes{shown}, so the "
+            "same number may not mean the same class. Name the dataset's classes as the model does, in a "
+            f"classnames.txt beside the data{'' if names else f' (here the lines 0 to {classes - 1})'}; or fine-tune "
+            "on this data."
         )
     return numbers
 
 
-def _expect_same_order(dataset: str, index: Index, own: tuple[str, ...], classes: int, names: Names) -> None:
-    """Numbered labels may have names from another vocabulary (n01440764, tench), but then there are as many."""
-    numbers = {name: number for number, name in enumerate(names or ())}
-    unknown = [name for name in own if name not in numbers]
-    # The same vocabulary in other places means that the numbers differ too.
-    moved = sum(numbers.get(name, number) != number for number, name in enumerate(own))
-    remedy = "Give its classes the model's names, or the model's numbers as names; or fine-tune on this data."
-    if not names and len(own) != classes:
-        raise UserError(
-            f"Dataset {dataset} has {len(own)} named classes, and the model's {classes} have no names to match them "
-            "with. Give the dataset the model's numbers as labels, or as the names of its classes."
-        )
-    # ImageNet's synsets, sorted, are its classes in their usual order.
-    by_name = index.string_labels and not (classes >= 1000 and all(re.fullmatch(r"n\d{8}", name) for name in own))
-    if names and (by_name or moved > 0.1 * len(own) or len(own) != classes or _are_numbers(own + names)):
-        raise UserError(
-            f"Dataset {dataset} has the class {unknown[0]!r}, which is not among the model's {classes} classes "
-            f"({some(names, most=3)}). {remedy}"
-        )
-    pairs = [f"{name} as {names[n] if names else n}" for n, name in enumerate(own) if name not in numbers]
-    warn_once(
-        f"{len(unknown):,} of the {classes:,} classes of dataset {dataset} have names that the model lacks. There are "
-        f"as many classes in both, so they are paired by position: {some(pairs, most=3)}. Check that this is right."
-    )
+def _may_be_another_numbering(used: set[int], highest: int, classes: int, names: Names) -> bool:
+    """Return whether labels that stop short of the model's last class look like those of another set of classes."""
+    missing = classes - 1 - highest
+    if not missing:
+        return False
+    if classes == 1001 or (names and folded(names[0]) == "background"):  # all may be off by one
+        return True
+    in_lower_half = highest < classes / 2
+    if not names:
+        return in_lower_half and missing > _FEW_CLASSES
+    return in_lower_half or used >= set(range(1, highest + 1))

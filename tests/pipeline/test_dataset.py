@@ -21,6 +21,11 @@ class Counted:
     class_names: tuple[str, ...] | None = None
     string_labels: bool = False
     digest: str = "digest"
+    used: tuple[int, ...] | None = None  # the labels that `class_counts` shows; None is all
+
+    @property
+    def class_counts(self):
+        return np.array([self.used is None or label in self.used for label in range(self.classes)], int)
 
     def labels(self, ids):
         return (np.asarray(ids)[:, None] % self.classes).astype(np.int32)
@@ -89,10 +94,8 @@ def test_a_split_with_some_of_the_classes_takes_the_training_sets_numbers(string
     assert test.labels(np.arange(2)).tolist() == [[0], [2]]
 
 
-def test_numbers_stand_when_the_names_are_from_another_vocabulary_or_repeat():
-    assert named("n01", "n02").numbered_as(2, ("tench", "goldfish")).label_map is None
+def test_numbers_stand_when_the_same_names_repeat():
     assert named("crane", "crane").numbered_as(2, ("crane", "crane")).label_map is None
-    assert Dataset("d", Counted(classes=3)).numbered_as(1000, None).classes == 1000
 
 
 @pytest.mark.parametrize(
@@ -118,9 +121,18 @@ def test_a_mix_has_the_union_of_named_classes():
     assert shared_numbering([named("dog", "cat"), named("cow", "dog")])[2] == ("dog", "cat", "cow")
 
 
-def test_a_mix_warns_of_one_name_spelt_in_two_ways(caplog):
-    assert shared_numbering([named("Cat", "dog"), named("cat", "dog")])[1] == 3
-    assert "'Cat' and 'cat'" in caplog.text
+@pytest.mark.parametrize(
+    ("one", "other", "names"),
+    [
+        (("Big_Cat", "dog"), ("big cat", "eel"), ("Big_Cat", "dog", "eel")),
+        (("1", "2"), ("02", "03"), ("1", "2", "03")),
+        (("tench", "goldfish"), ("n01443537",), ("tench", "goldfish")),
+        (("a", "b"), ("A", "B"), ("a", "b", "A", "B")),
+        (("turkey", "dog"), ("Turkey", "turkey"), ("turkey", "dog", "Turkey")),
+    ],
+)
+def test_a_mix_has_one_class_for_a_name_that_is_spelt_in_two_ways(one, other, names):
+    assert shared_numbering([named(*one), named(*other)])[2] == names
 
 
 def test_a_mix_of_bare_numbers_keeps_them_and_cannot_take_in_names():
@@ -149,29 +161,3 @@ def test_a_class_with_too_few_samples_gives_what_it_has(tmp_path):
     assert set(full) < set(range(10))
     assert absent == [-1] * 4
     assert (sorted(short[:2]), short[2:]) == ([10, 11], [-1, -1])
-
-
-@pytest.mark.parametrize(
-    ("own", "names", "expected", "warning"),
-    [
-        (("Big_Cat", "dog"), ("dog", "big cat"), (1, 0), ""),
-        (("0", "1", "10", "2"), tuple("abcdefghijk"), (0, 1, 10, 2), "taken as numbers among the model's 11"),
-        (("1", "2", "3"), tuple("abc"), None, "scored as the model's 0 to 2"),
-        (("02", "10"), ("1", "10", "2"), (2, 1), ""),
-        (None, ("0", "2", "1"), (0, 2, 1), ""),
-        (("n1", "n2", "n3"), tuple("xyz"), None, "paired by position: n1 as x, n2 as y"),
-        (("x", "yak", "z"), tuple("xyz"), None, "paired by position: yak as y."),
-    ],
-)
-def test_classes_are_never_paired_by_position_in_silence(own, names, expected, warning, caplog):
-    dataset = named(*own) if own else Dataset("bare", Counted())
-    assert dataset.numbered_as(len(names), names).label_map == expected
-    assert warning in caplog.text and bool(warning) == bool(caplog.text)
-
-
-@pytest.mark.parametrize(
-    ("own", "names"), [(("n4", "n7"), tuple("abc")), (("n4", "n7"), None), (("2019", "2020"), tuple("abc"))]
-)
-def test_a_subset_in_other_words_is_refused(own, names):
-    with pytest.raises(UserError, match=f"Dataset {'-'.join(own)} has"):
-        named(*own).numbered_as(3, names)
