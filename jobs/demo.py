@@ -42,6 +42,7 @@ stages:
     resolution: 8
     batch_size: 64
     steps: 200
+    optimizer: {name: sgd, lr: 0.01}
     augment: {crop: none, flip: false}
 
   fewshot:

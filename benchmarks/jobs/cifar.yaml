@@ -4,7 +4,7 @@ workers: 2
 
 datasets:
   train: data/cifar/train
-  test: data/cifar/test
+  test: {shards: data/cifar/test, keep_seen: true}
   photos: data/photos
 
 stages:
@@ -26,7 +26,7 @@ stages:
     resolution: 40
     epochs: 3
     batch_size: 128
-    optimizer: {lr: 0.03}
+    optimizer: {name: sgd, lr: 0.03}
     augment: {crop: none}
   fewshot:
     kind: fewshot

@@ -4,7 +4,7 @@ workers: 2
 
 datasets:
   train: data/fashion/train
-  test: data/fashion/test
+  test: {shards: data/fashion/test, keep_seen: true}
 
 stages:
   pretrain:

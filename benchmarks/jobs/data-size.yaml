@@ -6,7 +6,7 @@ datasets:
   600: {shards: data/fashion/train, limit: 600}
   6000: {shards: data/fashion/train, limit: 6000}
   60000: data/fashion/train
-  test: data/fashion/test
+  test: {shards: data/fashion/test, keep_seen: true}
 
 stages:
   pretrain:

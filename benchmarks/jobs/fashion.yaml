@@ -4,7 +4,7 @@ workers: 2
 
 datasets:
   train: data/fashion/train
-  test: data/fashion/test
+  test: {shards: data/fashion/test, keep_seen: true}
 
 stages:
   pretrain:
@@ -25,7 +25,8 @@ stages:
     resolution: 35
     epochs: 3
     batch_size: 128
-    optimizer: {name: adamw, lr: 2e-3}   # a network this small has much to learn again when its patches move
+    # A network this small has much to learn again when its patches move.
+    optimizer: {name: adamw, lr: 2e-3, weight_decay: 0, layer_decay: 1}
     augment: {crop: none}
   fewshot:
     kind: fewshot

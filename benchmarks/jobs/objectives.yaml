@@ -5,7 +5,7 @@ workers: 1
 datasets:
   train: data/small-fashion/train
   images: {shards: data/small-fashion/train, label: none}
-  test: data/small-fashion/test
+  test: {shards: data/small-fashion/test, keep_seen: true}
 
 x-vit: &vit {name: ViT-Ti/7, width: 64, depth: 4, heads: 4, mlp: 256}
 x-small: &small {kind: pretrain, resolution: 28, batch_size: 64, augment: {crop: none, flip: false}, log_every: 50}

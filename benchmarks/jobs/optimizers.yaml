@@ -4,7 +4,7 @@ workers: 1
 
 datasets:
   train: data/small-fashion/train
-  test: data/small-fashion/test
+  test: {shards: data/small-fashion/test, keep_seen: true}
 
 stages:
   pretrain:

@@ -20,7 +20,8 @@ Identity = dict[str, Any]
 
 # Keys that an identity holds by what they lead to, and not as they were given.
 _WORKED_OUT = re.compile(
-    r"(from|model|pool|objective|train|seed|resolution|epochs|head_bias|dropout|stochastic_depth|augment\.randaugment)\b"
+    r"(from|model|pool|objective|train|seed|resolution|epochs|head_bias|dropout|stochastic_depth|optimizer"
+    r"|augment\.(randaugment|crop_area|interpolation))\b"
 )
 
 

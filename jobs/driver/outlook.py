@@ -33,7 +33,9 @@ def outlook(job: Job, trials: dict[str, list[Trial]]) -> dict[tuple[str, str], O
             if start and found[name, trial.label]["action"] in ("new", "resume", "restart"):
                 reason = f"goes on from step {start[1].step:,} of {start[0]}"
                 found[name, trial.label] = {"action": "extend", "reason": reason}
-        done = [(trial, task) for trial, task, _ in ready if remaining(task) is None]
+        done = [
+            (trial, task) for trial, task, _ in ready if remaining(task) is None and not folders.divergence(task.folder)
+        ]
         if stage.select and ready and ready[0][0].swept:
             is_decided = done and len(done) + sum(bool(folders.divergence(t.folder)) for _, t, _ in ready) == len(ready)
             metrics = [scores.stored(task)[0] for _, task in done]

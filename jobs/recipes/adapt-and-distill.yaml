@@ -34,7 +34,7 @@ stages:
     micro_batch_size: 64
     label_smoothing: 0.1
     stochastic_depth: 0.1
-    augment: {randaugment: {ops: 2, magnitude: 9}, mixup: 0.8, cutmix: 1}
+    augment: {crop_area: [0.05, 1], randaugment: {ops: 2, magnitude: 9}, mixup: 0.8, cutmix: 1}
     optimizer: {name: adamw, lr: 5e-4, weight_decay: 0.05, layer_decay: 0.65}
     keep_best: val/balanced_top1
   small:
@@ -46,5 +46,5 @@ stages:
     epochs: 100
     batch_size: 512
     micro_batch_size: 128
-    augment: {mixup: 1}
-    optimizer: {name: adamw, lr: 1e-3, weight_decay: 0.05}
+    augment: {crop_area: [0.05, 1], mixup: 1}
+    optimizer: {name: adamw, lr: 1e-3, weight_decay: 0.05, layer_decay: 1}

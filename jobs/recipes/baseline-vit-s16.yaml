@@ -5,10 +5,10 @@
 # Published:  76.5% top-1. Not reproduced here.
 name: baseline-vit-s16
 
-datasets:
+datasets:   # `keep_seen` scores every image, as the published figures do
   i1k-train: {shards: data/imagenet-1k, split: train, slice: [0, 0.99]}
-  holdout: {shards: data/imagenet-1k, split: train, slice: [0.99, 1]}
-  i1k-val: {shards: data/imagenet-1k, split: validation}
+  holdout: {shards: data/imagenet-1k, split: train, slice: [0.99, 1], keep_seen: true}
+  i1k-val: {shards: data/imagenet-1k, split: validation, keep_seen: true}
 
 stages:
   pretrain:

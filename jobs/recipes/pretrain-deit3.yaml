@@ -10,9 +10,9 @@
 # H/14  160         3e-3  0.6               85.2%. Give 154, which its patches divide
 name: pretrain-deit3
 
-datasets:
+datasets:   # `keep_seen` scores every image, as the published figures do
   i1k-train: {shards: data/imagenet-1k, split: train}
-  i1k-val: {shards: data/imagenet-1k, split: validation}
+  i1k-val: {shards: data/imagenet-1k, split: validation, keep_seen: true}
 
 x-both: &both
   train: i1k-train
@@ -26,7 +26,7 @@ x-both: &both
   whole_mixed_labels: true
   stochastic_depth: 0.2
   uniform_stochastic_depth: true
-  augment: {repeats: 3, three_augment: true, color_jitter: 0.3, mixup: 0.8, cutmix: 1}
+  augment: {crop_area: [0.05, 1], repeats: 3, three_augment: true, color_jitter: 0.3, mixup: 0.8, cutmix: 1}
 
 stages:
   pretrain:
@@ -47,4 +47,4 @@ stages:
     head: keep
     resolution: 224
     epochs: 20
-    optimizer: {name: adamw, lr: 1e-5, weight_decay: 0.1, schedule: cosine}
+    optimizer: {name: adamw, lr: 1e-5, weight_decay: 0.1, layer_decay: 1, schedule: cosine}

@@ -6,9 +6,9 @@
 name: pretrain-fashion-mnist
 workers: 2
 
-datasets:
+datasets:   # `keep_seen` scores every image, as the published figures do
   train: {shards: data/fashion/train}
-  test: {shards: data/fashion/test}
+  test: {shards: data/fashion/test, keep_seen: true}
 
 stages:
   pretrain:

@@ -5,9 +5,9 @@
 # Published:  74.79% top-1, reported by the authors before any fine-tuning. Not reproduced here.
 name: pretrain-imagenet
 
-datasets:
+datasets:   # `keep_seen` scores every image, as the published figures do
   i1k-train: {shards: data/imagenet-1k, split: train}
-  i1k-val: {shards: data/imagenet-1k, split: validation}
+  i1k-val: {shards: data/imagenet-1k, split: validation, keep_seen: true}
 
 stages:
   pretrain:

@@ -6,11 +6,11 @@
 # Published:  84.53% top-1 on ImageNet after fine-tuning (see transfer-imagenet). Not reproduced here.
 name: pretrain-imagenet21k
 
-datasets:
+datasets:   # `keep_seen` scores every image, as the published figures do
   i21k-train: {shards: data/imagenet-21k, split: train}
-  i21k-val: {shards: data/imagenet-21k, split: validation}
+  i21k-val: {shards: data/imagenet-21k, split: validation, keep_seen: true}
   i1k-train: {shards: data/imagenet-1k, split: train}
-  i1k-val: {shards: data/imagenet-1k, split: validation}
+  i1k-val: {shards: data/imagenet-1k, split: validation, keep_seen: true}
 
 stages:
   pretrain:
@@ -24,6 +24,7 @@ stages:
     batch_size: 4096
     micro_batch_size: 128
     loss: sigmoid
+    head_bias: -10
     dropout: 0.1
     optimizer: {name: adamw, lr: 1e-3, weight_decay: 0.03, schedule: linear, end_lr: 1e-5, warmup_steps: 10000}
     probes:

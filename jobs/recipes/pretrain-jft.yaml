@@ -10,10 +10,10 @@
 # R152 6e-4, R50+ViT-B 8e-4, R50+ViT-L/32 2e-4.
 name: pretrain-jft
 
-datasets:
+datasets:   # `keep_seen` scores every image, as the published figures do
   large: data/large
   i1k-train: {shards: data/imagenet-1k, split: train}
-  i1k-val: {shards: data/imagenet-1k, split: validation}
+  i1k-val: {shards: data/imagenet-1k, split: validation, keep_seen: true}
 
 stages:
   pretrain:
@@ -25,6 +25,7 @@ stages:
     batch_size: 4096
     micro_batch_size: 64
     loss: sigmoid
+    head_bias: -10
     optimizer: {name: adamw, lr: 4e-4, weight_decay: 0.1, schedule: linear, end_lr: 1e-5, warmup_steps: 10000}
     probes:
       imagenet: {train: i1k-train, eval: [i1k-val], shots: [5, 10], every: 25000}

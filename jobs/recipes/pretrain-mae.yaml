@@ -5,10 +5,10 @@
 # Published:  83.7% top-1 after finetune-mae, and 67.8% with a linear head. Not reproduced here.
 name: pretrain-mae
 
-datasets:
+datasets:   # `keep_seen` scores every image, as the published figures do
   images: {shards: data/imagenet-1k, split: train, label: none}
   bank: {shards: data/imagenet-1k, split: train, slice: [0, 0.1]}
-  i1k-val: {shards: data/imagenet-1k, split: validation}
+  i1k-val: {shards: data/imagenet-1k, split: validation, keep_seen: true}
 
 stages:
   pretrain:

@@ -7,10 +7,10 @@
 #             and hybrids lead only at small budgets. Not reproduced here.
 name: study-compute
 
-datasets:
+datasets:   # `keep_seen` scores every image, as the published figures do
   large: data/large
   i1k-train: {shards: data/imagenet-1k, split: train}
-  i1k-val: {shards: data/imagenet-1k, split: validation}
+  i1k-val: {shards: data/imagenet-1k, split: validation, keep_seen: true}
 
 stages:
   pretrain:
@@ -19,6 +19,7 @@ stages:
     batch_size: 4096
     micro_batch_size: 64
     loss: sigmoid
+    head_bias: -10
     optimizer: {name: adamw, weight_decay: 0.1, schedule: linear, warmup_steps: 10000}
     sweep:
       model, optimizer.lr, epochs:
@@ -54,4 +55,5 @@ stages:
     steps: 20000
     batch_size: 512
     micro_batch_size: 16
-    optimizer: {name: sgd, lr: 0.01, schedule: cosine, warmup_steps: 500, clip: 1}
+    augment: {crop_area: [0.05, 1]}
+    optimizer: {name: sgd, lr: 0.01, weight_decay: 0, schedule: cosine, warmup_steps: 500, clip: 1}

@@ -9,13 +9,13 @@
 # Every trial has the same settings and steps, so the small subsets overfit. The probe shows where that begins.
 name: study-data-size
 
-datasets:
+datasets:   # `keep_seen` scores every image, as the published figures do
   9m: {shards: data/large, limit: 9_000_000}
   30m: {shards: data/large, limit: 30_000_000}
   90m: {shards: data/large, limit: 90_000_000}
   all: data/large
   i1k-train: {shards: data/imagenet-1k, split: train}
-  i1k-val: {shards: data/imagenet-1k, split: validation}
+  i1k-val: {shards: data/imagenet-1k, split: validation, keep_seen: true}
 
 stages:
   pretrain:
@@ -24,6 +24,7 @@ stages:
     batch_size: 4096
     micro_batch_size: 64
     loss: sigmoid
+    head_bias: -10
     eval_resize: center
     optimizer: {name: adamw, weight_decay: 0.1, schedule: linear, warmup_steps: 10000}
     probes:

@@ -5,10 +5,10 @@
 # Published:  99.02% top-1. ViT-L/16 has 99.15%. Not reproduced here.
 name: transfer-cifar10
 
-datasets:
+datasets:   # `keep_seen` scores every image, as the published figures do
   train: {shards: data/cifar10/train, slice: [0, 0.98]}
-  holdout: {shards: data/cifar10/train, slice: [0.98, 1]}
-  test: data/cifar10/test
+  holdout: {shards: data/cifar10/train, slice: [0.98, 1], keep_seen: true}
+  test: {shards: data/cifar10/test, keep_seen: true}
 
 stages:
   finetune:
@@ -20,6 +20,7 @@ stages:
     steps: 10000
     batch_size: 512
     micro_batch_size: 64
-    optimizer: {name: sgd, schedule: cosine, warmup_steps: 500, clip: 1}
+    augment: {crop_area: [0.05, 1]}
+    optimizer: {name: sgd, weight_decay: 0, schedule: cosine, warmup_steps: 500, clip: 1}
     sweep: {optimizer.lr: [0.001, 0.003, 0.01, 0.03]}
     select: holdout/top1

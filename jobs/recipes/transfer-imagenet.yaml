@@ -8,11 +8,11 @@
 # For the paper's headline runs, add `ema: 0.9999` and use resolution 512 (ViT-L/16) or 518 (ViT-H/14).
 name: transfer-imagenet
 
-datasets:
+datasets:   # `keep_seen` scores every image, as the published figures do
   i1k-train: {shards: data/imagenet-1k, split: train, slice: [0, 0.99]}
-  holdout: {shards: data/imagenet-1k, split: train, slice: [0.99, 1]}
-  i1k-val: {shards: data/imagenet-1k, split: validation}
-  real: {shards: data/imagenet-1k, split: validation, labels: data/real.json}
+  holdout: {shards: data/imagenet-1k, split: train, slice: [0.99, 1], keep_seen: true}
+  i1k-val: {shards: data/imagenet-1k, split: validation, keep_seen: true}
+  real: {shards: data/imagenet-1k, split: validation, labels: data/real.json, keep_seen: true}
 
 stages:
   finetune:
@@ -24,6 +24,7 @@ stages:
     steps: 20000
     batch_size: 512
     micro_batch_size: 64
-    optimizer: {name: sgd, schedule: cosine, warmup_steps: 500, clip: 1}
+    augment: {crop_area: [0.05, 1]}
+    optimizer: {name: sgd, weight_decay: 0, schedule: cosine, warmup_steps: 500, clip: 1}
     sweep: {optimizer.lr: [0.003, 0.01, 0.03, 0.06]}
     select: holdout/top1

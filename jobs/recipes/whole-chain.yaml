@@ -9,24 +9,24 @@
 # Published:  top-1 of 84.53% on ImageNet, 99.02% on CIFAR-10 and 92.06% on CIFAR-100. Not reproduced here.
 name: whole-chain
 
-datasets:
+datasets:   # `keep_seen` scores every image, as the published figures do
   i21k-train: {shards: data/imagenet-21k, split: train}
   i1k-train: {shards: data/imagenet-1k, split: train, slice: [0, 0.99]}
-  i1k-holdout: {shards: data/imagenet-1k, split: train, slice: [0.99, 1]}
-  i1k-val: {shards: data/imagenet-1k, split: validation}
-  real: {shards: data/imagenet-1k, split: validation, labels: data/real.json}
+  i1k-holdout: {shards: data/imagenet-1k, split: train, slice: [0.99, 1], keep_seen: true}
+  i1k-val: {shards: data/imagenet-1k, split: validation, keep_seen: true}
+  real: {shards: data/imagenet-1k, split: validation, labels: data/real.json, keep_seen: true}
   cifar10-train: {shards: data/cifar10/train, slice: [0, 0.98]}
-  cifar10-holdout: {shards: data/cifar10/train, slice: [0.98, 1]}
-  cifar10-test: data/cifar10/test
+  cifar10-holdout: {shards: data/cifar10/train, slice: [0.98, 1], keep_seen: true}
+  cifar10-test: {shards: data/cifar10/test, keep_seen: true}
   cifar100-train: {shards: data/cifar100/train, slice: [0, 0.98]}
-  cifar100-holdout: {shards: data/cifar100/train, slice: [0.98, 1]}
-  cifar100-test: data/cifar100/test
+  cifar100-holdout: {shards: data/cifar100/train, slice: [0.98, 1], keep_seen: true}
+  cifar100-test: {shards: data/cifar100/test, keep_seen: true}
   pets-train: {shards: data/pets/train, slice: [0, 0.9]}
-  pets-holdout: {shards: data/pets/train, slice: [0.9, 1]}
-  pets-test: data/pets/test
+  pets-holdout: {shards: data/pets/train, slice: [0.9, 1], keep_seen: true}
+  pets-test: {shards: data/pets/test, keep_seen: true}
   flowers-train: {shards: data/flowers/train, slice: [0, 0.9]}
-  flowers-holdout: {shards: data/flowers/train, slice: [0.9, 1]}
-  flowers-test: data/flowers/test
+  flowers-holdout: {shards: data/flowers/train, slice: [0.9, 1], keep_seen: true}
+  flowers-test: {shards: data/flowers/test, keep_seen: true}
 
 x-transfer: &transfer
   kind: finetune
@@ -34,7 +34,8 @@ x-transfer: &transfer
   resolution: 384
   batch_size: 512
   micro_batch_size: 64
-  optimizer: {name: sgd, schedule: cosine, clip: 1}   # warm-up is a fifth of the steps, and at most 500
+  augment: {crop_area: [0.05, 1]}
+  optimizer: {name: sgd, weight_decay: 0, schedule: cosine, clip: 1}   # warm-up is a fifth of the steps, and at most 500
   sweep: {optimizer.lr: [0.001, 0.003, 0.01, 0.03]}
 
 stages:
@@ -46,6 +47,7 @@ stages:
     batch_size: 4096
     micro_batch_size: 128
     loss: sigmoid
+    head_bias: -10
     dropout: 0.1
     optimizer: {name: adamw, lr: 1e-3, weight_decay: 0.03, schedule: linear, end_lr: 1e-5, warmup_steps: 10000}
   fewshot:

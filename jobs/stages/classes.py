@@ -1,8 +1,7 @@
 """The keys of a training stage that concern its classes: the loss, the head and the classes' weights."""
 
-import functools
-import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -15,8 +14,6 @@ from vitrail.model.objectives.classify import Classify, Loss
 from vitrail.model.objectives.objective import Objective
 from vitrail.pipeline.dataset import Dataset, shared_numbering
 from vitrail.pipeline.sampling.sampler import TrainSampler
-
-warn_once = functools.cache(logging.getLogger(__name__).warning)  # a sweep resolves a stage many times
 
 # Keys of a training stage that do nothing without labels in its loss, and those that do nothing without a head.
 _FOR_LABELS = ("label_smoothing", "class_weights", "mean_over_classes", "whole_mixed_labels")
@@ -35,7 +32,7 @@ def _class_weights(given: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Classes:
-    loss: Loss | None = None  # softmax, or with `head: keep` the one that the head was trained with
+    loss: Loss | None = None  # None: sigmoid on multi-label data, else that of a head that is kept, else softmax
     head: Literal["new", "keep"] = "new"
     label_smoothing: Rate = 0
     class_weights: Annotated[Any, Off, After(_class_weights)] = None
@@ -43,12 +40,16 @@ class Classes:
     whole_mixed_labels: bool = False
 
     def _refuse_unused(self, objective: Objective) -> None:
+        """Refuse the keys that this objective has no use for."""
+        if objective.needs_labels:
+            return
         stated = {key for key, field, _ in keys(self) if getattr(self, field.name) != field.default}
-        for key in () if objective.needs_labels else filter(stated.__contains__, _FOR_LABELS):
+        if unused := [key for key in _FOR_LABELS if key in stated]:
             raise UserError(
-                f"`{key}` would do nothing, as this `{objective.name}` stage learns no labels. Leave it out."
+                f"`{unused[0]}` would do nothing, as this `{objective.name}` stage learns no labels. Leave it out."
             )
-        for key in () if objective.needs_labels or objective.classes_from else filter(stated.__contains__, _FOR_A_HEAD):
+        if not objective.classes_from and (unused := [key for key in _FOR_A_HEAD if key in stated]):
+            key = unused[0]
             remedy = "Score its features with `probes`, or a knn stage" if key.startswith("eval") else "Leave it out"
             raise UserError(f"`{key}` needs a head, and this `{objective.name}` stage trains none. {remedy}.")
 
@@ -72,21 +73,24 @@ class Classes:
         except UserError as error:
             raise UserError(f"{'`head: keep`' if kept else 'The labels'} cannot be used. {error}") from None
 
-    def _classify(self, given: Given, training: Objective, sampler: TrainSampler) -> Classify:
-        if (teacher := training.classes_from) and self.loss not in (None, teacher.loss):
+    def _loss(self, given: Given, objective: Objective, datasets: Sequence[Dataset]) -> Classify:
+        """Return the loss on labels, without its options."""
+        teacher = objective.classes_from
+        if teacher and self.loss not in (None, teacher.loss):
             raise UserError(f"`loss` cannot be {self.loss}: the network takes the teacher's {teacher.loss} head.")
-        if not training.needs_labels:
-            return Classify(teacher.loss) if teacher else Classify()
-        several = [dataset.name for dataset in sampler.datasets if dataset.multi_label]
-        head = teacher or (given.card if self.head == "keep" else None)
-        usual = head.loss if head else Classify.loss
-        objective = Classify.named(self.loss or usual, "sigmoid" if several else usual)
+        if teacher:
+            usual = teacher.loss
+        elif objective.needs_labels and any(dataset.multi_label for dataset in datasets):
+            usual = "sigmoid"
+        elif given.card and self.head == "keep":
+            usual = given.card.loss
+        else:
+            usual = "softmax"
+        return Classify.named(self.loss or usual, usual)
+
+    def _with_options(self, objective: Classify, sampler: TrainSampler) -> Classify:
+        """Return the loss with the stage's smoothing, class weights and other options."""
         objective.check(sampler.datasets[0].classes)
-        if several and objective.loss == "softmax":
-            warn_once(
-                f"{several[0]} has images with several labels, and the softmax loss makes them compete for one "
-                "probability. `loss: sigmoid` judges each class on its own."
-            )
         if self.mean_over_classes and objective.name != "sigmoid":
             raise UserError("`mean_over_classes` is for `loss: sigmoid`.")
         if self.whole_mixed_labels and objective.name == "softmax":

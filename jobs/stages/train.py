@@ -25,26 +25,28 @@ from vitrail.cluster.fields import (
     plain,
     short_for,
 )  # fmt: skip
-from vitrail.jobs.stages import keep_best
-from vitrail.jobs.stages.classes import Classes, warn_once
+from vitrail.jobs.stages import defaults, keep_best
+from vitrail.jobs.stages.classes import Classes
 from vitrail.jobs.stages.evaluate import Evaluation, numbered_for
+from vitrail.jobs.stages.optimizer import OptimizerSettings
 from vitrail.jobs.stages.probes import ProbeSettings
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Cadence, Scoring, Task, Training
-from vitrail.model.families import describe, retarget
+from vitrail.model.families import cost, describe, retarget
 from vitrail.model.families.external import source_digests
 from vitrail.model.families.settings import ModelSettings
 from vitrail.model.objectives import ObjectiveSettings
-from vitrail.model.objectives.classify import Supervised, own_code
+from vitrail.model.objectives.classify import Classify, Supervised, own_code
+from vitrail.model.objectives.objective import Objective
+from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.settings import Optimization
 from vitrail.model.weights.card import Card, new_card
+from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling.sampler import TrainSampler
 from vitrail.pipeline.transforms.settings import Augmentation
 
-PRETRAIN_RESOLUTION, FINETUNE_RESOLUTION = 224, 384  # the paper's, for the paper's networks
 _RANDOMNESS = ("dropout", "stochastic_depth", "uniform_stochastic_depth", "patch_dropout")  # the network takes them
-SIGMOID_HEAD_BIAS = -10.0  # every class starts as unlikely, as nearly all of 20,000 are
 
 
 def _mix(value: Any) -> Any:
@@ -57,14 +59,15 @@ def _mix(value: Any) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class TrainStage(Stage, Cadence, Classes):
     trains = True
-    longest_warmup: ClassVar[int]
+    longest_warmup: ClassVar[int]  # of those that it chooses itself
+    largest_batch: ClassVar[int]
 
     train: Annotated[dict[Name, Positive | None], Filled, Before(_mix)]
     objective: ObjectiveSettings = field(default_factory=Supervised)
     epochs: Positive | None = None
     steps: Count | None = None
-    batch_size: BatchSize
-    optimizer: Optimization
+    batch_size: BatchSize | None = None
+    optimizer: OptimizerSettings = OptimizerSettings()
     head_bias: Annotated[float, Within()] | None = None
     dropout: Rate = 0
     stochastic_depth: Rate = 0
@@ -105,26 +108,29 @@ class TrainStage(Stage, Cadence, Classes):
         probes = {f"probes.{key}": [probe.train, *probe.eval] for key, probe in self.probes.items()}
         return super().uses() | {"train": list(self.train)} | probes
 
+    @property
+    def mode(self) -> defaults.Mode:
+        raise NotImplementedError
+
     def task(self, given: Given) -> Task:
         objective = self.objective.given(given.card, given.teacher)
         self._refuse_unused(objective)
+        self._refuse_without_eval()
         datasets, classes, class_names = self._numbered(given, objective, [given.dataset(name) for name in self.train])
-        card = self._network(given, classes, **{key: getattr(self, key) for key in _RANDOMNESS})
-        weights = tuple(weight or each.samples for weight, each in zip(self.train.values(), datasets, strict=True))
-        interpolation = card.interpolation if card.sets_defaults else Crop.interpolation
-        crop = Crop(self.augment.crop, interpolation=interpolation, area=self.augment.crop_area)
-        side = objective.side(card.architecture)
-        sampler = TrainSampler(datasets, weights, self.batch_size, given.seed, side, crop, self.augment.repeats)
-        steps = self.steps or math.ceil(Fraction(str(self.epochs)) * sampler.samples / self.batch_size)  # 0.1 x 30 is 3
-        if steps > MAX_COUNT:
-            raise UserError(f"epochs is {self.epochs:g}, which is more than the limit of {MAX_COUNT:,} steps.")
-        labels = self._classify(given, objective, sampler)
+        labels = self._loss(given, objective, datasets)
+        randomness = {key: getattr(self, key) for key in _RANDOMNESS}
+        card = self._network(given, classes, head_bias=self._head_bias(labels, classes, datasets), **randomness)
         card = dataclasses.replace(card, class_names=class_names, loss=labels.loss, objective=objective.kept())
-        augmentation = dataclasses.replace(self.augment, seed=given.seed, mean=card.mean, std=card.std)
+        if self.augment.crop == "none" and not self.eval_resize:  # it learns from whole images, so it scores them whole
+            card = dataclasses.replace(card, resize="squash", crop_share=None)
+        sampler = self._sampler(given, card, objective, datasets)
+        if objective.needs_labels:
+            labels = self._with_options(labels, sampler)
+        steps = self._steps(sampler)
         training = Training(
             sampler,
-            augmentation,
-            self._optimization(steps),
+            dataclasses.replace(self.augment, seed=given.seed, mean=card.mean, std=card.std),
+            self._optimization(card, steps, given.seed),
             part(Cadence, self),
             given.peek,
             keep_head=self.head == "keep",
@@ -138,53 +144,92 @@ class TrainStage(Stage, Cadence, Classes):
 
     def identity(self, task: Task) -> dict[str, Any]:
         assert task.training
-        sampler, optimization = task.training.sampler.identity(), task.training.optimization
+        sampler, optimization = task.training.sampler, task.training.optimization
+        order = sampler.identity()
         teacher = {"teacher": task.teacher.digest} if task.teacher else {}
+        augment = self.augment.identity()
+        if sampler.crop.area != Crop.area:
+            augment["crop_area"] = sampler.crop.area
+        if sampler.crop.interpolation != Crop.interpolation:
+            augment["interpolation"] = sampler.crop.interpolation
         return {
             **{key: getattr(optimization, key) for key in ("steps", "ema", "freeze_backbone")},
             "seed": task.seed,
-            "train": sampler | {"datasets": dict(enumerate(sampler["datasets"]))},
+            "train": order | {"datasets": dict(enumerate(order["datasets"]))},
             "objective": task.training.objective.identity() | teacher,
-            "batch_size": self.batch_size,
+            "batch_size": sampler.batch_size,
             "label_smoothing": self.label_smoothing,
             "optimizer": optimization.identity(),
-            "augment": self.augment.identity(),
+            "augment": augment,
             "loss_code": source_digests(task.objective.own),
             "keep_best_on": keep_best.identity(task, self.keep_best) if self.keep_best else {},
         }
 
     def resolved(self, task: Task) -> dict[str, Any]:
         assert task.training
-        found = {"steps": task.steps, "loss": task.objective.name, "optimizer": plain(task.training.optimization)}
-        return super().resolved(task) | found | {"objective": plain(task.training.objective)}
+        sampler, optimization = task.training.sampler, task.training.optimization
+        unread = {"betas", "momentum"} - set(OPTIMIZERS[optimization.name].reads)
+        crop = {"crop_area": list(sampler.crop.area), "interpolation": sampler.crop.interpolation}
+        return super().resolved(task) | {
+            "steps": task.steps,
+            "batch_size": sampler.batch_size,
+            "loss": task.objective.name,
+            "optimizer": {key: value for key, value in plain(optimization).items() if key not in unread},
+            "augment": plain(self.augment) | crop,
+            "objective": plain(task.training.objective),
+        }
 
-    def _network(self, given: Given, classes: int, **changes: Any) -> Card:
-        raise NotImplementedError
+    def _refuse_without_eval(self) -> None:
+        for key in ("eval_every", "predictions"):
+            if getattr(self, key) and not self.eval:
+                raise UserError(f"`{key}` would do nothing. List a dataset under `eval`, or leave it out.")
 
-    def _adapted(self, card: Card, usual_resolution: int, classes: int, **changes: Any) -> Card:
-        changes |= {"classes": None} if self.head == "keep" else {"classes": classes, "head_bias": self._bias(classes)}
-        if (pooling := self._pooling(card.architecture)) and self.head == "keep":
+    def _head_bias(self, labels: Classify, classes: int, datasets: tuple[Dataset, ...]) -> float:
+        if self.head_bias is not None:
+            return self.head_bias
+        return defaults.sigmoid_bias(classes, datasets) if labels.name == "sigmoid" else 0.0
+
+    def _network(self, given: Given, classes: int, head_bias: float, **changes: Any) -> Card:
+        """Return the card of the network to train: that of `from`, with this stage's head and resolution."""
+        assert given.card
+        before = given.card.architecture
+        changes |= {"classes": None} if self.head == "keep" else {"classes": classes, "head_bias": head_bias}
+        if (pooling := self._pooling(before)) and self.head == "keep":
             raise UserError("`head: keep` cannot be used: `pool` changes the features that the head was trained on.")
-        changes |= pooling | {"resolution": self.resolution or usual_resolution}
-        return dataclasses.replace(card, architecture=retarget(card.architecture, **changes))
+        changes |= pooling | {"resolution": self.resolution or before.resolution}
+        return dataclasses.replace(given.card, architecture=retarget(before, **changes))
 
-    def _bias(self, classes: int) -> float:
-        return self.head_bias or 0.0
+    def _sampler(self, given: Given, card: Card, objective: Objective, datasets: tuple[Dataset, ...]) -> TrainSampler:
+        augment = self.augment
+        area = Crop.area if self.mode == "new" or augment.crop == "none" else defaults.TRAINED_CROP_AREA
+        crop = Crop(augment.crop, None, augment.interpolation or card.interpolation, augment.crop_area or area)
+        weights = tuple(weight or each.samples for weight, each in zip(self.train.values(), datasets, strict=True))
+        suited = defaults.batch_size(sum(each.samples for each in datasets), self.largest_batch)
+        batch_size = self.batch_size or max(suited, 2 * augment.repeats)  # a batch holds every crop of two images
+        side = objective.side(card.architecture)
+        return TrainSampler(datasets, weights, batch_size, given.seed, side, crop, augment.repeats)
 
-    def _optimization(self, steps: int) -> Optimization:
-        return dataclasses.replace(
-            self.optimizer.over(steps, self.longest_warmup), ema=self.ema, precision=self.precision
-        )
+    def _steps(self, sampler: TrainSampler) -> int:
+        if self.steps:
+            return self.steps
+        steps = math.ceil(Fraction(str(self.epochs)) * sampler.samples / sampler.batch_size)  # so that 0.1 x 30 is 3
+        if steps > MAX_COUNT:
+            raise UserError(f"epochs is {self.epochs:g}, which is more than the limit of {MAX_COUNT:,} steps.")
+        return steps
+
+    def _optimization(self, card: Card, steps: int, seed: int) -> Optimization:
+        optimization = self.optimizer.resolved(self.mode, cost(card.architecture).parameters)
+        optimization = optimization.over(steps, self.longest_warmup)
+        return dataclasses.replace(optimization, ema=self.ema, precision=self.precision, seed=seed)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pretrain(TrainStage):
-    title, pretrains, longest_warmup = "Pretrained", True, 10_000
+    title, pretrains = "Pretrained", True
+    longest_warmup, largest_batch = 10_000, 4096
 
     source: Annotated[str, Key("from")] = ""
     model: Annotated[ModelSettings | None, short_for("name")] = None
-    batch_size: BatchSize = 4096
-    optimizer: Optimization = Optimization()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -200,39 +245,27 @@ class Pretrain(TrainStage):
     def factories(self) -> list[str]:
         return super().factories() + ([self.model.factory] if self.model and self.model.factory else [])
 
-    def _network(self, given: Given, classes: int, **changes: Any) -> Card:
+    @property
+    def mode(self) -> defaults.Mode:
+        return "new" if self.model else "continue"
+
+    def _network(self, given: Given, classes: int, head_bias: float, **changes: Any) -> Card:
         if not self.model:
-            assert given.card
-            return self._adapted(given.card, given.card.architecture.resolution, classes, **changes)
-        changes |= dataclasses.asdict(self.model) | {"head_bias": self._bias(classes)}
-        changes |= {"resolution": self.resolution or PRETRAIN_RESOLUTION, "classes": classes}
+            return super()._network(given, classes, head_bias, **changes)
+        changes |= dataclasses.asdict(self.model) | {"head_bias": head_bias}
+        changes |= {"resolution": self.resolution or defaults.RESOLUTION, "classes": classes}
         pixels = changes.pop("mean"), changes.pop("std")
         return new_card(describe(pretraining=isinstance(self.objective, Supervised), **changes), *pixels)
-
-    def _bias(self, classes: int) -> float:
-        if self.head_bias is not None or self.loss != "sigmoid":
-            return super()._bias(classes)
-        if classes < 1000:  # the tanh layer saturates to make up the difference, and then passes little gradient
-            warn_once(
-                f"The sigmoid head's bias starts at {SIGMOID_HEAD_BIAS:g}, which suits thousands of classes. With "
-                f"{classes}, learning may stall: try `head_bias: {-math.log(classes):.1f}`."
-            )
-        return SIGMOID_HEAD_BIAS
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finetune(TrainStage):
-    title, longest_warmup = "Fine-tuned", 500
+    title = "Fine-tuned"
+    longest_warmup, largest_batch = 500, 512
 
     source: From = field()
-    batch_size: BatchSize = 512
-    optimizer: Optimization = Optimization(name="sgd", lr=0.01, weight_decay=0, schedule="cosine")
     freeze_backbone: bool = False
 
-    def _network(self, given: Given, classes: int, **changes: Any) -> Card:
-        assert given.card
-        usual = given.card.architecture.resolution if given.card.sets_defaults else FINETUNE_RESOLUTION
-        return self._adapted(given.card, usual, classes, **changes)
-
-    def _optimization(self, steps: int) -> Optimization:
-        return dataclasses.replace(super()._optimization(steps), freeze_backbone=self.freeze_backbone)
+    @property
+    def mode(self) -> defaults.Mode:
+        return "head" if self.freeze_backbone else "finetune"

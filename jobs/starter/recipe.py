@@ -1,13 +1,11 @@
 """The weights, the resolution and the length of a first job: as much as this machine does while its user waits."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-import psutil
-
+from vitrail.cluster.cores import usable_cores
 from vitrail.cluster.errors import UserError
 from vitrail.model.families import cost, retarget
 from vitrail.model.families.architecture import Architecture
@@ -30,8 +28,7 @@ class Machine:
     def here(cls) -> "Machine":
         import torch
 
-        cores = len(psutil.Process().cpu_affinity()) if psutil.LINUX else os.cpu_count()
-        return cls(cores or 1, torch.cuda.device_count())
+        return cls(usable_cores(), torch.cuda.device_count())
 
     @property
     def flops(self) -> float:

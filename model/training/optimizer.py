@@ -27,7 +27,7 @@ class Optimizer:
         more = {} if beside is None else {n: p for n, p in beside.named_parameters("objective") if p.requires_grad}
         self.parameters, depths = self.parameters | more, depths | dict.fromkeys(more, top)  # as deep as the head
         if OPTIMIZERS[settings.name].relative and settings.weight_decay:
-            _draw_zero_head(backbone)
+            _draw_zero_head(backbone, settings.seed)
         self._moments: dict[str, dict[str, Tensor]] = {}
         self._alike: dict[_Alike, list[str]] = {}
         for name, kind in _kinds(backbone, beside or nn.Module(), self.parameters, settings.name).items():
@@ -83,10 +83,10 @@ def _gradient_norm(parameters: Sequence[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def _draw_zero_head(backbone: Backbone) -> None:
+def _draw_zero_head(backbone: Backbone, seed: int) -> None:
     """Moved by shares of its norm, a head that starts at zero would stay near it for thousands of steps."""
     for kernel in (p for p in backbone.head.parameters() if p.ndim > 1 and p.requires_grad):
-        drawn = torch.empty(kernel.shape, device="cpu").normal_(0, 0.02, generator=torch.Generator().manual_seed(0))
+        drawn = torch.empty(kernel.shape, device="cpu").normal_(0, 0.02, generator=torch.Generator().manual_seed(seed))
         given = whole(kernel.detach())
         kernel.copy_(shard_like(kernel, torch.where(given.any(), given, drawn.to(given.device))))
 

@@ -10,15 +10,8 @@ from vitrail.cluster.errors import UserError
 from vitrail.cluster.fields import (
     DERIVED,
     INCIDENTAL,
-    Amount,
     Before,
     Count,
-    Off,
-    Positive,
-    Rate,
-    Whole,
-    Within,
-    one_of,
 )
 from vitrail.model.training.optimizers import OPTIMIZERS
 
@@ -33,25 +26,26 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True)
 class Optimization:
+    """What the optimiser runs with. `over` fills in the values that depend on the stage's length."""
+
     steps: Annotated[int, DERIVED] = 0
-    name: Annotated[str, one_of(OPTIMIZERS)] = "adamw"
-    lr: Amount = 1e-3
-    weight_decay: Amount = 0.1
-    schedule: Annotated[str, one_of(SCHEDULES)] = "linear"
-    warmup_steps: Whole | None = None
-    cooldown_steps: Count | None = None
-    end_lr: Amount | None = None
-    clip: Annotated[Positive | None, Off] = 1.0
-    betas: tuple[Rate, Rate] = (0.9, 0.999)
-    momentum: Annotated[Rate | None, Before(lambda value: value or 0)] = None  # left out: the optimiser's own
-    layer_decay: Annotated[float, Within(gt=0, le=1)] = 1.0
+    name: str = "adamw"
+    lr: float = 1e-3
+    weight_decay: float = 0.1
+    schedule: str = "linear"
+    warmup_steps: int | None = None
+    cooldown_steps: int | None = None
+    end_lr: float | None = None
+    clip: float | None = 1.0
+    betas: tuple[float, float] = (0.9, 0.999)
+    momentum: float | None = None  # None: the optimiser's own
+    layer_decay: float = 1.0
     freeze_backbone: Annotated[bool, DERIVED] = False
     ema: Annotated[float | None, DERIVED] = None
     precision: Annotated[str, DERIVED] = "auto"
+    seed: Annotated[int, DERIVED] = 0  # of a new head, where the optimiser cannot start from zeros
 
     def __post_init__(self) -> None:
-        if self.cooldown_steps and self.schedule != "wsd":
-            raise ValueError(f"cooldown_steps is for `schedule: wsd`, and this schedule is {self.schedule}")
         if self.freeze_backbone and (rest := OPTIMIZERS[self.name].rest):
             raise UserError(
                 f"{self.name} is for the backbone's matrices, which freeze_backbone keeps still. Use {rest}."
@@ -67,7 +61,7 @@ class Optimization:
         return OPTIMIZERS[self.name].momentum if self.momentum is None else self.momentum
 
     def over(self, steps: int, longest_warmup: int) -> Self:
-        """For a stage of this length, with the defaults that depend on it."""
+        """Return these settings for a stage of this length, with the defaults that depend on it."""
         warmup, cooldown = steps // 5, None
         if self.schedule == "wsd":
             cooldown = self.cooldown_steps or max(1, steps // 5)
@@ -77,6 +71,11 @@ class Optimization:
                     "Lower optimizer.warmup_steps or optimizer.cooldown_steps, or train for longer."
                 )
             warmup = min(cooldown, steps - cooldown)  # so that a longer run with this cooldown starts alike
+        if self.warmup_steps and self.warmup_steps > steps:
+            raise UserError(
+                f"optimizer.warmup_steps is {self.warmup_steps:,} and the stage ends at step {steps:,}, so it would "
+                "never reach its learning rate. Lower it, or leave it out for a fifth of the steps."
+            )
         return dataclasses.replace(
             self,
             steps=steps,
@@ -87,10 +86,10 @@ class Optimization:
         )
 
     def identity(self) -> dict[str, Any]:
-        """Of the first release's keys, and of later ones whose default is worked out."""
+        """Return the values that decide a stage's result."""
         keys = "name", "lr", "weight_decay", "schedule", "warmup_steps", "end_lr", "clip", "betas", "momentum"
-        later = ["cooldown_steps"] if self.cooldown_steps else []
-        return {key: getattr(self, key) for key in (*keys, "layer_decay", *later)}
+        cooldown = ["cooldown_steps"] if self.cooldown_steps else []
+        return {key: getattr(self, key) for key in (*keys, "layer_decay", *cooldown)}
 
     def learning_rate(self, step: int) -> float:
         """A linear warm-up that ends at `lr`, then a decay that would reach `end_lr` one step past the last."""

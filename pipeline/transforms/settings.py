@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from vitrail.cluster.fields import DERIVED, Before, Off, Positive, Share, Within
+from vitrail.cluster.fields import DERIVED, Before, Off, Positive, Share, Within, keys
 from vitrail.pipeline.decoding.crop import Crop
 
 TRANSFORM = "transform"  # marks a key that, when it is on, is given to `apply` in the module of its name
@@ -21,7 +21,8 @@ class Augmentation:
 
     seed: Annotated[int, DERIVED] = 0
     crop: Annotated[Literal["inception", "none"], Before(lambda value: value or "none")] = "inception"  # by the decoder
-    crop_area: tuple[Share, Share] = Crop.area
+    crop_area: tuple[Share, Share] | None = None  # this and the next are the stage's to choose, if they are None
+    interpolation: Literal["bilinear", "bicubic", "lanczos", "nearest"] | None = None
     repeats: Annotated[int, Within(ge=1, le=64)] = 1  # by the sampler
     flip: Annotated[bool, TRANSFORM] = False
     three_augment: Annotated[bool, TRANSFORM] = False
@@ -34,17 +35,18 @@ class Augmentation:
     std: Annotated[tuple[float, float, float], DERIVED] = (0.5, 0.5, 0.5)
 
     def __post_init__(self) -> None:
-        if not 0 < self.crop_area[0] <= self.crop_area[1]:
+        if self.crop_area and not 0 < self.crop_area[0] <= self.crop_area[1]:
             raise ValueError(f"crop_area is {list(self.crop_area)}: it needs 0 < least <= most")
-        if self.crop == "none" and self.crop_area != Crop.area:
+        if self.crop == "none" and self.crop_area not in (None, Crop.area):
             raise ValueError("crop_area sizes a random crop, and `crop: none` takes none. Remove one of the two")
 
     @property
     def is_random(self) -> bool:
         """Whether an image may reach the network in more than one form."""
-        return self != Augmentation(self.seed, "none", repeats=self.repeats, mean=self.mean, std=self.std)
+        transforms = (getattr(self, field.name) for _, field, marks in keys(self) if TRANSFORM in marks)
+        return self.crop != "none" or any(transforms)
 
     def identity(self) -> dict[str, Any]:
-        """Of the first release's keys, as it wrote them."""
+        """Return the keys that every identity holds. The others join it when they are on."""
         randaugment = vars(self.randaugment or RandAugment(0, 0))
         return {"crop": self.crop, "flip": self.flip, "randaugment": randaugment, "mixup": self.mixup or 0}

@@ -22,7 +22,8 @@ def digits_job(digits, output, **pretrain):
 
 def finetune(source="pre", **settings):
     stage = {"kind": "finetune", "from": source, "train": "train", "eval": ["test"], "resolution": 8, "steps": 6}
-    return stage | {"batch_size": 32, "augment": {"crop": "none", "flip": False}} | settings
+    stage |= {"batch_size": 32, "optimizer": {"name": "sgd"}, "augment": {"crop": "none", "flip": False}}
+    return stage | settings
 
 
 def augmented_job(cifar, output, **pretrain):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Kind:
     moments: tuple[str, ...]  # the tensors that it keeps for a parameter
+    reads: tuple[str, ...]  # which of the settings `betas` and `momentum` it has a use for
     momentum: float = 0.9  # the default
     rest: str | None = None  # if it takes only the blocks' matrices, the optimiser of the other parameters
     relative: bool = False  # with weight decay, it moves a kernel by a share of that kernel's norm
@@ -16,8 +17,8 @@ class Kind:
 
 
 OPTIMIZERS = {
-    "adamw": Kind(("exp_avg", "exp_avg_sq")),
-    "sgd": Kind(("momentum_buffer",)),
-    "lamb": Kind(("exp_avg", "exp_avg_sq"), relative=True),
-    "muon": Kind(("momentum_buffer",), momentum=0.95, rest="adamw"),
+    "adamw": Kind(("exp_avg", "exp_avg_sq"), ("betas",)),
+    "sgd": Kind(("momentum_buffer",), ("momentum",)),
+    "lamb": Kind(("exp_avg", "exp_avg_sq"), ("betas",), relative=True),
+    "muon": Kind(("momentum_buffer",), ("momentum", "betas"), momentum=0.95, rest="adamw"),
 }
