@@ -12,6 +12,7 @@ from vitrail.cluster import storage
 from vitrail.cluster.errors import counted
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import DOUBT, BadImage, decode, open_image
+from vitrail.pipeline.decoding.depth import DEEP_EXTENSIONS, check_bit_depth
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.loading.ranges import fetch_or_none
 from vitrail.pipeline.preview import contact_sheet
@@ -37,13 +38,22 @@ def _spread(values: Any) -> dict[str, int]:
     return {"min": int(np.min(values)), "median": int(np.median(values)), "max": int(np.max(values))}
 
 
-def describe(index: Index) -> dict[str, Any]:
+def check_depth(index: Index, bit_depth: int | None) -> None:
+    """Raise UserError if images from all over the index need another `bit_depth` than this."""
+    if not any(field.endswith(DEEP_EXTENSIONS) for field in index.manifest["fields"]):
+        return
+    ids = _shown(index)
+    keys = index.keys(ids)
+    check_bit_depth(((keys[place], data) for place, data in fetch_or_none(index, ids) if data), bit_depth)
+
+
+def describe(index: Index, bit_depth: int | None = None) -> dict[str, Any]:
     """Counts from the index, and the sides of a few images. This is what `inspect --json` prints."""
     manifest, table = index.manifest, index.shard_table()
     sizes = []
     for _, data in fetch_or_none(index, _shown(index)):
         try:
-            sizes.append(open_image(data or b"").size)
+            sizes.append(open_image(data or b"", bit_depth).size)
         except BadImage:
             continue
     return {
@@ -76,7 +86,7 @@ def _shown(index: Index) -> NDArray[np.int64]:
     return np.sort(np.random.default_rng(0).choice(index.samples, min(SHOWN, index.samples), replace=False))
 
 
-def draw(index: Index) -> bytes:
+def draw(index: Index, bit_depth: int | None = None) -> bytes:
     """A PNG of images from all over the dataset, each with its class. One that cannot be decoded is grey."""
     ids = _shown(index)
     cells = np.full((len(ids), _CELL, _CELL, 3), 128, np.uint8)
@@ -84,14 +94,18 @@ def draw(index: Index) -> bytes:
     captions = [", ".join(names[n] if names else str(n) for n in row if n >= 0) for row in index.labels(ids).tolist()]
     for place, data in fetch_or_none(index, ids):
         try:
-            decode(data or b"", cells[place], Crop("squash"))
+            decode(data or b"", cells[place], Crop("squash"), bit_depth=bit_depth)
         except BadImage:
             captions[place] = "(bad image)"
     return contact_sheet(list(cells), captions)
 
 
 def verify(
-    index: Index, start_ray: StartRay | None = None, always_ray: bool = False, account: Account | None = None
+    index: Index,
+    start_ray: StartRay | None = None,
+    always_ray: bool = False,
+    account: Account | None = None,
+    bit_depth: int | None = None,
 ) -> list[BadSample]:
     """Decode every image. Those that decode, but look wrongly stored, become doubts in `account`."""
     step = int(min(_TASK_SAMPLES, max(1, _TASK_BYTES // max(index.mean_bytes, 1))))
@@ -100,7 +114,9 @@ def verify(
     reasons: dict[int, str] = {}
     doubts, examples = Counter[str](), defaultdict[str, list[int]](list)
     with progress("Decoding", index.samples, "images") as advance:
-        for count, found, odd in run_tasks(partial(_verify_piece, index), pieces, start_ray if large else None):
+        for count, found, odd in run_tasks(
+            partial(_verify_piece, index, bit_depth), pieces, start_ray if large else None
+        ):
             reasons |= found
             doubts.update(odd.values())
             for i, doubt in odd.items():
@@ -115,13 +131,13 @@ def verify(
     return [BadSample(storage.redact(index.shard_url(shard)), key, reasons[i]) for i, shard, key in places]
 
 
-def _verify_piece(index: Index, ids: range) -> tuple[int, dict[int, str], dict[int, str]]:
+def _verify_piece(index: Index, bit_depth: int | None, ids: range) -> tuple[int, dict[int, str], dict[int, str]]:
     reasons, doubts = {}, {}
     for i, data in fetch_or_none(index, np.arange(ids.start, ids.stop)):
         try:
             if data is None:
                 raise BadImage("its bytes changed after the shard was indexed")
-            if doubt := open_image(data).info.get(DOUBT):
+            if doubt := open_image(data, bit_depth).info.get(DOUBT):
                 doubts[ids[i]] = doubt
         except BadImage as error:
             reasons[ids[i]] = str(error)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from vitrail.cluster.fields import After, Count, Listed, Share, Text, Within
-from vitrail.pipeline.sampling.slices import POSITION, check_slice_by
+from vitrail.pipeline.sampling.slices import check_slice_by
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,9 @@ class DatasetSettings:
     layout: Text | None = None
     skip_bad_shards: bool = False
     slice: tuple[Share, Share] = (0, 1)
-    slice_by: Annotated[str, After(check_slice_by)] = POSITION
+    slice_by: Annotated[str, After(check_slice_by)] | None = (
+        None  # None is `key` for `images`, and `position` for `shards`
+    )
     limit: Count | None = None
     read_run: Annotated[int, Within(ge=1, le=2**16)] | None = None
     keep_seen: bool = False

@@ -36,6 +36,9 @@ LabelSeparator = Annotated[
 ]
 Layout = Annotated[str | None, typer.Option("--layout", help="Which folders are what, such as '{split}/*/{class}'.")]
 SkipBad = Annotated[bool, typer.Option("--skip-bad-shards", help="Go on without missing and damaged shards.")]
+BitDepth = Annotated[
+    int | None, typer.Option("--bit-depth", min=1, max=32, help="The bits that deep images really use, such as 12.")
+]
 Address = Annotated[str | None, typer.Option("--address", help="A Ray cluster to work on: auto or host:port.")]
 
 
@@ -167,6 +170,7 @@ def inspect(
     key: KeyColumn = None,
     label_separator: LabelSeparator = None,
     skip_bad_shards: SkipBad = False,
+    bit_depth: BitDepth = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the facts as JSON.")] = False,
     png: Annotated[str | None, typer.Option(help="Draw a contact sheet into this file.")] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Decode every image. Exit with 2 if any is bad.")] = False,
@@ -175,15 +179,25 @@ def inspect(
     """Show what shards hold: counts, class balance, fields, sizes and mixing. Writes nothing beside them."""
     from vitrail.cluster import storage
     from vitrail.jobs.commands.facts import print_facts
+    from vitrail.jobs.output import drawings
     from vitrail.pipeline import inspection
     from vitrail.pipeline.index.indexing import find_index
 
     source = _source(shards, split, skip_bad_shards, reading_options(image, label, labels, key, label_separator))
+    if png:
+        drawings.check_free(storage.resolve(png))
     with _ray_on_demand(address) as start_ray:
         found, account = find_index(source, write_under=str(storage.cache_folder() / "indexes"), start_ray=start_ray)
-        facts = inspection.describe(found)
+        try:
+            inspection.check_depth(found, bit_depth)
+        except UserError as error:
+            if png or verify or bit_depth:
+                raise
+            account.doubt(str(error))  # the counts are right all the same
+        facts = inspection.describe(found, bit_depth)
         if verify:
-            facts["bad_samples"] = [asdict(bad) for bad in inspection.verify(found, start_ray, bool(address), account)]
+            failures = inspection.verify(found, start_ray, bool(address), account, bit_depth)
+            facts["bad_samples"] = [asdict(failure) for failure in failures]
     account.warn(source)
     facts["warnings"] = account.warnings
     if as_json:
@@ -191,7 +205,9 @@ def inspect(
     else:
         print_facts(facts)
     if png:
-        storage.write(storage.resolve(png), inspection.draw(found))
+        shown = (found.shard_url(number) for number in range(found.shard_count))
+        readers = storage.readers_of(shown, storage.resolve(png))
+        drawings.save(storage.resolve(png), inspection.draw(found, bit_depth), readers)
         print(f"Drew {png}", file=sys.stderr)
     if bad := facts.get("bad_samples"):
         raise UserError(

@@ -12,7 +12,9 @@ from vitrail.model.weights.store import Weights, open_weights
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.index.reader import Index
+from vitrail.pipeline.inspection import check_depth
 from vitrail.pipeline.pack.options import READING, PackOptions
+from vitrail.pipeline.sampling.slices import KEY, POSITION
 from vitrail.pipeline.settings import DatasetSettings
 from vitrail.pipeline.sources.shards import Source
 
@@ -33,6 +35,7 @@ class Assets:
         self.dataset = functools.cache(self._dataset)
         self.weights = functools.cache(self._weights)
         self._index = functools.cache(self._open_index)
+        self._check_depth = functools.cache(check_depth)
 
     def pin(self) -> None:
         """Record each hub model's commit, so that a later upload to the hub cannot change this job.
@@ -51,6 +54,7 @@ class Assets:
                 index = self._pack(given.images, given).split(given.split)
             else:
                 index = self._index(part(Source, given))
+            self._check_depth(index, given.bit_depth)
         except UserError as error:
             raise UserError(f"datasets.{name}: {error}") from None
         return Dataset(
@@ -58,7 +62,7 @@ class Assets:
             index,
             given.slice,
             given.read_run,
-            slice_by=given.slice_by,
+            slice_by=given.slice_by or (KEY if given.images else POSITION),
             limit=given.limit,
             keep_seen=given.keep_seen,
             bit_depth=given.bit_depth,

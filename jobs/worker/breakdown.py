@@ -45,7 +45,7 @@ def never_predicted(dataset: Dataset, breakdown: Breakdown) -> str | None:
 
 def _examples(dataset: Dataset, mistakes: Sequence[Mistake]) -> list[Example]:
     ids = np.array([mistake.id for mistake in mistakes], np.int64)
-    jpegs = {place: _thumbnail(data) for place, data in fetch(dataset.index, ids)}
+    jpegs = {place: _thumbnail(data, dataset.bit_depth) for place, data in fetch(dataset.index, ids)}
     names, labels = dataset.index.names(ids).to_pylist(), dataset.labels(ids)
     return [
         Example(
@@ -61,8 +61,8 @@ def _examples(dataset: Dataset, mistakes: Sequence[Mistake]) -> list[Example]:
     ]
 
 
-def _thumbnail(data: memoryview) -> str:
-    image, file = open_image(data), io.BytesIO()
+def _thumbnail(data: memoryview, bit_depth: int | None) -> str:
+    image, file = open_image(data, bit_depth), io.BytesIO()
     image.thumbnail(_THUMBNAIL)
     image.save(file, "JPEG", quality=90, subsampling=0)
     return base64.b64encode(file.getvalue()).decode()

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
+from vitrail.cluster.errors import UserError
 from vitrail.pipeline.decoding import jpeg, metadata, pixels, png
 from vitrail.pipeline.decoding.crop import CROP_DRAWS, Box, Crop
 from vitrail.pipeline.decoding.pixels import DOUBT
@@ -25,6 +26,7 @@ __all__ = [
     "decode_crops",
     "doubt_about",
     "may_be_doubtful",
+    "measure_depth",
     "open_image",
 ]
 
@@ -34,9 +36,9 @@ MAX_SCANS = 500  # a progressive JPEG has about 10, and each is a pass over the 
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 _JPEGS = ("JPEG", "MPO")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels and {MAX_SIDE:,} a side"
 _UNDECODED = {
-    **dict.fromkeys((b"ftypheic", b"ftypheix", b"ftyphevc"), UNDECODED["heic"]),
     b"\x0cJXL ": UNDECODED["jxl"],
     b"version http": "it is a Git LFS pointer. Fetch the images with `git lfs pull`",
 }
@@ -56,17 +58,26 @@ class BadImage(Exception):
 
 
 def decode(
-    data: bytes | memoryview, out: NDArray[np.uint8], crop: Crop, draws: NDArray[np.float64] | None = None
+    data: bytes | memoryview,
+    out: NDArray[np.uint8],
+    crop: Crop,
+    draws: NDArray[np.float64] | None = None,
+    bit_depth: int | None = None,
 ) -> None:
     """Write what `crop` and `draws` choose into `out`: [resolution, resolution, 3], contiguous.
 
+    `bit_depth` is the number of bits that an image with more than 8 really uses. Images of 8 bits ignore it.
     Raises BadImage, and then leaves `out` as it was. Threads may call this at once, and mostly run without the GIL.
     """
-    decode_crops(data, out[None], crop, None if draws is None else draws[None])
+    decode_crops(data, out[None], crop, None if draws is None else draws[None], bit_depth)
 
 
 def decode_crops(
-    data: bytes | memoryview, outs: NDArray[np.uint8], crop: Crop, draws: NDArray[np.float64] | None = None
+    data: bytes | memoryview,
+    outs: NDArray[np.uint8],
+    crop: Crop,
+    draws: NDArray[np.float64] | None = None,
+    bit_depth: int | None = None,
 ) -> None:
     """The same for several crops, a row of `outs` and of `draws` each, from one decode of what they cover together."""
     data, side = bytes(data), outs.shape[1]
@@ -89,28 +100,38 @@ def decode_crops(
         shrink, window, boxes = plan(width, height, side, crop, numbers, can_shrink=image.format in _JPEGS)
         if shrink > 1:
             image.draft(None, (image.width // shrink, image.height // shrink))
-        image = _upright_rgb(image, orientation)
+        image = _upright_rgb(image, orientation, bit_depth)
         rgb = (image if window == (0, 0, *image.size) else image.crop(window)).tobytes()
     for number, box in enumerate(boxes):
         resize(rgb, window[2] - window[0], window[3] - window[1], box, outs[number], crop.interpolation)
 
 
-def open_image(data: bytes | memoryview) -> Image.Image:
+def open_image(data: bytes | memoryview, bit_depth: int | None = None) -> Image.Image:
     """The whole image, upright, in 8-bit RGB. `info[DOUBT]` says so if it looks wrongly stored. Raises BadImage."""
-    return _upright_rgb(*_open(bytes(data)))
+    return _upright_rgb(*_open(bytes(data)), bit_depth)
+
+
+def measure_depth(data: bytes | memoryview) -> pixels.Depth | None:
+    """Return the range of an image with more than 8 bits a value, or None for any other. Raises BadImage."""
+    data = bytes(data)
+    if not may_be_doubtful(data):
+        return None
+    image, _ = _open(data)
+    with _as_bad_image():
+        return pixels.measure_depth(image)
 
 
 def may_be_doubtful(data: bytes) -> bool:
     """Whether a file may have transparency or more than 8 bits a value, going by its first bytes."""
     if data.startswith(metadata.PNG):
         return data[24:25] == b"\x10" or data[25:26] in (b"\4", b"\6")
-    return data.startswith((b"II*", b"II+", b"MM\0", b"P5", b"BM", b"\0\0\0\x0cjP"))
+    return data.startswith((b"II*", b"II+", b"MM\0", b"P5", b"Pf", b"BM", b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP"))
 
 
 def doubt_about(data: bytes) -> str | None:
-    """Words to follow the name of an image that is bad, or that comes out nearly black or plain white."""
+    """Return words to follow the name of an image that is bad or comes out plain white. Deep images are not judged."""
     try:
-        return open_image(data).info.get(DOUBT)
+        return None if measure_depth(data) else open_image(data).info.get(DOUBT)
     except BadImage as error:
         return f"is a bad sample: {error}"
 
@@ -157,6 +178,8 @@ def _open(data: bytes) -> tuple[Image.Image, int]:
         raise BadImage("the file is empty")
     if remedy := next((its for start, its in _UNDECODED.items() if start in data[:12]), None):
         raise BadImage(remedy)
+    if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and b"avif" not in data[16:32]:
+        return _open_heif(data), 1
     data, orientation = metadata.bare_png(data) if data.startswith(metadata.PNG) else (data, None)
     with _as_bad_image():
         try:
@@ -170,13 +193,25 @@ def _open(data: bytes) -> tuple[Image.Image, int]:
     return image, orientation or metadata.orientation(image)
 
 
+def _open_heif(data: bytes) -> Image.Image:
+    """Return a HEIC image with only its header read. The library turns it upright."""
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:  # not a BadImage, since another machine must not get a different batch
+        raise UserError("HEIC images need the package pillow-heif. Install it on every node.") from None
+    with _as_bad_image():
+        image = HeifImageFile(io.BytesIO(data))
+    _check_size(*image.size)
+    return image
+
+
 def _scans(data: bytes) -> int:
     return sum(data.count(b"\xff\xda\0" + bytes([6 + 2 * components, components])) for components in (1, 2, 3, 4))
 
 
-def _upright_rgb(image: Image.Image, orientation: int) -> Image.Image:
+def _upright_rgb(image: Image.Image, orientation: int, bit_depth: int | None) -> Image.Image:
     with _as_bad_image():
-        image = pixels.to_rgb(image)
+        image = pixels.to_rgb(image, bit_depth)
     return image if orientation == 1 else image.transpose(_TURNS[orientation])
 
 

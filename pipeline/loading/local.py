@@ -59,7 +59,9 @@ def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
         for i, data in fetch(dataset.index, ids[rows], cached=True):
             alike = slice(places[i], ends[i], 2)
             try:
-                decode_crops(data, images[alike], sampler.crop, None if draws is None else draws[alike])
+                decode_crops(
+                    data, images[alike], sampler.crop, None if draws is None else draws[alike], dataset.bit_depth
+                )
             except BadImage as fault:
                 shard, key = dataset.index.origin(int(ids[places[i]]))
                 bad |= dict.fromkeys(range(len(ids))[alike], f"{shard}: sample {key}: {fault}")

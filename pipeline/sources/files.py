@@ -11,8 +11,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from braceexpand import braceexpand
-
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline.sources.kinds import is_litter
@@ -42,8 +40,23 @@ def split_patterns(text: str) -> list[str]:
     parts = []
     for piece in re.split(r"::(?=[a-z][a-z0-9]*://)", text):
         is_one = storage.is_remote(piece) and "::" not in storage.redact_url(piece)  # any `::` is in a password
-        parts += [piece] if is_one else re.split(r"::(?![^/]*\])", piece)
-    return [re.sub(r"\$\{(\w+)\}", _variable, part) for part in parts]
+        remaining = [piece]
+        while remaining:
+            folder, pattern = _split_existing_folder(remaining[0])
+            first, *remaining = [pattern] if is_one else re.split(r"::(?![^/]*\])", pattern, maxsplit=1)
+            parts.append(folder + re.sub(r"\$\{(\w+)\}", _variable, first))
+    return parts
+
+
+def _split_existing_folder(pattern: str) -> tuple[str, str]:
+    """Return the leading folders of an absolute path that exist as written, and so are no pattern, and the rest."""
+    end = 0
+    if pattern.startswith("/"):
+        for boundary in re.finditer(r"/|\Z", pattern):
+            if not os.path.isdir(pattern[: boundary.start()] or "/"):
+                break
+            end = boundary.start()
+    return pattern[:end], pattern[end:]
 
 
 def resolve_patterns(patterns: Iterable[str], base: str | Path = ".") -> tuple[str, ...]:
@@ -138,16 +151,21 @@ def files_at(urls: list[str]) -> Iterator[File | None]:
 def expand_braces(pattern: str) -> list[str]:
     if "{" not in pattern:
         return [pattern]
+    folder, rest = _split_existing_folder(pattern)
+    if "{" not in rest:
+        return [pattern]
+    from braceexpand import braceexpand
+
     refusal = UserError(
         f"{storage.redact(pattern)[:200]}: a pattern may have {MAX_BRACES} pairs of braces "
         f"and stand for {MAX_EXPANSION:,} shards at most."
     )
     # The expander builds each range whole, so the ranges are measured before it starts.
-    spans = (abs(int(last) - int(first)) // max(int(by or 1), 1) + 1 for first, last, by in _RANGE.findall(pattern))
-    if pattern.count("{") > MAX_BRACES or sum(spans) > MAX_EXPANSION or _expansions(pattern) > MAX_EXPANSION:
+    spans = (abs(int(last) - int(first)) // max(int(by or 1), 1) + 1 for first, last, by in _RANGE.findall(rest))
+    if rest.count("{") > MAX_BRACES or sum(spans) > MAX_EXPANSION or _expansions(rest) > MAX_EXPANSION:
         raise refusal
     try:
-        return list(braceexpand(pattern, escape=False))
+        return [folder + name for name in braceexpand(rest, escape=False)]
     except ValueError:
         raise UserError(f"{storage.redact(pattern)}: the braces do not match.") from None
 

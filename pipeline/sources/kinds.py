@@ -4,12 +4,14 @@ import re
 
 # An index's name holds the first list, so later formats go into the second.
 FIRST_IMAGE_FIELDS = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "avif", "jfif")
-IMAGE_FIELDS = (*FIRST_IMAGE_FIELDS, "jp2", "j2k", "jpx", "jpf", "jpe", "mpo", "apng", "pbm", "pnm")
+IMAGE_FIELDS = (
+    *FIRST_IMAGE_FIELDS,
+    *("jp2", "j2k", "jpx", "jpf", "jpe", "mpo", "apng", "pbm", "pnm", "heic", "heif", "hif"),
+)
 ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 TABLES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".txt")
 
 _UNDECODED = {
-    "HEIC": ("heic heif hif", "`magick mogrify -format jpg *.heic`"),
     "JPEG XL": ("jxl", "djxl"),
     "camera raw": ("arw cr2 cr3 dng nef orf raf rw2", "darktable-cli"),
     "DICOM": ("dcm dicom", "dcm2pnm, in the window that suits them"),

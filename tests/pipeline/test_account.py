@@ -25,7 +25,7 @@ from vitrail.pipeline.sources import series
 from vitrail.pipeline.sources.account import Account
 
 CLUTTER = ["README.md", "LICENSE", ".DS_Store", "Thumbs.db", "._#.jpg", "@eaDir/#.jpg", "__MACOSX/#.jpg", "desktop.ini"]
-STRAYS = ["#.txt", "#.HEIC", "#.dng", "#", "#.jpg.part", "#.mp4", "#.xml", "#.pkl", "#.zip", "license_#.dcm"]
+STRAYS = ["#.txt", "#.DCM", "#.dng", "#", "#.jpg.part", "#.mp4", "#.xml", "#.pkl", "#.zip", "license_#.dcm"]
 
 
 def sprinkled(rng, homes):
@@ -87,7 +87,7 @@ def test_every_member_of_a_shard_is_accounted_for(tmp_path, seed):
     keys = ["first", *(f"s{n}{rng.choice(['', '.v2', '.10.30'])}" for n in range(rng.randrange(8)))]
     skipped = rng.sample(keys[1:], (len(keys) - 1) // 3)
     samples = [(f"{key}.{field}", "-1" if key in skipped else "0") for key in keys for field in ("jpg", "cls")]
-    second_images = rng.sample(["first.png", "first.mask.png", "first.heic"], rng.randrange(3))
+    second_images = rng.sample(["first.png", "first.mask.png", "first.dcm"], rng.randrange(3))
     captions = ["first.txt"] * rng.randrange(2)
     clutter, strays = sprinkled(rng, ["", "deep/"])
     members = samples + [(name, "x") for name in [*second_images, *captions, *sorted(clutter | strays)]]
@@ -160,11 +160,11 @@ def test_a_folders_images_are_listed_with_the_rest_accounted_for(tmp_path):
 
 
 def test_a_second_pack_repeats_its_warnings_and_notices_new_strays_and_labels(tmp_path, caplog):
-    source = tree(tmp_path / "src", {"a.jpg": "a", "b.jpg": "b", "labels.csv": "file,label\na,x\nb,y", "c.heic": ""})
+    source = tree(tmp_path / "src", {"a.jpg": "a", "b.jpg": "b", "labels.csv": "file,label\na,x\nb,y", "c.dcm": ""})
     first = pack(source, tmp_path / "out")
-    assert pack(source, tmp_path / "out") == first and caplog.text.count("(c.heic)") == 2
-    put(source / "d.heic", "")
-    assert pack(source, tmp_path / "out") == first and "(c.heic, d.heic)" in caplog.text
+    assert pack(source, tmp_path / "out") == first and caplog.text.count("(c.dcm)") == 2
+    put(source / "d.dcm", "")
+    assert pack(source, tmp_path / "out") == first and "(c.dcm, d.dcm)" in caplog.text
     put(source / "labels.csv", "file,label\na,y\nb,x\n")
     with pytest.raises(UserError, match="already holds shards"):
         pack(source, tmp_path / "out")

@@ -146,12 +146,10 @@ def test_labels_in_a_file_beside_each_image(tmp_path):
 
 
 def test_images_in_other_formats_are_named_with_the_remedy(tmp_path, caplog):
-    source = tree(tmp_path / "src", ["cat/a.png", "fox/a.png", "cat/b.HEIC", "dog/a.heic", "dog/b.heic"])
+    source = tree(tmp_path / "src", ["cat/a.png", "fox/a.png", "cat/b.DCM", "dog/a.dcm", "dog/b.dcm"])
     [index] = pack(source, tmp_path / "out").values()
     assert (index.samples, index.class_names) == (2, ("cat", "fox"))
-    assert (
-        "Left out 3 files (cat/b.HEIC, dog/a.heic, dog/b.heic): HEIC images cannot be decoded. Convert" in caplog.text
-    )
+    assert "Left out 3 files (cat/b.DCM, dog/a.dcm, dog/b.dcm): DICOM images cannot be decoded. Convert" in caplog.text
     assert "Left out 1 folder (dog)" in caplog.text
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from tests.pipeline.archives import index_of, pack, tree
+from tests.pipeline.archives import pack, tree
 from tests.pipeline.pictures import saved, scene
 from vitrail.pipeline import inspection
 from vitrail.pipeline.decoding.crop import Crop
@@ -88,7 +88,7 @@ def test_each_way_to_store_a_ramp_gives_the_ramp(kind):
         (of(RAMP.astype(np.float32), "TIFF"), "from 0 to 255, not within 0 to 1"),
         (of(np.full((4, 4), np.nan, np.float32), "TIFF"), "nan"),
         (tiff(WIDE.astype("<i2") - 100, 16, signed=True), "negative values, down to -100"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC images cannot be decoded. Convert"),
+        (b"\0\0\0\x0cJXL \r\n", "JPEG XL images cannot be decoded. Convert"),
         (b"version https://git-lfs", "git lfs pull"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -98,14 +98,11 @@ def test_what_cannot_be_scaled_is_a_bad_sample(data, reason):
         open_image(data)
 
 
-def test_twelve_bits_kept_in_sixteen_get_a_warning_wherever_they_are_read(tmp_path, caplog):
+def test_verify_names_a_nearly_black_image_among_others(tmp_path):
     source = tree(
         tmp_path / "src", {"a/dim.png": of(WIDE * 16), "a/full.png": of(WIDE * 257), "b/night.png": of(RAMP // 32)}
     )
     [index] = pack(source, tmp_path / "out").values()
-    index_of(tmp_path / "out")
-    pack(source, tmp_path / "small", max_side=16)
-    assert caplog.text.count("a/dim.png uses a small part of its range") == len(caplog.records) == 3
     account = Account()
     assert inspection.verify(index, account=account) == []
     assert [doubt[:30] for doubt in account.doubts] == ["Each of 1 image (a/dim) uses a"]
