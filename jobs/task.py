@@ -1,6 +1,6 @@
 """What the driver hands to the workers, and what comes back. Plain values: no pydantic, Ray or torch."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -20,6 +20,8 @@ from vitrail.pipeline.transforms.settings import Augmentation
 if TYPE_CHECKING:
     from vitrail.jobs.worker.scoring import Scorer
 
+MOST_UNDECODABLE = 0.05  # the share of a scored dataset that may fail to decode, unless `max_bad_samples` is given
+
 Reader = Callable[[TrainSampler | EvalSampler, range, range], Generator[Batch, None, None]]  # sampler, steps, slots
 
 
@@ -30,14 +32,24 @@ class Scoring:
     queries: tuple[Dataset, ...]
     every: int | None = None  # steps between runs while training; it always runs at the end
     support: Dataset | None = None  # what it is fitted to, if anything
+    # By dataset, the metrics that count its images which were trained on. They are known before it runs.
+    seen: Mapping[str, Mapping[str, int]] = field(default_factory=dict, kw_only=True, hash=False)
 
     def decided_by(self, task: "Task") -> list[Any]:
-        """What names a stored score, beside the dataset and how its images are resized."""
+        """Return the settings that identify a stored score, beside the dataset and how its images are resized."""
         raise NotImplementedError
 
     def identity_of(self, query: Dataset) -> dict[str, Any]:
-        """What of a dataset decides it."""
+        """Return what identifies a dataset in a stored score."""
         return query.identity()
+
+    def named_by(self, task: "Task", query: Dataset) -> list[Any]:
+        """Return what else its files hold, such as names. When that changes, they are written again in place."""
+        return []
+
+    def still_holds(self, task: "Task", query: Dataset, content: Mapping[str, Any]) -> bool:
+        """Return whether a stored score, with this content, may be reused."""
+        return True
 
     def metrics(self) -> dict[str, int]:
         """Those that a stage can be judged by, each with 1 if higher is better and -1 if lower is."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.numbering import Names, label_map, union_of_names
+from vitrail.pipeline.sampling.left_out import LeftOut
 from vitrail.pipeline.sampling.slices import CHUNK, POSITION, Blocks, Hashed
 
 
@@ -29,6 +30,8 @@ class Dataset:
     limit: int | None = None
     keep_seen: bool = False  # whether images that the network was trained on are scored all the same
     bit_depth: int | None = None  # the bits that deep images really use; None takes the file's
+    left_out: LeftOut | None = None  # the samples of the slice that are not scored, since they were trained on
+    leave_one_out: bool = False  # whether a probe is fitted to some of these images, and must not use one on itself
 
     def __post_init__(self) -> None:
         if not 0 <= self.slice[0] < self.slice[1] <= 1:
@@ -61,7 +64,7 @@ class Dataset:
 
     @functools.cached_property
     def samples(self) -> int:
-        return self.kept.samples
+        return self.kept.samples - (self.left_out.count if self.left_out else 0)
 
     @property
     def labelled(self) -> bool:
@@ -87,7 +90,7 @@ class Dataset:
         return self.numbering[1] if self.numbering else self.index.class_names
 
     def ids(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self.kept.ids(positions)
+        return self.kept.ids(self.left_out.original_positions(positions) if self.left_out else positions)
 
     def chunks(self) -> Iterator[NDArray[np.int64]]:
         """Every id, in stored order, a few at a time."""
@@ -121,6 +124,10 @@ class Dataset:
             identity |= {"slice_by": self.slice_by, "kept": self.kept.digest}
         if self.bit_depth:
             identity["bit_depth"] = self.bit_depth
+        if self.left_out:
+            identity["left_out"] = self.left_out.digest
+        if self.leave_one_out:
+            identity["leave_one_out"] = True
         return identity
 
     def numbered_as(self, classes: int, class_names: Sequence[str] | None) -> "Dataset":

@@ -1,128 +1,111 @@
-"""Images that are both trained on and scored, found from the indexes."""
+"""Which of one dataset's images are in another: the same samples of one index, and copies with the same bytes.
 
-import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+The answer is exact at any size. Candidates come from the lengths and CRC-32s in the indexes, and are then read.
+"""
+
+import hashlib
+import json
+import zlib
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.cluster.errors import counted
+from vitrail.cluster import storage
 from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.loading.ranges import fetch_or_none
-from vitrail.pipeline.sampling.slices import Blocks
-from vitrail.pipeline.sources.account import some
+from vitrail.pipeline.progress import progress
 
-log = logging.getLogger(__name__)
-
-# Bytes are compared among the first samples of each index, which bounds the time and the memory.
-TRAINED_COMPARED, SCORED_COMPARED = 2**24, 2**22
-_CONFIRMED_AT_ONCE = 64
-_EXAMPLES = 3
+SCORED_AT_ONCE = 2**22  # bounds the memory: each block of the scored dataset takes one pass over the other's index
+_REMEMBERED_FROM = 2**12  # samples in both datasets together, past which the node's cache keeps the answer
+_CACHE_FORMAT = 1
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-@dataclass(frozen=True)
-class Overlap:
-    same: int  # scored samples that are the very samples trained on
-    copies: int  # further ones that have the bytes of a trained one
-    examples: list[str]
+def shared_bits(scored: Dataset, trained: Dataset) -> NDArray[np.uint8]:
+    """Return `np.packbits` of a mask over the positions of `scored`, which is true where `trained` has the image."""
+    if scored.samples + trained.samples < _REMEMBERED_FROM:
+        return _search(scored, trained)
+    asked = json.dumps([_CACHE_FORMAT, scored.identity(), trained.identity()])
+    path = storage.cache_folder() / f"overlap-{hashlib.sha256(asked.encode()).hexdigest()[:32]}"
+    with suppress(OSError, zlib.error):
+        return np.frombuffer(zlib.decompress(path.read_bytes()), np.uint8)
+    bits = _search(scored, trained)
+    with suppress(OSError):
+        storage.write(str(path), zlib.compress(bits.data))
+    return bits
 
 
-def warn_of_overlap(trained: Dataset, scored: Sequence[Dataset]) -> None:
-    for dataset, found in zip(scored, overlaps(trained, scored), strict=True):
-        kinds = [
-            f"{counted(found.same, 'sample')} in both: give them slices that do not overlap, with one `slice_by`",
-            f"{counted(found.copies, 'image')} with identical bytes: remove the copies from one",
-        ]
-        if present := [kind for kind, count in zip(kinds, (found.same, found.copies), strict=True) if count]:
-            log.warning(
-                "Dataset %s is scored, and shares %s of its %s with %s, which is trained on (%s). Its scores will be "
-                "too high. There are %s.",
-                *(dataset.name, f"{found.same + found.copies:,}", counted(dataset.samples, "image"), trained.name),
-                *(some(found.examples), "; and ".join(present)),
-            )
-    sizes = [(trained, TRAINED_COMPARED), *((dataset, SCORED_COMPARED) for dataset in scored)]
-    if cut := [f"the first {most:,} in the index of {each.name}" for each, most in sizes if each.index.samples > most]:
-        log.info("Copies of scored images were sought only among %s.", " and ".join(cut))
+def _search(scored: Dataset, trained: Dataset) -> NDArray[np.uint8]:
+    blocks = []
+    for start in range(0, scored.samples, SCORED_AT_ONCE):
+        ids = scored.ids(np.arange(start, min(start + SCORED_AT_ONCE, scored.samples)))
+        shared = np.zeros(len(ids), bool)
+        if scored.index.digest == trained.index.digest:
+            shared = np.concatenate([trained.kept.holds(part) for part in np.array_split(ids, 64)])
+        if not shared.all():
+            shared[~shared] = _have_copies(scored.index, ids[~shared], trained)
+        blocks.append(np.packbits(shared))
+    return np.concatenate(blocks)
 
 
-def overlaps(trained: Dataset, scored: Sequence[Dataset]) -> list[Overlap]:
-    """One pass over `trained` serves all of `scored`."""
-    ids = [np.concatenate([np.empty(0, np.int64), *_first_ids(dataset, SCORED_COMPARED)]) for dataset in scored]
-    prints = [dataset.index.fingerprints(its) for dataset, its in zip(scored, ids, strict=True)]
-    sought = np.sort(np.concatenate(prints))
-    twins = _twins(trained, sought)
-    found = []
-    for dataset, own, its_prints in zip(scored, ids, prints, strict=True):
-        same, examples = _same_samples(trained, dataset)
-        matched = np.isin(its_prints, sought[twins >= 0])
-        own, twin = own[matched], twins[np.searchsorted(sought, its_prints[matched])]
-        copied = ~trained.kept.holds(own) if same else np.ones(len(own), bool)
-        own, twin = own[copied], twin[copied]
-        equal = _confirmed(dataset, own, trained, twin)
-        own, twin = own[equal], twin[equal]
-        pairs = zip(_names(dataset, own[:_EXAMPLES]), _names(trained, twin[:_EXAMPLES]), strict=True)
-        found.append(Overlap(same, len(own), _names(dataset, examples) + [f"{a} = {b}" for a, b in pairs]))
+def _have_copies(index: Index, ids: NDArray[np.int64], trained: Dataset) -> NDArray[np.bool_]:
+    """Return whether `trained` has the bytes of each of these samples."""
+    fingerprints = index.fingerprints(ids)
+    order = np.argsort(fingerprints, kind="stable")
+    sought, ids = fingerprints[order], ids[order]
+    table_bits = min(26, len(sought).bit_length() + 6)
+    shift = np.uint64(64 - table_bits)
+    possible = np.zeros(1 << table_bits, bool)  # a hash table, which spares most samples the search
+    possible[sought * _ODD >> shift] = True
+    copied = np.zeros(len(ids), bool)
+    with progress(f"Comparing with {trained.name}", trained.samples, "samples") as advance:
+        for chunk in trained.chunks():
+            theirs = trained.index.fingerprints(chunk)
+            likely = possible[theirs * _ODD >> shift]
+            twins, theirs = chunk[likely], theirs[likely]
+            # A fingerprint may repeat on both sides. Each round tries one twin on all that have no copy yet.
+            while len(twins):
+                distinct, tried = np.unique(theirs, return_index=True)
+                which, places = _places_of(distinct, sought)
+                which, places = which[~copied[places]], places[~copied[places]]
+                equal = _same_bytes(index, ids[places], trained.index, twins[tried[which]])
+                copied[places[equal]] = True
+                again = np.isin(theirs, distinct[which[~equal]])
+                again[tried] = False
+                twins, theirs = twins[again], theirs[again]
+            advance(len(chunk))
+    found = np.empty(len(ids), bool)
+    found[order] = copied
     return found
 
 
-def _first_ids(dataset: Dataset, stop: int) -> Iterator[NDArray[np.int64]]:
-    for ids in dataset.chunks():
-        yield ids[ids < stop]
-        if ids[-1] >= stop:
-            return
+def _places_of(values: NDArray[np.uint64], sought: NDArray[np.uint64]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Return every i and j for which values[i] == sought[j]. `sought` is sorted."""
+    starts = np.searchsorted(sought, values)
+    counts = np.searchsorted(sought, values, side="right") - starts
+    which = np.repeat(np.arange(len(values)), counts)
+    return which, starts[which] + np.arange(len(which)) - (np.cumsum(counts) - counts)[which]
 
 
-def _twins(trained: Dataset, sought: NDArray[np.uint64]) -> NDArray[np.int64]:
-    """At the first place of each sorted fingerprint, a trained sample that has it, or -1."""
-    twins = np.full(len(sought), -1, np.int64)
-    bits = min(26, len(sought).bit_length() + 6)
-    shift = np.uint64(64 - bits)
-    possible = np.zeros(1 << bits, bool)  # spares most samples the search
-    possible[sought * _ODD >> shift] = True
-    for ids in _first_ids(trained, TRAINED_COMPARED) if len(sought) else ():
-        prints = trained.index.fingerprints(ids)
-        likely = np.flatnonzero(possible[prints * _ODD >> shift])
-        likely = likely[np.argsort(prints[likely])]
-        places = np.searchsorted(sought, prints[likely]).clip(max=len(sought) - 1)
-        equal = sought[places] == prints[likely]
-        twins[places[equal]] = ids[likely[equal]]
-    return twins
-
-
-def _same_samples(trained: Dataset, scored: Dataset) -> tuple[int, NDArray[np.int64]]:
-    """How many samples two slices of the same images share, and the ids of a few. Exact at any size."""
-    ours, theirs, none = scored.kept, trained.kept, np.empty(0, np.int64)
-    if scored.index.digest != trained.index.digest:
-        return 0, none
-    if isinstance(ours, Blocks) and isinstance(theirs, Blocks):
-        both = replace(ours, kept=range(max(ours.kept.start, theirs.kept.start), min(ours.kept.stop, theirs.kept.stop)))
-        return both.samples, both.ids(np.arange(min(_EXAMPLES, both.samples))) if both.kept else none
-    count, examples = 0, none
-    for ids in scored.chunks():
-        shared = ids[theirs.holds(ids)]
-        count, examples = count + len(shared), np.append(examples, shared[:_EXAMPLES])[:_EXAMPLES]
-    return count, examples
-
-
-def _confirmed(
-    scored: Dataset, own: NDArray[np.int64], trained: Dataset, twins: NDArray[np.int64]
-) -> NDArray[np.bool_]:
-    """A length and a CRC-32 can agree by chance, so pairs are read until a whole batch of them proves equal."""
-    equal = np.ones(len(own), bool)
-    for start in range(0, len(own), _CONFIRMED_AT_ONCE):
-        batch = slice(start, start + _CONFIRMED_AT_ONCE)
-        ours, theirs = _hashes(scored, own[batch]), _hashes(trained, twins[batch])
-        equal[batch] = [place in ours and ours[place] == theirs.get(place) for place in range(len(own[batch]))]
-        if equal[batch].all():
-            break
+def _same_bytes(one: Index, ids: NDArray[np.int64], other: Index, twins: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Return whether each pair of samples with one fingerprint is equal. A CRC-32 alone can agree by chance."""
+    equal = np.ones(len(ids), bool)
+    if not len(ids):
+        return equal
+    here, there = one.locate(ids), other.locate(twins)
+    shards = zip(here.shard.tolist(), there.shard.tolist(), strict=True)
+    same_file = np.array([one.shard_url(ours) == other.shard_url(theirs) for ours, theirs in shards])
+    apart = np.flatnonzero(~same_file | (here.offset != there.offset))  # one shard may be indexed with other labels
+    ours, theirs = _hashes(one, ids[apart]), _hashes(other, twins[apart])
+    # An image that cannot be read any more is given no benefit of the doubt.
+    equal[apart] = [a is None or b is None or a == b for a, b in zip(ours, theirs, strict=True)]
     return equal
 
 
-def _hashes(dataset: Dataset, ids: NDArray[np.int64]) -> dict[int, int]:
-    return {place: hash(bytes(data)) for place, data in fetch_or_none(dataset.index, ids) if data is not None}
-
-
-def _names(dataset: Dataset, ids: NDArray[np.int64]) -> list[str]:
-    return [row["file"] or row["key"] for row in dataset.index.names(ids).to_pylist()] if len(ids) else []
+def _hashes(index: Index, ids: NDArray[np.int64]) -> list[bytes | None]:
+    distinct, which = np.unique(ids, return_inverse=True)
+    images = fetch_or_none(index, distinct) if len(ids) else ()
+    hashes = {place: hashlib.sha256(data).digest() for place, data in images if data is not None}
+    return [hashes.get(place) for place in which.tolist()]

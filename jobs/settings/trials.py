@@ -1,7 +1,6 @@
 """From a job's settings to its trials. All that can be checked before a worker starts is checked here."""
 
 import itertools
-import logging
 import shlex
 import sys
 from collections.abc import Iterator
@@ -14,13 +13,11 @@ from vitrail.cluster.resources import Request
 from vitrail.jobs.settings import sweep
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job, SweptStage, Variant, is_stage_name
-from vitrail.jobs.settings.overlap import check_overlap
+from vitrail.jobs.settings.seen import SeenImages
 from vitrail.jobs.stages.stage import Given, Stage
 from vitrail.jobs.task import Task
 from vitrail.model.families import FAMILIES, cost
 from vitrail.model.families.architecture import Cost, Use
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,23 +69,22 @@ def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list
     if str(job.folder) not in sys.path:  # a network may lie beside the job file, even if only stored weights name it
         sys.path.insert(0 if job.factories() else len(sys.path), str(job.folder))
     trials: dict[str, list[Trial]] = {}
+    seen = SeenImages()
     for name, stage in job.stages.items():
         trials[name] = []
         labels = set()
         for variant in stage.variants:
             for follows in _combinations(variant.settings, trials):
-                trials[name].append(_trial(job, stage, variant, follows, assets))
+                trials[name].append(_trial(job, stage, variant, follows, assets, seen))
                 labels.add(trials[name][-1].label)
                 sweep.check_count(len(labels), f"stages.{name}, with the sweeps that it follows,")
         if stage.select and not any(trial.swept for trial in trials[name]):
-            advice = f" For the weights of the best evaluation, write `keep_best: {stage.select}`."
-            advice *= trials[name][0].settings.trains
-            logger.warning(
-                "stages.%s.select does nothing: it picks a sweep's winner, and there is no sweep.%s", name, advice
-            )
+            remedy = "Leave it out"
+            if trials[name][0].settings.trains:
+                remedy += f", or write `keep_best: {stage.select}` for the weights of the best evaluation"
+            raise UserError(f"stages.{name}.select picks a sweep's winner, and there is no sweep. {remedy}.")
         if name == upto:
             break
-    check_overlap(trial.lineage for each in trials.values() for trial in each)
     return trials
 
 
@@ -101,7 +97,9 @@ def _combinations(settings: Stage, trials: dict[str, list[Trial]]) -> Iterator[d
             yield dict(zip(named, chosen, strict=True))
 
 
-def _trial(job: Job, stage: SweptStage, variant: Variant, follows: dict[str, Trial], assets: Assets) -> Trial:
+def _trial(
+    job: Job, stage: SweptStage, variant: Variant, follows: dict[str, Trial], assets: Assets, seen: SeenImages
+) -> Trial:
     settings, swept, brief = variant.settings, variant.swept, variant.brief
     for parent in (parent for parent in follows.values() if not job.stages[parent.stage].select):
         swept = {f"{parent.stage}.{key}": value for key, value in parent.swept.items()} | swept
@@ -119,6 +117,7 @@ def _trial(job: Job, stage: SweptStage, variant: Variant, follows: dict[str, Tri
             Given(assets.dataset, seed, card, outside.get("from"), storage.redact(shlex.join(peek)), teacher)
         )
         task = replace(task, teacher=outside.get("objective.teacher"))
+        task = seen.leave_out(task, [each for trial in follows.values() for each in trial.lineage])
         _check_select(stage.select, task)
         task = replace(task, wanted=(*task.wanted, stage.select)) if stage.select else task
         price = cost(task.card.architecture)

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.cluster.fields import DERIVED, INCIDENTAL, Filled, Names
-from vitrail.jobs.output import breakdown, scores
+from vitrail.jobs.output import breakdown, privacy, scores
 from vitrail.jobs.stages.stage import From, Given, Stage
-from vitrail.jobs.task import Scoring, Task
+from vitrail.jobs.task import MOST_UNDECODABLE, Scoring, Task
 from vitrail.model.evaluation.metrics import METRICS, Outputs, Problem, Score, Tally
 from vitrail.model.families.external import source_digests
 from vitrail.model.objectives.classify import Classify, Loss, own_code
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.image_names import names_digest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,6 +60,35 @@ class Evaluation(Scoring):
 
     def decided_by(self, task: Task) -> list[Any]:
         return [task.objective.name, self.predictions, *source_digests(task.objective.own).values()]
+
+    def named_by(self, task: Task, query: Dataset) -> list[Any]:
+        return [names_digest(query.index), query.class_names, task.objective.loss]
+
+    def still_holds(self, task: Task, query: Dataset, content: Mapping[str, Any]) -> bool:
+        """Check a score that was stored with no record of its names, or of the images that it lost."""
+        if "named" in content:
+            return True
+        lost = query.samples - content["metrics"][f"{query.name}/count"]
+        if task.max_bad_samples is None and not query.multi_label and lost > MOST_UNDECODABLE * query.samples:
+            return False
+        return self._quotes_current_names(task, query)
+
+    def _quotes_current_names(self, task: Task, query: Dataset) -> bool:
+        from vitrail.jobs.worker import predictions
+
+        if location := self.predictions_of(task, query):
+            quoted = predictions.read_names(location)
+            current = (row for ids in query.chunks() for row in query.index.names(ids).to_pylist())
+            return len(quoted) == query.samples and all(
+                key == row["key"] and file in (None, row["file"])
+                for (key, file), row in zip(quoted, current, strict=True)
+            )
+        if not storage.exists(location := scores.location_of(task, self, query, breakdown.FOLDER)):
+            return True
+        unknown = {mistake.name for mistake in breakdown.read(location).mistakes}
+        for names in map(query.index.names, query.chunks()):
+            unknown.difference_update(names["key"].to_pylist(), names["file"].to_pylist())
+        return not unknown
 
     def predictions_of(self, task: Task, query: Dataset) -> str | None:
         return storage.join(task.folder, "predictions", f"{query.name}.parquet") if self.predictions else None
@@ -104,7 +134,8 @@ class Evaluation(Scoring):
         confusions, worst = mistakes.result(scorer.context.world)
         if scorer.context.world.is_main:
             details = assemble(dataset, found, confusions, worst)
-            breakdown.write(scores.location_of(scorer.task, self, dataset, breakdown.FOLDER), details)
+            location = scores.location_of(scorer.task, self, dataset, breakdown.FOLDER)
+            breakdown.write(location, details, privacy.readers_of([dataset], location))
             if warning := never_predicted(dataset, details):
                 scorer.context.reporter.say(logging.WARNING, warning)
 

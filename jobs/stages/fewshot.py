@@ -1,22 +1,30 @@
 """Few-shot accuracy on some datasets, from support sets drawn from another: as a stage, or while training."""
 
+import logging
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from vitrail.cluster.errors import UserError, counted
 from vitrail.cluster.fields import INCIDENTAL, Count, Filled, Listed, Name, Names, Within
 from vitrail.jobs.stages.knn import not_finite
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Scoring, Task
 from vitrail.model.evaluation.sizes import ridge_bytes
 from vitrail.model.objectives.classify import Classify
+from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.sampling.support import support_sets
 
 if TYPE_CHECKING:
     from vitrail.jobs.worker.scoring import Scorer
+
+logger = logging.getLogger(__name__)
+
+Columns = list[NDArray[Any]]  # ids [n], labels [n, most] and features [n, width]; only rank 0 has them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +38,25 @@ class Shots:
         support = given.dataset(self.train)
         support.expect_labels()
         queries = tuple(given.dataset(name).numbered_as(support.classes, support.class_names) for name in self.eval)
-        return Probe(queries, every, support, tuple(sorted(set(self.shots))), self.repeats)
+        return Probe(queries, every, support, self._existing_shots(support, queries), self.repeats)
+
+    def _existing_shots(self, support: Dataset, queries: tuple[Dataset, ...]) -> tuple[int, ...]:
+        """Return the shots that every class has images for. Only the default may be cut short."""
+        counts = support.class_counts()
+        needed = np.flatnonzero(sum((query.class_counts() for query in queries), counts))
+        rarest = int(needed[counts[needed].argmin()]) if len(needed) else 0
+        is_scored = support.name in self.eval
+        most = int(counts[rarest]) - int(is_scored)
+        shots = tuple(sorted({each for each in self.shots if each <= most}))
+        if set(shots) == set(self.shots):
+            return shots
+        reason = f"{support.name} has {counted(counts[rarest], 'image')} of the class {_class_name(support, rarest)!r}"
+        reason += ", and one must be left to score" if is_scored else ""
+        if shots and self.shots == Shots.shots:
+            logger.info("Few-shot scores stop at %s: %s.", counted(shots[-1], "shot"), reason)
+            return shots
+        remedy = f"Keep `shots` to {most} or fewer" if most > 0 else "Give it more images of that class"
+        raise UserError(f"There is no {max(self.shots)}-shot score: {reason}. {remedy}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,13 +97,8 @@ class Probe(Scoring):
         from vitrail.model.evaluation import fewshot
 
         assert self.support
-        drawn = support_sets(self.support, max(self.shots), self.repeats, scorer.task.seed)  # [repeats, classes, shots]
-        support = scorer.features(self.support, np.unique(drawn[drawn >= 0]))
-        queries = [scorer.features(query) for query in self.queries]
-        for dataset, columns in zip((self.support, *self.queries), (support, *queries), strict=True):
-            own = int((~np.isfinite(columns[-1]).all(1)).sum()) if columns else 0  # only rank 0 has them
-            if broken := scorer.context.world.all_reduce([own])[0]:
-                raise not_finite(dataset, broken)
+        drawn, support = self._draw(self.support, scorer)
+        queries = [_finite_features(query, scorer) for query in self.queries]
         if not scorer.context.world.is_main:
             return
         (ids, _, features), device = support, scorer.context.world.device
@@ -85,11 +106,58 @@ class Probe(Scoring):
         for shots in self.shots:
             accuracies = []  # [repeats, queries]
             for draw in drawn[:, :, :shots]:
-                usable = np.isin(draw, ids)  # not padding, and not a bad sample
-                ridge = fewshot.fit(
-                    features[np.searchsorted(ids, draw[usable])], usable.nonzero()[0], len(draw), device
-                )
-                accuracies.append([ridge.accuracy(x, labels) for _, labels, x in queries])
+                chosen = draw[draw >= 0]  # a class that no dataset has is all padding
+                ridge = fewshot.fit(features[np.searchsorted(ids, chosen)], np.nonzero(draw >= 0)[0], len(draw), device)
+                fitted = self.support.index.fingerprints(chosen)
+                pairs = zip(self.queries, queries, strict=True)
+                accuracies.append([ridge.accuracy(*_scored(query, columns, fitted)) for query, columns in pairs])
             for found, draws in zip(metrics, zip(*accuracies, strict=True), strict=True):
                 found |= {f"{shots}shot": statistics.fmean(draws), f"{shots}shot_std": statistics.pstdev(draws)}
         yield from metrics
+
+    def _draw(self, support: Dataset, scorer: "Scorer") -> tuple[NDArray[np.int64], Columns]:
+        """Return the support sets, [repeats, classes, shots] ids, and their features. All their images decode."""
+        shots, bad = max(self.shots), list[int]()
+        drawn = support_sets(support, shots, self.repeats, scorer.task.seed)
+        present = drawn[0, :, 0] >= 0
+        while True:
+            ids = np.unique(drawn[drawn >= 0])
+            columns = _finite_features(support, scorer, ids)
+            failed = scorer.context.world.broadcast(np.setdiff1d(ids, columns[0]).tolist() if columns else [])
+            if not failed:
+                return drawn, columns
+            bad += failed
+            scorer.check_losses(support, len(bad))
+            drawn = support_sets(support, shots, self.repeats, scorer.task.seed, without=bad)
+            if short := np.flatnonzero(present & (drawn[0, :, -1] < 0)).tolist():
+                raise UserError(
+                    f"There is no {shots}-shot score: too few images of the class {_class_name(support, short[0])!r} "
+                    f"in {support.name} decode. Replace those that `vitrail inspect --verify` lists, or lower `shots`."
+                )
+
+
+def _finite_features(dataset: Dataset, scorer: "Scorer", ids: NDArray[np.int64] | None = None) -> Columns:
+    """Return the columns of the images that decode. Every worker refuses what cannot be scored, at once."""
+    columns = scorer.features(dataset, ids)
+    own = [(~np.isfinite(columns[2]).all(1)).sum(), (columns[1] >= 0).any(1).sum()] if columns else [0, 0]
+    broken, labelled = scorer.context.world.all_reduce(list(map(int, own)))
+    if broken:
+        raise not_finite(dataset, broken)
+    if ids is None and not labelled:
+        raise UserError(f"The dataset {dataset.name} has no sample with a label and an image that decodes.")
+    return columns
+
+
+def _scored(query: Dataset, columns: Columns, fitted: NDArray[np.uint64]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the features and labels to score, where `fitted` has the fingerprints of a draw's images."""
+    ids, labels, features = columns
+    if not query.leave_one_out:
+        return features, labels
+    others = ~np.isin(query.index.fingerprints(ids), fitted)
+    if not (labels[others] >= 0).any():
+        raise UserError(f"Every image of {query.name} is in the support set, so none is left to score. Lower `shots`.")
+    return features[others], labels[others]
+
+
+def _class_name(dataset: Dataset, number: int) -> str:
+    return dataset.class_names[number] if dataset.class_names else str(number)

@@ -35,6 +35,8 @@ class Neighbours:
         bank.expect_labels()
         if self.k > bank.samples:
             raise UserError(f"k is {self.k}, and {bank.name} has only {bank.samples} images. Lower k.")
+        if self.k == bank.samples and bank.name in self.eval:
+            raise UserError(f"k is {self.k}, and an image of {bank.name} has only {self.k - 1} others. Lower k.")
         queries = tuple(given.dataset(name).numbered_as(bank.classes, bank.class_names) for name in self.eval)
         return Vote(queries, every, bank, k=self.k, temperature=self.temperature, metric=metric)
 
@@ -80,11 +82,13 @@ class Vote(Scoring):
         assert self.support
         bank = knn.Bank(scorer.context.world, _most_labels(self.support))
         for batch, usable, features in _labelled(self.support, scorer, self.k):
-            bank.add(features[np.flatnonzero(usable).tolist()], batch.ids[usable], batch.labels[usable])
+            images = _image_numbers(self.support, batch)[usable]
+            bank.add(features[np.flatnonzero(usable).tolist()], batch.ids[usable], batch.labels[usable], images)
         for query in self.queries:
             right = count = 0
             for batch, usable, features in _labelled(query, scorer, 1):
-                guesses = knn.vote(bank.nearest(features, self.k), self.support.classes, self.temperature)
+                own = _image_numbers(query, batch) if query.leave_one_out else None
+                guesses = knn.vote(bank.nearest(features, self.k, own), self.support.classes, self.temperature)
                 right += int((batch.labels == guesses[:, None]).any(1)[usable].sum())
                 count += int(usable.sum())
             all_right, all_count = scorer.context.world.all_reduce([right, count])
@@ -93,6 +97,11 @@ class Vote(Scoring):
 
 def not_finite(dataset: Dataset, count: float) -> UserError:
     return UserError(f"The features of {count:,.0f} images of {dataset.name} are not finite. Check the weights.")
+
+
+def _image_numbers(dataset: Dataset, batch: Batch) -> NDArray[np.int64]:
+    """Return a number for each of a batch's images that only its copies share. Padding gets the first image's."""
+    return dataset.index.fingerprints(batch.ids.clip(min=0)).view(np.int64)
 
 
 def _most_labels(dataset: Dataset) -> int:

@@ -13,6 +13,7 @@ from vitrail.jobs.task import Scoring, Task
 from vitrail.model.objectives.classify import Classify
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.image_names import names_digest
 
 if TYPE_CHECKING:
     from vitrail.jobs.worker.scoring import Scorer
@@ -44,11 +45,13 @@ class Predict(Stage):
 
 
 def _numbered_for(card: Card, dataset: Dataset) -> Dataset:
-    """In the network's numbering, if its labels are the network's classes; else with no numbering."""
+    """Return the dataset in the network's numbering, or as it is if its labels are not the network's classes."""
     try:
         return dataset.numbered_as(card.architecture.classes, card.class_names) if dataset.labelled else dataset
     except UserError as error:
-        logger.warning("The predictions for %s will have no `labels` and no `correct`. %s", dataset.name, error)
+        logger.warning(
+            "The predictions for %s will have its labels under `label_names`, and no `correct`. %s", dataset.name, error
+        )
         return dataset
 
 
@@ -64,6 +67,9 @@ class Prediction(Scoring):
         """Rows name their images. The data's digest leaves names out, and the index's salt does not."""
         return query.identity() | {"names": query.index.manifest["salt"]}
 
+    def named_by(self, task: Task, query: Dataset) -> list[Any]:
+        return [names_digest(query.index), task.card.class_names, query.numbering is not None]
+
     def metrics(self) -> dict[str, int]:
         return {}
 
@@ -71,8 +77,10 @@ class Prediction(Scoring):
         return scores.location_of(task, self, query, "predictions").removesuffix(".json")
 
     def run(self, scorer: "Scorer") -> Iterator[dict[str, float]]:
-        from vitrail.jobs.worker.predict import write_parts
+        from vitrail.jobs.worker.predict import remove_outdated_parts, write_parts
 
         for query in self.queries:
-            folder = self.predictions_of(scorer.task, query)
-            yield write_parts(folder, query, scorer, guesses=self.guesses, embeddings=self.embeddings)
+            folder, naming = self.predictions_of(scorer.task, query), scores.naming_of(scorer.task, self, query)
+            if scorer.context.world.is_main:
+                remove_outdated_parts(folder, naming, scores.location_of(scorer.task, self, query))
+            yield write_parts(folder, query, scorer, naming, guesses=self.guesses, embeddings=self.embeddings)

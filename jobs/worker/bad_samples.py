@@ -1,10 +1,16 @@
 """Samples that would not decode: named in the log, counted, and held to the stage's budget."""
 
 import logging
+from collections.abc import Sequence
 
-from vitrail.cluster.errors import UserError
+import numpy as np
+
+from vitrail.cluster.errors import UserError, counted
+from vitrail.jobs.task import MOST_UNDECODABLE
 from vitrail.jobs.worker.context import WorkerContext
+from vitrail.model.training.distributed import Distributed
 from vitrail.pipeline.batch import Batch
+from vitrail.pipeline.dataset import Dataset
 
 
 class BadSamples:
@@ -35,3 +41,35 @@ class BadSamples:
                 f"Among them: {'; '.join(latest)}. List them all with `vitrail inspect --verify`, or raise "
                 "max_bad_samples and run again."
             )
+
+
+class Losses:
+    """What a pass over a scored dataset loses to images that do not decode."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._count = 0
+        self._decoded, self._failed = np.zeros((2, dataset.classes + 1), bool)  # by class; padding marks the last
+
+    def add(self, batch: Batch) -> None:
+        failed = (batch.ids >= 0) & (batch.weights == 0)
+        self._count += int(failed.sum())
+        self._failed[batch.labels[failed]] = True
+        self._decoded[batch.labels[batch.weights > 0]] = True
+
+    def totals(self, world: Distributed) -> tuple[int, list[int]]:
+        """Return how many images all workers lost, and the classes that lost every one. All call this at once."""
+        if not (count := int(world.all_reduce([self._count])[0])):
+            return 0, []
+        decoded, failed = (np.array(world.all_reduce(each[:-1].tolist())) > 0 for each in (self._decoded, self._failed))
+        return count, np.flatnonzero(failed & ~decoded).tolist()
+
+
+def describe_excess(dataset: Dataset, count: int, classes: Sequence[int]) -> str | None:
+    """Return a sentence if `count` lost images, or these lost classes, are too much to score a dataset without."""
+    if count > MOST_UNDECODABLE * dataset.samples:
+        images = counted(dataset.samples, "image")
+        return f"{count:,} of the {images} of {dataset.name} would not decode, which is over {MOST_UNDECODABLE:.0%}."
+    if classes:
+        name = dataset.class_names[classes[0]] if dataset.class_names else classes[0]
+        return f"No image of the class {name!r} in {dataset.name} decodes."
+    return None

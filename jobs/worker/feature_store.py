@@ -49,7 +49,7 @@ def key_of(task: Task, dataset: Dataset, crop: Crop, device: str) -> str:
         "format": FORMAT,
         "weights": [task.source.digest, task.source.card.architecture.to_dict()],
         "network": {key: value for key, value in card.architecture.to_dict().items() if key not in apart},
-        "images": dataset.index.digest,
+        "images": [dataset.index.digest, dataset.bit_depth],
         "pixels": ["squash" if crop.mode == "none" else crop.mode, crop.share, crop.interpolation, card.mean, card.std],
         "precision": [device, execution.uses_bf16(device == "cuda"), execution.bf16_residual, execution.bf16_gather],
         "code": [_code(), source_digests(card.architecture.factory)],

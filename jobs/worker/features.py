@@ -116,7 +116,7 @@ class FeatureCache:
 
     def _scoring_table(self, sampler: EvalSampler, may_pause: bool) -> Table | None:
         dataset, ids = sampler.dataset, sampler.ids
-        asked = dataset.name, None if ids is None else ids.tobytes()
+        asked = dataset.name, dataset.left_out, None if ids is None else ids.tobytes()
         if asked not in self._for_scoring:
             self._for_scoring[asked] = None
             if self._fits(dataset.name, sampler.samples):

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -21,20 +22,30 @@ from vitrail.pipeline.sampling.parts import PartSampler, part_size
 Rows = dict[str, NDArray[Any]]
 
 
-def write_parts(folder: str, dataset: Dataset, scorer: Scorer, *, guesses: bool, embeddings: bool) -> dict[str, float]:
-    """Returns how many rows the folder has, and how many of them are of images that would not decode."""
+def remove_outdated_parts(folder: str, naming: str | None, score: str) -> None:
+    """Remove the parts that quote other names than today's. A `score` that still exists has been found outdated."""
+    parts = [storage.join(folder, name) for name in storage.names(folder) if re.fullmatch(r"part-\d+\.parquet", name)]
+    if parts and (predictions.read_naming(parts[0]) not in (None, naming) or storage.exists(score)):
+        for part in reversed(parts):  # the first shows that the rest are outdated, so it goes last
+            storage.remove(part)
+    if storage.exists(score):
+        storage.remove(score)
+
+
+def write_parts(
+    folder: str, dataset: Dataset, scorer: Scorer, naming: str | None, *, guesses: bool, embeddings: bool
+) -> dict[str, float]:
+    """Write the missing parts. Return how many rows the folder has, and how many are of undecodable images."""
     task, world, size = scorer.task, scorer.context.world, part_size(dataset.samples)
     count = -(-dataset.samples // size)
     stored = set(world.broadcast(storage.names(folder) if world.is_main else []))
     missing = np.array([part for part in range(count) if _name(part) not in stored], np.int64)
-    if first := next((name for name in map(_name, range(count)) if name in stored), None):
-        predictions.check_format(storage.join(folder, first))  # or one folder would hold parts of two formats
     if stored and world.is_main:
         message = f"Resuming {dataset.name}: {count - len(missing):,} of {count:,} parts are written."
         scorer.context.reporter.say(logging.INFO, message)
 
     def write(part: int, batches: list[Rows]) -> None:
-        table = _table(dataset, task.card.class_names, batches)
+        table = _table(dataset, task.card.class_names, batches, naming)
         predictions.write(storage.join(folder, _name(part)), table)
 
     if len(missing):
@@ -77,7 +88,7 @@ def _rows(sampler: PartSampler, scorer: Scorer, guesses: bool, embeddings: bool)
         yield {name: column[batch.ids >= 0] for name, column in rows.items()}
 
 
-def _table(dataset: Dataset, class_names: tuple[str, ...] | None, batches: list[Rows]) -> pa.Table:
+def _table(dataset: Dataset, class_names: tuple[str, ...] | None, batches: list[Rows], naming: str | None) -> pa.Table:
     rows = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
     errors = pa.array(rows["errors"], pa.string())
     failed = errors.is_valid().to_numpy(zero_copy_only=False)
@@ -85,7 +96,9 @@ def _table(dataset: Dataset, class_names: tuple[str, ...] | None, batches: list[
     if "guesses" in rows:
         labels = rows["labels"] if dataset.numbering else rows["labels"][:, :0]
         columns |= predictions.columns(class_names, labels, rows["guesses"], rows["chances"], failed)
+    if dataset.labelled and not dataset.numbering:
+        columns["label_names"] = predictions.label_names(dataset, rows["labels"])
     if "features" in rows:
         values = np.where(failed[:, None], np.float32("nan"), rows["features"])  # Parquet has no null fixed-size list
         columns["embedding"] = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
-    return predictions.named(dataset, rows["ids"], columns | {"error": errors})
+    return predictions.named(dataset, rows["ids"], columns | {"error": errors}, naming)

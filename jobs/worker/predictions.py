@@ -41,11 +41,19 @@ def columns(
     }
 
 
-def named(dataset: Dataset, ids: NDArray[np.int64], rest: dict[str, pa.Array]) -> pa.Table:
-    """A table that starts with each sample's shard, key and file."""
+def label_names(dataset: Dataset, labels: NDArray[np.int32]) -> pa.Array:
+    """Return each sample's labels, [n, most] padded with -1, as a list of the dataset's own class names."""
+    starts = np.append(0, (labels >= 0).sum(1).cumsum()).astype(np.int32)
+    numbers = pa.array(labels[labels >= 0])
+    names = pa.array(dataset.class_names).take(numbers) if dataset.class_names else numbers.cast(pa.string())
+    return pa.ListArray.from_arrays(starts, names)
+
+
+def named(dataset: Dataset, ids: NDArray[np.int64], rest: dict[str, pa.Array], naming: str | None = None) -> pa.Table:
+    """Return a table that starts with each sample's shard, key and file. `naming` is a hash of all its names."""
     names = dataset.index.names(ids)
     listed = dict(zip(names.column_names, names.columns, strict=True)) | rest
-    return pa.table(listed, metadata={"vitrail.format": str(FORMAT)})
+    return pa.table(listed, metadata={"vitrail.format": str(FORMAT)} | ({"vitrail.named": naming} if naming else {}))
 
 
 def write(location: str, table: pa.Table) -> None:
@@ -53,11 +61,21 @@ def write(location: str, table: pa.Table) -> None:
         pq.write_table(table, draft, use_dictionary=["shard", "prediction_name"])
 
 
-def check_format(location: str) -> None:
+def read_naming(location: str) -> str | None:
+    """Return the `naming` that a file was written with. A file of a newer format is refused."""
     fs, path = storage.filesystem(location)
     metadata = storage.retry(location, lambda: pq.read_schema(path, filesystem=fs)).metadata or {}
     if (found := int(metadata.get(b"vitrail.format", FORMAT))) > FORMAT:
         raise UserError(f"{location} has format {found}, and this Vitrail reads up to {FORMAT}. Upgrade.")
+    return metadata.get(b"vitrail.named", b"").decode() or None
+
+
+def read_names(location: str) -> list[tuple[str, str | None]]:
+    """Return each row's key and file."""
+    fs, path = storage.filesystem(location)
+    table = storage.retry(location, lambda: pq.read_table(path, filesystem=fs))
+    files = table["file"].to_pylist() if "file" in table.column_names else [None] * len(table)
+    return list(zip(table["key"].to_pylist(), files, strict=True))
 
 
 def count_rows(location: str) -> tuple[int, int]:

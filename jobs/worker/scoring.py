@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vitrail.cluster.errors import UserError
 from vitrail.jobs.output import scores, wording
 from vitrail.jobs.output.journal import Journal, beside_training
 from vitrail.jobs.task import Paused, Progress, Task
-from vitrail.jobs.worker.bad_samples import BadSamples
+from vitrail.jobs.worker.bad_samples import BadSamples, Losses, describe_excess
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.exchange import Exchange, Row
-from vitrail.jobs.worker.features import FeatureCache
+from vitrail.jobs.worker.features import FeatureCache, Outputs
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.prefetch import Inputs
@@ -38,20 +39,25 @@ class Scorer:
     cache: FeatureCache  # runs the network, or has its features already
     context: WorkerContext
     final: bool  # whether training is over
+    # By dataset, the undecodable images that the default would refuse, and that `max_bad_samples` let through.
+    _tolerated: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def run(self, step: int, journal: Journal) -> dict[str, float]:
         """On rank 0, the metrics. Each final result is stored as it comes, so a pause or a crash loses only one."""
         every: dict[str, float] = {}
         for scoring in self.task.scorings:
             for found, query in zip(scoring.run(self), scoring.queries, strict=False):
-                metrics = {f"{query.name}/{name}": value for name, value in found.items()}
+                measured = {f"{query.name}/{name}": value for name, value in found.items()}
+                metrics = measured | dict(scoring.seen.get(query.name, {}))
                 every |= metrics
                 if self.context.world.is_main:
                     journal.log(step, beside_training(metrics) if step else metrics)
                     self._announce(step, query, metrics)
                     if self.final:
                         journal.flush()
-                        scores.write(scores.location_of(self.task, scoring, query), metrics)
+                        used = filter(None, (query, scoring.support))
+                        tolerated = max(self._tolerated.get(dataset.name, 0) for dataset in used)
+                        scores.write(self.task, scoring, query, measured, tolerated)
         return every
 
     def _announce(self, step: int, query: Dataset, metrics: dict[str, float]) -> None:
@@ -73,13 +79,30 @@ class Scorer:
     def outputs(
         self, dataset: Dataset, ids: NDArray[np.int64] | None = None
     ) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
-        """This worker's share of a dataset, with its features and logits."""
+        """Yield this worker's share of a dataset, or of its `ids`, with the features and logits."""
         task, card = self.task, self.task.card
         batch_size = self.context.scoring_batch_size(task, dataset.samples if ids is None else len(ids))
         sampler = EvalSampler(dataset, batch_size, card.architecture.resolution, Crop(*card.cropping), ids)
-        return self.outputs_of(sampler, task.max_bad_samples)
+        losses = Losses(dataset)
+        with closing(self.outputs_of(sampler, task.max_bad_samples)) as stream:
+            for inputs, features, logits in stream:
+                losses.add(inputs.batch)
+                yield inputs, features, logits
+        if ids is None:
+            self.check_losses(dataset, *losses.totals(self.context.world))
 
-    def outputs_of(self, sampler: EvalSampler, max_bad_samples: int | None) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
+    def check_losses(self, dataset: Dataset, count: int, classes: Sequence[int] = ()) -> None:
+        """Refuse a dataset that loses too many images, or whole `classes`, unless `max_bad_samples` allows for it."""
+        if not (problem := describe_excess(dataset, count, classes)):
+            return
+        if count > (self.task.max_bad_samples or 0):
+            raise UserError(
+                f"{problem} List the bad images with `vitrail inspect --verify`, and replace them. To score without "
+                f"them, give the stage `max_bad_samples: {count}` or more."
+            )
+        self._tolerated[dataset.name] = count
+
+    def outputs_of(self, sampler: EvalSampler, max_bad_samples: int | None) -> Outputs:
         context, dataset, samples = self.context, sampler.dataset, sampler.samples
         bad = BadSamples(context, max_bad_samples)
 

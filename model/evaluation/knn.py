@@ -26,30 +26,43 @@ class Bank:
 
     def __init__(self, world: Distributed, most_labels: int) -> None:
         self._world, self._most_labels = world, most_labels
-        self._blocks: list[list[tuple[Tensor, Tensor]]] = [[]]  # features, and ids with labels; the last is filling
+        self._blocks: list[list[tuple[Tensor, Tensor]]] = [[]]  # features, and (image, id, labels); the last fills
 
-    def add(self, features: Tensor, ids: NDArray[np.int64], labels: NDArray[np.int32]) -> None:
-        """Features [n, width] and labels [n, most_labels], in the order of their ids."""
+    def add(
+        self,
+        features: Tensor,
+        ids: NDArray[np.int64],
+        labels: NDArray[np.int32],
+        images: NDArray[np.int64] | None = None,
+    ) -> None:
+        """Add features [n, width] and labels [n, most_labels], in the order of their ids.
+
+        `images` has a number for each sample, which its copies share. Without it, no sample has copies.
+        """
         labels = np.sort(labels, axis=1)
         labels[:, 1:][labels[:, 1:] == labels[:, :-1]] = -1  # a label that is given twice votes once
         parts = self._blocks[-1]
-        parts.append((_rounded(features), torch.as_tensor(np.column_stack([ids, labels]), device=features.device)))
+        samples = np.column_stack([ids if images is None else images, ids, labels])
+        parts.append((_rounded(features), torch.as_tensor(samples, device=features.device)))
         if sum(len(each) for each, _ in parts) >= BLOCK:
             self._blocks[-1:] = [[_joined(parts)], []]
 
-    def nearest(self, features: Tensor, k: int) -> NDArray[np.int64]:
+    def nearest(self, features: Tensor, k: int, images: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
         """[n, k] neighbours, the nearest first. Every worker calls this at once, each with as many queries of its own.
 
         Queries go once round the workers with their nearest so far, so nobody holds more as the workers grow.
+        With `images`, numbered as in `add`, a query is no neighbour of itself or of its copies.
         """
         queries = _rounded(features)
+        own = None if images is None else torch.as_tensor(images, device=queries.device)
         found = torch.full((len(queries), k, _LABELS + self._most_labels), -1, device=queries.device)
         found[..., _COSINE] = _NOBODY
         for _ in range(self._world.size):
             for parts in filter(None, self._blocks):
                 parts[:] = [_joined(parts)]
-                found = _merged(found, _nearest_in(*parts[0], queries, k))
+                found = _merged(found, _nearest_in(*parts[0], queries, k, own))
             queries, found = self._passed_on(queries), self._passed_on(found)
+            own = None if own is None else self._passed_on(own)
         return found.cpu().numpy()
 
     def _passed_on(self, ours: Tensor) -> Tensor:
@@ -83,13 +96,15 @@ def _joined(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     return parts[0] if len(parts) == 1 else (torch.cat(features), torch.cat(samples))
 
 
-def _nearest_in(features: Tensor, samples: Tensor, queries: Tensor, k: int) -> Tensor:
+def _nearest_in(features: Tensor, samples: Tensor, queries: Tensor, k: int, own: Tensor | None) -> Tensor:
     cosines = queries.double() @ features.double().T
+    if own is not None:
+        cosines.masked_fill_(own[:, None] == samples[:, 0], 2 * _NOBODY)  # so that even an empty place is nearer
     values, rows = cosines.topk(min(k + 1, len(features)))
     if len(features) > k:  # `topk` may take any of several equals, which matters only where they straddle the k-th
         tied = values[:, k - 1] == values[:, k]
         rows[tied] = cosines[tied].argsort(dim=1, descending=True, stable=True)[:, : k + 1]
-    return torch.cat([values[:, :k, None].long(), samples[rows[:, :k]]], 2)
+    return torch.cat([values[:, :k, None].long(), samples[rows[:, :k], 1:]], 2)
 
 
 def _merged(best: Tensor, others: Tensor) -> Tensor:

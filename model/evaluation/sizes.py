@@ -5,7 +5,7 @@ BLOCK = 8192  # rows of a kNN bank that queries are compared with at once
 
 def bank_bytes(samples: int, width: int, most_labels: int, queries: int) -> int:
     """One worker's `knn.Bank`, as it is searched for so many queries at a time."""
-    row = 4 * width + 8 * (1 + most_labels)  # the features in int32; an id and the labels
+    row = 4 * width + 8 * (2 + most_labels)  # the features in int32; an image's number, an id and the labels
     block = min(samples, BLOCK + queries)
     # A block and the queries in float64; their cosines, and for ties a copy, sorted values and their places.
     return samples * row + 8 * (block + 2 * queries) * width + 4 * 8 * queries * block

@@ -1,5 +1,6 @@
 """The few samples of each class that a few-shot probe is fitted on."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,19 @@ from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.rng import key, scramble
 
 
-def support_sets(dataset: Dataset, shots: int, repeats: int, seed: int) -> NDArray[np.int64]:
+def support_sets(
+    dataset: Dataset, shots: int, repeats: int, seed: int, without: Sequence[int] = ()
+) -> NDArray[np.int64]:
     """[repeats, classes, shots] ids, -1 where a class runs out. The first k of a draw are that draw at k shots.
 
     Each draw gives every sample a random priority, and a class keeps its lowest. One pass over the labels does it.
+    The ids in `without` are passed over, and the next of their class take their places.
     """
     draws = [_Lowest(dataset.classes, shots) for _ in range(repeats)]
     secrets = [key(seed, "support", repeat) for repeat in range(repeats)]
     for ids in dataset.chunks():
         table = dataset.labels(ids)
-        given = table >= 0
+        given = (table >= 0) & ~np.isin(ids, without)[:, None]
         ids, labels = np.broadcast_to(ids[:, None], table.shape)[given], table[given].astype(np.int64)
         for draw, secret in zip(draws, secrets, strict=True):
             draw.offer(ids, labels, scramble(ids.view(np.uint64) + secret))

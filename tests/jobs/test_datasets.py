@@ -1,4 +1,4 @@
-"""A job's datasets: `images`, no labels, the numbering of classes, and the overlap check."""
+"""A job's datasets: `images`, no labels, and the numbering of classes."""
 
 import numpy as np
 import pytest
@@ -118,18 +118,3 @@ def test_folders_named_by_number_are_the_models_numbers_and_a_subset_in_other_wo
     tree(tmp_path / "ids", [f"n{n:04}/a.png" for n in (4, 7, 9)])
     with pytest.raises(UserError, match="'n0004', which is not among the model's 12 classes"):
         planned({"train": "train", "other": {"images": "ids"}}, fit=FIT | {"eval": "other"})
-
-
-def test_a_scored_dataset_that_a_stage_or_its_ancestor_trained_on_is_warned_of(caplog):
-    def warnings():
-        return [record.getMessage() for record in caplog.records if record.name.endswith(".overlap")]
-
-    datasets = {"all": sliced(0, 1), "train": sliced(0, 0.8), "val": sliced(0.8, 1)}
-    planned(datasets, fit=FIT | {"eval": ["train", "val"]})
-    assert warnings() == []
-    tune = {"kind": "finetune", "from": "fit", "train": "train", "eval": ["train", "val"], "steps": 1, "resolution": 16}
-    planned(datasets, fit=FIT | {"train": "all"}, tune=tune | {"sweep": {"seed": [0, 1]}})
-    [warning] = warnings()
-    assert "Dataset val is scored, and shares 4 of its 4 images with all" in warning and ".png" in warning
-    planned(datasets, fit=FIT, few={"kind": "fewshot", "from": "fit", "train": "all", "eval": "val"})
-    assert warnings() == [warning] * 2

@@ -73,7 +73,7 @@ def test_a_stage_and_a_probe_give_scikit_learns_score_on_any_number_of_workers(d
 
     [vote] = task.scorings
     expected = oracle(*features_and_labels(vote.support), k=7).score(*features_and_labels(*vote.queries))
-    assert stages["near"]["metrics"] == {"test/top1": expected}
+    assert stages["near"]["metrics"] == {"test/top1": expected, "test/seen": 0}
     assert stages["pre"]["metrics"]["test/knn_top1"] == expected != stages["pre"]["metrics"]["test/top1"]
     assert list(journal.history(stages["pre"]["folder"])["test/knn_top1"]) == [6, 12]
 
@@ -85,7 +85,7 @@ def test_a_stage_and_a_probe_give_scikit_learns_score_on_any_number_of_workers(d
     found = local.together(3, ties_and_a_task, arguments, task)
     np.testing.assert_array_equal(found, neighbours(ALONE, *arguments))
     np.testing.assert_array_equal(found[:, :24, 1], [np.flatnonzero(which == each) for each in range(5)])
-    assert scores.stored(task)[0] == {"test/top1": expected}
+    assert scores.stored(task)[0] == {"test/top1": expected, "test/seen": 0}
 
 
 @pytest.mark.parametrize(

@@ -3,15 +3,18 @@
 import pickle
 import random
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.pipeline.archives import index_of, pack, tree, write_tar
+from tests.pipeline.test_dataset import Counted
 from vitrail.cluster.errors import UserError
 from vitrail.pipeline import overlap
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.sampling import slices
+from vitrail.pipeline.sampling.left_out import LeftOut
 
 NAMES = [f"{'ab'[n % 2]}/patient{n % 41}_{n}.jpg" for n in range(1435)]
 
@@ -86,38 +89,45 @@ def test_class_counts_follow_the_slice_and_the_numbering(tmp_path):
     assert Dataset("d", index, (0, 0.5), slice_by="key").class_counts().tolist() == [firsts.count(c) for c in "ab"]
 
 
+def shared(scored, trained):
+    return np.unpackbits(overlap.shared_bits(scored, trained), count=scored.samples).astype(bool)
+
+
+def of_bytes(path, images):
+    return Dataset(
+        path.stem, index_of(write_tar(path, [(f"{n}.jpg", it) for n, it in enumerate(images)]), label="none")
+    )
+
+
 @pytest.mark.parametrize("by", [("position", "position"), ("key", "key"), ("position", "key"), ("key", "position")])
 @pytest.mark.parametrize("bounds", [(0, 1), (0, 0.8), (0.5, 0.9)])
-def test_samples_in_both_slices_are_counted_exactly(tmp_path, by, bounds):
+def test_samples_in_both_slices_are_found_exactly(tmp_path, by, bounds):
     index = shard(tmp_path / "0.tar", NAMES[:200])
     trained, scored = Dataset("train", index, bounds, slice_by=by[0]), Dataset("val", index, (0.8, 1), slice_by=by[1])
-    [found] = overlap.overlaps(trained, [scored])
-    both = members(index, bounds, by[0]) & members(index, (0.8, 1), by[1])
-    assert (found.same, found.copies, len(found.examples)) == (len(both), 0, min(3, len(both)))
-    assert set(found.examples) <= both
+    found = index.keys(scored.ids(np.flatnonzero(shared(scored, trained))))
+    assert set(found) == members(index, bounds, by[0]) & members(index, (0.8, 1), by[1])
 
 
-def test_copies_are_found_by_their_bytes_and_not_by_a_checksum_alone(tmp_path, caplog, monkeypatch):
-    alike = [start + zlib.crc32(start).to_bytes(4, "little") for start in (b"one", b"two")]  # one length, one CRC-32
-    sets = {"train": [b"1", b"2", b"3", alike[0]], "val": [b"9", b"3", b"3", alike[1]], "test": [b"8"]}
-    train, val, test = (
-        Dataset(
-            name,
-            index_of(
-                write_tar(tmp_path / f"{name}.tar", [(f"{name}{n}.jpg", it) for n, it in enumerate(images)]),
-                label="none",
-            ),
-        )
-        for name, images in sets.items()
-    )
-    assert train.index.fingerprints([3]) == val.index.fingerprints([3])
-    overlap.warn_of_overlap(train, [val, test])
-    [warning] = caplog.messages
-    assert (
-        "val is scored, and shares 2 of its 4 images with train" in warning
-        and "val1 = train2, val2 = train2" in warning
-    )
-    monkeypatch.setattr(overlap, "TRAINED_COMPARED", 2)
-    caplog.set_level("INFO", "vitrail")
-    overlap.warn_of_overlap(train, [val])
-    assert caplog.messages[1:] == ["Copies of scored images were sought only among the first 2 in the index of train."]
+def test_copies_are_found_by_their_bytes_in_blocks_and_remembered(tmp_path, monkeypatch):
+    monkeypatch.setattr(overlap, "SCORED_AT_ONCE", 16)
+    monkeypatch.setattr(overlap, "_REMEMBERED_FROM", 0)
+    monkeypatch.setattr("vitrail.pipeline.dataset.CHUNK", 32)
+    monkeypatch.setenv("VITRAIL_CACHE", str(tmp_path / "cache"))
+    rng, starts = random.Random(0), [b"%03d" % n for n in range(60)]
+    alike = [start + zlib.crc32(start).to_bytes(4, "little") for start in starts]  # one length and one CRC-32
+    trained, scored = (rng.choices(starts + alike, k=100) for _ in range(2))
+    train, val = of_bytes(tmp_path / "train.tar", trained), of_bytes(tmp_path / "val.tar", scored)
+    assert len(set(val.index.fingerprints([n for n, image in enumerate(scored) if image in alike]))) == 1
+    expected = [image in trained for image in scored]
+    assert shared(val, train).tolist() == expected and 30 < sum(expected) < 70
+    monkeypatch.setattr(overlap, "_search", None)
+    assert shared(val, train).tolist() == expected
+
+
+def test_a_dataset_skips_what_is_left_out_and_stays_small_to_send():
+    whole = Dataset("d", Counted(3_000_001), (0.1, 0.4))
+    skipped = np.random.default_rng(0).random(whole.samples) < 0.001
+    skipped[60_000:200_000] = skipped[-1] = True
+    rest = pickle.loads(sent := pickle.dumps(replace(whole, left_out=LeftOut.from_bits(np.packbits(skipped)))))
+    np.testing.assert_array_equal(np.concatenate(list(rest.chunks())), whole.ids(np.flatnonzero(~skipped)))
+    assert len(sent) < 10_000 and rest.identity() != whole.identity()
