@@ -29,6 +29,9 @@ def export(
     form: Annotated[
         Format | None, typer.Option("--format", help="By default the model's own library, or transformers.")
     ] = None,
+    backbone_only: Annotated[
+        bool, typer.Option("--backbone-only", help="Leave the classifier out, so that the model gives features.")
+    ] = False,
 ) -> None:
     """Write weights as a folder that transformers, timm or an ONNX runtime loads."""
     from vitrail.cluster import storage
@@ -37,7 +40,7 @@ def export(
 
     source, folder = open_weights(weights), storage.resolve(dest)
     try:
-        exporting.export(source, folder, form and form.value)
+        exporting.export(source, folder, form and form.value, backbone_only)
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise UserError(f"Cannot write the folder {storage.redact(folder)}: {error}") from None
     print(folder)
@@ -57,7 +60,7 @@ def predict(
     from vitrail.model.weights.store import open_weights
 
     source = open_weights(weights)
-    if not source.has_head:
+    if not source.card.architecture.classes:
         raise UserError(f"{weights} has no classification head. Fine-tune it, or take embeddings with a predict stage.")
 
     from vitrail.jobs.commands.tables import print_row

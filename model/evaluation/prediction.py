@@ -21,6 +21,11 @@ def predict(network: nn.Module, card: Card, images: NDArray[np.uint8]) -> NDArra
     With no head, it is the features.
     """
     logits = network.eval()(normalised(card, images, next(network.parameters()).device))
-    if not card.architecture.classes:
-        return np.asarray(logits.cpu())
-    return np.asarray((logits.sigmoid() if card.loss == "sigmoid" else logits.softmax(1)).cpu())
+    return np.asarray(probabilities(card, logits).cpu())
+
+
+def probabilities(card: Card, logits: Tensor) -> Tensor:
+    """Return the probabilities of logits [n, classes]. Features and a regression's outputs stay as they are."""
+    if not card.architecture.classes or card.loss == "regression":
+        return logits
+    return logits.sigmoid() if card.loss == "sigmoid" else logits.softmax(1)

@@ -10,7 +10,7 @@ from vitrail.model.families.architecture import Architecture
 
 INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 _USUAL_SHARES = {"center": 0.875, "squash": 1.0}
-_LATER = ("crop_share", "interpolation", "sets_defaults")  # stored only when off their defaults
+_LATER = ("crop_share", "interpolation")  # stored only when off their defaults
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,9 @@ class Card:
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
     resize: str = "squash"  # squash | center: how an image is brought to the resolution for evaluation
     class_names: tuple[str, ...] | None = None
-    loss: str = "softmax"  # softmax | sigmoid: how logits become probabilities
+    loss: str = "softmax"  # softmax | sigmoid: how logits become probabilities; regression: they are the result
     crop_share: float | None = None  # of the image's side, which `resize` keeps; None is that mode's usual share
     interpolation: str = "bilinear"
-    sets_defaults: bool = False  # whether training from these weights takes their resolution and interpolation
     # The settings of the objective whose own modules, such as a decoder, are stored with the network.
     objective: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
@@ -70,7 +69,7 @@ class Card:
 def new_card(a: Architecture, mean: Any = None, std: Any = None) -> Card:
     """Of a network with new weights. Pixels are in [-1, 1], unless the job or the network says otherwise."""
     stated = {} if mean and std else FAMILIES[a.family].preprocessing(a)
-    card = dataclasses.replace(stated_card(a, stated), sets_defaults=True) if stated else Card(a)
+    card = stated_card(a, stated) if stated else Card(a)
     return dataclasses.replace(card, mean=channels(mean or card.mean), std=channels(std or card.std))
 
 

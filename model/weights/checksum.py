@@ -19,7 +19,7 @@ def crc32(data: bytes | memoryview) -> str:
 
 
 def write_json(location: str, version: int, content: dict[str, Any]) -> None:
-    content = json.loads(json.dumps({"format": version} | content))  # as a reader will see it
+    content = json.loads(storage.to_json({"format": version} | content))  # as a reader will see it
     storage.write_json(location, version, {"format": version, KEY: ""} | content | {KEY: _of(content)})
 
 

@@ -5,23 +5,21 @@ Ours are `model.safetensors`, and a `model.json` that holds the card, the tensor
 
 from __future__ import annotations
 
-import importlib
 import json
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.cluster.errors import UserError
+from vitrail.model.families import FAMILIES
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.weights import checksum
+from vitrail.model.weights import checksum, outside
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.checksum import Damaged
-from vitrail.model.weights.formats import files, hub, npz, timm, transformers
-from vitrail.model.weights.formats.layout import Contents, Layout, lay_out
+from vitrail.model.weights.formats import files, hub, npz
+from vitrail.model.weights.formats.layout import Contents, Layout, describing, lay_out
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,9 +29,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 CARD_FILE = "model.json"
 TENSOR_FILE = "model.safetensors"
-CONFIG_FILE = "config.json"
 OBJECTIVE_PREFIX = "objective."  # of the tensors that are an objective's own, and not the network's
-_SETTINGS_FILES = (CARD_FILE, CONFIG_FILE, transformers.PREPROCESSOR_FILE, "processor_config.json")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".pth.tar")
 _NO_PICKLES = "Pickles could run code, so they are never loaded: save the model as safetensors."
 
@@ -47,19 +43,26 @@ class Weights:
 
     @property
     def has_head(self) -> bool:
-        return self.card.architecture.classes > 0
+        """Whether they classify. A head that regresses does not."""
+        return self.card.architecture.classes > 0 and self.card.loss != "regression"
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor, under our name and in our shape: one at a time, unless a library has to load them."""
-        yield from _tensors(stored := self._verified(), _inspect(stored)[0])
+        stored = self._verified()
+        yield from self._contents(stored).read_tensors(stored)
 
     def objective_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Those of the modules that `card.objective` describes."""
         import torch
 
         with files.tensor_reader(stored := self._verified()) as read:
-            for name, keys in _inspect(stored)[0].objective.items():
+            for name, keys in self._contents(stored).objective.items():
                 yield name, torch.cat([read(key).float() for key in keys])
+
+    def _contents(self, stored: files.Header) -> Contents:
+        if _is_outside(stored):
+            return outside.read(stored, in_library_model=bool(FAMILIES[self.card.architecture.family].library))
+        return _inspect(stored)[0]
 
     def _verified(self) -> files.Header:
         stored = files.read_header(_find(self.location, self.revision)[0])
@@ -84,24 +87,16 @@ def open_weights(location: str, revision: str | None = None) -> Weights:
     location = storage.resolve(location)
     try:
         file, revision = _find(location, revision)
-        contents, digest = _inspect(stored := files.read_header(file), warn=True)
+        stored = files.read_header(file)
+        if _is_outside(stored):
+            contents = outside.read_verified(stored, digest := stored.digest())
+        else:
+            contents, digest = _inspect(stored)
     except PermissionError as error:
         raise UserError(f"{storage.redact(location)} cannot be read: {error}") from None
     if revision and (factory := contents.card.architecture.factory):
         raise UserError(f"{location} asks to run the function {factory}. If you trust it, download it to a folder.")
-    if contents.load:
-        next(_tensors(stored, contents))  # only the library can tell whether they are whole
-    return Weights(location, revision, contents.card, digest or stored.digest())
-
-
-def _tensors(stored: files.Header, contents: Contents) -> Iterator[tuple[str, Tensor]]:
-    with files.tensor_reader(stored) as read:
-        if not contents.load:
-            yield from contents.tensors(read)
-            return
-        with _describing(stored):
-            loaded = contents.load({key: read(key) for key in stored})
-        yield from loaded.items()
+    return Weights(location, revision, contents.card, digest)
 
 
 def update_card(location: str, card: Card) -> None:
@@ -128,7 +123,8 @@ def _read_card(file: str) -> dict[str, Any]:
 def _find(location: str, revision: str | None) -> tuple[str, str | None]:
     """The file of tensors, and the hub's commit."""
     if location.startswith("hf://"):
-        folder = hub.snapshot(location, revision, (TENSOR_FILE, files.INDEX_FILE, *_SETTINGS_FILES))
+        folder = hub.snapshot(location, revision, (TENSOR_FILE, files.INDEX_FILE, CARD_FILE, *outside.SETTINGS_FILES))
+        outside.refuse_adapter(location, storage.names(str(folder)))
         if (folder / TENSOR_FILE).exists():
             return str(folder / TENSOR_FILE), folder.name
         if not (index := folder / files.INDEX_FILE).exists():
@@ -137,12 +133,15 @@ def _find(location: str, revision: str | None) -> tuple[str, str | None]:
         return str(index), folder.name
 
     shown, names = storage.redact(location), storage.names(location)
+    outside.refuse_adapter(shown, names)
     for name in (name for name in (TENSOR_FILE, files.INDEX_FILE) if name in names):
         return storage.join(location, name), None
     if not storage.exists(location):
         hint = "" if storage.is_remote(location) else " A model on the hub is hf://org/name."
         raise UserError(f"{shown}: no such weights.{hint}")
     if not names and location.endswith((".safetensors", ".npz", files.INDEX_FILE)):
+        if location.endswith("/adapter_model.safetensors"):
+            outside.refuse_adapter(shown, storage.names(location.rpartition("/")[0]))
         return location, None
     if location.endswith(_PICKLES) or any(name.endswith(_PICKLES) for name in names):
         raise UserError(f"{shown}: only safetensors and .npz weights are read. {_NO_PICKLES}")
@@ -153,53 +152,32 @@ def _find(location: str, revision: str | None) -> tuple[str, str | None]:
     raise UserError(f"{shown} is not weights: give a folder with {TENSOR_FILE}, an .npz file or hf://org/name.")
 
 
-def _inspect(stored: files.Header, warn: bool = False) -> tuple[Contents, str | None]:
-    """What the file holds, and its digest if that is on record."""
-    file, folder = stored.file, stored.file.rpartition("/")[0]
-    card, config, *processors = (storage.join(folder, name) for name in _SETTINGS_FILES)
-    with _describing(stored):
-        if file.endswith(".npz"):
-            return npz.read(stored), None
-        if storage.exists(card):
-            record = _read_card(card)
-            ours = Card.from_dict(record)
-            layout = lay_out(ours.architecture, ()) or {name: (name,) for name in stored}
-            own: Layout = {
-                name.removeprefix(OBJECTIVE_PREFIX): (name,)
-                for name in stored
-                if ours.objective and name.startswith(OBJECTIVE_PREFIX)
-            }
-            return Contents(ours, layout, objective=own).check(stored), record["sha256"]
-        if not storage.exists(config):
-            raise UserError(f"{file} has no {CARD_FILE} or {CONFIG_FILE} beside it to say what network it is.")
-        settings = files.read_config(config)
-        if "architecture" in settings:
-            return _as_ours_or_theirs(timm, stored, settings), None
-        found = next((files.read_config(each) for each in processors if storage.exists(each)), {})
-        contents = _as_ours_or_theirs(transformers, stored, settings, found.get("image_processor", found))
-        if warn and not found:
-            log.warning(f"{folder} has no {transformers.PREPROCESSOR_FILE}, so pixels are taken to be in [-1, 1].")
-        return contents, None
-
-
-def _as_ours_or_theirs(form: ModuleType, *arguments: object) -> Contents:
-    """Weights that fit one of our networks go into it. Any others go into the library's own model."""
-    with suppress(UserError):
-        return cast(Contents, form.read(*arguments))
-    return cast(Contents, importlib.import_module(f"{form.__name__}_models").read(*arguments))
-
-
-@contextmanager
-def _describing(stored: files.Header) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, OSError, RunError):
-        raise
-    except Exception as error:  # libraries refuse a configuration with errors of every kind
-        problem = " ".join(repr(error).split())[:400]
+def _is_outside(stored: files.Header) -> bool:
+    """Return whether timm or transformers saved the file."""
+    folder = stored.file.rpartition("/")[0]
+    if stored.file.endswith(".npz") or storage.exists(storage.join(folder, CARD_FILE)):
+        return False
+    if not storage.exists(storage.join(folder, outside.CONFIG_FILE)):
         raise UserError(
-            f"{stored.file}: its settings or shapes describe no network that Vitrail knows: {problem}"
-        ) from None
+            f"{stored.file} has no {CARD_FILE} or {outside.CONFIG_FILE} beside it to say what network it is."
+        )
+    return True
+
+
+def _inspect(stored: files.Header) -> tuple[Contents, str]:
+    """Return what an `.npz` file or a file of ours holds, and its digest."""
+    with describing(stored):
+        if stored.file.endswith(".npz"):
+            return npz.read(stored), stored.digest()
+        record = _read_card(storage.join(stored.file.rpartition("/")[0], CARD_FILE))
+        card = Card.from_dict(record)
+        layout = lay_out(card.architecture, ()) or {name: (name,) for name in stored}
+        objective: Layout = {
+            name.removeprefix(OBJECTIVE_PREFIX): (name,)
+            for name in stored
+            if card.objective and name.startswith(OBJECTIVE_PREFIX)
+        }
+        return Contents(card, layout, objective=objective).check(stored), record["sha256"]
 
 
 def save_weights(folder: str, card: Card, tensors: Mapping[str, Tensor]) -> None:

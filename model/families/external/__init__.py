@@ -1,40 +1,15 @@
 """Networks that other people's code builds. They have to be built, and run, to be measured."""
 
-import ast
 import dataclasses
-import hashlib
 import importlib
-import importlib.util
-import inspect
 import re
-import sys
-import sysconfig
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from vitrail.model.families.architecture import TRAINING, Architecture, Family
+from vitrail.model.families.external.user_code import source_digests as source_digests
 
 RANDOMNESS = re.compile(r"drop.*rate")  # in the name of an argument of timm's
-
-
-def source_digests(function: str | None) -> dict[str, str]:
-    """Fingerprints of the module of `module:function`, and of the user's others that it uses, less their comments."""
-    waiting, digests = [importlib.import_module(function.partition(":")[0])] if function else [], {}
-    installed = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
-    for module in waiting:
-        file, package = getattr(module, "__file__", None) or "", module.__name__.partition(".")[0]
-        is_own = package == waiting[0].__name__.partition(".")[0] or not file.startswith(installed)
-        if is_own and file.endswith(".py") and package != "vitrail" and module.__name__ not in digests:
-            tree = ast.parse(Path(file).read_bytes())
-            digests[module.__name__] = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
-            waiting += filter(None, map(inspect.getmodule, list(vars(module).values())))
-            # A constant, as in `from sizes import WIDTH`, does not say which module it came from.
-            named = ("." * node.level + (node.module or "") for node in tree.body if isinstance(node, ast.ImportFrom))
-            waiting += filter(
-                None, (sys.modules.get(importlib.util.resolve_name(n, module.__package__)) for n in named)
-            )
-    return digests
 
 
 def _check_factory(a: Architecture) -> None:

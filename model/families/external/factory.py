@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import pkgutil
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from vitrail.cluster.errors import UserError
 from vitrail.model.families.architecture import Architecture
+from vitrail.model.families.external import user_code
 from vitrail.model.families.external.foreign import Foreign, timm_head_parts, timm_outputs
 
 
@@ -72,16 +72,12 @@ class Factory(Foreign):
             tensors = resized(self, plain, dict(tensors), source).items()
         return super().fitted(tensors, source)
 
-    def averaged_statistics(self) -> dict[str, Tensor]:
-        """Stored checkpoints of networks with a `head` of their own have no average of these."""
-        return {} if self._has_own_head else super().averaged_statistics()
-
 
 def call_factory(a: Architecture) -> nn.Module:
     """`factory(classes=, resolution=, **args)`."""
     arguments = {"classes": a.classes, "resolution": a.resolution, **a.args}
     try:
-        factory = pkgutil.resolve_name(str(a.factory))
+        factory = user_code.resolve(str(a.factory))
     except (ImportError, AttributeError, SyntaxError) as error:
         remedy = "Install its package, or put its folder on PYTHONPATH."
         raise UserError(f"Cannot import the factory {a.factory}: {error}. {remedy}") from None

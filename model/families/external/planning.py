@@ -42,7 +42,8 @@ def _tried(a: Architecture) -> tuple[Foreign, Trial]:
 def _facts(a: Architecture) -> tuple[Trial, list[str], list[str], list[str]]:
     """Its trial, the batch norms whose statistics are new, other layers of that sort, and its scalar parameters."""
     backbone, trial = _tried(a)
-    new = {name: module for name, module in backbone.normalisers().items() if not backbone.keeps_statistics}
+    normalisers = {} if backbone.keeps_statistics else backbone.normalisers()
+    new = {name: module for name, module in normalisers.items() if "Frozen" not in type(module).__name__}
     others = [name for name, module in new.items() if not isinstance(module, BATCH_NORMS)]
     return trial, list(new), others, [name for name, p in backbone.network.named_parameters() if not p.ndim]
 
@@ -60,24 +61,21 @@ def check_use(a: Architecture, use: Use) -> None:
         raise UserError(f"FSDP cannot split the scalar parameter {scalars[0]} of {a.name}. Use `parallel: ddp`.")
     if not use.trains:
         return
-    problems = []
+    depends = f"The result of {a.name} would depend on how the work is split"
     if others and not use.is_trained:
-        problems.append(f"its layer {others[0]} takes statistics of one worker's images. Start from trained weights")
-    elif norms and use.micro_batches and not use.is_trained:
-        problems.append(
-            "from new weights, batch normalisation needs the whole batch in one pass. Leave out `micro_batch_size`, "
-            "and save memory with `activation_checkpointing` or more workers"
+        remedy = "Give it `track_running_stats=False`" if a.factory else "Start from trained weights"
+        raise UserError(f"{depends}: its layer {others[0]} takes statistics of one worker's images. {remedy}.")
+    if norms and use.micro_batches and not use.is_trained:
+        raise UserError(
+            f"{depends}: from new weights, batch normalisation needs the whole batch in one pass. Leave out "
+            "`micro_batch_size`, and save memory with `activation_checkpointing` or more workers."
         )
+    varies = f"Runs of {a.name} will differ as runs with other seeds do, when the workers change or a run resumes"
     if a.factory and trial.random:
         culprit = f"layer {trial.random[0]}" if trial.random[0] else "own `forward`"
-        problems.append(f"its {culprit} draws random numbers by worker, and not by image")
+        _warn_once(f"{varies}: its {culprit} draws random numbers by worker, and not by image as `nn.Dropout` does.")
     if trial.by_place:
-        problems.append("its dropout is given rows of several images in turn. Keep the images on an axis of their own")
-    for problem in problems:
-        message = f"The result of {a.name} would depend on how the work is split: {problem}."
-        if not a.factory:
-            raise UserError(message)
-        _warn_once(message)
+        _warn_once(f"{varies}: its dropout is given rows of several images in turn. Keep images on their own axis.")
     if a.factory and trial.unused:
         _warn_once(f"{a.name} does not use its parameters {', '.join(trial.unused[:5])}, so they are not trained.")
 
@@ -95,13 +93,8 @@ def check_resolution(source: Architecture, target: Architecture) -> None:
 
 
 def preprocessing(a: Architecture) -> dict[str, Any]:
-    """What a timm model states for itself. Only a factory's may be trained, and so have a crop that suits it."""
-    network = build(a).network
-    stated = dict(getattr(network, "pretrained_cfg", None) or {})
-    if a.factory and isinstance(getattr(network, "head", None), torch.nn.Linear):
-        # Stored stages of such networks have pixels in [-1, 1] in their identities.
-        if {*stated.get("mean", ()), *stated.get("std", ())} - {0.5}:
-            wanted = f"`mean: {list(stated['mean'])}` and `std: {list(stated['std'])}`"
-            _warn_once(f"{a.name} is given pixels in [-1, 1]. For what timm states, add {wanted} to `model`.")
-        return {}
+    """Return what a timm model states for itself. Only a factory's may be trained, and so have a crop that suits it."""
+    # A factory may return a timm model, or a network that is built around one.
+    configs = (getattr(module, "pretrained_cfg", None) for module in build(a).network.modules())
+    stated = dict(next(filter(None, configs), {}))
     return stated if a.factory else stated | {"crop_mode": "squash", "crop_pct": 1.0, "interpolation": "bilinear"}

@@ -43,10 +43,8 @@ def resized(backbone: Foreign, a: Architecture, tensors: dict[str, Tensor], sour
         ) from None
 
 
-def create(
-    a: Architecture, tensors: Mapping[str, Tensor] | None = None, label_offset: int = 0, **more: Any
-) -> nn.Module:
-    """With `tensors`, which timm brings up to date as it does a file's. It reads no file and downloads nothing."""
+def check_buildable(a: Architecture) -> None:
+    """Raise unless timm has this architecture, and can build it without reading a file."""
     name = a.name.removeprefix("timm/")
     if name not in timm.list_models():
         if timm.is_model(name):
@@ -54,6 +52,14 @@ def create(
         raise UserError(f"timm {timm.__version__} has no architecture {name}. {nearest(name, timm.list_models())}")
     if refused := a.args.keys() & _REFUSED:
         raise UserError(f"{a.name}: timm's argument `{min(refused)}` is not taken. Give weights with `from`.")
+
+
+def create(
+    a: Architecture, tensors: Mapping[str, Tensor] | None = None, label_offset: int = 0, **more: Any
+) -> nn.Module:
+    """With `tensors`, which timm brings up to date as it does a file's. It reads no file and downloads nothing."""
+    name = a.name.removeprefix("timm/")
+    check_buildable(a)
     arguments = {**a.args, "num_classes": a.classes, **more}
     if "img_size" in arguments or getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         arguments["img_size"] = (a.resolution, a.resolution)

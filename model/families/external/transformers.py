@@ -32,12 +32,8 @@ class Transformers(Foreign):
             config = configuration(a.args, **({"drop_path_rate": a.stochastic_depth} if a.stochastic_depth else {}))
             with torch.device("meta"):
                 plain = body_of(declared(config)(config))
-            parameters = inspect.signature(plain.forward).parameters
             a.require(takes_images(plain), "it takes no images, so it is not an image backbone")
-            is_resized = getattr(plain.config, "image_size", None) not in (a.resolution, [a.resolution] * 2)
-            self.options = (
-                {"interpolate_pos_encoding": True} if is_resized and "interpolate_pos_encoding" in parameters else {}
-            )
+            self.options = resolution_options(plain, a.resolution)
             if a.classes and (classifier := _classifier(config, a.classes)):
                 return classifier
             body: nn.Module = type(plain)(plain.config, **{key: a.args[key] for key in a.args.keys() & {POOLER}})
@@ -74,15 +70,26 @@ class Transformers(Foreign):
         return super().fitted(found.items(), source)
 
     def _pooled(self, body: nn.Module, images: Tensor) -> Tensor:
-        """The library's pooled output; failing that the class token, or the mean over the image."""
-        output = body(pixel_values=images, **self.options)
-        pooled: Tensor | None = output.get("pooler_output")
-        if pooled is not None:
-            return pooled.flatten(1)
-        last: Tensor = output["feature_maps"][-1] if "feature_maps" in output else output["last_hidden_state"]
-        if last.ndim == 4:
-            return last.mean((2, 3))
-        return last[:, 0] if hasattr(getattr(body, "embeddings", None), "cls_token") else last.mean(1)
+        return pooled(body, body(pixel_values=images, **self.options))
+
+
+def pooled(body: nn.Module, output: Any) -> Tensor:
+    """Return the library's pooled output; failing that the class token, or the mean over the image."""
+    features: Tensor | None = output.get("pooler_output")
+    if features is not None:
+        return features.flatten(1)
+    last: Tensor = output["feature_maps"][-1] if "feature_maps" in output else output["last_hidden_state"]
+    if last.ndim == 4:
+        return last.mean((2, 3))
+    return last[:, 0] if hasattr(getattr(body, "embeddings", None), "cls_token") else last.mean(1)
+
+
+def resolution_options(body: Any, resolution: int) -> dict[str, bool]:
+    """Return the keywords with which the model takes images of this size."""
+    is_resized = getattr(body.config, "image_size", None) not in (resolution, [resolution] * 2)
+    if is_resized and "interpolate_pos_encoding" in inspect.signature(body.forward).parameters:
+        return {"interpolate_pos_encoding": True}
+    return {}
 
 
 def cleaned(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The Vision Transformer, with the paper's equation numbers. n is images, T tokens, D the width."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -195,11 +196,12 @@ def sincos_positions(a: Architecture, device: torch.device | None = None, to_the
 
 def resize_positions(positions: Tensor, source: Architecture, grid: int) -> Tensor:
     """[1, T, D] interpolated to grid x grid patches, by the rule that the weights came with."""
-    if grid == source.grid:
+    stored_grid = math.isqrt(positions.shape[1])  # not `source.grid`, if the weights' processor has another size
+    if grid == stored_grid:
         return positions
-    class_slot, patches = positions.split([positions.shape[1] - source.grid**2, source.grid**2], 1)
+    class_slot, patches = positions.split([positions.shape[1] - stored_grid**2, stored_grid**2], 1)
     resized = F.interpolate(
-        patches.unflatten(1, (source.grid, source.grid)).permute(0, 3, 1, 2),
+        patches.unflatten(1, (stored_grid, stored_grid)).permute(0, 3, 1, 2),
         size=(grid, grid),
         mode="bilinear" if source.position_resize == "bilinear" else "bicubic",
         align_corners=source.position_resize == "bilinear",

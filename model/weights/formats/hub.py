@@ -27,8 +27,13 @@ def snapshot(location: str, revision: str | None, files: Sequence[str]) -> Path:
         return Path(snapshot_download(match[1], revision=revision, allow_patterns=list(files), tqdm_class=LateBar))
     except errors.RevisionNotFoundError:
         raise UserError(f"{location}: the repository has no revision {revision}.") from None
+    except errors.GatedRepoError:
+        raise UserError(
+            f"{location} is a gated model. Ask for access on its page, https://huggingface.co/{match[1]}. Once you "
+            "have it, run `hf auth login`, or set HF_TOKEN to a token of that account."
+        ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(f"{location}: no such model on the hub. For a private or gated one, set HF_TOKEN.") from None
+        raise UserError(f"{location}: no such model on the hub. For a private one, set HF_TOKEN.") from None
     except errors.LocalEntryNotFoundError as error:
         refusal = getattr(getattr(error.__cause__, "response", None), "status_code", None)
         reason = f"the hub answers {refusal}" if refusal else "the hub is out of reach, or HF_HUB_OFFLINE is set"

@@ -6,14 +6,15 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from vitrail.cluster.errors import UserError
+from vitrail.cluster.errors import RunError, UserError
 from vitrail.model.families import checked, tensor_shapes, vit
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card
-from vitrail.model.weights.formats.files import Header
+from vitrail.model.weights.formats.files import Header, tensor_reader
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,10 +36,11 @@ class Contents:
     inputs_first: bool = False  # kernels lie as JAX and TensorFlow have them: (in, out) and (height, width, in, out)
     load: Callable[[dict[str, Tensor]], Mapping[str, Tensor]] | None = None  # in place of a layout: a library does it
     objective: Layout = field(default_factory=dict)  # of an objective's own modules
+    stored_as: Architecture | None = None  # if its table of positions is for another resolution than the card's
 
     def check(self, stored: Header, spare: tuple[str, ...] = ()) -> Contents:
         """Itself, if every tensor is there, with its shape, and no other but those that start with `spare`."""
-        a = self.card.architecture
+        a = self.stored_as or self.card.architecture
         wanted = {key for keys in (*self.layout.values(), *self.objective.values()) for key in keys}
         differences = (
             ("lacks", wanted - stored.keys()),
@@ -64,10 +66,20 @@ class Contents:
             return math.prod(stored) == math.prod(part)
         return [n for n in stored if n != 1] == [n for n in self._stored_order(name, part) if n != 1]
 
-    def tensors(self, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def read_tensors(self, stored: Header) -> Iterator[tuple[str, Tensor]]:
+        """Yield each tensor under our name and in our shape."""
+        with tensor_reader(stored) as read:
+            if not self.load:
+                yield from self._laid_out(read)
+                return
+            with describing(stored):
+                loaded = self.load({key: read(key) for key in stored})
+            yield from loaded.items()
+
+    def _laid_out(self, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
         import torch
 
-        shapes = tensor_shapes(self.card.architecture)
+        shapes = tensor_shapes(self.stored_as or self.card.architecture)
         yield from ((name, read(name)) for name in self.layout if name not in shapes)
         for name, keys in ((name, self.layout[name]) for name in shapes):
             shape = (shapes[name][0] // len(keys), *shapes[name][1:])
@@ -76,6 +88,20 @@ class Contents:
                 parts = [part.movedim((-1, -2), (0, 1)) for part in parts]
             # A copy, in standard strides: FSDP takes a permuted kernel for a channels-last one, and refuses it.
             yield name, torch.cat([part.flatten() for part in parts]).view(shapes[name])
+
+
+@contextmanager
+def describing(stored: Header) -> Iterator[None]:
+    """Report a failure to make sense of the file or its settings as the user's error."""
+    try:
+        yield
+    except (UserError, OSError, RunError, MemoryError):
+        raise
+    except Exception as error:  # libraries refuse a configuration with errors of every kind
+        problem = " ".join(repr(error).split())[:400]
+        raise UserError(
+            f"{stored.file}: its settings or shapes describe no network that Vitrail knows: {problem}"
+        ) from None
 
 
 def some(keys: set[str]) -> str:

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import pprint
+import re
 import warnings
 from pathlib import Path
 
@@ -10,9 +12,11 @@ from torch import Tensor, nn
 
 from vitrail.cluster.errors import UserError
 from vitrail.model.families.backbone import Backbone
+from vitrail.model.weights import preprocess
 from vitrail.model.weights.card import Card
 
 FILE = "model.onnx"
+PREPROCESS_FILE = "preprocess.py"
 
 
 class _Graph(nn.Module):
@@ -27,8 +31,12 @@ class _Graph(nn.Module):
 
 
 def write(backbone: Backbone, card: Card, folder: Path) -> None:
-    """Past ONNX's limit of 2 GB, the tensors go to `model.onnx.data`."""
+    """Write the graph and its `preprocess.py`. Past ONNX's limit of 2 GB, the tensors go to `model.onnx.data`."""
     a = card.architecture
+    for module in backbone.modules():
+        # torch cannot trace a reshape of the fused attention's output, which some of transformers' models make.
+        if callable(set_attention := getattr(module, "set_attn_implementation", None)):
+            set_attention("eager")
     for library in ("torch.onnx", "onnxscript"):
         logging.getLogger(library).setLevel(logging.ERROR)
     try:
@@ -50,3 +58,21 @@ def write(backbone: Backbone, card: Card, folder: Path) -> None:
     described = {key: value for key, value in card.to_dict().items() if key != "architecture"}
     program.model.metadata_props["vitrail"] = json.dumps({"format": 1, **described})
     program.save(folder / FILE)
+    (folder / PREPROCESS_FILE).write_text(preprocess_source(card), "utf-8")
+
+
+def preprocess_source(card: Card) -> str:
+    """Return the text of `weights/preprocess.py`, with its constants set for these weights."""
+    classes = card.architecture.classes
+    names = list(card.class_names or map(str, range(classes))) if classes else []
+    constants = {
+        "RESOLUTION": card.architecture.resolution,
+        "RESIZE": card.resize,
+        "CROP_SHARE": card.share,
+        "INTERPOLATION": card.interpolation,
+        "LOSS": card.loss,
+        "CLASS_NAMES": names,
+    }
+    assignment = re.compile(rf"^({'|'.join(constants)})\b.*? = \S+", re.MULTILINE)
+    source = Path(preprocess.__file__).read_text("utf-8")
+    return assignment.sub(lambda match: f"{match[1]} = {pprint.pformat(constants[match[1]], width=1000)}", source)

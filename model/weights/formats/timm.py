@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.metadata
-import logging
 import math
 import re
 from collections.abc import Mapping
@@ -15,8 +14,7 @@ from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card, stated_card
 from vitrail.model.weights.formats.files import Header
 from vitrail.model.weights.formats.layout import Contents, Layout, extras, lay_out, named, unit_places
-
-log = logging.getLogger(__name__)
+from vitrail.model.weights.formats.transformers import loss_of
 
 _HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16, "giant": 16, "gigantic": 16}
 _VIT = re.compile(rf"(?:vit|deit)_({'|'.join(_HEADS)})_(?:patch\d+|r\d*_s\d+(?:_p8)?)_\d+")
@@ -65,12 +63,13 @@ def card_of(a: Architecture, config: Mapping[str, Any]) -> Card:
     settings = config.get("pretrained_cfg", config)
     labels = config.get("label_names") or settings.get("label_names") or settings.get("labels") or ()
     descriptions = config.get("label_descriptions") or settings.get("label_descriptions") or {}
-    if isinstance(labels, dict):
-        labels = [labels.get(str(i), str(i)) for i in range(a.classes)]
+    if isinstance(labels, dict):  # timm allows gaps, but a number past the head means that they are another head's
+        numbers = [str(i) for i in range(a.classes)]
+        labels = [labels.get(number, number) for number in numbers] if labels.keys() <= set(numbers) else numbers
     if not labels and a.classes in _IMAGENETS and re.search(r"in\d+k", settings.get("tag") or ""):
         labels, descriptions = _imagenet(a.classes)
     names = tuple(str(descriptions.get(label, label)) for label in labels) if 0 < len(labels) == a.classes else None
-    loss = config.get("vitrail", {}).get("loss", "softmax")
+    loss = config.get("vitrail", {}).get("loss") or loss_of(config, a.classes)  # transformers may have saved it
     return dataclasses.replace(stated_card(a, settings), class_names=names, loss=loss)
 
 
@@ -151,12 +150,6 @@ def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
     """Where each tensor goes, and the JSON file to put beside them."""
     a = card.architecture
     name, arguments = _vit_arguments(a) if a.depth else _bit_arguments(a)
-    if a.pre_logits:
-        log.warning(
-            "timm's models have no pre-logits layer, so this is the backbone, without that layer or a head. "
-            "To export a classifier, fine-tune first, or pretrain with `pre_logits: false`."
-        )
-        a = dataclasses.replace(a, pre_logits=False, classes=0)
     classes, layout = a.classes, _layout(a)
     config = {
         "architecture": name,

@@ -1,46 +1,98 @@
 """Folders of timm's that hold one of its own models, in and out."""
 
-import dataclasses
-from collections.abc import Mapping
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import timm
+import torch
+from PIL import Image
 from torch import Tensor
 
-from vitrail.cluster.errors import UserError
+from vitrail.cluster.errors import UserError, counted
 from vitrail.model.families import checked
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Backbone
 from vitrail.model.families.external import RANDOMNESS
-from vitrail.model.families.external.timm import create
+from vitrail.model.families.external.timm import check_buildable, create
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.formats import timm as configs
-from vitrail.model.weights.formats.files import Header
+from vitrail.model.weights.formats.files import Header, tensor_reader
 from vitrail.model.weights.formats.layout import Contents
 
 _OF_OTHER_WEIGHTS = {"tag", "label_names", "label_descriptions", "license", "origin_url", "origin_name", "notes"}
 
 
 def read(stored: Header, config: Mapping[str, Any]) -> Contents:
+    a = _architecture(stored, config)
+
+    def load(tensors: dict[str, Tensor]) -> Mapping[str, Tensor]:
+        with _loading(stored, a):
+            return create(a, tensors, config.get("pretrained_cfg", config).get("label_offset") or 0).state_dict()
+
+    return Contents(configs.card_of(a, config), {}, load=load)
+
+
+class Reference:
+    """The model and the transform that timm makes of a folder."""
+
+    preprocessing_remedy = (
+        "To use the image's middle instead, edit `pretrained_cfg` in its config.json: give it a square `input_size`, "
+        'a `crop_pct` of at most 1 and the `crop_mode` "center".'
+    )
+
+    def __init__(self, stored: Header, config: Mapping[str, Any]) -> None:
+        a = _architecture(stored, config)
+        check_buildable(a)
+        with tempfile.TemporaryDirectory() as folder, tensor_reader(stored) as read, _loading(stored, a):
+            Path(folder, "config.json").write_text(json.dumps(config), "utf-8")
+            overlay = {"state_dict": {key: read(key) for key in stored}, "source": None, "num_classes": a.classes}
+            with torch.random.fork_rng(devices=[]):
+                self._model = timm.create_model(
+                    f"local-dir:{folder}", pretrained=True, num_classes=a.classes, pretrained_cfg_overlay=overlay
+                ).eval()
+        settings = timm.data.resolve_model_data_config(self._model)
+        self._transform = timm.data.create_transform(**settings)
+        self.interpolation: str | None = settings["interpolation"]
+
+    def pixels(self, picture: Image.Image) -> Tensor:
+        pixels: Tensor = self._transform(picture)
+        return pixels
+
+    def outputs(self, card: Card, pixels: Tensor) -> tuple[Tensor, None]:
+        return self._model(pixels), None
+
+
+def _architecture(stored: Header, config: Mapping[str, Any]) -> Architecture:
     settings = config.get("pretrained_cfg", config)
     given = config.get("model_args") or {}
     arguments = {key: given[key] for key in given if key != "num_classes" and not RANDOMNESS.search(key)}
     arguments = {key: settings[key] for key in ("global_pool",) if settings.get(key)} | arguments
-    size = given.get("img_size") or settings.get("input_size", [3, 224, 224])[1:]
-    height, width = (size, size) if isinstance(size, int) else size
-    if height != width and settings.get("fixed_input_size"):
+
+    channels, height, width = settings.get("input_size") or (3, 224, 224)
+    if (channels := given.get("in_chans", channels)) != 3:
+        raise UserError(f"{stored.file} takes images of {counted(channels, 'channel')}, and Vitrail reads only RGB.")
+    takes_any_size = given.get("dynamic_img_size") or given.get("strict_img_size") is False
+    if (size := given.get("img_size")) and settings.get("fixed_input_size") and not takes_any_size:
+        height, width = (size, size) if isinstance(size, int) else size
+    if height != width:
         raise UserError(f"{stored.file} takes images of {height} x {width} px, and Vitrail reads only squares.")
+
     classes = given.get("num_classes", config.get("num_classes", settings.get("num_classes", 1000)))
-    a = checked(Architecture(f"timm/{config['architecture']}", "timm", classes, min(height, width), args=arguments))
+    if (head := f"{settings.get('classifier')}.weight") in stored:  # it may have been replaced by hand
+        classes = stored[head][0] - (settings.get("label_offset") or 0)
+    return checked(Architecture(f"timm/{config['architecture']}", "timm", classes, height, args=arguments))
 
-    def load(tensors: dict[str, Tensor]) -> Mapping[str, Tensor]:
-        try:
-            return create(a, tensors, settings.get("label_offset") or 0).state_dict()
-        except (RuntimeError, AssertionError) as error:
-            raise UserError(f"{stored.file} is not a whole {a.name}: {' '.join(str(error).split())[:400]}") from None
 
-    return Contents(dataclasses.replace(configs.card_of(a, config), sets_defaults=True), {}, load=load)
+@contextmanager
+def _loading(stored: Header, a: Architecture) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"{stored.file} is not a whole {a.name}: {' '.join(str(error).split())[:400]}") from None
 
 
 def write(backbone: Backbone, card: Card, folder: Path) -> None:

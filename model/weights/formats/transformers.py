@@ -1,19 +1,17 @@
 """Folders in the format of Hugging Face's transformers that fit our own networks: `vit`, `vit_mae` and `bit`."""
 
 import dataclasses
-import logging
 import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from vitrail.cluster.errors import UserError
+from vitrail.model.families import checked
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import INTERPOLATIONS, Card, channels
 from vitrail.model.weights.formats.files import Header
 from vitrail.model.weights.formats.layout import Contents, Layout, Rules, extras, lay_out, named, unit_places
-
-log = logging.getLogger(__name__)
 
 PREPROCESSOR_FILE = "preprocessor_config.json"
 _GELUS = {"gelu": "exact", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "gelu_fast": "tanh"}
@@ -45,13 +43,15 @@ def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, A
     head = "classifier.weight" if kind != "bit" else "classifier.1.weight"
     classes = stored[head][0] if has_head else 0
 
+    preprocessor = with_resize(preprocessor, config)
+    resolution = _side(preprocessor.get("crop_size" if preprocessor.get("do_center_crop") else "size", 224))
+
     if kind != "bit":
         pre_logits = not has_head and has_trained_pooler(stored)
         a = dataclasses.replace(_vit(file, config), classes=classes, pre_logits=pre_logits)
     else:
-        size = preprocessor.get("crop_size" if preprocessor.get("do_center_crop") else "size", 224)
         stages = tuple(config.get("depths", (3, 4, 6, 3)))
-        a = Architecture("", "resnet", classes, _side(size), stages=stages, stem_width=config.get("embedding_size", 64))
+        a = Architecture("", "resnet", classes, resolution, stages=stages, stem_width=config.get("embedding_size", 64))
         if (groups := config.get("num_groups", 32)) != a.norm_groups:
             raise UserError(f"{file}: its config.json has num_groups = {groups}, and Vitrail needs {a.norm_groups}.")
     a = named(a, config.get("vitrail", {}))
@@ -59,9 +59,11 @@ def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, A
     prefix = next((start for start in ("vit.", "bit.") if any(key.startswith(start) for key in stored)), "")
     layout = _layout(a, prefix, any(".q_proj." in key for key in stored))
     spare = (f"{prefix}pooler.",) * (not a.pre_logits)
-    card = dataclasses.replace(labelled(_preprocessing(a, preprocessor), config), sets_defaults=kind == "vit_mae")
+    # A ViT runs at its processor's size, with its positions interpolated, if it was tuned at another than its own.
+    card = labelled(_preprocessing(checked(dataclasses.replace(a, resolution=resolution)), preprocessor), config)
     settings, decoder = _decoder(stored, config, a) if "decoder.mask_token" in stored else ({}, {})
-    return Contents(dataclasses.replace(card, objective=settings), layout, objective=decoder).check(stored, spare)
+    card = dataclasses.replace(card, objective=settings)
+    return Contents(card, layout, objective=decoder, stored_as=a).check(stored, spare)
 
 
 def _decoder(stored: Header, config: Mapping[str, Any], a: Architecture) -> tuple[dict[str, Any], Layout]:
@@ -92,11 +94,31 @@ def has_trained_pooler(stored: Header) -> bool:
 
 
 def labelled(card: Card, config: Mapping[str, Any]) -> Card:
-    labels, numbers = config.get("id2label") or {}, range(card.architecture.classes)
-    names = tuple(str(labels.get(str(i), f"LABEL_{i}")) for i in numbers)
-    is_named = names != tuple(f"LABEL_{i}" for i in numbers)
-    loss = "sigmoid" if config.get("problem_type") == "multi_label_classification" else "softmax"
-    return dataclasses.replace(card, class_names=names if is_named else None, loss=loss)
+    """Return the card with the class names and the loss of config.json."""
+    classes, labels = card.architecture.classes, config.get("id2label") or {}
+    names = None
+    if labels.keys() == {str(i) for i in range(classes)}:  # otherwise they are those of a head that was replaced
+        names = tuple(str(labels[str(i)]) for i in range(classes))
+    if names == tuple(f"LABEL_{i}" for i in range(classes)):
+        names = None
+    return dataclasses.replace(card, class_names=names, loss=loss_of(config, classes))
+
+
+def loss_of(config: Mapping[str, Any], classes: int) -> str:
+    """Return how the head's outputs become probabilities, by the rule of transformers' pipeline."""
+    if config.get("problem_type") == "regression" and classes:
+        return "regression"
+    if config.get("problem_type") == "multi_label_classification" or classes == 1:
+        return "sigmoid"
+    return "softmax"
+
+
+def with_resize(preprocessor: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the processor's settings. One that takes images at the model's size only is made to resize to it."""
+    side = config.get("image_size")
+    if preprocessor.get("do_resize") is False and not preprocessor.get("do_center_crop") and isinstance(side, int):
+        return {**preprocessor, "do_resize": True, "size": {"height": side, "width": side}}
+    return dict(preprocessor)
 
 
 def resized_to(card: Card, side: int, resample: int) -> Card:
@@ -141,7 +163,7 @@ def _preprocessing(a: Architecture, preprocessor: Mapping[str, Any]) -> Card:
     std = channels(preprocessor.get("image_std", 0.5) if normalised else 1)
     scale = round(255 * preprocessor.get("rescale_factor", 1 / 255), 6) if preprocessor.get("do_rescale", True) else 255
     card = Card(a, channels([value / scale for value in mean]), channels([value / scale for value in std]))
-    resample = preprocessor.get("resample", 3 if preprocessor and not a.depth else 2)
+    resample = preprocessor.get("resample", 2 if a.depth else 3)
     if not preprocessor.get("do_center_crop"):
         return resized_to(card, a.resolution, resample)
     size, crop = (preprocessor.get(key, 224) for key in ("size", "crop_size"))
@@ -190,13 +212,6 @@ def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
         raise UserError(f"The transformers format cannot hold {a.name}: it has no {lacks}. Use --format timm.")
     if len(a.stages) > 4:
         raise UserError(f"The transformers format cannot hold {a.name}: its BiT has at most 4 strided stages.")
-    if a.pre_logits and a.classes:
-        kept = "; the pre-logits layer is its pooler" if a.depth else ""
-        log.warning(
-            f"A transformers classifier has no pre-logits layer, so the head is left out and this loads with AutoModel"
-            f"{kept}. To export a classifier, fine-tune first, or pretrain with `pre_logits: false`."
-        )
-        a = dataclasses.replace(a, classes=0)
 
     config: dict[str, Any]
     if a.depth:
@@ -212,7 +227,7 @@ def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
             "layer_norm_eps": a.layer_norm_eps,
         }
     else:
-        kind, model, a = "bit", "Bit", dataclasses.replace(a, pre_logits=False)
+        kind, model = "bit", "Bit"
         config = {
             "depths": a.stages,
             "embedding_size": a.stem_width,
@@ -228,7 +243,8 @@ def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
 def labels_of(card: Card) -> dict[str, Any]:
     names = card.class_names or [f"LABEL_{i}" for i in range(card.architecture.classes)]
     labels = {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
-    return labels | ({"problem_type": "multi_label_classification"} if card.loss == "sigmoid" else {})
+    problem_types = {"sigmoid": "multi_label_classification", "regression": "regression"}
+    return labels | ({"problem_type": problem_types[card.loss]} if card.loss in problem_types else {})
 
 
 def preprocessor_of(card: Card) -> dict[str, Any]:

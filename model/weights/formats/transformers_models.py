@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import json
-import logging
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from vitrail.cluster.errors import UserError
+from vitrail.cluster.errors import UserError, counted
 from vitrail.model.families import checked
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Backbone
@@ -27,18 +27,85 @@ from vitrail.model.families.external.transformers import (
     cleaned,
     configuration,
     declared,
+    pooled,
     quiet,
+    resolution_options,
     takes_images,
 )
 from vitrail.model.weights.card import Card, channels
 from vitrail.model.weights.formats import transformers as configs
-from vitrail.model.weights.formats.files import Header
+from vitrail.model.weights.formats.files import Header, tensor_reader
 from vitrail.model.weights.formats.layout import Contents, some
 
-log = logging.getLogger(__name__)
+_HEAD_KERNEL = re.compile(r"(classifier|cls_classifier|head|fc)(\.\w+)?\.weight")
 
 
 def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Contents:
+    a, labels = _architecture(stored, config), _label_count(stored, config)
+    card = configs.labelled(_measure_preprocessing(a, _processor(stored, a, preprocessor)), config)
+    card = dataclasses.replace(card, architecture=checked(card.architecture))
+
+    def load(tensors: dict[str, Tensor]) -> Mapping[str, Tensor]:
+        model, report = _from_pretrained(a.args, labels, tensors)
+        part = model if a.classes else body_of(model)
+        start = next(name for name, module in model.named_modules() if module is part)
+        unpooled = POOLER in a.args and not a.classes
+        missing = {
+            key for key in report["missing_keys"] if key.startswith(start) and not (unpooled and "pooler." in key)
+        }
+        unexpected = {key for key in report["unexpected_keys"] if "pooler." not in key}
+        misshapen = {key for key, *_ in report["mismatched_keys"]}
+        found = {"lacks": missing, "has the unexpected": unexpected, "has the wrong shape for the": misshapen}
+        if problems := [f"{verb} {some(keys)}" for verb, keys in found.items() if keys]:
+            raise UserError(f"{stored.file} is not a whole `{a.name}` model: it {', and '.join(problems)}.")
+        return {name: t for name, t in part.state_dict().items() if not (unpooled and name.startswith("pooler."))}
+
+    return Contents(card, {}, load=load)
+
+
+class Reference:
+    """The image processor and the model that transformers makes of a folder."""
+
+    preprocessing_remedy = (
+        "To use the whole image as a square instead, save this processor in its folder, with the model's own values: "
+        "`ViTImageProcessor(size=..., image_mean=..., image_std=...).save_pretrained(folder)`."
+    )
+
+    def __init__(self, stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> None:
+        self._stored, self._config = stored, config
+        self._architecture = _architecture(stored, config)
+        self._processor = _processor(stored, self._architecture, preprocessor)
+        resample = getattr(self._processor, "resample", None)
+        self.interpolation = None if resample is None else Image.Resampling(int(resample)).name.lower()
+
+    def pixels(self, picture: Image.Image) -> Tensor:
+        return _processed(self._processor, picture)
+
+    def outputs(self, card: Card, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+        a, arguments = card.architecture, dict(self._architecture.args)
+        if a.classes and not self._architecture.classes:  # a classifier that was saved under another class's name
+            arguments["architectures"] = _classifier_names(self._architecture.name)[:1]
+        if arguments["model_type"] == "vit_mae":
+            arguments["mask_ratio"] = 0.0  # or it would hide patches at random
+        with tensor_reader(self._stored) as read:
+            tensors = {key: read(key) for key in self._stored}
+        model, _ = _from_pretrained(arguments, _label_count(self._stored, self._config), tensors)
+        body = body_of(model.eval())
+        options = resolution_options(body, a.resolution)
+        if not a.classes:
+            if POOLER in arguments:  # it is random: the weights have none
+                body.pooler = None
+            return pooled(body, body(pixel_values=pixels, **options)), None
+
+        logits = model(pixel_values=pixels, **options)[0]
+        model.config.problem_type = self._config.get("problem_type")
+        with quiet():
+            pipeline = transformers.ImageClassificationPipeline(model, image_processor=self._processor, device="cpu")
+        ranked = pipeline.postprocess({"logits": logits}, top_k=a.classes)
+        return logits, torch.tensor([[entry["score"] for entry in ranked]])
+
+
+def _architecture(stored: Header, config: Mapping[str, Any]) -> Architecture:
     file, kind = stored.file, config["model_type"]
     saved_from = (config.get("architectures") or [""])[0]
     if "auto_map" in config and not (kind in transformers.CONFIG_MAPPING and hasattr(transformers, saved_from)):
@@ -49,15 +116,16 @@ def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, A
     if config.get("quantization_config"):
         raise UserError(f"{file} is quantised, so it cannot be trained. Give the weights that it was made from.")
     arguments = cleaned(config)
-    classifiers = [CLASSIFIERS[kind]] if isinstance(CLASSIFIERS.get(kind), str) else CLASSIFIERS.get(kind, ())
+    classifiers = _classifier_names(kind)
     if not saved_from and classifiers and any(key.startswith("classifier.") for key in stored):
         arguments["architectures"] = [saved_from := classifiers[0]]
-    labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
 
     with quiet(), torch.device("meta"):
         body = body_of(declared(settings := configuration(arguments))(settings))
     if not takes_images(body):
         raise UserError(f"{file} is a `{kind}` model, which has no image backbone.")
+    if (count := getattr(body.config, "num_channels", 3)) != 3:
+        raise UserError(f"{file} takes images of {counted(count, 'channel')}, and Vitrail reads only RGB.")
     if POOLER in inspect.signature(type(body)).parameters:
         with quiet(), torch.device("meta"):
             learnt = [name for name, _ in type(body)(body.config).named_parameters() if name.startswith("pooler.")]
@@ -66,60 +134,67 @@ def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, A
     size = getattr(body.config, "image_size", None) or 224
     if not isinstance(size, int) and size[0] != size[-1]:
         raise UserError(f"{file} takes images of {size} px, and Vitrail reads only squares.")
-    a = Architecture(
-        kind,
-        "transformers",
-        labels * (saved_from in classifiers),
-        size if isinstance(size, int) else size[0],
-        args=arguments,
-    )
-    card = _preprocessing(a, preprocessor) if preprocessor else Card(a)
-    card = dataclasses.replace(
-        configs.labelled(card, config), architecture=checked(card.architecture), sets_defaults=True
-    )
-
-    def load(tensors: dict[str, Tensor]) -> Mapping[str, Tensor]:
-        settings = configuration(arguments)
-        settings.num_labels = labels
-        with quiet():
-            model, report = declared(settings).from_pretrained(
-                None,
-                config=settings,
-                state_dict=tensors,
-                dtype=torch.float32,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
-        part = model if a.classes else body_of(model)
-        start = next(name for name, module in model.named_modules() if module is part)
-        unpooled = POOLER in arguments and not a.classes
-        missing = {
-            key for key in report["missing_keys"] if key.startswith(start) and not (unpooled and "pooler." in key)
-        }
-        unexpected = {key for key in report["unexpected_keys"] if "pooler." not in key}
-        misshapen = {key for key, *_ in report["mismatched_keys"]}
-        found = {"lacks": missing, "has the unexpected": unexpected, "has the wrong shape for the": misshapen}
-        if problems := [f"{verb} {some(keys)}" for verb, keys in found.items() if keys]:
-            raise UserError(f"{file} is not a whole `{kind}` model: it {', and '.join(problems)}.")
-        return {name: t for name, t in part.state_dict().items() if not (unpooled and name.startswith("pooler."))}
-
-    return Contents(card, {}, load=load)
+    classes = _label_count(stored, config) if saved_from in classifiers else 0
+    return Architecture(kind, "transformers", classes, size if isinstance(size, int) else size[0], args=arguments)
 
 
-def _preprocessing(a: Architecture, preprocessor: Mapping[str, Any]) -> Card:
-    """Each model's processor has its own defaults and rules, so it is given known pictures and its results are read."""
+def _classifier_names(kind: str) -> list[str]:
+    names = CLASSIFIERS.get(kind, ())
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _label_count(stored: Header, config: Mapping[str, Any]) -> int:
+    """Return the number of the head's outputs. config.json keeps the old number when a head is replaced by hand."""
+    kernels = [shape for key, shape in stored.items() if _HEAD_KERNEL.fullmatch(key) and len(shape) > 1]
+    if len(kernels) == 1:
+        return kernels[0][0]
+    return len(config.get("id2label") or ()) or int(config.get("num_labels", 2))
+
+
+def _from_pretrained(arguments: Mapping[str, Any], labels: int, tensors: dict[str, Tensor]) -> tuple[Any, Any]:
+    """Return the model that the weights were saved from, and transformers' report on tensors that did not fit."""
+    settings = configuration(arguments)
+    settings.num_labels = labels
+    with quiet():
+        model, report = declared(settings).from_pretrained(
+            None,
+            config=settings,
+            state_dict=tensors,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    return model, report
+
+
+def _processor(stored: Header, a: Architecture, preprocessor: Mapping[str, Any]) -> Any:
+    if not preprocessor:
+        raise UserError(
+            f"{stored.file} has no {configs.PREPROCESSOR_FILE} beside it to say how its images are resized and "
+            "normalised. Save the processor that it was trained with in its folder: "
+            "`AutoImageProcessor.from_pretrained(base_model).save_pretrained(folder)`, or after transforms of your "
+            "own, `ViTImageProcessor(size=..., image_mean=..., image_std=...).save_pretrained(folder)`."
+        )
+    settings = configs.with_resize(cleaned(preprocessor), a.args)
     with tempfile.TemporaryDirectory() as folder, quiet():
-        Path(folder, "config.json").write_text(json.dumps(a.args))
-        Path(folder, configs.PREPROCESSOR_FILE).write_text(json.dumps(cleaned(preprocessor)))
-        processor = cast(Any, transformers.AutoImageProcessor).from_pretrained(folder, trust_remote_code=False)
+        Path(folder, "config.json").write_text(json.dumps(a.args), "utf-8")
+        Path(folder, configs.PREPROCESSOR_FILE).write_text(json.dumps(settings), "utf-8")
+        return cast(Any, transformers.AutoImageProcessor).from_pretrained(folder, trust_remote_code=False)
+
+
+def _processed(processor: Any, picture: Image.Image) -> Tensor:
+    with quiet():
+        return torch.as_tensor(processor(picture, return_tensors="pt")["pixel_values"][0]).float()
+
+
+def _measure_preprocessing(a: Architecture, processor: Any) -> Card:
+    """Each model's processor has its own defaults and rules, so it is given known pictures and its results are read."""
 
     def processed(*colours: Any) -> Any:
         picture = np.stack(np.broadcast_arrays(*colours, np.zeros((512, 1024)))[:3], -1).astype(np.uint8)
-        pixels = np.asarray(processor(Image.fromarray(picture), return_tensors="pt")["pixel_values"][0], np.float64)
-        a.require(pixels.ndim == 3 and len(pixels) == 3, "its processor gives something other than one whole image")
-        return pixels
+        return _processed(processor, Image.fromarray(picture)).double().numpy()
 
-    black, white, red = (processed(*colour)[:, 8, 8] for colour in ((0, 0, 0), (255, 255, 255), (255, 0, 0)))
+    black, white, red = (processed(*colour)[:, 0, 0] for colour in ((0, 0, 0), (255, 255, 255), (255, 0, 0)))
     order = slice(None, None, 1 if red[0] != black[0] else -1)
     mean, std = (-black / (white - black))[order], (1 / (white - black))[order]
     ramps = processed(np.arange(1024) // 4, np.arange(512)[:, None] // 2, 0)[order] * std[:, None, None]
@@ -128,8 +203,8 @@ def _preprocessing(a: Architecture, preprocessor: Mapping[str, Any]) -> Card:
         len(line) * np.polyfit(np.arange(len(line))[4:-4], line[4:-4], 1)[0] * 255 / 256
         for line in (ramps[0].mean(0), ramps[1].mean(1))
     )
-    side = min(ramps.shape[1:])
-    resize = "squash" if ramps.shape[1] == ramps.shape[2] and across > 0.75 * down else "center"
+    side = ramps.shape[1]
+    resize = "squash" if across > 0.75 * down else "center"
     a = dataclasses.replace(a, resolution=side, blue_first=order.step < 0)
     card = Card(a, channels(mean.round(5) + 0), channels(std.round(5)), resize)
     return configs.resized_to(card, round(side / down), getattr(processor, "resample", 2))
@@ -139,19 +214,18 @@ def write(backbone: Backbone, card: Card, folder: Path) -> None:
     model: Any = backbone.network
     a = card.architecture
     if isinstance(model, nn.ModuleDict):
-        log.warning(
-            f"transformers has no classifier for `{a.name}`, so this is the backbone without its head. "
-            "--format onnx keeps the head."
+        raise UserError(
+            f"transformers has no classifier for `{a.name}`. Use --format onnx for the whole network, or "
+            "--backbone-only for the network without its classifier."
         )
-        model = model.body
-    elif a.classes:
+    if a.classes:
         for key, value in configs.labels_of(card).items():
             setattr(model.config, key, value)
     if cast(Transformers, backbone).options:
         _fix_positions(backbone)
     with quiet():
         model.save_pretrained(folder)
-    (folder / configs.PREPROCESSOR_FILE).write_text(json.dumps(configs.preprocessor_of(card), indent=2) + "\n")
+    (folder / configs.PREPROCESSOR_FILE).write_text(json.dumps(configs.preprocessor_of(card), indent=2) + "\n", "utf-8")
 
 
 def _fix_positions(backbone: Backbone) -> None:
@@ -172,9 +246,9 @@ def _fix_positions(backbone: Backbone) -> None:
 
 def outputs(folder: Path, images: Tensor) -> Tensor | None:
     """What transformers makes of an export, if it is a classifier."""
-    config = configuration(json.loads((folder / "config.json").read_text()))
+    config = configuration(json.loads((folder / "config.json").read_text("utf-8")))
     with quiet():
         model = declared(config).from_pretrained(folder).eval()
-    flips = json.loads((folder / configs.PREPROCESSOR_FILE).read_text()).get("do_flip_channel_order")
+    flips = json.loads((folder / configs.PREPROCESSOR_FILE).read_text("utf-8")).get("do_flip_channel_order")
     logits: Tensor | None = model(pixel_values=images.flip(1) if flips else images).get("logits")
     return logits
