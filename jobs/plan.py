@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from vitrail.jobs import scaling
+from vitrail.jobs.driver.changed_defaults import keys_to_keep
 from vitrail.jobs.driver.outlook import outlook
 from vitrail.jobs.memory import worker_bytes
 from vitrail.jobs.settings.job import Resources
@@ -33,7 +34,14 @@ def plan(job: Job, trials: dict[str, list[Trial]], hardware: scaling.Hardware | 
             stages[name]["trials"] = figures
     every = [trial for stage in stages.values() for trial in stage.get("trials", [stage])]
     flops = sum(trial["flops"] for trial in every)
-    return {"format": FORMAT, "name": job.name, "flops": flops, "stages": stages, "assumed": asdict(hardware)}
+    return {
+        "format": FORMAT,
+        "name": job.name,
+        "flops": flops,
+        "stages": stages,
+        "keep": keys_to_keep(job, trials),
+        "assumed": asdict(hardware),
+    }
 
 
 def _figures(trial: Trial, resources: Resources, hardware: scaling.Hardware) -> dict[str, Any]:

@@ -1,13 +1,10 @@
 """`run`, `demo`, `plan` and `peek`."""
 
-import json
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-
-from vitrail.cluster.errors import UserError
 
 if TYPE_CHECKING:
     from vitrail.jobs.settings.jobfile import Job
@@ -53,16 +50,20 @@ def plan(
     ] = None,
 ) -> None:
     """Check a job without training, and show its steps, FLOPs, memory, reads and likely speed."""
+    from vitrail.cluster import storage
     from vitrail.jobs import plan as planning
     from vitrail.jobs.commands.tables import print_plan
+    from vitrail.jobs.driver.changed_defaults import advice
     from vitrail.jobs.scaling import Hardware
 
     hardware = Hardware().assuming(assume or ())
     figures = planning.plan(*_resolved(job, overrides), hardware)
     if as_json:
-        typer.echo(json.dumps(figures, indent=1))
+        typer.echo(storage.to_json(figures, indent=1))
     else:
         print_plan(figures)
+        if figures["keep"]:
+            typer.echo(f"\n{advice(figures['keep'])}")
 
 
 def peek(
@@ -75,17 +76,14 @@ def peek(
 ) -> None:
     """List a step's batch, one `shard<TAB>key<TAB>label` line a sample."""
     from vitrail.jobs.commands.tables import print_row
-    from vitrail.jobs.peek import choose, draw
+    from vitrail.jobs.peek import choose, save_picture
 
     _, trials = _resolved(job, overrides, upto=stage)
     task = choose(trials, stage, trial, step)
     assert task.training
     rows = task.training.sampler.describe(step)
     if png:  # first, since a reader such as `head` may end this process at any line
-        try:
-            png.write_bytes(draw(task, step))
-        except OSError as error:
-            raise UserError(f"--png: cannot write {png}: {error.strerror}.") from None
+        save_picture(task, step, str(png))
     for shard, key, labels in rows:
         print_row(shard, key, ",".join(map(str, labels)))
 

@@ -12,7 +12,7 @@ import vitrail
 from vitrail.cluster import fields, storage
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.driver import extension
-from vitrail.jobs.driver.identity import Identity, differences
+from vitrail.jobs.driver.identity import DEFAULTS, Identity, differences, stored_identity
 from vitrail.jobs.output import best_file, journal, scores, trial_file
 from vitrail.jobs.settings.trials import Trial
 from vitrail.jobs.task import Task
@@ -54,7 +54,8 @@ class StageFolders:
         """Each trial's folder: the one that it had before, or else a new name."""
         if restart:
             for folder, record in self._records.items():
-                if any(not differences(record["identity"], each) for _, each in wanted) or self._is_unfinished(folder):
+                is_wanted = any(not _setting_changes(record, trial, each) for trial, each in wanted)
+                if is_wanted or self._is_unfinished(folder):
                     self.note(folder, retired=True)
                 elif any(extension.begins_alike(each, _changes(record, trial, each)) for trial, each in wanted):
                     self.note(folder, extendable=False)
@@ -64,7 +65,7 @@ class StageFolders:
             for i, (trial, identity) in enumerate(wanted):
                 for folder in free if i not in found else ():
                     record = self._records[folder]
-                    if same_label <= (record["label"] == trial.label) and not _changes(record, trial, identity):
+                    if (not same_label or record["label"] == trial.label) and not _changes(record, trial, identity):
                         found[i] = folder
                         free.remove(folder)
                         break
@@ -94,6 +95,18 @@ class StageFolders:
 
     def has_label(self, label: str) -> bool:
         return any(record["label"] == label for record in self._records.values())
+
+    def under_older_defaults(self, label: str) -> dict[str, Any] | None:
+        """Return the trial's newest record from older defaults, unless it has since finished under today's."""
+        records = {
+            folder: record
+            for folder, record in self._records.items()
+            if record["label"] == label and not record.get("retired")
+        }
+        older = [folder for folder, record in records.items() if record.get("defaults") != DEFAULTS]
+        if not older or any(not records[folder]["steps"] or weights_of(folder) for folder in records.keys() - older):
+            return None
+        return records[older[0]]
 
     def changes(self, trial: Trial, identity: Identity) -> tuple[list[str], bool]:
         """The keys that differ from the trial's last run, and whether that stops the command, as it is unfinished."""
@@ -130,6 +143,7 @@ class StageFolders:
             kind=trial.settings.kind,
             label=trial.label,
             identity=identity,
+            defaults=DEFAULTS,
             code=source_digests(architecture.factory),
             settings=settings,
             data={dataset.name: dataset.index.digest for dataset in task.datasets},
@@ -172,9 +186,12 @@ class StageFolders:
                 continue
             changes = _changes(self._records[folder], trial, identity)
             lines = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
+            remedy = "Undo the change"
+            if self._records[folder].get("defaults") != DEFAULTS:
+                remedy += ", or give the keys that `vitrail plan` prints for changed defaults,"
             raise UserError(
                 f"Stage {trial.title} is unfinished, and its settings or data have changed:{lines}\n"
-                f"Undo the change to resume it, or start it afresh with --restart {self._stage}. "
+                f"{remedy} to resume it, or start it afresh with --restart {self._stage}. "
                 f"What it has done stays in {folder}."
             )
 
@@ -183,7 +200,11 @@ def _changes(record: dict[str, Any], trial: Trial, identity: Identity) -> dict[s
     """A user's code is on record beside the identity, so a trial that has no such record still matches."""
     old, new = record.get("code", {}), source_digests(trial.task.card.architecture.factory)
     edits = {f"the code of {name}": (old[name], new[name]) for name in new if old.get(name, new[name]) != new[name]}
-    return differences(record["identity"], identity) | edits
+    return _setting_changes(record, trial, identity) | edits
+
+
+def _setting_changes(record: dict[str, Any], trial: Trial, identity: Identity) -> dict[str, tuple[Any, Any]]:
+    return differences(stored_identity(record, identity, trial.task.card), identity)
 
 
 def _versions() -> dict[str, str]:

@@ -1,8 +1,8 @@
 """What decides a trial's result. Workers, strategy, micro-batches, cadences, `eval` and locations are no part of it.
 
-An identity is flat, and a key that is missing counts as null. The first release's settings are in it as that release
-wrote them. Any later one joins it when it is off its default, unless it is marked INCIDENTAL: so an old stage keeps its
-identity, and a new setting cannot be forgotten.
+An identity is flat, and a key that is missing counts as null. A stage's `identity` gives the values that are worked
+out. Any other setting joins it when it is off its default, unless it is marked INCIDENTAL: so a new setting leaves
+stored identities as they are, and cannot be forgotten. A default that may change must therefore be worked out.
 """
 
 import dataclasses
@@ -15,8 +15,13 @@ from vitrail.cluster import fields
 from vitrail.jobs.settings.document import flattened
 from vitrail.jobs.stages.stage import Stage
 from vitrail.jobs.task import Task
+from vitrail.model.families import FAMILIES
+from vitrail.model.training.optimizers import OPTIMIZERS
+from vitrail.model.weights.card import Card
 
 Identity = dict[str, Any]
+
+DEFAULTS = 2  # the version of the defaults, which each trial's record gives; a record without it has version 1
 
 # Keys that an identity holds by what they lead to, and not as they were given.
 _WORKED_OUT = re.compile(
@@ -26,7 +31,7 @@ _WORKED_OUT = re.compile(
 
 
 def identify(stage: Stage, task: Task) -> Identity:
-    """The task's source must be filled in, if it has one."""
+    """Return a trial's identity. It is complete only once the task's source and teacher are filled in."""
     model = task.card.architecture.to_dict() | {"classes": task.card.architecture.classes or 1}  # no head counts as 1
     settings = {
         "kind": stage.kind,
@@ -39,6 +44,27 @@ def identify(stage: Stage, task: Task) -> Identity:
     later = {key: value for key, value in _off_default(stage) if not _WORKED_OUT.match(key)}
     identity: Identity = json.loads(json.dumps(later | flattened(settings | stage.identity(task))))
     return identity
+
+
+def stored_identity(record: dict[str, Any], wanted: Identity, card: Card) -> Identity:
+    """Return the identity in a trial's record as it would be written today, for comparison with `wanted`."""
+    identity: Identity = dict(record["identity"])
+    if "defaults" in record or "optimizer.name" not in identity:
+        return identity
+
+    # Interpolation had no key. Libraries' models trained with their own, as did a factory's that stated its own crop.
+    a = card.architecture
+    had_own = FAMILIES[a.family].library or (a.factory and record["settings"]["eval_resize"] == "center")
+    if had_own and card.interpolation != "bilinear":
+        identity["augment.interpolation"] = card.interpolation
+
+    # These could be given where they did nothing, and are refused there now.
+    unread = {"betas", "momentum"} - set(OPTIMIZERS[identity["optimizer.name"]].reads)
+    if identity["freeze_backbone"]:
+        unread.add("layer_decay")
+    if identity["optimizer.schedule"] == "constant":
+        unread.add("end_lr")
+    return identity | {f"optimizer.{key}": wanted.get(f"optimizer.{key}") for key in unread}
 
 
 def differences(old: Identity, new: Identity) -> dict[str, tuple[Any, Any]]:
