@@ -8,26 +8,37 @@ from vitrail.jobs.task import KeepBest, Scoring, Task
 from vitrail.pipeline.dataset import Dataset
 
 EVALUATIONS = 10  # in a stage that does not say how often
+_MEANS_OVER_CLASSES = ("balanced_top1", "macro_f1", "map")
 
 
 def watching(task: Task, metric: str, patience: int | None) -> Task:
+    """Return the task, set to score `metric` at regular steps and to keep the weights that do best."""
     assert task.training
     signs = dict(task.metrics)
     if metric not in signs:
         advice = nearest(metric, signs) if signs else "List a dataset under `eval`."
         raise UserError(f"keep_best: the stage has no metric `{metric}`. {advice}")
-    watched, _ = _source(task, metric)
+    watched, query = _source(task, metric)
     regular = dataclasses.replace(watched, every=watched.every or -(-task.steps // EVALUATIONS))
-    training = dataclasses.replace(task.training, keep_best=KeepBest(metric, signs[metric], patience))
+    settings = KeepBest(metric, signs[metric], patience, task.steps, _effective_samples(query, metric))
+    training = dataclasses.replace(task.training, keep_best=settings)
     scorings = tuple(regular if each is watched else each for each in task.scorings)
     return dataclasses.replace(task, training=training, scorings=scorings)
 
 
 def identity(task: Task, metric: str) -> dict[str, Any]:
-    """The evaluation that picks the weights decides the result, as no other does."""
+    """Return the settings of the evaluation that picks the weights, which decides the result as no other does."""
     scoring, query = _source(task, metric)
     settings = {"every": scoring.every, "resize": task.card.cropping, "data": query.identity()}
     return settings | {"support": scoring.decided_by(task) if scoring.support else None}
+
+
+def _effective_samples(dataset: Dataset, metric: str) -> float:
+    """Return the n for which the metric's variance is about p (1 - p) / n. Rare classes can lower it."""
+    if metric.rpartition("/")[2] not in _MEANS_OVER_CLASSES:
+        return dataset.samples
+    counts = [count for count in dataset.class_counts().tolist() if count]
+    return len(counts) ** 2 / sum(1 / count for count in counts) if counts else 0
 
 
 def _source(task: Task, metric: str) -> tuple[Scoring, Dataset]:

@@ -10,6 +10,8 @@ from vitrail.cluster.errors import counted
 from vitrail.jobs.task import KeepBest
 from vitrail.jobs.worker.context import WorkerContext
 
+_STANDARD_ERRORS = 2  # a smaller difference between two scores is taken for noise
+
 
 class Best:
     """Without `keep_best` it holds nothing and does nothing."""
@@ -20,28 +22,37 @@ class Best:
         self._settings, self._weights, self._context = settings, weights, context
         self._tensors = {name: live.clone() for name, live in weights().items()} if settings else {}
         self.step, self._value, self._since = 0, 0.0, 0  # since: evaluations without a gain
+        self._loss = 0.0  # on the same dataset; 0 where the metric has none beside it
 
     @property
     def is_out_of_patience(self) -> bool:
         return self._settings is not None and self._since >= (self._settings.patience or math.inf)
 
     def consider(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Take the network as it is now, if rank 0's scores show a gain. Of equals, the first is kept."""
+        """Take the network as it is now, if rank 0's scores show a gain. Of equals, the first is kept.
+
+        The last evaluation needs no gain: it also wins if it is behind by no more than noise and has a lower loss.
+        """
         if not (settings := self._settings):
             return
-        value = self._context.world.broadcast(metrics.get(settings.metric))
-        if value is None:
+        dataset = settings.metric.rpartition("/")[0]
+        value, loss = self._context.world.broadcast((metrics.get(settings.metric), metrics.get(f"{dataset}/loss", 0.0)))
+        if value is None or not math.isfinite(value):
             return
-        if self.step and not (settings.sign * value > settings.sign * self._value or math.isnan(self._value)):
+        if not self.step or settings.sign * value > settings.sign * self._value:
+            self._since = 0
+        else:
             self._since += 1
-            return
-        self.step, self._value, self._since = step, value, 0
+            is_last = step == settings.last_step or self.is_out_of_patience
+            if not (is_last and loss < self._loss and is_noise(self._value, value, settings.samples)):
+                return
+        self.step, self._value, self._loss = step, value, loss if math.isfinite(loss) else 0.0
         for name, live in self._weights().items():
             self._tensors[name].copy_(live)
 
     def restore(self, last_step: int) -> None:
         """Put the best weights in the network."""
-        if not (settings := self._settings):
+        if not (settings := self._settings) or not self.step:
             return
         for name, live in self._weights().items():
             live.copy_(self._tensors[name])
@@ -55,9 +66,17 @@ class Best:
         return {f"best.{name}": tensor for name, tensor in self._tensors.items()}
 
     def counters(self) -> dict[str, float]:
-        return {"best_step": self.step, "best_value": self._value, "since_best": self._since} if self.step else {}
+        if not self.step:
+            return {}
+        return {"best_step": self.step, "best_value": self._value, "best_loss": self._loss, "since_best": self._since}
 
     def resume(self, counters: Mapping[str, float]) -> None:
         if "best_step" in counters:
             self.step, self._since = int(counters["best_step"]), int(counters["since_best"])
-            self._value = counters["best_value"]
+            self._value, self._loss = counters["best_value"], counters.get("best_loss", 0.0)
+
+
+def is_noise(first: float, second: float, samples: float) -> bool:
+    """Return whether two scores between 0 and 1, each measured on so many images, may differ by chance alone."""
+    variance = first * (1 - first) + second * (1 - second)
+    return samples * (first - second) ** 2 <= _STANDARD_ERRORS**2 * variance

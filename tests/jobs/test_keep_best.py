@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from tests.jobs.samples import curve, digits_job, task_of
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.jobs.output import best_file, journal, scores
+from vitrail.jobs.task import KeepBest
+from vitrail.jobs.worker.best import Best
 from vitrail.model.training.settings import Execution
 
 # So high a constant rate that the score jumps about.
@@ -69,6 +72,31 @@ def test_patience_stops_at_the_same_step_through_a_resume_and_on_three_workers(l
 
 def run(world, task):
     local.run(task, world)
+
+
+@pytest.mark.parametrize(
+    ("samples", "last", "patience", "kept"),
+    [
+        (68, (60 / 68, 0.31), None, 50),  # two images behind, with a far lower loss
+        (68, (60 / 68, 0.31), 2, 50),
+        (68, (60 / 68, 1.6), None, 10),
+        (68, (45 / 68, 0.31), None, 10),
+        (6800, (60 / 68, 0.31), None, 10),
+        (68, (float("nan"), 0.31), None, 10),
+    ],
+)
+def test_noise_cannot_prefer_an_early_step_with_a_higher_loss(samples, last, patience, kept):
+    settings = KeepBest("val/top1", 1, patience, 90 if patience else 50, samples)
+    context = SimpleNamespace(world=SimpleNamespace(broadcast=lambda value: value))
+    live, counters = torch.zeros(1), {}
+    for step, (top1, loss) in {10: (62 / 68, 1.55), 30: (61 / 68, 0.5), 50: last}.items():
+        best = Best(settings, lambda: {"weight": live}, context)  # as after a restart
+        best.resume(counters)
+        live.fill_(step)
+        best.consider(step, {"val/top1": top1, "val/loss": loss})
+        counters = best.counters()
+    assert best.step == kept and best.is_out_of_patience == bool(patience)
+    assert kept != 50 or best.state()["best.weight"].item() == 50
 
 
 def test_the_evaluation_that_picks_the_weights_is_part_of_the_identity(local_run, digits, tmp_path):
