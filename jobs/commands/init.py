@@ -36,15 +36,15 @@ def init(
     from vitrail.jobs.commands.facts import print_survey
     from vitrail.jobs.starter import recipe
     from vitrail.jobs.starter.job import job_text
+    from vitrail.jobs.starter.splits import survey_and_split
     from vitrail.model.weights.store import open_weights
     from vitrail.pipeline.pack.options import READING
-    from vitrail.pipeline.pack.survey import survey
 
     if os.path.lexists(job):
         raise UserError(f"{job} exists, and is never overwritten. Move it away, or name another file with --job.")
     folder, source = job.absolute().parent, storage.resolve(src)
     options, without = data.reading_options(image, label, labels, key, label_separator, layout), [str(folder / "runs")]
-    found = survey(source, options, without)
+    found, splits = survey_and_split(source, options, without)
     print_survey(found)
     found.account.warn(source)
 
@@ -61,7 +61,7 @@ def init(
     keys |= {"labels": from_the_job(labels)} if labels else {}
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", source.rpartition("/")[2].partition(".")[0]).strip("-")[:100] or "job"
     side = _typical_side(source, options, without)
-    text = job_text(name, keys, found, side, weights, opened.card.architecture, machine)
+    text = job_text(name, keys, found, splits, side, weights, opened.card.architecture, machine)
     if storage.redact(text) != text:
         raise UserError("A location holds a password or a token, which a job file must not. Use the environment.")
     storage.create(str(job.absolute()), text.encode())

@@ -7,56 +7,66 @@ from collections.abc import Mapping
 from typing import Any
 
 from vitrail.cluster.errors import UserError, counted
+from vitrail.jobs.stages import defaults
 from vitrail.jobs.starter.recipe import Machine, recipe
+from vitrail.jobs.starter.splits import Splits
 from vitrail.model.families.architecture import Architecture
 from vitrail.pipeline.pack.packing import folder_of
 from vitrail.pipeline.pack.survey import Survey
+from vitrail.pipeline.sampling.groups import CONTENT, SUBFOLDER
+from vitrail.pipeline.sampling.slices import KEY
 
 FEWEST_IMAGES = 20
 _UNBALANCED = 2  # the largest class over the smallest
+_EVALUATIONS = 5  # while training, for the curve
+_SLICE_NOTES = {
+    CONTENT: "Copies of an image stay on one side, and each class is on both.",
+    SUBFOLDER: "Each subfolder stays on one side. If its images are unrelated, use `slice_by: content`.",
+    KEY: "An image's name decides its side.",
+}
 
 
 def job_text(
     name: str,
     source: Mapping[str, Any],
     survey: Survey,
+    splits: Splits,
     side: int | None,
     weights: str,
     network: Architecture,
     machine: Machine,
 ) -> str:
-    """`source` has the dataset keys that say how the images are read."""
-    split = "train" if "train" in survey.splits else max(survey.splits, key=lambda each: survey.splits[each].samples)
-    own = survey.splits[split]
+    """Return the job file. `source` has the dataset keys that say how the images are read."""
+    own = survey.splits[splits.train]
     counts = [count for count in own.class_counts if count]
     _check(own.samples, len(counts), own.multi_label)
-    datasets, samples, scored = _datasets(source, survey, split)
+    datasets, samples = _datasets(source, survey, splits)
     chosen = recipe(network, survey.classes, samples, side, machine)
     where = counted(machine.gpus, "GPU") if machine.gpus else counted(machine.cores, "CPU core")
+    optimizer = {key: getattr(chosen.optimization, key) for key in ("name", "lr", "weight_decay", "layer_decay")}
+    augment = {"crop_area": defaults.TRAINED_CROP_AREA, "flip": True}
 
     stage = [
         ("kind: finetune", ""),
         (f"from: {_yaml(weights)}", "" if machine.gpus else "any timm or transformers backbone; larger is better"),
         ("train: train", ""),
-        (f"eval: [{', '.join(scored)}]", ""),
+        (
+            f"eval: {'[val]' if splits.test is None else '[val, test]'}",
+            "held-out images choose nothing, so their score is fair",
+        ),
+        (f"eval_every: {math.ceil(chosen.epochs * samples / chosen.batch_size / _EVALUATIONS)}", "in steps"),
         (f"resolution: {chosen.resolution}", "more pixels usually score higher, and take longer"),
         (f"epochs: {chosen.epochs}", ""),
         (f"batch_size: {chosen.batch_size}", "of all workers together"),
-        (f"optimizer: {{name: adamw, lr: {chosen.lr:g}, weight_decay: 0.05, layer_decay: 0.85}}", ""),
-        ("augment: {crop_area: [0.6, 1], flip: true}", "no flip if a mirrored image means something else"),
+        (f"optimizer: {_yaml(optimizer)}", ""),
+        (f"augment: {_yaml(augment)}", "no flip if a mirrored image means something else"),
     ]
     if own.multi_label:
-        share = min(sum(counts) / own.samples / survey.classes, 0.99)
         stage.append(("loss: sigmoid", "an image may have several classes"))
-        stage.append(
-            (f"head_bias: {math.log(share / (1 - share)):.1f}", "so each class starts about as likely as it is")
-        )
     elif max(counts) >= _UNBALANCED * min(counts):
         stage.append(("class_weights: balanced", f"the classes have from {min(counts):,} to {max(counts):,} images"))
     else:
         stage.append(("label_smoothing: 0.1", ""))
-    metric = "map" if own.multi_label else "balanced_top1"
-    stage.append((f"keep_best: val/{metric}", "scores it ten times, and keeps the weights that did best"))
     lines = [
         f"# Fine-tunes on {counted(survey.samples, 'image')} of {counted(survey.classes, 'class')}.",
         f"# Sized for {where}: very roughly {counted(chosen.minutes, 'minute')} of training.",
@@ -85,41 +95,42 @@ def _check(samples: int, classes: int, multi_label: bool) -> None:
         )
 
 
-def _datasets(source: Mapping[str, Any], survey: Survey, train: str) -> tuple[list[str], int, list[str]]:
-    """Their lines, about how many images train, and the names of those that are scored."""
+def _datasets(source: Mapping[str, Any], survey: Survey, splits: Splits) -> tuple[list[str], int]:
+    """Return the lines under `datasets`, and about how many images train."""
 
     def line(name: str, split: str, **rest: Any) -> str:
         folder = folder_of(split, survey.splits)
         return f"{name}: {_yaml({**source, **({'split': folder} if folder else {}), **rest})}"
 
-    samples, others = survey.splits[train].samples, [split for split in survey.splits if split != train]
-    if val := next((split for split in others if split.startswith(("val", "dev"))), None):
-        lines = [line("train", train), line("val", val)]
-    else:  # enough to rank checkpoints by, and never over a fifth
+    samples = survey.splits[splits.train].samples
+    if splits.val is not None:
+        lines = [line("train", splits.train), line("val", splits.val)]
+    else:  # enough for a steady score, and never over a fifth
         cut = round(1 - min(0.2, max(0.01, max(500, 20 * survey.classes) / samples)), 2)
-        lines = [
-            "# An image's name alone decides its side, so adding images moves no other.",
-            line("train", train, slice=[0, cut], slice_by="key"),
-            line("val", train, slice=[cut, 1], slice_by="key"),
-        ]
+        lines = [f"# {_SLICE_NOTES[splits.slice_by]}"]
+        if lone := splits.lone_classes:
+            names = [survey.class_names[number] if survey.class_names else str(number) for number in lone[:5]]
+            unit = "subfolder" if splits.slice_by == SUBFOLDER else "image"
+            lines.append(f"# Not in val, with one {unit} each: {counted(len(lone), 'class')}, such as {_yaml(names)}.")
+        lines.append(line("train", splits.train, slice=[0, cut], slice_by=splits.slice_by))
+        lines.append(line("val", splits.train, slice=[cut, 1], slice_by=splits.slice_by))
         samples = round(samples * cut)
-    tested = ["test"] if "test" in others else []
-    lines += [line(split, split) for split in tested]
-    for split in (split for split in others if split not in (val, *tested)):
-        lines.append(
-            f"# Not used: the split {_yaml(split or 'other')}, of {counted(survey.splits[split].samples, 'image')}."
-        )
-    return lines, samples, ["val", *tested]
+    if splits.test is not None:
+        lines.append(line("test", splits.test))
+    for name, split in survey.splits.items():
+        if name not in (splits.train, splits.val, splits.test):
+            lines.append(f"# Not used: the split {_yaml(name or 'other')}, of {counted(split.samples, 'image')}.")
+    return lines, samples
 
 
 def _yaml(value: Any) -> str:
-    """On one line. Text has no quotes only where it can be taken for nothing else."""
+    """Return a value as one line of YAML. Text has no quotes only where it can be taken for nothing else."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}: {_yaml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_yaml, value))}]"
     if not isinstance(value, str):
-        return str(value)
+        return json.dumps(value)
     is_plain = re.fullmatch(r"(\.{0,2}/|[a-z0-9]+://)?[A-Za-z][\w./-]*", value, re.ASCII)
     if is_plain and value.lower() not in ("yes", "no", "on", "off", "true", "false", "null"):
         return value

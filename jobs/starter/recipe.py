@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from vitrail.cluster.cores import usable_cores
 from vitrail.cluster.errors import UserError
+from vitrail.jobs.stages.optimizer import OptimizerSettings
 from vitrail.model.families import cost, retarget
 from vitrail.model.families.architecture import Architecture
+from vitrail.model.training.settings import Optimization
 
 GPU_WEIGHTS = "hf://facebook/dinov2-small"
 CPU_WEIGHTS = "hf://timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -40,12 +42,12 @@ class Recipe:
     resolution: int
     batch_size: int
     epochs: int
-    lr: float
+    optimization: Optimization  # the default
     minutes: int  # a rough guess
 
 
 def recipe(network: Architecture, classes: int, samples: int, side: int | None, machine: Machine) -> Recipe:
-    """`side` is the short side of a typical image, if that is known."""
+    """Return what the machine has time for. `side` is the short side of a typical image, if that is known."""
     batch_size = min(32 * max(1, 2 * machine.gpus), max(2, samples))
     enough = max(_ENOUGH_EPOCHS * samples, _ENOUGH_STEPS * batch_size)
     for sized in _sizes(network, classes, side):  # the largest that there is time for, or else the smallest
@@ -55,8 +57,8 @@ def recipe(network: Architecture, classes: int, samples: int, side: int | None, 
             break
     least = math.ceil(_ENOUGH_STEPS * batch_size / samples / 2)
     epochs = max(least, min(_MOST_EPOCHS, round(rate * _SECONDS / samples)))
-    lr = 4e-4 if price.parameters < 15e6 else 1e-4
-    return Recipe(sized.resolution, batch_size, epochs, lr, math.ceil(epochs * samples / rate / 60))
+    optimization = OptimizerSettings().resolved("finetune", price.parameters)
+    return Recipe(sized.resolution, batch_size, epochs, optimization, math.ceil(epochs * samples / rate / 60))
 
 
 def _sizes(network: Architecture, classes: int, side: int | None) -> Iterator[Architecture]:
