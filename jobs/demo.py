@@ -1,14 +1,17 @@
 """The demo's data and job: scikit-learn's 1,797 handwritten digits, which come with the library."""
 
 import io
+import tempfile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from vitrail.cluster.errors import UserError
 from vitrail.pipeline.pack.writer import write_shards
 
 TRAIN_IMAGES = 1400
+CLASS_NAMES = [str(digit) for digit in range(10)]
 
 JOB = """\
 # The whole chain on 8 px handwritten digits (Alpaydin and Kaynak's, from the UCI repository, through scikit-learn).
@@ -55,12 +58,18 @@ stages:
 
 
 def prepare(folder: Path) -> Path:
-    """Write what is missing of the shards and the job file, and return the job file. A user's edits stay."""
-    job = folder / "job.yaml"
-    if not (job.exists() and (folder / "data").exists()):
-        write_digits(folder / "data")
+    """Write what is missing of the shards and the job file, and return the job file. No file is overwritten."""
+    job, data = folder / "job.yaml", folder / "data"
+    if not data.exists():
+        folder.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as draft:  # so that a kill leaves no half-made data
+            write_digits(Path(draft, "data"))
+            Path(draft, "data").rename(data)
+    names = data / "train/classnames.txt"
     if not job.exists():
-        job.write_text(JOB)
+        if not names.is_file() or names.read_bytes().split() != [name.encode() for name in CLASS_NAMES]:
+            raise UserError(f"{data} does not hold the demo's digits. Move it away, or run the demo in another folder.")
+        job.write_text(JOB, encoding="utf-8")
     return job
 
 
@@ -74,4 +83,4 @@ def write_digits(folder: Path) -> None:
         Image.fromarray(np.rint(pixels * 255 / 16).astype(np.uint8)).save(png, "PNG")
         samples.append((f"{number:04d}", png.getvalue(), "png", int(label)))
     for split, part in {"train": samples[:TRAIN_IMAGES], "test": samples[TRAIN_IMAGES:]}.items():
-        write_shards(part, str(folder.absolute() / split), class_names=[str(digit) for digit in range(10)])
+        write_shards(part, str(folder.absolute() / split), CLASS_NAMES)
