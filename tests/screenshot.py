@@ -17,14 +17,13 @@ from vitrail.jobs.output.summary import Summary
 
 @contextlib.contextmanager
 def vitrail_ui(**options):
-    """Yield the URL that `vitrail ui` prints, once it answers; then end it as Ctrl-C does."""
+    """Yield the link that `vitrail ui` prints, once it answers; then end it as Ctrl-C does."""
     command = [sys.executable, "-m", "vitrail.jobs", "ui", "--port", str(servers.free_port())]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0, **options) as server:
         try:
-            url = server.stdout.readline().strip()
-            servers.wait_for(lambda: server.poll() is not None or servers.answers(f"{url}/health"), "the UI", 300)
-            assert server.poll() is None
-            yield url
+            link = server.stdout.readline().strip()
+            assert requests.get(link, timeout=300).ok  # the port listens from the start
+            yield link
             os.killpg(server.pid, signal.SIGINT)
             assert server.wait(60) == 0
         finally:
@@ -32,15 +31,17 @@ def vitrail_ui(**options):
                 os.killpg(server.pid, signal.SIGKILL)
 
 
-def show_job(browser, url, run_id, charts):
+def show_job(browser, link, run_id, charts):
     """Open a job's experiment, unfold its stages, and wait for the charts whose names match `charts`."""
     from selenium.webdriver.support.wait import WebDriverWait
 
     def found(selector):
         return WebDriverWait(browser, 180).until(lambda _: browser.find_elements("css selector", selector), selector)
 
-    run = requests.get(f"{url}/api/2.0/mlflow/runs/get", {"run_id": run_id}, timeout=60).json()["run"]
-    page = f"{url}/#/experiments/{run['info']['experiment_id']}/runs"
+    url, session = link.partition("/?")[0], requests.Session()
+    session.get(link, timeout=60)
+    run = session.get(f"{url}/api/2.0/mlflow/runs/get", {"run_id": run_id}, timeout=60).json()["run"]
+    page = f"{link}#/experiments/{run['info']['experiment_id']}/runs"
     # The UI's assistant would have the server look for language models on this machine.
     browser.execute_cdp_cmd("Network.enable", {})
     browser.execute_cdp_cmd("Network.setBlockedURLs", {"urls": ["*/ajax-api/*/assistant/*"]})
@@ -60,8 +61,8 @@ def show_job(browser, url, run_id, charts):
 
 def main(output, file):
     run_id = Summary.open(storage.resolve(output)).snapshot()["mlflow_run_id"]
-    with vitrail_ui() as url, chromium(1600, 900) as browser:
-        show_job(browser, url, run_id, "train/")
+    with vitrail_ui() as link, chromium(1600, 900) as browser:
+        show_job(browser, link, run_id, "train/")
         time.sleep(10)  # the search is applied after a pause, and the charts are then drawn again
         # With no pointer, Plotly shows its toolbars all the time.
         browser.execute_script("document.head.insertAdjacentHTML('beforeend', '<style>.modebar {display: none}')")

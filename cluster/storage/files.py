@@ -181,7 +181,7 @@ def staged(location: str, readers: Readers = EVERYONE) -> Iterator[Path]:
 def _draft(location: str) -> Iterator[Path]:
     final = Path(location)
     final.parent.mkdir(parents=True, exist_ok=True)
-    draft = final.with_name(f".{uuid.uuid4().hex}.part")
+    draft = final.with_name(f".{final.name[:40]}.{uuid.uuid4().hex}.part")
     try:
         yield draft
     except OSError as error:

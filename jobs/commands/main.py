@@ -9,6 +9,7 @@ import typer
 import vitrail
 from vitrail.cluster.errors import exit_status, explained
 from vitrail.jobs.commands import data, doctor, init, job, recipes, remote, report, tracking, weights
+from vitrail.jobs.commands.encoding import use_utf8
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -45,6 +46,7 @@ class _Log(logging.Handler):
 
 
 def main() -> None:
+    use_utf8()
     logger = logging.getLogger("vitrail")
     logger.handlers, logger.propagate = [_Log()], False
     logger.setLevel(logging.INFO)

@@ -23,7 +23,7 @@ def print_results(summary: dict[str, Any]) -> None:
         for dataset, scores in (wording.by_dataset(entry["metrics"]) or {"": ""}).items():
             table.add_row(title, status, dataset, scores)
             title = status = ""
-    lines = ("", *_places(summary), *_older_scores(summary), "", "Next:", *_next_commands(summary))
+    lines = ("", *_places(summary), "", "Next:", *_next_commands(summary))
     print_table(table, *(printable(line) for line in lines))
 
 
@@ -47,18 +47,6 @@ def _places(summary: dict[str, Any]) -> Iterator[str]:
                 yield f"Registered {title} in MLflow as models:/{registered}"
     if link := wording.mlflow_link(summary):
         yield link
-
-
-def _older_scores(summary: dict[str, Any]) -> Iterator[str]:
-    for title, entry, _ in _trials(summary):
-        metrics = entry["metrics"]
-        if any(key.endswith("/top5") and f"{key.removesuffix('top5')}macro_f1" not in metrics for key in metrics):
-            folder = storage.redact(storage.join(entry["folder"], "scores"))
-            yield (
-                f"The stored scores of {title} have no balanced top-1 or macro F1. To get them with no training, "
-                f"delete {folder} and run the job again."
-            )
-            return
 
 
 def _next_commands(summary: dict[str, Any]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import socket
 from typing import Annotated
 
@@ -23,18 +24,20 @@ def sync(output: Annotated[str, typer.Argument(help="A job's output: a folder or
 
 
 def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on loopback.")] = UI_PORT) -> None:
-    """Serve the MLflow UI for the embedded store, until Ctrl-C."""
+    """Serve the MLflow UI for the embedded store, until Ctrl-C. Only the printed link opens it."""
     from vitrail.jobs.tracking import store
+    from vitrail.jobs.tracking.ui import serve
 
     file = store.embedded_file()
     if not file.exists():
         raise UserError(f"There is no embedded store at {file} yet. Run a job first, such as `vitrail demo`.")
     try:
-        socket.create_server(("127.0.0.1", port)).close()
+        listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
         raise UserError(f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Try --port.") from None
-    print(f"http://127.0.0.1:{port}", flush=True)
+    store.close_embedded_artifacts()
+    token = secrets.token_urlsafe(32)
+    print(f"http://127.0.0.1:{port}/?token={token}", flush=True)
     logger.info("Serving %s. It starts in some seconds, with the runs under Model training. Ctrl-C ends it.", file)
-    os.chdir(file.parent)
-    command = store.server_command(file, port)
-    os.execve(command[0], command, os.environ | store.SERVER_ENVIRONMENT)
+    with listener:
+        serve(file, listener, token)

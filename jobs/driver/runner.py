@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -18,7 +19,8 @@ from vitrail.jobs.driver.progress import ProgressDisplay
 from vitrail.jobs.driver.scheduler import Scheduler
 from vitrail.jobs.driver.stopping import Stop, Stopped
 from vitrail.jobs.driver.supervisor import Supervisor
-from vitrail.jobs.output import best_file, breakdown, lease, privacy, scores
+from vitrail.jobs.output import best_file, breakdown, journal, lease, privacy, saved_job, scores
+from vitrail.jobs.output import summary as summary_file
 from vitrail.jobs.output.summary import Entry, Summary, entries, pending
 from vitrail.jobs.output.uptime import Uptime, figures
 from vitrail.jobs.settings.assets import Assets
@@ -26,7 +28,7 @@ from vitrail.jobs.settings.jobfile import Job, SweptStage, dump_job
 from vitrail.jobs.settings.trials import Trial, resolve
 from vitrail.jobs.task import Diverged, Progress, Task
 from vitrail.jobs.tracking.mirror import mirrored
-from vitrail.jobs.tracking.store import tracking_uri
+from vitrail.jobs.tracking.store import client_problem, tracking_uri
 from vitrail.model.weights.store import CARD_FILE, adaptation_notes, open_weights, update_card
 
 logger = logging.getLogger(__name__)
@@ -48,8 +50,12 @@ def run_job(
         if name not in job.stages:
             raise UserError(f"--restart: the job has no stage `{name}`. {nearest(name, job.stages)}")
     stop, uri = Stop(), tracking_uri(job.tracking.uri)
+    if tracked and (problem := client_problem(uri)):
+        raise UserError(f"tracking.uri: {problem}.")
     with ExitStack() as stack:
         try:
+            if not storage.is_remote(job.output):  # a store's refusals are for the lease to explain
+                summary_file.read(job.output)  # leave nothing beside another program's summary
             stack.enter_context(lease.hold(job.output, stop.supersede))
         except Outage:
             raise
@@ -63,11 +69,11 @@ def run_job(
         assets = Assets(job, executor.start_ray)
         trials = resolve(job, assets)
         assets.pin()
-        storage.write(storage.join(job.output, "job.yaml"), dump_job(job).encode())
+        job_file = saved_job.save(job.output, dump_job(job), summary_file.read(job.output), job.file)
         kinds = {name: stage.kind for name, stage in job.stages.items()}
         signals = stack.enter_context(ExitStack())
         signals.enter_context(stop.on_signals())  # before the summary says that the job is running
-        summary = Summary.begin(job.output, job.name, kinds, uri, job.tracking.experiment)
+        summary = Summary.begin(job.output, job.name, kinds, uri, job.tracking.experiment, job_file)
         summary.is_ours = lambda: not stop.superseded
         with (
             mirrored(summary, uri, job.tracking.experiment) if tracked else nullcontext(),
@@ -128,6 +134,11 @@ def _not_finite(task: Task) -> str | None:
     return f"{names[0]} is not finite. " + (remedy if task.training else "The weights that it scores are broken.")
 
 
+def _reached(task: Task) -> Entry:
+    """Return the summary's field for how far a failed trial had trained."""
+    return {"last_step": journal.last_step(task.folder)} if task.training else {}
+
+
 def _discard_results(folder: str) -> None:
     """Remove what a trial has just saved. The weights go first, since they are what marks it as trained."""
     storage.remove(storage.join(folder, "weights", CARD_FILE))
@@ -151,7 +162,7 @@ class _Run:
             left = []
             for each in placed:
                 if each.trial.swept and (message := folders.divergence(each.task.folder)):
-                    self._update(each, status="failed", reused=True, error=message)
+                    self._update(each, status="failed", reused=True, error=message, **_reached(each.task))
                 elif remaining(each.task) is not None:
                     left.append(each)
                 elif message := _not_finite(each.task):
@@ -169,8 +180,9 @@ class _Run:
         ready = place(self._trials[stage.name], self._results, folders, restart=restart)
         for trial, task, identity in ready:
             folders.describe(trial, task, identity)
-            privacy.restrict_copies(task.folder, task.datasets)
         trials, tasks, _ = zip(*ready, strict=True)
+        datasets = (dataset for task in tasks for dataset in task.datasets)
+        privacy.restrict_copies(storage.join(self._job.output, "stages", stage.name), datasets)
         with self._summary.edit() as content:
             whole = content["stages"][stage.name]
             parts = [whole]
@@ -194,6 +206,8 @@ class _Run:
     def _perform(self, placed: _Placed, folders: StageFolders, supervisor: Supervisor, groups: int) -> None:
         trial, task = placed.trial, replace(placed.task, features_folder=storage.join(self._job.output, "features"))
         trained_before = bool(task.training and weights_of(task.folder))
+        if not trained_before and Uptime.read(task.folder) is None:  # until now it has only waited for its turn
+            folders.note(task.folder, started=time.time())
         self._update(placed, status="running")
         if not trained_before:
             folders.extend(trial, task.folder)
@@ -228,6 +242,7 @@ class _Run:
     def _fail(self, placed: _Placed, folders: StageFolders, message: str) -> None:
         """Record that a trial has diverged. That ends the job, unless the trial is one of a sweep."""
         folders.note(placed.task.folder, diverged=message)
+        self._update(placed, **_reached(placed.task))
         if not placed.trial.swept:
             raise Diverged(f"{placed.trial.title}: {message}") from None
         logger.warning("%s: %s", placed.trial.title, message)

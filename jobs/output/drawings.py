@@ -1,6 +1,7 @@
 """The PNG file that a command's `--png` names. It may replace an earlier drawing, and nothing else."""
 
 import io
+import os
 
 from PIL import Image, PngImagePlugin
 
@@ -31,6 +32,8 @@ def save(location: str, png: bytes, readers: storage.Readers) -> None:
 
 
 def _is_ours(location: str) -> bool:
+    if not (storage.is_remote(location) or os.path.isfile(location)):  # a pipe or a device must not be read
+        return False
     try:
         with storage.open_file(location) as file:
             start = file.read(64)

@@ -11,6 +11,7 @@ from typing import Self
 from vitrail.cluster import storage
 
 FORMAT = 1
+_OF_TRAINING = {"train/loss", "train/lr"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,14 @@ def segments(folder: str) -> list[str]:
 def last_written(folder: str) -> float:
     """In seconds since 1970."""
     return max((int(each.rpartition("/")[2].partition("-")[0]) / 1e9 for each in segments(folder)), default=0)
+
+
+def last_step(folder: str) -> int:
+    """Return the step that training had reached when it last logged one, or 0."""
+    for segment in reversed(segments(folder)):
+        if steps := [record.step for record in read_segment(segment) if record.metrics.keys() & _OF_TRAINING]:
+            return max(steps)
+    return 0
 
 
 def read_segment(location: str) -> list[Record]:

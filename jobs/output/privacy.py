@@ -1,9 +1,12 @@
 """Who may read the copies of a dataset's images that a trial leaves in its folder."""
 
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.jobs.output import breakdown
+from vitrail.jobs.output import breakdown, trial_file
 from vitrail.pipeline.dataset import Dataset
 
 BATCH_PICTURE, PICTURES = "batch.png", "pictures"
@@ -28,9 +31,20 @@ def image_copies(folder: str) -> list[str]:
     return files + pictures(folder) + [storage.join(breakdowns, name) for name in storage.names(breakdowns)]
 
 
-def restrict_copies(folder: str, datasets: Iterable[Dataset]) -> None:
-    """Close a trial's copies to those who cannot read its data, which may have become private since they were made."""
-    if not storage.is_remote(folder) and (files := image_copies(folder)):
-        readers = readers_of(datasets, folder)
+def restrict_copies(stage_folder: str, datasets: Iterable[Dataset]) -> None:
+    """Close all the copies in a stage's trials to those who cannot read its data, which may since have been closed."""
+    if storage.is_remote(stage_folder):
+        return
+    trials = [storage.join(stage_folder, name) for name in storage.names(stage_folder)]
+    if files := [file for trial in trials if trial_file.exists(trial) for file in image_copies(trial)]:
+        readers = readers_of(datasets, stage_folder)
         for file in files:
             storage.restrict(file, readers)
+
+
+def sources_in(job: Mapping[str, Any]) -> list[str]:
+    """Return the files and folders that a saved job's images come from. A pattern stands for its folder."""
+    datasets = job.get("datasets", {}).values()
+    given = (each for dataset in datasets for each in (*dataset.get("shards", ()), dataset.get("images")) if each)
+    parts = (part for location in given for part in location.split("::"))
+    return [part if os.path.exists(part) else re.sub(r"/[^/]*[*?\[{].*", "", part) for part in parts]

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
+from vitrail.jobs.output import saved_job
 from vitrail.jobs.output.uptime import figures
 
 FORMAT = 1
@@ -22,6 +23,16 @@ def pending(**fields: Any) -> Entry:
     return {"status": "pending", "reused": False, "mlflow_run_id": None, "metrics": {}, **figures([]), **fields}
 
 
+def read(output: str) -> Entry | None:
+    """Return an output's summary, or None if it has none. Another program's file of that name is refused."""
+    if not storage.exists(location := storage.join(output, FILE)):
+        return None
+    content = storage.read_json(location, FORMAT)
+    if not content.keys() >= {"name", "id", "status", "tracking", "stages"}:
+        raise UserError(f"{storage.redact(location)} was not written by Vitrail. Move it, or choose another `output`.")
+    return content
+
+
 class Summary:
     """The file's content, rewritten atomically at each change. Threads may share it."""
 
@@ -33,16 +44,16 @@ class Summary:
 
     @classmethod
     def open(cls, output: str) -> Self:
-        location = storage.join(output, FILE)
-        if not storage.exists(location):
+        if (content := read(output)) is None:
             raise UserError(f"{output} is not a job's output: it has no {FILE}.")
-        return cls(output, storage.read_json(location, FORMAT))
+        return cls(output, content)
 
     @classmethod
-    def begin(cls, output: str, name: str, kinds: Mapping[str, str], uri: str, experiment: str) -> Self:
+    def begin(
+        cls, output: str, name: str, kinds: Mapping[str, str], uri: str, experiment: str, job_file: str = saved_job.FILE
+    ) -> Self:
         """The summary of a job that is starting. An output keeps its `id`, and so its MLflow run, for ever."""
-        location = storage.join(output, FILE)
-        before = storage.read_json(location, FORMAT) if storage.exists(location) else {}
+        before = read(output) or {}
         summary = cls(output, {})
         with summary.edit() as content:
             content.update(
@@ -50,6 +61,7 @@ class Summary:
                 name=name,
                 id=before.get("id", uuid.uuid4().hex),
                 status="running",
+                job_file=job_file,
                 tracking={"uri": storage.redact(uri), "experiment": experiment},
                 mlflow_run_id=None,
                 stages={stage: pending(kind=kind) for stage, kind in kinds.items()},

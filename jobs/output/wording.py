@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from vitrail.cluster.errors import counted
 from vitrail.jobs.tracking import UI_PORT, store
 from vitrail.model.evaluation.metrics import METRICS
 
@@ -23,15 +24,41 @@ def headline(metrics: Mapping[str, float]) -> dict[str, float]:
     return {key: value for key, value in metrics.items() if _is_headline(key.rpartition("/")[2])}
 
 
+def is_score(key: str) -> bool:
+    """Return whether a metric's full name is that of an evaluation's result."""
+    name = key.rpartition("/")[2].removesuffix("_std")
+    return "/" in key and (name in METRICS or _is_headline(name) or _is_seen_count(name))
+
+
+def _is_seen_count(metric: str) -> bool:
+    return metric.endswith(("seen", "seen_scored"))
+
+
+def seen_counts(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Return the counts of images that had been trained on, where there were any."""
+    return {key: value for key, value in metrics.items() if _is_seen_count(key) and value}
+
+
+def seen_phrase(metrics: Mapping[str, float], key: str) -> str:
+    """Return what the count under `key`, such as val/seen, means for the scores."""
+    images = counted(metrics[key], "image")
+    name = key.partition("/")[2]
+    probe = "" if name == "seen" else f"{title(name.removeprefix('probe_').removesuffix('_seen'))} "
+    verb = "includes" if f"{key}_scored" in metrics else "leaves out"
+    return f"{probe}{verb} {images} seen in training"
+
+
 def by_dataset(metrics: Mapping[str, float]) -> dict[str, str]:
-    """Such as {"val": "top-1 64.5%, loss 1.250, 300 images"}."""
+    """Such as {"val": "top-1 64.5%, loss 1.250, 300 images, leaves out 4 images seen in training"}."""
     phrases: dict[str, list[str]] = {}
-    for key, value in metrics.items():
+    for key, value in sorted(metrics.items(), key=lambda item: _is_seen_count(item[0])):
         dataset, _, name = key.partition("/")
         if name == "count":
             text = f"{value:,.0f} images"
-        elif name.endswith("_std"):
+        elif name.endswith(("_std", "seen_scored")) or (name.endswith("seen") and not value):
             continue
+        elif name.endswith("seen"):
+            text = seen_phrase(metrics, key)
         elif f"{key}_std" in metrics:
             text = f"{title(name)} {100 * value:.1f} ± {metrics[f'{key}_std']:.1%}"
         elif name in METRICS and not METRICS[name].is_share:

@@ -15,7 +15,7 @@ from vitrail.jobs.report.naming import grouped
 from vitrail.jobs.report.results import Model
 from vitrail.jobs.report.trials import Output, Trial
 from vitrail.jobs.settings.assets import Assets
-from vitrail.jobs.settings.jobfile import load_job
+from vitrail.jobs.settings.jobfile import load_datasets
 from vitrail.model.families import FAMILIES, cost
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.decoding.crop import Crop
@@ -82,7 +82,7 @@ def _some_images(output: Output, name: str, card: Card) -> NDArray[np.uint8]:
     def too_large() -> NoReturn:
         raise UserError(f"{name} has changed since the job ran, and is too large to index for a picture.")
 
-    dataset = Assets(load_job({**output.job, "output": output.location}), too_large).dataset(name)
+    dataset = Assets(load_datasets(output.job, output.location), too_large).dataset(name)
     count = min(dataset.samples, int(np.clip(_MULTIPLY_ADDS / cost(card.architecture).macs, 4, 128)))
     ids = dataset.ids(np.arange(count) * dataset.samples // count)
     [batch] = read(

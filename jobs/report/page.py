@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import RunError, UserError
-from vitrail.jobs.output import breakdown, lease, wording
+from vitrail.jobs.output import breakdown, lease, privacy, report_files, wording
 from vitrail.jobs.output.summary import Summary
 from vitrail.jobs.report import charts, classes, tables, vtab
 from vitrail.jobs.report.curves import curves
@@ -14,7 +14,6 @@ from vitrail.jobs.report.naming import grouped
 from vitrail.jobs.report.results import Model, Result, models, results
 from vitrail.jobs.report.templates import render
 from vitrail.jobs.report.trials import Output, Trial, read_outputs
-from vitrail.jobs.tracking.layout import REPORT_FILES
 from vitrail.jobs.tracking.store import sqlite_file
 from vitrail.jobs.tracking.sync import sync
 
@@ -26,11 +25,24 @@ MOST_BREAKDOWNS = 6
 
 def write_report(locations: list[str]) -> tuple[str, str]:
     """Returns the locations of the page and of the CSV file."""
-    page, sheet = (storage.join(locations[0], name) for name in REPORT_FILES)
-    html, rows = _render(read_outputs(locations))
+    page, sheet = (storage.join(locations[0], name) for name in report_files.NAMES)
+    outputs = read_outputs(locations)
+    for name, file in zip(report_files.NAMES, (page, sheet), strict=True):
+        if storage.exists(file) and not report_files.is_ours(name, storage.read(file)):
+            raise UserError(f"{storage.redact(file)} exists, and Vitrail did not write it. Move it away first.")
+    html, rows = _render(outputs)
     storage.write(sheet, tables.results_csv(rows))
-    storage.write(page, html.encode())
+    storage.write(page, html.encode(errors="backslashreplace"), _readers(outputs, page))
     return page, sheet
+
+
+def _readers(outputs: Sequence[Output], page: str) -> storage.Readers:
+    """Return who may read the page. Its mistakes are copies of images, by way of the breakdowns."""
+    sources = []
+    for output in outputs:
+        if breakdowns := [location for trial in output.trials for location in trial.breakdowns.values()]:
+            sources += breakdowns + privacy.sources_in(output.job)
+    return storage.readers_of(sources, page)
 
 
 def attach_report(output: str) -> None:
@@ -66,6 +78,8 @@ def _render(outputs: Sequence[Output]) -> tuple[str, list[Result]]:
         unfinished=[trial for trial in trials if trial.status != "finished"],
         results=tables.vtab_tables(suites) + tables.result_tables(others),
         has_seeds=any(result.deviation is not None for result in every_result),
+        left_out_of=list(dict.fromkeys(r.dataset for r in every_result if r.seen and not r.includes_seen)),
+        included_in=list(dict.fromkeys(r.dataset for r in every_result if r.includes_seen)),
         differences=tables.difference_table(outputs) if several else None,
         costs=tables.cost_table(every_model),
         by_images=_against([charts.IMAGES], columns, every_model),

@@ -36,6 +36,8 @@ class Result:
     dataset: str
     metric: str  # top1, macro_f1, 5shot and the like
     by_seeds: Mapping[tuple[Any, ...], float]
+    seen: int | None = None  # the dataset's images that had been trained on; None where that was not counted
+    includes_seen: bool = False  # else they were left out of the score
 
     @property
     def is_accuracy(self) -> bool:
@@ -104,6 +106,12 @@ class _Score:
     metric: str
     value: float
 
+    @property
+    def seen_key(self) -> str:
+        """The metric that counts its images that had been trained on. A probe may have a count of its own."""
+        own = f"{self.dataset}/probe_{self.metric}_seen"
+        return own if own in self.trial.metrics else f"{self.dataset}/seen"
+
 
 def results(model_of: Mapping[Trial, Model]) -> list[Result]:
     """Of a stage that selects, only the winner counts; but every pretrained model is shown."""
@@ -134,7 +142,10 @@ def _of_kind(trials: list[Trial], model_of: Mapping[Trial, Model]) -> list[Resul
     for group in grouped(scores, lambda score: (cell(score), variants[score.trial])):
         trial, (model, dataset, metric) = group[0].trial, cell(group[0])
         by_seeds = {score.trial.seeds: score.value for score in group}
-        found.append(Result(trial.facts["kind"], model, variants[trial], dataset, metric, by_seeds))
+        counts = [int(each.trial.metrics[each.seen_key]) for each in group if each.seen_key in each.trial.metrics]
+        includes_seen = any(f"{each.seen_key}_scored" in each.trial.metrics for each in group)
+        kind, seen = trial.facts["kind"], max(counts, default=None)
+        found.append(Result(kind, model, variants[trial], dataset, metric, by_seeds, seen, includes_seen))
     return found
 
 

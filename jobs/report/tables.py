@@ -81,16 +81,31 @@ def result_tables(results: Sequence[Result]) -> list[Table]:
     for of_kind in grouped(results, lambda result: result.kind):
         rows = grouped(of_kind, lambda result: (result.model, result.variant))
         models, datasets, cells = [_model_cell(row[0]) for row in rows], [], []
-        for column in grouped(of_kind, lambda result: (result.dataset, result.metric)):
-            by_row = {(result.model, result.variant): result for result in column}
-            datasets.append(Cell(column[0].dataset, wording.title(column[0].metric), "name"))
-            cells.append(_accuracies([by_row.get((row[0].model, row[0].variant)) for row in rows]))
+        for of_dataset in grouped(of_kind, lambda result: result.dataset):
+            for column in grouped(of_dataset, lambda result: result.metric):
+                by_row = {(result.model, result.variant): result for result in column}
+                datasets.append(Cell(column[0].dataset, wording.title(column[0].metric), "name"))
+                cells.append(_accuracies([by_row.get((row[0].model, row[0].variant)) for row in rows]))
+            if any(result.seen for result in of_dataset):
+                name = of_dataset[0].dataset
+                datasets.append(Cell(name, "images seen in training", "name"))
+                cells.append([_seen_cell([result for result in row if result.dataset == name]) for row in rows])
         if len(datasets) > max(7, len(models)):
             table = _table("Dataset", models, datasets, cells)
         else:
             table = _table("Model", datasets, models, zip(*cells, strict=True))
         tables.append(Table(table.head, table.rows, KINDS[of_kind[0].kind].title))
     return tables
+
+
+def _seen_cell(results: Sequence[Result]) -> Cell:
+    """Return how many of a dataset's images one model had been trained on, and what became of them."""
+    most = max(results, key=lambda result: (result.includes_seen, result.seen or 0), default=None)
+    if most is None or not most.seen:
+        return _number(most.seen if most else None)
+    if most.includes_seen:
+        return Cell(f"{most.seen:,}", "included", "number inflated")
+    return Cell(f"{most.seen:,}", "left out", "number")
 
 
 def _table(corner: str, across: Sequence[Cell], down: Sequence[Cell], cells: Iterable[Sequence[Cell]]) -> Table:
@@ -143,6 +158,8 @@ def trial_table(trials: Iterable[Trial], *, with_output: bool) -> Table:
     rows = []
     for trial in trials:
         scores = [f"{name} {100 * value:.2f}" for name, value in wording.headline(trial.metrics).items()]
+        seen = [key for key in wording.seen_counts(trial.metrics) if key.endswith("seen")]
+        scores += [f"{key.partition('/')[0]} {wording.seen_phrase(trial.metrics, key)}" for key in seen]
         scores += [f"predictions for {dataset}" for dataset in trial.predictions]
         rows.append(
             [
@@ -191,10 +208,12 @@ def _shortened(value: str) -> str:
 def results_csv(results: Iterable[Result]) -> bytes:
     """A line for each result. Scores are fractions."""
     names = "kind model settings family dataset metric mean std seeds parameters"
+    names += " pretraining_images images_seen flops device_hours seen seen_scored"
     rows = []
     for result in results:
         model = result.model
         words = (result.kind, model.name, result.settings, model.family, result.dataset, result.metric)
         cost = (model.parameters, model.images, model.images_seen, model.flops, model.device_hours)
-        rows.append([*words, result.mean, result.deviation, len(result.by_seeds), *cost])
-    return as_csv([*names.split(), "pretraining_images", "images_seen", "flops", "device_hours"], rows)
+        seen = (result.seen, result.seen if result.includes_seen or result.seen is None else 0)
+        rows.append([*words, result.mean, result.deviation, len(result.by_seeds), *cost, *seen])
+    return as_csv(names.split(), rows)

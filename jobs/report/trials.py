@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from vitrail.cluster import fields, storage
-from vitrail.jobs.output import breakdown, journal, lease, trial_file
+from vitrail.jobs.output import breakdown, journal, lease, report_files, saved_job, trial_file
 from vitrail.jobs.output.summary import Summary, has_started, trial_folder
 from vitrail.jobs.report.naming import phrase
 from vitrail.jobs.settings import sweep
@@ -82,9 +82,10 @@ class Output:
     location: str
     title: str
     status: str
-    job: Mapping[str, Any]  # job.yaml
+    job: Mapping[str, Any]  # as it was last run
     trials: tuple[Trial, ...]
     waiting: tuple[str, ...]  # stages that have not started
+    stamp: str  # a digest of its results
 
 
 def read_outputs(locations: list[str]) -> list[Output]:
@@ -123,7 +124,7 @@ def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
             selected=entry.get("label") == stage["selected"] if stage.get("selected") else None,
             metrics=entry.get("metrics") or {},
             folder=folder,
-            facts=_as_run(facts, entry.get("last_step")),
+            facts=trial_file.as_run(facts, entry, folder),
             device_hours=hours,
             restarts=entry.get("restarts"),
             goodput=entry.get("goodput"),
@@ -132,16 +133,11 @@ def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
             breakdowns={k: v for k, v in breakdown.locations(folder, entry).items() if storage.exists(v)},
             predictions=tuple(entry.get("predictions") or ()),
         )
-    job = yaml.safe_load(storage.read(storage.join(location, "job.yaml")))
+    job = yaml.safe_load(storage.read(storage.join(location, saved_job.name_in(summary))))
     waiting = tuple(name for name in summary["stages"] if name not in {stage for stage, _, _ in started})
-    return Output(location, title, status(summary), job, tuple(trials.values()), waiting)
-
-
-def _as_run(facts: dict[str, Any], last_step: int | None) -> dict[str, Any]:
-    """trial.json has the planned cost, of which `patience` may have saved some."""
-    if not last_step:
-        return facts
-    return facts | {key: facts[key] * last_step // facts["steps"] for key in ("steps", "images_seen", "flops")}
+    return Output(
+        location, title, status(summary), job, tuple(trials.values()), waiting, report_files.stamp_for(summary)
+    )
 
 
 def _started(summary: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:

@@ -1,25 +1,21 @@
 """A job file, checked and with its locations made absolute."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from vitrail.cluster import fields, storage
 from vitrail.cluster.errors import UserError, nearest
+from vitrail.jobs.output.saved_job import as_yaml
 from vitrail.jobs.settings import document, schema, sweep
 from vitrail.jobs.settings.job import FORMAT, JobSettings
 from vitrail.jobs.stages import KINDS
 from vitrail.jobs.stages.stage import Stage
 from vitrail.jobs.tracking import store
 from vitrail.pipeline.sources.files import split_patterns
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,6 +42,7 @@ class Job(JobSettings):
     relative_keys: tuple[str, ...]  # the keys that were given as relative paths
     resolved: dict[str, Any]  # the file's content with overrides applied and locations absolute
     arguments: tuple[str, ...]  # the file and the overrides, as a command line would give them
+    file: Path | None = None  # what it was read from, unless it was given as a mapping
 
     def locations(self) -> dict[str, str]:
         """Every place that the job reads or writes, by key."""
@@ -64,12 +61,14 @@ def is_stage_name(source: str) -> bool:
 
 def load_job(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job:
     """Read a job from a file, or from a mapping with a file's content."""
+    path = None
     if isinstance(job, Mapping):
         content, folder, origin = document.unshared(dict(job)), Path.cwd(), "JOB"
     else:
         path = Path(os.path.abspath(os.path.expanduser(job)))
         content, folder, origin = document.read(path), path.parent, str(job)
     content = {key: value for key, value in content.items() if not str(key).startswith("x-")}  # a place for anchors
+    declared = set(content["datasets"]) if isinstance(content.get("datasets"), dict) else set()
     for argument in overrides:
         _learn_secrets(argument.partition("=")[2])
         document.override(content, argument)
@@ -79,12 +78,35 @@ def load_job(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
     except UserError as error:
         raise UserError(storage.redact(f"{origin}: {error}")) from None
     for argument in overrides:
-        if axis := document.overruling(content, argument):
-            logger.warning(
-                "The override of %s is overruled by the stage's sweep over `%s`. Change the sweep instead.",
-                *(argument.partition("=")[0], axis),
-            )
-    return checked
+        _check_takes_effect(argument, content, checked, declared)
+    return replace(checked, file=path)
+
+
+def load_datasets(saved: Mapping[str, Any], output: str) -> Job:
+    """Return a saved job with only its datasets, so that what a later release refuses in its stages is no matter."""
+    content = {key: saved.get(key) for key in ("name", "datasets", "stages")} | {"output": output}
+    top: dict[str, Any] = vars(schema.validate(JobSettings, content, "")) | {"stages": {}}
+    return Job(**top, folder=Path.cwd(), relative_keys=(), resolved=content, arguments=())
+
+
+def _check_takes_effect(argument: str, content: dict[str, Any], job: Job, declared: set[str]) -> None:
+    """Refuse an override that changes nothing, since something else in the job takes its place."""
+    path = argument.partition("=")[0]
+    first, name, *_ = (*path.split("."), "")
+    stages = [variant.settings for stage in job.stages.values() for variant in stage.variants]
+    if axis := document.overruling(content, argument):
+        raise UserError(
+            f"The override of {path} is overruled by the stage's sweep over `{axis}`. Override the sweep instead: "
+            f"'stages.{name}.sweep.{axis}=[...]'"
+        )
+    if first in ("seed", "workers") and all(getattr(stage, first) is not None for stage in stages):
+        raise UserError(
+            f"The override of {path} is overruled, as every stage has its own `{first}`. "
+            f"Override that instead: stages.{next(iter(job.stages))}.{first}=..."
+        )
+    used = {dataset for stage in stages for datasets in stage.uses().values() for dataset in datasets}
+    if first == "datasets" and name and name not in declared | used:
+        raise UserError(f"{path}: the job has no dataset `{name}`, and no stage uses one. {nearest(name, declared)}")
 
 
 def _learn_secrets(value: Any) -> None:
@@ -98,7 +120,7 @@ def _learn_secrets(value: Any) -> None:
 
 def dump_job(job: Job) -> str:
     """The job as YAML that `load_job` reads back, with no secrets."""
-    return yaml.safe_dump(_redacted(job.resolved), sort_keys=False, allow_unicode=True, default_style=None)
+    return as_yaml(_redacted(job.resolved))
 
 
 def _redacted(value: Any) -> Any:
@@ -121,13 +143,17 @@ def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) ->
         if any(not (storage.is_remote(part) or part.startswith("/")) for part in parts):
             relative.append(key)
         holder[at] = "::".join(storage.resolve(part, folder) for part in parts)
+        _check_encodable(key, holder[at])
     if (uri := top.tracking.uri) and re.match(r"sqlite:///[^/]", uri):
         resolved["tracking"]["uri"] = "sqlite:///" + storage.resolve(uri.removeprefix("sqlite:///"), folder)
     elif uri:
         resolved["tracking"]["uri"] = store.escaped(uri)
     top = schema.validate(JobSettings, resolved, "")
     store_uri = store.tracking_uri(top.tracking.uri)
+    store.check_uri(store_uri, "tracking.uri" if top.tracking.uri else "MLFLOW_TRACKING_URI")
     store.check_experiment(store_uri, top.tracking.experiment)
+    if top.resources.accelerator and top.resources.device == "cpu":
+        raise UserError("resources.accelerator names a kind of GPU, and resources.device is cpu. Take one of them out.")
     sweep.check_total(top.stages)
     stages: dict[str, SweptStage] = {}
     for name, given in top.stages.items():
@@ -138,6 +164,15 @@ def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) ->
                 store.check_model_name(store_uri, model_name, f"stages.{name}.register")
     checked: dict[str, Any] = vars(top) | {"stages": stages}
     return Job(**checked, folder=folder, relative_keys=tuple(relative), resolved=resolved, arguments=arguments)
+
+
+def _check_encodable(key: str, location: str) -> None:
+    """The command chooses UTF-8 for itself, but a program that calls `run` keeps the locale that it began with."""
+    try:
+        if not storage.is_remote(location):
+            os.fsencode(location)
+    except UnicodeEncodeError:
+        raise UserError(f"{key}: this locale cannot name {location!a}. Start Python with PYTHONUTF8=1.") from None
 
 
 def _given(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """Opening a tracking store, and the limits on what it takes."""
 
-import importlib.util
 import json
 import os
 import re
@@ -17,7 +16,16 @@ from mlflow.store.entities import PagedList
 
 from vitrail.cluster import storage
 from vitrail.jobs.settings.document import flattened
-from vitrail.jobs.tracking.store import TIMEOUT, TIMEOUT_VARIABLE, registry_uri, sqlite_file, sqlite_uri
+from vitrail.jobs.tracking.store import (
+    TIMEOUT,
+    TIMEOUT_VARIABLE,
+    client_problem,
+    close_embedded_artifacts,
+    embedded_file,
+    registry_uri,
+    sqlite_file,
+    sqlite_uri,
+)
 
 T = TypeVar("T")
 
@@ -32,13 +40,10 @@ def open_client(uri: str) -> MlflowClient:
         os.chdir(file.parent)  # MLflow keeps artifacts under ./mlruns
         if not file.exists():
             _create(file)
-    elif uri.startswith(("http://", "https://")) and "?" in uri:  # MLflow would add each request's path to the query
-        raise MlflowException(
-            "MLflow's client cannot send a URL's query. Give credentials in MLFLOW_TRACKING_USERNAME and "
-            "MLFLOW_TRACKING_PASSWORD, or in MLFLOW_TRACKING_TOKEN"
-        )
-    elif uri.startswith("arn:") and not importlib.util.find_spec("sagemaker_mlflow"):
-        raise MlflowException("SageMaker's MLflow needs a plug-in where the driver runs: pip install sagemaker-mlflow")
+        if file == embedded_file():
+            close_embedded_artifacts()
+    elif problem := client_problem(uri):
+        raise MlflowException(problem)
     return MlflowClient(uri, registry_uri=registry_uri(uri))
 
 

@@ -5,10 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.jobs.output import breakdown, journal, trial_file, wording
+from vitrail.jobs.output import breakdown, journal, privacy, saved_job, trial_file, wording
 from vitrail.jobs.output.summary import has_started, trial_folder
-
-REPORT_FILES = ("report.html", "report.csv")
 
 TrialReader = Callable[[str], dict[str, Any]]  # a trial's folder -> its trial.json
 
@@ -28,7 +26,7 @@ class Wanted:
     started: float | None = None  # seconds since 1970
     parameters: Mapping[str, Any] = field(default_factory=dict)
     tags: Mapping[str, Any] = field(default_factory=dict)
-    files: tuple[str, ...] = ()  # locations, attached once they exist
+    files: Mapping[str, str] = field(default_factory=dict)  # locations by name, attached once they exist
     breakdowns: Mapping[str, str] = field(default_factory=dict)  # locations, by dataset
     results: Mapping[str, float] = field(default_factory=dict)
     # These may change while it runs, and each new value is a further point.
@@ -58,7 +56,7 @@ def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Ite
         status=_status(summary),
         noted_id=summary.get("mlflow_run_id"),
         tags={"vitrail.error": summary.get("error")},
-        files=tuple(storage.join(output, name) for name in ("job.yaml", *REPORT_FILES)),
+        files={saved_job.FILE: storage.join(output, saved_job.name_in(summary))},
         results=_headline(summary),
     )
     for name, stage in summary["stages"].items():
@@ -87,6 +85,9 @@ def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Ite
 def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], trial_in: TrialReader) -> Wanted:
     folder = trial_folder(output, entry)
     trial = trial_in(folder)
+    if entry["status"] != "running":
+        trial = trial_file.as_run(trial, entry, folder)
+    files = [storage.join(folder, name) for name in (trial_file.FILE, privacy.BATCH_PICTURE)] + privacy.pictures(folder)
     facts = {key: trial.get(key) for key in ("kind", "steps", "train_samples", "images_seen", "flops", "source")}
     return Wanted(
         key=trial["id"],
@@ -96,12 +97,12 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
         noted_id=entry.get("mlflow_run_id"),
         folder=folder,
         noted_folder=entry["folder"],
-        started=trial.get("created"),
+        started=trial.get("started", trial.get("created")),
         parameters=trial["settings"],
         tags=_stage_tags(entry)
         | {"vitrail": facts | {"folder": folder, "model": trial.get("model")}}
         | {"version": trial.get("versions"), "data": trial.get("data")},
-        files=(storage.join(folder, trial_file.FILE), storage.join(folder, "batch.png"), *pictures(folder)),
+        files={location.rpartition("/")[2]: location for location in files},
         breakdowns=breakdown.locations(folder, entry),
         results=_scores(entry),
         reliability=_reliability(entry),
@@ -110,11 +111,6 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
         noted_version=entry.get("registered"),
         weights=(entry.get("weights") or "").replace(entry["folder"], folder) or None,
     )
-
-
-def pictures(folder: str) -> list[str]:
-    names = storage.names(place := storage.join(folder, "pictures"))
-    return [storage.join(place, name) for name in names if name.endswith(".png")]
 
 
 def _scores(entry: Mapping[str, Any]) -> dict[str, float]:
@@ -130,6 +126,7 @@ def _headline(summary: Mapping[str, Any]) -> dict[str, float]:
     """Each stage's under its name. A finished job also has its last network's under none, so that jobs compare."""
     stages = summary["stages"]
     scored = {name: found for name, stage in stages.items() if (found := wording.headline(_scores(stage)))}
+    scored = {name: found | wording.seen_counts(_scores(stages[name])) for name, found in scored.items()}
     results = {f"{name}/{key}": value for name, found in scored.items() for key, value in found.items()}
     if scored and summary["status"] == "finished":
         results |= scored[([name for name in scored if stages[name].get("weights")] or list(scored))[-1]]

@@ -9,16 +9,19 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.utils.file_utils import local_file_uri_to_path
 
 from vitrail.cluster import storage
-from vitrail.jobs.output import breakdown, journal
+from vitrail.jobs.output import breakdown, journal, report_files, saved_job, trial_file, wording
 from vitrail.jobs.report import artifacts
 from vitrail.jobs.tracking.client import short_text, texts, uploading, valid_name
 from vitrail.jobs.tracking.layout import Wanted
 
 PARENT_TAG, JOB_TAG, KEY_TAG = "mlflow.parentRunId", "vitrail.job", "vitrail.key"
 _JOURNAL_TAG = "vitrail.copied.journal"
-_OPTIONAL_TAGS = ("vitrail.error", "vitrail.selected")
+_NAME_TAG, _SELECTED_TAG, _REPORT_TAG = "mlflow.runName", "vitrail.selected", "vitrail.report"
+SUPERSEDED_TAG = "vitrail.superseded"
+_OPTIONAL_TAGS = ("vitrail.error", "vitrail.weights", "vitrail.best_step", _SELECTED_TAG, SUPERSEDED_TAG)
 _BATCH = 1000  # metrics a request: MLflow's limit
 
 
@@ -42,12 +45,14 @@ class RunCopy:
         self.experiment: str = run.info.experiment_id
         self.status: str = run.info.status
         self.tags: dict[str, str] = dict(run.data.tags)
+        self._artifact_uri: str = run.info.artifact_uri
         self.active_until = 0  # in milliseconds since 1970: the end of its last step, if known
         self.steps = steps or {}  # metric -> steps that MLflow has; filled in as needed
         self._parameters: dict[str, str] = dict(run.data.params)
         self._latest: dict[str, float] = dict(run.data.metrics)
         self._applied: Wanted | None = None
         self._sought: set[str] = set()  # files that need no further look
+        self._report_state: object = None  # what the report was last attached for
 
     def update(self, wanted: Wanted, parent_id: str | None) -> None:
         self._copy_results(wanted.reliability, next_step=True)
@@ -62,20 +67,70 @@ class RunCopy:
         self.set_status(wanted.status)
         self._applied = wanted
 
-    def attach(self, files: Iterable[str]) -> None:
-        for location in set(files) - self._sought:
+    def withdraw_old_scores(self, wanted: Wanted) -> None:
+        """End each score that the run no longer has with a NaN. MLflow cannot delete a metric."""
+        now, current = round(1000 * time.time()), {"train/loss", *map(valid_name, wanted.results)}
+        old = [key for key, value in self._latest.items() if wording.is_score(key) and not math.isnan(value)]
+        self._log(
+            Metric(key, math.nan, now, self._step_for(key, next_step=not wanted.folder))
+            for key in old
+            if key not in current
+        )
+
+    def mark_superseded(self) -> None:
+        """Say in its name and tags that the run is no part of the job any more. `update` undoes this."""
+        if _SELECTED_TAG in self.tags:
+            self._delete_tag(_SELECTED_TAG)
+        if SUPERSEDED_TAG not in self.tags:
+            self.set_tags({SUPERSEDED_TAG: "true", _NAME_TAG: f"(superseded) {self.tags.get(_NAME_TAG, '')}"})
+        self._applied = None
+
+    def attach(self, files: Mapping[str, str]) -> None:
+        for name, location in files.items():
+            if location in self._sought:
+                continue
             try:
-                self._attach(location.rpartition("/")[2], storage.read(location))
+                data = storage.read(location)
             except FileNotFoundError:
                 if self.status == "RUNNING":
                     continue
+            else:
+                if name in (saved_job.FILE, trial_file.FILE):
+                    data = storage.redact(data.decode()).encode()
+                else:
+                    self._restrict_artifacts(location)
+                self._attach(name, data)
             self._sought.add(location)
+
+    def attach_report(self, output: str, stamp: str | None, has_superseded_runs: bool) -> None:
+        """Attach the output's report, marked as superseded unless it shows the results that `stamp` stands for.
+
+        While the job runs, `stamp` is None: its results are not known yet, so a report that is attached stays as it is.
+        """
+        state = (stamp, has_superseded_runs)
+        if state == self._report_state or (stamp is None and f"vitrail.copied.{report_files.PAGE}" in self.tags):
+            return
+        locations = {name: storage.join(output, name) for name in report_files.NAMES}
+        found = {name: storage.read(location) for name, location in locations.items() if storage.exists(location)}
+        files = {name: data for name, data in found.items() if report_files.is_ours(name, data)}
+        if report_files.PAGE in files:
+            shown = report_files.stamp_in(files[report_files.PAGE])
+            is_superseded = stamp is not None and (shown != stamp if shown else has_superseded_runs)
+            self._restrict_artifacts(locations[report_files.PAGE])
+            for name, data in files.items():
+                self._attach(name, report_files.superseded(name, data) if is_superseded else data)
+            self.set_tags({_REPORT_TAG: "superseded" if is_superseded else "current"})
+        elif stamp is not None and f"vitrail.copied.{report_files.PAGE}" in self.tags and has_superseded_runs:
+            self.set_tags({_REPORT_TAG: "superseded"})  # the output has lost the report that MLflow holds
+        if stamp is not None:
+            self._report_state = state
 
     def attach_breakdowns(self, locations: Mapping[str, str]) -> None:
         """Each as files for people to look at, in a folder that has the dataset's name."""
         for dataset, location in locations.items():
             if location not in self._sought and storage.exists(location):
                 tag, digest = valid_name(f"vitrail.copied.breakdown.{dataset}"), _digest(storage.read(location))
+                self._restrict_artifacts(location)
                 if self.tags.get(tag) != digest:
                     self._upload(artifacts.files(dataset, breakdown.read(location)), valid_name(dataset))
                     self.set_tags({tag: digest})
@@ -105,12 +160,15 @@ class RunCopy:
         # A parameter cannot change, but workers and cadences may differ when a stage is taken up again.
         tags |= {f"now.{key}": value for key, value in parameters.items() if value != self._parameters[key]}
         if parent_id:  # a stage that gains a sweep becomes one of its trials
-            tags |= {PARENT_TAG: parent_id, "mlflow.runName": short_text(wanted.name)}
+            tags |= {PARENT_TAG: parent_id, _NAME_TAG: short_text(wanted.name)}
         self.set_tags(tags)
         for key in self.tags.keys() - tags.keys():
             if key in _OPTIONAL_TAGS or key.startswith("now."):
-                self.client.delete_tag(self.id, key)
-                del self.tags[key]
+                self._delete_tag(key)
+
+    def _delete_tag(self, key: str) -> None:
+        self.client.delete_tag(self.id, key)
+        del self.tags[key]
 
     def _copy_journal(self, folder: str) -> None:
         segments = journal.segments(folder)
@@ -144,9 +202,13 @@ class RunCopy:
         for name, value in results.items():
             key = valid_name(name)
             if math.isfinite(value) and not math.isclose(self._latest.get(key, math.nan), value, rel_tol=1e-4):
-                steps = self._steps_of(key)
-                changed.append(Metric(key, float(value), now, len(steps) if next_step else max(steps, default=0)))
+                changed.append(Metric(key, float(value), now, self._step_for(key, next_step)))
         self._log(changed)
+
+    def _step_for(self, key: str, next_step: bool) -> int:
+        """Return the step at which a new value becomes the metric's latest."""
+        steps = self._steps_of(key)
+        return len(steps) if next_step else max(steps, default=0)
 
     def _steps_of(self, key: str) -> set[int]:
         if key not in self.steps:
@@ -171,9 +233,13 @@ class RunCopy:
                 self.steps[metric.key].add(metric.step)
                 self._latest[metric.key] = metric.value
 
+    def _restrict_artifacts(self, source: str) -> None:
+        """Where the run's artifacts lie on this machine, close their folder to those who cannot read `source`."""
+        if self._artifact_uri.startswith(("/", "file:")):
+            folder = local_file_uri_to_path(self._artifact_uri)
+            storage.make_folder(folder, storage.readers_of([source], folder))
+
     def _attach(self, name: str, data: bytes) -> None:
-        if name in ("job.yaml", "trial.json"):
-            data = storage.redact(data.decode()).encode()
         tag = f"vitrail.copied.{name}"
         if self.tags.get(tag) != _digest(data):
             self._upload({name: data})

@@ -12,13 +12,13 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from vitrail.cluster.errors import Outage
-from vitrail.jobs.output import trial_file
+from vitrail.jobs.output import report_files, trial_file
 from vitrail.jobs.output.summary import entries, trial_folder
 from vitrail.jobs.tracking import origin
 from vitrail.jobs.tracking.client import every, experiment_id, open_client, short_text
 from vitrail.jobs.tracking.layout import Wanted, wanted_runs
 from vitrail.jobs.tracking.logged_model import log_model
-from vitrail.jobs.tracking.run_copy import JOB_TAG, KEY_TAG, PARENT_TAG, RunCopy
+from vitrail.jobs.tracking.run_copy import JOB_TAG, KEY_TAG, PARENT_TAG, SUPERSEDED_TAG, RunCopy
 from vitrail.jobs.tracking.store import uses_unity_catalog
 
 
@@ -58,12 +58,16 @@ class Runs:
         for key in self._copies.keys() - {run.key for run in wanted}:
             if self._copies[key].status == "RUNNING":  # its driver died, and the job has changed since
                 self._copies[key].set_status("KILLED")
+            if _is_settled(summary, self._copies[key]):
+                self._copies[key].mark_superseded()
         # Children first, so that a finished job has all its results. One run's trouble does not hold up the rest.
         errors: list[Exception] = []
         for run in reversed(wanted):
             copy, parent = self._copies[run.key], self._copies.get(run.parent or "")
             with _put_off(errors):
                 copy.update(run, parent.id if parent else None)
+                if run.status == "FINISHED" or (run.status != "RUNNING" and not run.folder):
+                    copy.withdraw_old_scores(run)
             if parent:
                 parent.active_until = max(parent.active_until, copy.active_until)
         for run in reversed(wanted):
@@ -75,6 +79,10 @@ class Runs:
                     log_model(copy, run, uses_unity_catalog(self._uri))
                 if run.register and (version := copy.tags.get("vitrail.registered")) != run.noted_version:
                     self._answer(registered=[version, run.noted_folder])
+        with _put_off(errors):
+            stamp = None if summary["status"] == "running" else report_files.stamp_for(summary)
+            has_superseded_runs = any(SUPERSEDED_TAG in copy.tags for copy in self._copies.values())
+            self._copies[self._job].attach_report(self._output, stamp, has_superseded_runs)
         if errors:
             raise errors[0]
 
@@ -111,6 +119,14 @@ class Runs:
             if entry.get("folder") and self._seen.get(entry["folder"]) != state:
                 self._seen[entry["folder"]] = state
                 self._trials.pop(trial_folder(self._output, entry), None)
+
+
+def _is_settled(summary: Mapping[str, Any], copy: RunCopy) -> bool:
+    """Return whether a run that the summary does not list is past being taken up by the running job."""
+    folder = copy.tags.get("vitrail.folder")  # a trial's is stages/<stage>/<n>, and a sweep's key is <job>/<stage>
+    name = (folder.rpartition("/")[0] if folder else copy.tags[KEY_TAG]).rpartition("/")[2]
+    stage = summary["stages"].get(name)
+    return summary["status"] != "running" or stage is None or stage["status"] == "finished"
 
 
 @contextmanager

@@ -1,5 +1,7 @@
-"""Where MLflow keeps its runs, and how its programs are started. Nothing here imports MLflow."""
+"""Where MLflow keeps its runs, and which stores it can use. Nothing here imports MLflow."""
 
+import importlib.metadata
+import importlib.util
 import os
 import re
 import sys
@@ -12,6 +14,9 @@ from vitrail.cluster.errors import UserError
 _SQLITE = "sqlite:///"
 _UNITY_CATALOG = "databricks-uc"
 _LONGEST_EXPERIMENT = 500
+_SERVICES = ("http", "https", "postgresql", "mysql", "mssql", "databricks", _UNITY_CATALOG, "uc")
+
+ARTIFACTS, SERVED_ARTIFACTS = "mlruns", "mlartifacts"  # beside a SQLite store: MLflow's client's, and its server's
 
 TIMEOUT_VARIABLE, TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT", 20  # seconds for a request
 
@@ -51,6 +56,12 @@ def embedded_file() -> Path:
     return Path(storage.resolve(os.environ.get("VITRAIL_HOME") or "~/.local/share/vitrail"), "mlflow.db")
 
 
+def close_embedded_artifacts() -> None:
+    """Let no other user into the embedded store's artifacts, which show the images of every job."""
+    for name in (ARTIFACTS, SERVED_ARTIFACTS):
+        storage.make_folder(str(embedded_file().with_name(name)), storage.OWNER)
+
+
 def sqlite_uri(file: Path) -> str:
     return _SQLITE + "".join(quote(letter) if letter in "%?" else letter for letter in str(file))
 
@@ -80,6 +91,34 @@ def registry_uri(uri: str) -> str:
 
 def uses_unity_catalog(uri: str) -> bool:
     return registry_uri(uri).partition("://")[0] == _UNITY_CATALOG
+
+
+def check_uri(uri: str, key: str) -> None:
+    """Refuse a URI that no MLflow could use. `key` says where it was given."""
+    scheme = match[1].lower() if (match := re.match(r"([A-Za-z][\w.-]*)(\+\w+)?:", uri)) else ""
+    if (file := sqlite_file(uri)) and file.name != ":memory:" and not file.is_dir():
+        return
+    if is_databricks(uri) or scheme == "arn" or (scheme in _SERVICES and "://" in uri):
+        return
+    if scheme in ("", "file") and os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() in ("true", "1"):
+        return
+    if scheme not in importlib.metadata.entry_points(group="mlflow.tracking_store").names:
+        raise UserError(
+            f"{key}: MLflow cannot keep runs in {storage.redact_url(uri)}. Give a server, as in http://host:5000, "
+            "or a database, as in sqlite:///mlflow.db, or leave it out for the embedded store."
+        )
+
+
+def client_problem(uri: str) -> str | None:
+    """Return why MLflow's client on this machine can never reach a store, if that is so."""
+    if uri.startswith(("http://", "https://")) and "?" in uri:  # MLflow would add each request's path to the query
+        return (
+            "MLflow's client cannot send a URL's query. Give credentials in MLFLOW_TRACKING_USERNAME and "
+            "MLFLOW_TRACKING_PASSWORD, or in MLFLOW_TRACKING_TOKEN"
+        )
+    if uri.startswith("arn:") and not importlib.util.find_spec("sagemaker_mlflow"):
+        return "SageMaker's MLflow needs a plug-in where the driver runs: pip install sagemaker-mlflow"
+    return None
 
 
 def check_experiment(uri: str, name: str) -> None:

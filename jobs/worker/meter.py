@@ -113,6 +113,9 @@ class Meter:
         self._bad_images.take_step(int(bad))
         loss, norm = total / max(weight, 1), norms / world.size
         if not math.isfinite(loss + norm):
+            if world.is_main:  # so that the journal says how far training came
+                lr = training.optimization.learning_rate(self._step)
+                self._journal.log(self._step, {"train/lr": lr, "speed/device_hours": self._device_hours})
             raise Diverged(
                 f"The loss or its gradient is not finite at step {self._step} (loss {loss:.4g}, gradient norm "
                 f"{norm:.4g}). A lower optimizer.lr or more optimizer.warmup_steps often helps. To see that "

@@ -120,10 +120,14 @@ def test_overrides_reach_any_key(load):
         ("optimizer.weight_decay", "[0, 1]", "optimizer={lr: 3}", False),
     ],
 )
-def test_an_override_takes_effect_or_is_said_not_to(load, caplog, axis, values, override, is_overruled):
-    job = load(f"{CLEAN}    sweep:\n      {axis}: {values}\n", f"stages.tune.{override}")
-    took_effect = all(3 in (each.settings.optimizer.lr, each.settings.steps) for each in job.stages["tune"].variants)
-    assert (f"overruled by the stage's sweep over `{axis}`" in caplog.text) == is_overruled == (not took_effect)
+def test_an_override_takes_effect_or_is_refused(load, axis, values, override, is_overruled):
+    arguments = f"{CLEAN}    sweep:\n      {axis}: {values}\n", f"stages.tune.{override}"
+    if is_overruled:
+        with pytest.raises(UserError, match=f"overruled by the stage's sweep over `{axis}`"):
+            load(*arguments)
+    else:
+        variants = load(*arguments).stages["tune"].variants
+        assert all(3 in (each.settings.optimizer.lr, each.settings.steps) for each in variants)
 
 
 def test_an_override_changes_one_use_of_an_anchor(load):

@@ -10,8 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.jobs.samples import TINY, curve, finetune, first_inputs, mae_job, trial_of
 from tests.model.miniatures import assert_same_logits, images, miniature, randomised, saved
 from vitrail.cluster.errors import UserError
-from vitrail.jobs.output import journal
-from vitrail.jobs.tracking import layout
+from vitrail.jobs.output import journal, privacy
 from vitrail.model import load
 from vitrail.model.weights.export import export
 from vitrail.model.weights.store import open_weights
@@ -62,7 +61,7 @@ def test_new_weights_have_the_authors_positions_and_keep_them(local_run, cifar, 
     )
     assert not tensors["positions"][0, 0].any()
     assert curve(stage["folder"])[30] < 0.8 * curve(stage["folder"])[1] and "head.weight" not in tensors
-    [picture] = layout.pictures(stage["folder"])
+    [picture] = privacy.pictures(stage["folder"])
     assert picture.endswith("reconstructions-0000030.png") and Image.open(picture).width > 9 * 96
 
 

@@ -92,18 +92,15 @@ def test_the_link_to_mlflow():
     assert link("sqlite:////runs.db") == "MLflow: run ab in sqlite:////runs.db"
 
 
-def test_scores_of_the_first_release_gain_a_metric_only_when_it_is_asked_for(local_run, tmp_path, capsys):
+def test_scores_of_the_first_release_gain_a_metric_only_when_it_is_asked_for(local_run, tmp_path):
     job = Path(shutil.copytree(Path(__file__).parents[1] / "stored/1", tmp_path / "sample"), "job.yaml")
     summary = local_run(job)
     before = summary["stages"]["pretrain"]["metrics"]
-    print_results(summary)
-    assert "noise/balanced_top1" not in before and "pretrain have no balanced top-1" in capsys.readouterr().out
+    assert "noise/balanced_top1" not in before
     summary = local_run(job, "stages.pretrain.sweep={log_every: [1]}", "stages.pretrain.select=noise/macro_f1")
     after = summary["stages"]["pretrain"]["metrics"]
     assert [task.training for task in local_run.tasks] == [None] and "noise/macro_f1" in after
     assert {name: after[name] for name in before} == pytest.approx(before)
-    print_results(summary)
-    assert "have no balanced" not in capsys.readouterr().out
 
 
 def test_map_is_selectable_only_where_given_and_the_same_from_a_second_pass(local_run, digits, tmp_path, monkeypatch):

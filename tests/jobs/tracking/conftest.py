@@ -1,11 +1,10 @@
-import os
 import shutil
 import uuid
 
 import pytest
 
+from tests.mlflow_server import mlflow_server
 from tests.outputs import Output
-from tests.screenshot import vitrail_ui
 from vitrail.jobs.tracking import store
 from vitrail.jobs.tracking.client import open_client
 from vitrail.jobs.tracking.mirror import mirror_once
@@ -33,12 +32,8 @@ def served_home(first_use, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def server(served_home):
-    """A real `mlflow server`, as `vitrail ui` starts it. Ctrl-C must end it quietly."""
-    log = served_home / "server.log"
-    with log.open("w") as file, vitrail_ui(env=os.environ | {"VITRAIL_HOME": str(served_home)}, stderr=file) as url:
+    with mlflow_server(served_home) as url:
         yield url
-        before = len(log.read_text())
-    assert "Traceback" not in log.read_text()[before:]
 
 
 @pytest.fixture

@@ -1,23 +1,51 @@
 """`vitrail report`, `sync` and `ui` as a user runs them, and the UI in a real browser."""
 
+import os
 import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
+import requests
 from mlflow import MlflowClient
 
 from tests.browser import chromium
 from tests.outputs import Output, log_losses
-from tests.screenshot import show_job
+from tests.screenshot import show_job, vitrail_ui
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.commands.tracking import sync, ui
 from vitrail.jobs.tracking import store
 
 
-def test_the_ui_shows_the_job_its_stages_and_a_loss_chart(
-    served_home, server, experiment, tmp_path, monkeypatch, capfd
-):
+@pytest.fixture(scope="module")
+def link(served_home):
+    """What `vitrail ui` prints. It must log neither its token nor a traceback, and Ctrl-C must end it quietly."""
+    log = served_home / "ui.log"
+    with log.open("w") as file, vitrail_ui(env=os.environ | {"VITRAIL_HOME": str(served_home)}, stderr=file) as link:
+        yield link
+    assert "Traceback" not in log.read_text() and link.partition("token=")[2] not in log.read_text()
+
+
+def test_the_ui_admits_only_those_who_have_its_link(link, monkeypatch):
+    url, _, token = link.partition("/?token=")
+    search = f"{url}/api/2.0/mlflow/experiments/search?max_results=1"
+    for page in (url, search, f"{url}/get-artifact?path=batch.png", f"{url}/?token=", f"{url}/?token=é{token}"):
+        assert requests.get(page, timeout=60).status_code == 403
+    with requests.Session() as session:
+        assert token not in session.get(link, timeout=60).url
+        assert session.get(search, timeout=60).json()["experiments"]
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", token)
+    assert MlflowClient(url).search_experiments()
+
+    [command] = [child for child in psutil.Process().children() if "ui" in child.cmdline()]
+    processes = [command, *command.children(recursive=True)]
+    listening = [each.laddr for p in processes for each in p.net_connections() if each.status == psutil.CONN_LISTEN]
+    assert [f"http://{host}:{port}" for host, port in listening] == [url]
+    assert not any(token in f"{each.cmdline()} {each.environ()}" for each in processes)
+
+
+def test_the_ui_shows_the_job_its_stages_and_a_loss_chart(served_home, link, experiment, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("VITRAIL_HOME", str(served_home))
     kinds = {"pretrain": "pretrain", "pets": "finetune"}
     output = Output(tmp_path, kinds, store.tracking_uri(None), experiment, name="b16")
@@ -27,15 +55,14 @@ def test_the_ui_shows_the_job_its_stages_and_a_loss_chart(
     run_id = output.entry()["mlflow_run_id"]
     assert capfd.readouterr() == (f"MLflow at {output.uri} is up to date: run {run_id}\n", "")
 
-    assert server.startswith("http://127.0.0.1:")
+    assert link.startswith("http://127.0.0.1:")
     with chromium() as browser:
-        show_job(browser, server, run_id, "train/loss")
-        names = [link.text for link in browser.find_elements("css selector", ".ag-row a[href*='/runs/']")]
+        show_job(browser, link, run_id, "train/loss")
+        names = [each.text for each in browser.find_elements("css selector", ".ag-row a[href*='/runs/']")]
         assert sorted(names) == ["b16", "pets", "pretrain"]
         assert browser.find_elements("css selector", "h4[title='train/loss']")
         curves = browser.execute_script("return document.querySelector('.js-plotly-plot').data.map(line => line.y)")
         assert {(curve[0], len(curve)) for curve in curves if curve} == {(1, 49), (2, 49)}
-    assert "Traceback" not in (served_home / "server.log").read_text()
 
 
 def test_the_ui_names_a_missing_store_and_a_taken_port(tmp_path, monkeypatch):
