@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import psutil
-from PIL import Image
+
+from vitrail.cluster.cores import usable_coresfrom PIL import Image
 
 from vitrail.cluster import storage
 from vitrail.cluster.ray.agents import Machine
@@ -57,7 +58,7 @@ def measure(sampler: TrainSampler | None) -> Rate:
                 decode_crops(images[done % len(images)], out, crop, draws[done % SAMPLES])
             done += 1
         rates.append((done - before) * len(out) / spent)
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    usable = usable_cores()
     lacks = tuple(name for name in ("turbojpeg", "cykooz_resizer") if not importlib.util.find_spec(name))
     return Rate(statistics.median(rates), min(usable, psutil.cpu_count(logical=False) or usable), lacks)
 

@@ -3,7 +3,6 @@
 import functools
 import gc
 import logging
-import os
 import pickle
 import socket
 import time
@@ -15,6 +14,7 @@ import torch._dynamo  # noqa: F401  every optimiser imports it, and here the gar
 import torch.distributed as dist
 
 from vitrail.cluster import storage
+from vitrail.cluster.cores import usable_cores
 from vitrail.cluster.errors import UserError
 from vitrail.cluster.nodes import Node
 from vitrail.cluster.ray import termination
@@ -44,7 +44,7 @@ def main(mailbox: Any, gpu: bool) -> None:
             keep_freed_memory()
         world = join_world(gpu)
         node = next(node for node in _nodes() if node.id == ray.get_runtime_context().get_node_id())
-        cores = min(int(node.resources.get("CPU", 1)), os.cpu_count() or 1)
+        cores = min(int(node.resources.get("CPU", 1)), usable_cores())
         seat = Seat(host, cores, node.resources["object_store_memory"], context.get_local_world_size(), size, gpu)
         say_once = functools.cache(functools.partial(reporter.say, logging.INFO))
         reporter.post("arrived", rank, node.id)

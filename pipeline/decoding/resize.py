@@ -10,13 +10,13 @@ from PIL import Image
 from vitrail.pipeline.decoding.crop import Box
 
 RADII = {"nearest": 0.5, "bilinear": 1, "bicubic": 2, "lanczos": 3}  # of each filter, in pixels of the result
+_SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}  # by the resizer's names
 _SIMD = importlib.util.find_spec("cykooz_resizer") is not None
 if _SIMD:
     # The layer under its Python classes, which would add half again to the time for a 32 px image.
     from cykooz_resizer import Algorithm, FilterType, PixelType, rust_lib
 
     _RGB = PixelType.U8x3.value
-    _FILTERS = {"bilinear": FilterType.bilinear, "bicubic": FilterType.catmull_rom, "lanczos": FilterType.lanczos3}
 
 
 class _Resizer(threading.local):
@@ -25,8 +25,8 @@ class _Resizer(threading.local):
     def __init__(self) -> None:
         self.rust = rust_lib.RustResizer()
         self.options = {
-            name: rust_lib.RustResizeOptions().set_resize_alg(Algorithm.convolution.value, kind.value, 2)
-            for name, kind in _FILTERS.items()
+            name: rust_lib.RustResizeOptions().set_resize_alg(Algorithm.convolution.value, FilterType[kind].value, 2)
+            for name, kind in _SIMD_FILTERS.items()
         }
         self.target = rust_lib.Image(1, 1, _RGB, None)
 
@@ -56,10 +56,10 @@ def resize(pixels: bytes, width: int, height: int, box: Box, out: NDArray[np.uin
     side = len(out)
     if width == height == side and box == (0, 0, side, side):
         resized = pixels
-    elif _RESIZER is None or interpolation not in _FILTERS:
+    elif _RESIZER is None or interpolation not in _SIMD_FILTERS:
         image, kind = Image.frombytes("RGB", (width, height), pixels), Image.Resampling[interpolation.upper()]
         # Values are rounded and clipped between the passes, so keep the other resizer's order. Pillow starts across.
-        if interpolation in _FILTERS and not _is_across_first(height, side):
+        if interpolation in _SIMD_FILTERS and not _is_across_first(height, side):
             left, top, right, bottom = box
             image, box = image.resize((width, side), kind, (0, top, width, bottom)), (left, 0, right, side)
         resized = image.resize((side, side), kind, box).tobytes()

@@ -1,16 +1,8 @@
 """Writing samples into WebDataset shards."""
 
-import functools
-import importlib
-import importlib.util
-import io
 import itertools
 import json
-import sys
-import tarfile
 from collections.abc import Iterable, Iterator, Sequence
-from types import ModuleType
-from typing import IO, Any
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
@@ -28,41 +20,19 @@ def shard_name(number: int) -> str:
     return f"shard-{number:06}.tar"
 
 
-@functools.cache
-def _tar_writer() -> Any:
-    """`webdataset.TarWriter`. The package's `__init__` imports torch, so the one module is loaded without it."""
-    spec = importlib.util.find_spec("webdataset")
-    assert spec is not None
-    package = ModuleType(f"{__name__}_webdataset")
-    package.__path__ = list(spec.submodule_search_locations or ())
-    sys.modules[package.__name__] = package
-    return importlib.import_module(".writer", package.__name__).TarWriter
-
-
-class _Archive:
-    """Takes the place of the writer's `tarfile`, whose headers alone would double the time to pack small images."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def addfile(self, info: tarfile.TarInfo, content: io.BytesIO) -> None:
-        self._file.write(tar.member(info.name, content.getvalue()))
-
-    def close(self) -> None:
-        self._file.write(tar.END)
-
-
 def write_shard(url: str, samples: Iterable[Packed]) -> None:
     """One shard, which appears under its name only when it is whole."""
-    with storage.staged(url) as draft, draft.open("wb") as file, _tar_writer()(io.BytesIO(), encoder=False) as writer:
-        writer.tarstream = _Archive(file)
+    with storage.staged(url) as draft, draft.open("wb") as file:
         for key, image, extension, label in samples:
-            sample = {"__key__": key.replace(".", "_"), extension.lstrip(".").lower(): image}  # a dot would end the key
+            members = {extension.lstrip(".").lower(): image}
             if not isinstance(label, int) and isinstance(label, Sequence):
-                sample["json"] = json.dumps({"label": list(map(int, label))}).encode()
+                members["json"] = json.dumps({"label": list(map(int, label))}).encode()
             elif label is not None:
-                sample["cls"] = b"%d" % label
-            writer.write(sample)
+                members["cls"] = b"%d" % label
+            stem = key.replace(".", "_")  # a dot would end the key
+            for suffix, content in sorted(members.items()):
+                file.write(tar.member(f"{stem}.{suffix}", content))
+        file.write(tar.END)
 
 
 def write_class_names(folder: str, names: Sequence[str]) -> None:
