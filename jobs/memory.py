@@ -1,9 +1,10 @@
-"""The most memory that a task's tensors take on one GPU, uncompiled. It is counted from sizes, with no torch."""
+"""The most memory that a task's tensors take on one GPU, and the micro-batches that fit. It needs no torch."""
 
+import bisect
 import math
+from typing import Any
 
 from vitrail.jobs.task import Task, Training
-from vitrail.model.families import cost
 from vitrail.model.families.architecture import Cost
 from vitrail.model.families.footprint import Precision, inference_bytes, training_bytes
 from vitrail.model.training.optimizers import OPTIMIZERS
@@ -19,13 +20,80 @@ _MIXING = 5  # more again for mixup's partners, or for a blur
 _SHARDED_COPIES = 5  # of a block: gathered, the next one arriving, its gradients, and two reductions' inputs
 
 
+def usable_gpu_bytes(total: int) -> int:
+    """Return what a card of this size has for tensors, after CUDA's context, workspaces and the allocator's gaps."""
+    return int(0.9 * total) - 2**30
+
+
+def training_pass(task: Task, workers: int) -> tuple[int, int]:
+    """Return the most images in a training pass on any worker, and the passes that each worker makes in a step."""
+    assert task.training
+    held = len(worker_slots(task.training.sampler.batch_size, 0, workers))  # no worker has more than the first
+    passes = task.execution.passes(held)
+    return math.ceil(held / passes), passes
+
+
+def scoring_pass(task: Task, workers: int) -> int:
+    """Return the most images in a pass of inference on any worker."""
+    largest_share = math.ceil(max(dataset.samples for dataset in task.datasets) / workers)
+    return min(task.execution.scoring_batch_size, largest_share + largest_share % 2)
+
+
+def with_micro_batches(task: Task, workers: int, node_size: int, capacity: int, gpu: bool = True) -> Task:
+    """Return the task with `micro_batch_size: auto` settled: the largest passes that take at most `capacity` bytes.
+
+    Limits that the task has already are never raised. If nothing fits by the estimate, the passes are as small as is
+    of any use, since the estimate may be too high.
+    """
+    if task.execution.micro_batch_size or worker_bytes(task, workers, node_size, gpu) <= capacity:
+        return task
+    sizes = {"scoring_limit": scoring_pass(task, workers)}
+    if task.training and not task.training.needs_whole_batch:
+        sizes["training_limit"], _ = training_pass(task, workers)
+    task = task.with_execution(**dict.fromkeys(sizes, 1))
+    allowed = max(capacity, worker_bytes(task, workers, node_size, gpu))
+    for key, most in sizes.items():
+
+        def needed(size: int, task: Task = task, key: str = key) -> int:
+            return worker_bytes(task.with_execution(**{key: size}), workers, node_size, gpu)
+
+        task = task.with_execution(**{key: bisect.bisect_right(range(1, most + 1), allowed, key=needed) or 1})
+    return task
+
+
+def what_would_fit(task: Task, workers: int, node_size: int, capacity: int, gpu: bool = True) -> str:
+    """Return a sentence on the least change that lets a task run, for one that does not fit in its smallest passes."""
+    sizes = {"micro_batch_size": None, "scoring_limit": 1}
+    if task.training and not task.training.needs_whole_batch:
+        sizes["training_limit"] = 1
+    smallest = task.with_execution(**sizes)
+    needed = worker_bytes(smallest, workers, node_size, gpu)
+    estimate = f"By the estimate it needs {needed / 2**30:,.1f} GiB, and a device has {capacity / 2**30:,.1f} for it"
+    if needed <= capacity:
+        return (
+            f"{estimate}, so see what else is using the memory. Otherwise try `activation_checkpointing: true`, or "
+            "`parallel: fsdp` on more workers."
+        )
+    recompute = {"activation_checkpointing": True, "cuda_graphs": False} if task.training else {}
+    changes: list[dict[str, Any]] = [{}, recompute, {"parallel": "fsdp"}, recompute | {"parallel": "fsdp"}]
+    for count in (workers * 2**doublings for doublings in range(11)):
+        for change in changes:
+            changed = smallest.with_execution(**change)
+            if worker_bytes(changed, count, node_size, gpu) <= capacity:
+                new = {key: value for key, value in change.items() if getattr(task.execution, key) != value}
+                settings = new | ({"workers": count} if count > workers else {})
+                listed = " and ".join(f"`{key}: {str(value).lower()}`" for key, value in settings.items())
+                return f"{estimate}. It would fit with {listed}."
+    return f"{estimate}, on any number of workers. Use a lower resolution, a smaller network or larger devices."
+
+
 def worker_bytes(task: Task, workers: int, node_size: int, gpu: bool = True) -> int:
-    """The greater of a training step's peak and scoring's, and a little more."""
+    """Return the greater of an uncompiled training step's peak and scoring's, and a little more."""
     return math.ceil(_ALLOWANCE * _counted_bytes(task, workers, node_size, gpu))
 
 
 def _counted_bytes(task: Task, workers: int, node_size: int, gpu: bool) -> int:
-    execution, training, network = task.execution, task.training, cost(task.card.architecture)
+    execution, training, network = task.execution, task.training, task.cost
     precision: Precision = "bf16_residual" if execution.bf16_residual else "bf16"
     precision = precision if execution.uses_bf16(gpu) else "fp32"
     shards, is_sharded = shard_count(execution.parallel, workers, node_size), execution.parallel != "ddp"

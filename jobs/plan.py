@@ -7,7 +7,7 @@ from typing import Any
 from vitrail.jobs import scaling
 from vitrail.jobs.driver.changed_defaults import keys_to_keep
 from vitrail.jobs.driver.outlook import outlook
-from vitrail.jobs.memory import worker_bytes
+from vitrail.jobs.memory import training_pass, worker_bytes
 from vitrail.jobs.settings.job import Resources
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.settings.trials import Trial
@@ -45,8 +45,9 @@ def plan(job: Job, trials: dict[str, list[Trial]], hardware: scaling.Hardware | 
 
 
 def _figures(trial: Trial, resources: Resources, hardware: scaling.Hardware) -> dict[str, Any]:
-    task, request = trial.task, trial.request
+    request = trial.request
     workers = request.fewest
+    task = scaling.on_assumed_gpus(trial.task, workers, hardware, request.device != "cpu")
     figures = {
         "model": task.card.architecture.name,
         "resolution": task.card.architecture.resolution,
@@ -68,6 +69,7 @@ def _figures(trial: Trial, resources: Resources, hardware: scaling.Hardware) -> 
         requests = scaling.requests(sampler, workers, resources, hardware)
         figures |= {
             "batch_size": sampler.batch_size,
+            "micro_batch_size": training_pass(task, workers)[0],
             "epochs": trial.images_seen / sampler.samples,
             "requests_per_step": requests,
             "requests_per_second": requests * pace / sampler.batch_size,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from vitrail.cluster.errors import UserError, nearest
+from vitrail.jobs import memory
 from vitrail.jobs.settings.job import Resources
 from vitrail.jobs.task import Task
 from vitrail.model.families.footprint import Precision
@@ -37,6 +38,7 @@ class Hardware:
 
     tflops: float = 550  # a GPU's sustained rate for bf16 products
     memory_gb_s: float = 2700  # a GPU's
+    gpu_gib: float = 80  # its size
     gpus_per_node: int = 8
     cores_per_gpu: float = 22  # one is the worker's, and the rest decode
     core_speed: float = 1  # at decoding, relative to the measured stream's
@@ -78,9 +80,15 @@ class Estimate:
         return min(rate for part, rate in self.ceilings.items() if part not in parts)
 
 
+def on_assumed_gpus(task: Task, workers: int, hardware: Hardware, gpu: bool = True) -> Task:
+    """Return the task with the micro-batches that `micro_batch_size: auto` would start from on such cards."""
+    capacity = memory.usable_gpu_bytes(int(hardware.gpu_gib * 2**30))
+    return memory.with_micro_batches(task, workers, min(workers, hardware.gpus_per_node), capacity, gpu)
+
+
 def estimate(task: Task, workers: int, resources: Resources, hardware: Hardware) -> Estimate:
     assert task.training
-    sampler = task.training.sampler
+    task, sampler = on_assumed_gpus(task, workers, hardware), task.training.sampler
     held = len(worker_slots(sampler.batch_size, 0, workers))  # no worker has more
     passes, node_size = task.execution.passes(held), min(workers, hardware.gpus_per_node)
     shards = shard_count(task.execution.parallel, workers, node_size)

@@ -1,12 +1,15 @@
 """What the driver hands to the workers, and what comes back. Plain values: no pydantic, Ray or torch."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from vitrail.cluster.errors import RunError
 from vitrail.cluster.fields import INCIDENTAL, Count, Positive
+from vitrail.model import families
+from vitrail.model.families.architecture import Cost
 from vitrail.model.objectives.classify import Classify, Supervised
 from vitrail.model.objectives.objective import Objective, Work
 from vitrail.model.training.settings import Execution, Optimization
@@ -100,6 +103,7 @@ class Training:
     keep_best: KeepBest | None = None
     keep_head: bool = False
     objective: Objective = field(default_factory=Supervised)
+    needs_whole_batch: bool = False  # in one pass, as batch normalisation does while it learns its statistics
 
 
 @dataclass(frozen=True)
@@ -143,9 +147,20 @@ class Task:
         assert self.training
         return self.training.objective.work(self.card.architecture)
 
+    @cached_property
+    def cost(self) -> Cost:
+        """The network's sizes, and what one image costs in inference."""
+        return families.cost(self.card.architecture)
+
     def __getstate__(self) -> dict[str, Any]:
-        """The work travels with it: to learn that of someone else's network, each worker would build and try a copy."""
-        return vars(self) | ({"work": self.work} if self.training else {})
+        """Send the costs along: to count them for a library's network, each worker would build and try a copy."""
+        return vars(self) | {"cost": self.cost} | ({"work": self.work} if self.training else {})
+
+    def with_execution(self, **changes: Any) -> "Task":
+        """Return a copy with these fields of `execution` changed. Unlike `replace`, it keeps the counted costs."""
+        changed = copy(self)
+        object.__setattr__(changed, "execution", replace(self.execution, **changes))
+        return changed
 
     @property
     def new_head(self) -> bool:
@@ -216,6 +231,10 @@ class Diverged(RunError):
 
 class Paused(Exception):
     """The driver asked for a pause, and the work so far is saved. Every worker raises this at the same step."""
+
+
+class Reconfigure(Exception):
+    """New workers can go on with other `auto` settings. Its arguments: the reason, and the changes to `Execution`."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def print_plan(plan: dict[str, Any]) -> None:
     verdict = "`run` would stop at an unfinished stage" if "refuse" in actions else "The job is sound"
     print_table(
         sizes,
-        "Memory is an estimate for each worker; micro_batch_size lowers it. With `workers` unset it is for one.",
+        "Memory is an estimate for each worker, in passes that fit gpu_gib. With `workers` unset it is for one.",
         "",
     )
     if speeds.rows:

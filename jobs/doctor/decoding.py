@@ -2,7 +2,6 @@
 
 import importlib.util
 import io
-import os
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -11,10 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import psutil
-
-from vitrail.cluster.cores import usable_coresfrom PIL import Image
+from PIL import Image
 
 from vitrail.cluster import storage
+from vitrail.cluster.cores import usable_cores
 from vitrail.cluster.ray.agents import Machine
 from vitrail.jobs.doctor.access import STORAGE_SECONDS
 from vitrail.jobs.doctor.asking import failures

@@ -33,7 +33,7 @@ def check_nodes(requests: Sequence[Request]) -> None:
 def judge(
     machines: Sequence[agents.Machine], own: facts.Facts, others: Mapping[str, facts.Facts], requests: Sequence[Request]
 ) -> None:
-    """Refuse a job that no GPU could run. All else is a warning, since the job may well finish."""
+    """Refuse a job that no GPU could run, or that may get a card that torch cannot drive. Warn of the rest."""
     found = {each.name: others.get(each.name, own) for each in machines}
     bundles = [resources.worker_bundle(request, [each.node for each in machines]) for request in requests]
     gpus = [each for each in machines if any("GPU" in bundle and each.node.holds(bundle) for bundle in bundles)]
@@ -42,6 +42,9 @@ def judge(
         checks.append(software.driver(gpus, found))
         if all(software.driver_of(each, found[each.name])[0] == "failed" for each in gpus):
             raise UserError(checks[-1].detail)
+        for each in gpus:
+            if refusal := software.unusable_card(each, found[each.name]):
+                raise UserError(f"{each.name}: {refusal}")
     for check in checks:
         if check.status == "failed" or (check.status == "warning" and check.name != "versions"):
             logger.warning("%s: %s", check.name, check.detail)

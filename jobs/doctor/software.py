@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from vitrail.cluster.ray.agents import Machine
 from vitrail.jobs.doctor.checks import Check, Finding, by_node, combined, listed
 from vitrail.jobs.doctor.facts import Facts
+from vitrail.model.training.cards import explain_missing_kernels, has_kernels_for
 
 # Workers run these, so another version changes a result, or fails on what the driver has pickled.
 DECISIVE = (
@@ -63,7 +64,19 @@ def driver_of(machine: Machine, facts: Facts) -> Finding:
             f"{has} runs up to {runs}, and {torch} is built for {facts['torch_cuda']}. "
             f"Install {needed}, or a build of torch for CUDA {facts['driver_cuda'] // 1000}."
         )
+    if refusal := unusable_card(machine, facts):
+        return "failed", refusal
     return "ok", f"{has} runs {runs}, and {torch} needs {major}."
+
+
+def unusable_card(machine: Machine, facts: Facts) -> str | None:
+    """Return why torch cannot drive one of the GPUs that Ray has on a node, or None if it can drive them all."""
+    built_for = facts["torch_architectures"]
+    unusable = [(name, capability) for name, capability in facts["cards"] if not has_kernels_for(capability, built_for)]
+    usable = len(facts["cards"]) - len(unusable)
+    if not unusable or usable >= machine.node.resources.get("GPU", 0):  # CUDA_VISIBLE_DEVICES may hide the others
+        return None
+    return explain_missing_kernels(*unusable[0], facts["packages"].get("torch", ""), built_for)
 
 
 def compiler(machines: Sequence[Machine], facts: Mapping[str, Facts]) -> Check:
@@ -71,7 +84,7 @@ def compiler(machines: Sequence[Machine], facts: Mapping[str, Facts]) -> Check:
     for each in (each for each in machines if each.node.resources.get("GPU")):
         findings[each.name] = "ok", "a C compiler and Python's headers are there."
         if lacks := " and ".join(facts[each.name]["compiler_lacks"]):
-            remedy = "Install gcc and python3-dev, or set `compile: false` in each stage."
+            remedy = "Stages will run uncompiled, which is slower. Install gcc and python3-dev."
             findings[each.name] = "warning", f"torch.compile lacks {lacks}. {remedy}"
     return combined("compiler", by_node(findings) or [("skipped", "No GPU, so nothing is compiled by default.")])
 

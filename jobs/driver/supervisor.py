@@ -20,7 +20,7 @@ from vitrail.jobs.driver.stalls import Stalled, StallWatch
 from vitrail.jobs.driver.stopping import Stop
 from vitrail.jobs.driver.stragglers import Stragglers
 from vitrail.jobs.settings.jobfile import Job
-from vitrail.jobs.task import Beat, Diverged, Paused, Progress, Task, WorkerConfig
+from vitrail.jobs.task import Beat, Diverged, Paused, Progress, Reconfigure, Task, WorkerConfig
 
 PROBE_SECONDS = 3
 
@@ -56,14 +56,22 @@ class Supervisor:
         wanted, threads = self._job.resources, int(os.environ.get("VITRAIL_THREADS", 0)) or None
         config = WorkerConfig(groups, threads, wanted.readers, wanted.buffer_mb, wanted.decode_nodes)
         unplaced_since, task, step_seconds = None, None, 0.0
+        changes: dict[str, Any] = {}  # to the `auto` settings, from what earlier workers could not do
         while True:
             try:
                 if task := remaining():
+                    task = task.with_execution(**changes) if changes else task
                     group = self._group_for(self.grant(request))
                     group.perform(task, config, self._reporter(group, task, request, say, on_progress, step_seconds))
                 self._restarts.renew()
                 return
             except Paused:
+                self.close(wait=not self._stop.is_set())
+                self._recovering = True
+            except Reconfigure as request_to_change:  # each lowers a size or turns something off, so they end
+                reason, more = request_to_change.args
+                say(logging.INFO, reason)
+                changes |= more
                 self.close(wait=not self._stop.is_set())
                 self._recovering = True
             except NotPlaced:

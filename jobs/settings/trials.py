@@ -122,6 +122,9 @@ def _trial(
         task = replace(task, wanted=(*task.wanted, stage.select)) if stage.select else task
         price = cost(task.card.architecture)
         _check_use(task, is_trained=card is not None)
+        architecture = task.card.architecture
+        if task.training and card is None and FAMILIES[architecture.family].has_batch_norm(architecture):
+            task = replace(task, training=replace(task.training, needs_whole_batch=True))
     except UserError as error:
         if str(error).startswith("datasets."):
             raise

@@ -1,5 +1,6 @@
 """One worker's place in a run: the other workers, its source of batches and its reporter."""
 
+import math
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class WorkerContext:
     reporter: Reporter
     exchange_seconds: float = 0.5  # how late metrics and votes may be; 0 waits for them at every step
     on_batch: Callable[[], None] = lambda: None
+    groups: int = 1  # of workers, side by side on the same nodes
 
     def inputs(
         self, sampler: TrainSampler | EvalSampler, steps: range, augmentation: Augmentation, classes: int
@@ -46,6 +48,6 @@ class WorkerContext:
         each = min(task.execution.scoring_batch_size, -(-samples // self.world.size))
         return (each + each % 2) * self.world.size
 
-    def passes(self, task: Task, batch_size: int) -> int:
-        size = self.world.size
-        return task.execution.passes(max(len(worker_slots(batch_size, rank, size)) for rank in range(size)))
+    def scoring_passes(self, task: Task, batch_size: int) -> int:
+        """Return the forward passes that each worker makes of its slice of a scoring batch."""
+        return math.ceil(batch_size / self.world.size / task.execution.scoring_batch_size)

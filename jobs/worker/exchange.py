@@ -7,7 +7,7 @@ time, so it too is the same everywhere.
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class Exchange:
         self._maxima: list[Sequence[float]] = []
         self._results: list[Tensor] = []
         self._length, self._began = 0, time.monotonic()  # the first step is taken at once, for whoever is watching
-        self._thread = ThreadPoolExecutor(1, "vitrail-exchange")
+        self._thread = world.new_thread("vitrail-exchange")
         self._reducing: Future[tuple[list[Row], list[Row]]] | None = None
 
     def add(self, sums: Sequence[float], maxima: Sequence[float], result: Tensor | None = None) -> None:

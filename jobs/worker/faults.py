@@ -1,36 +1,44 @@
-"""What the driver should make of a worker's error. Only `WorkersLost` and `Outage` are worth a restart."""
+"""What the driver should make of a worker's error. Only `WorkersLost`, `Outage` and `Reconfigure` are retried."""
 
 import re
 
 import ray
-import torch
 import torch.distributed as dist
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import Outage, RunError, UserError, WorkersLost, explained
-from vitrail.jobs.task import Task
+from vitrail.jobs.task import Reconfigure
+from vitrail.jobs.worker.fallbacks import is_out_of_gpu_memory, is_out_of_host_memory
 
-# NCCL, cuBLAS and cuDNN allocate outside torch, and each has its own words for it.
-_NO_MEMORY = re.compile(r"out of memory|(CUBLAS|CUDNN)_STATUS_ALLOC_FAILED|Failed to CUDA (c|m)alloc", re.IGNORECASE)
 # Faults of the card, its links or its driver. An illegal address or a failed assertion is a bug, and would recur.
 _HARDWARE = re.compile(
     r"ECC error|NVLink|unspecified launch failure|launch timed out|fallen off the bus|busy or unavailable"
     r"|CUDA error: (unknown error|system not yet initialized)",
     re.IGNORECASE,
 )
+_NOT_DETERMINISTIC = re.compile(r"(.+?) does not have a deterministic implementation")
 _ASIDES = re.compile(r"\[\S+\.cc:\d+\] | This is typically caused by.*")  # gloo's source file, and its general advice
 _PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)")
 
 
-def explain(error: BaseException, rank: int, task: Task | None, host: str = "") -> Exception:
+def explain(error: BaseException, rank: int, host: str = "") -> Exception:
+    """Return the error to send to the driver: of a kind that says what to do, and with no secret in its message."""
     message, who = storage.redact(str(error).strip()), f"worker {rank}{f' on {host}' * bool(host)}"
     from_torch = isinstance(error, RuntimeError)
-    if isinstance(error, torch.OutOfMemoryError) or (from_torch and _NO_MEMORY.search(message)):
-        size = task and task.execution.micro_batch_size
+    if isinstance(error, Reconfigure):
+        reason, changes = error.args
+        return Reconfigure(storage.redact(reason), changes)
+    if is_out_of_gpu_memory(error):  # outside any pass, so a smaller one would not help
+        return UserError(f"The GPU of {who} has too little free memory. See with `nvidia-smi` what else is using it.")
+    if is_out_of_host_memory(error):
         return UserError(
-            f"Worker {rank} ran out of GPU memory. Lower micro_batch_size ({f'now {size}' if size else 'not set'}), "
-            "which does not change the result. If even 1 is too many, set `activation_checkpointing: true` or "
-            "`parallel: fsdp`. `vitrail plan` estimates the memory."
+            f"The host of {who} ran out of memory. Lower resources.buffer_mb or resources.readers, put fewer "
+            "workers on a node, or give it more memory."
+        )
+    if from_torch and (operation := _NOT_DETERMINISTIC.search(message)):
+        return UserError(
+            f"`deterministic: true` cannot be honoured: torch has no kernel for {operation[1]} that repeats bit for "
+            "bit. Leave it out, and runs agree up to rounding."
         )
     if isinstance(error, Outage):
         return Outage(message)

@@ -108,7 +108,7 @@ class FeatureCache:
         return self._world.broadcast(next(filter(None, self._world.gather(found)), None))
 
     def _computed(self, sampler: EvalSampler, classes: int) -> Outputs:
-        card, passes = self._task.card, self._context.passes(self._task, sampler.batch_size)
+        card, passes = self._task.card, self._context.scoring_passes(self._task, sampler.batch_size)
         normalise = Augmentation(mean=card.mean, std=card.std)
         with closing(self._context.inputs(sampler, range(1, sampler.steps + 1), normalise, classes)) as stream:
             for inputs in stream:

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from vitrail.cluster import storage
+from vitrail.jobs import memory
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Paused, Task, Training
 from vitrail.jobs.worker import pictures, scoring
 from vitrail.jobs.worker.best import Best
 from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.fallbacks import Fallbacks
 from vitrail.jobs.worker.features import FeatureCache
 from vitrail.jobs.worker.meter import Meter, Votes
 from vitrail.model.training import checkpoint, checkpoint_load, checkpoint_store
@@ -31,9 +33,10 @@ def train(
     cache: FeatureCache,
     context: WorkerContext,
     journal: Journal,
+    fallbacks: Fallbacks,
 ) -> int:
     """Returns the last step that was taken."""
-    world, cadence, sampler, steps = context.world, training.cadence, training.sampler, training.optimization.steps
+    world, cadence, steps = context.world, training.cadence, training.optimization.steps
     folder = storage.join(task.folder, "checkpoints")
     start = _resume(folder, learner, best, context)
     if best.is_out_of_patience:
@@ -41,7 +44,8 @@ def train(
     meter = Meter(task, training, context, journal, start.step, start.counters)
     spared = training.optimization.cooldown_after  # a longer run goes on from there
     saver = checkpoint.Saver(folder, cadence.keep_checkpoints, world, journal.flush, spared, context.reporter.say)
-    passes, saved_at, step = context.passes(task, sampler.batch_size), time.monotonic(), start.step
+    _, passes = memory.training_pass(task, world.size)
+    saved_at, step = time.monotonic(), start.step
     stream = cache.inputs(training, range(start.step + 1, steps + 1))
 
     with closing(stream), saver.closing(after=Diverged):
@@ -61,7 +65,7 @@ def train(
             overdue = time.monotonic() - saved_at > 60 * cadence.checkpoint_minutes
             meter.record(inputs, result, Votes(context.reporter.pause_wanted(), overdue))
             if due := scoring.due(task, step):
-                with meter.aside(), learner.final_weights():
+                with meter.aside(), learner.final_weights(), fallbacks.running(training=False):
                     best.consider(step, scoring.Scorer(due, cache, context, final=False).run(step, journal))
 
             saver.check()

@@ -34,7 +34,7 @@ SHARING_SECONDS = 65  # NFS remembers for up to a minute that a folder was not t
 
 def main(mailbox: Any, gpu: bool) -> None:
     context = ray.train.get_context()
-    rank, size, host, task = context.get_world_rank(), context.get_world_size(), socket.gethostname(), None
+    rank, size, host = context.get_world_rank(), context.get_world_size(), socket.gethostname()
     reporter = _MailboxReporter(mailbox, rank, host)
     heartbeat = Heartbeat(rank, size, host, functools.partial(reporter.post, "beat"), gpu)
     heartbeat.is_on.set()
@@ -54,8 +54,9 @@ def main(mailbox: Any, gpu: bool) -> None:
             check_shared(task.folder, host)
             say = say_once if context.get_local_rank() == 0 else lambda _: None
             reader = functools.partial(stream, options=take_share(seat, config, _nodes, say, network_share(task)))
+            worker = WorkerContext(world, reader, reporter, on_batch=heartbeat.count_batch, groups=config.groups)
             try:
-                run_task(task, WorkerContext(world, reader, reporter, on_batch=heartbeat.count_batch))
+                run_task(task, worker)
             except (Diverged, Paused) as agreed:
                 outcome = type(agreed)(*agreed.args)
             world.all_reduce([0])  # rank 0 may still have been writing
@@ -66,7 +67,7 @@ def main(mailbox: Any, gpu: bool) -> None:
         dist.destroy_process_group()
     except BaseException as error:
         # Told before this worker's end breaks the others' collectives, so the first error to arrive is the cause.
-        ray.get(reporter.post("failed", explain(error, rank, task, host)))
+        ray.get(reporter.post("failed", explain(error, rank, host)))
         raise
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vitrail.jobs import memory
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Progress, Task, Training
 from vitrail.jobs.worker.bad_samples import BadSamples
@@ -60,6 +61,8 @@ class Meter:
         self._hours_before, self._step_seconds = counters.get("device_hours", 0), counters.get("step_seconds", 0)
         self._usual_seconds: float | None = None
         self._latest: dict[str, float] = {}
+        size, passes = memory.training_pass(task, context.world.size)
+        self._micro_batch_size = size if passes > 1 or context.world.device.type == "cuda" else None
         peak = peak_flops(context.world.device) if task.execution.uses_bf16(gpu=True) else None
         if training.optimization.freeze_backbone:
             peak = None  # the count below assumes a whole backward pass
@@ -153,6 +156,8 @@ class Meter:
             "speed/data_wait": min(1, self._waited / self._seconds),
             "speed/device_hours": self._device_hours,
         }
+        if self._micro_batch_size:
+            self._latest["speed/micro_batch_size"] = self._micro_batch_size
         if self._mfu_per_image:
             self._latest["speed/mfu"] = self._speed() * self._mfu_per_image
         if self._context.world.is_main:

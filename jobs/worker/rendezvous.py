@@ -11,6 +11,7 @@ import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 
 from vitrail.cluster.interfaces import choose_interface
+from vitrail.jobs.worker.devices import check_card
 from vitrail.model.training.distributed import Distributed
 
 
@@ -37,4 +38,5 @@ def join_world(gpu: bool) -> Distributed:
         from ray.train.torch import get_device
 
         device = get_device()
+        check_card(device)  # its node may have come up since the driver checked
     return Distributed.join(store, rank, size, device, node_size=here)

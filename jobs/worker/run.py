@@ -1,6 +1,7 @@
 """One task from start to end, on each worker: place the network, train it, save it, score it."""
 
 import dataclasses
+from contextlib import nullcontext
 
 from vitrail.cluster import storage
 from vitrail.jobs.output import best_file
@@ -8,6 +9,8 @@ from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Task, Training
 from vitrail.jobs.worker.best import Best
 from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.devices import deterministic_kernels, fit_to_devices
+from vitrail.jobs.worker.fallbacks import Fallbacks
 from vitrail.jobs.worker.features import FeatureCache
 from vitrail.jobs.worker.loop import train
 from vitrail.jobs.worker.scoring import Scorer
@@ -20,19 +23,35 @@ from vitrail.model.weights.store import Weights, save_weights
 
 
 def run_task(task: Task, context: WorkerContext) -> None:
-    if not (training := task.training):
+    """Do what is left of a task. Every worker must call this."""
+    task, capacity = fit_to_devices(task, context)
+    fallbacks = Fallbacks(task, context.world, capacity)
+    with deterministic_kernels() if task.execution.deterministic else nullcontext():
+        if task.training:
+            _train_and_score(task, task.training, context, fallbacks)
+        else:
+            _score(task, context, fallbacks)
+
+
+def _score(task: Task, context: WorkerContext, fallbacks: Fallbacks) -> None:
+    with fallbacks.placing():
         replica = _frozen(task.source, task.card.architecture, task, context)
-        with Journal(task.folder) as journal:
-            Scorer(task, FeatureCache(task, replica, context), context, final=True).run(task.steps, journal)
-        return
-    learner = new_learner(task, training, context)
-    cache = FeatureCache(task, learner.replica, context)
-    if cache.prepare(training):
-        learner.objective = OnFeatures()
+    with Journal(task.folder) as journal, fallbacks.running(training=False):
+        Scorer(task, FeatureCache(task, replica, context), context, final=True).run(task.steps, journal)
+
+
+def _train_and_score(task: Task, training: Training, context: WorkerContext, fallbacks: Fallbacks) -> None:
+    with fallbacks.placing():
+        learner = new_learner(task, training, context)
+        best = Best(training.keep_best, learner.weights, context)
+    with fallbacks.running(training=False):
+        cache = FeatureCache(task, learner.replica, context)
+        if cache.prepare(training):
+            learner.objective = OnFeatures()
     replica, scorer = learner.replica, Scorer(task, cache, context, final=True)
     with Journal(task.folder) as journal:
-        best = Best(training.keep_best, learner.weights, context)
-        last_step = train(task, training, learner, best, cache, context, journal)
+        with fallbacks.running(training=True):
+            last_step = train(task, training, learner, best, cache, context, journal, fallbacks)
         with learner.final_weights():
             best.restore(last_step)
             tensors = replica.whole_tensors(learner.weights())
@@ -42,7 +61,8 @@ def run_task(task: Task, context: WorkerContext) -> None:
                     best_file.write(task.folder, best.step, last_step)
                 save_weights(storage.join(task.folder, "weights"), task.card, tensors)
             del tensors
-            scorer.run(best.step or task.steps, journal)
+            with fallbacks.running(training=False):
+                scorer.run(best.step or task.steps, journal)
 
 
 def new_learner(task: Task, training: Training, context: WorkerContext) -> Learner:

@@ -178,6 +178,7 @@ class Family:
     shapes: Callable[[Architecture], Shapes] = lambda _: {}
     named: Callable[[str], Architecture | None] = lambda _: None  # from a name in lower case, if it is the family's
     check_use: Callable[[Architecture, Use], None] = lambda *_: None  # that it can be done, and exactly
+    has_batch_norm: Callable[[Architecture], bool] = lambda _: False  # whose statistics new weights would learn
     check_resolution: Callable[[Architecture, Architecture], None] = lambda *_: None  # that the first fits the second
     preprocessing: Callable[[Architecture], Mapping[str, Any]] = lambda _: {}  # that a new network states, as timm does
     library: str | None = None  # whose own model it is, so that only that library can take it back

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ from vitrail.cluster.errors import Outage, UserError
 from vitrail.model.training import checkpoint_layout, checkpoint_store
 from vitrail.model.training.checkpoint_store import Commit, Part
 from vitrail.model.training.distributed import Distributed
+from vitrail.model.training.host_buffer import HostBuffer
 from vitrail.model.training.sharding import local
 from vitrail.model.weights import checksum
 
@@ -32,30 +33,29 @@ class Snapshot:
     def __init__(self, state: Mapping[str, Tensor], world: Distributed) -> None:
         self.tensors, parts = checkpoint_layout.plan(state, world)
         self._device, listed = world.device, list(self.tensors.items())
-        pinned = world.device.type == "cuda"
-        self.files = {
-            part: torch.zeros(part.size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for part in parts
-        }
-        self._views = {
-            name: view
-            for part, data in self.files.items()
-            for name, view, _ in checkpoint_layout.views(data, part, listed)
+        self.files = {part: HostBuffer(part.size, pinned=world.device.type == "cuda") for part in parts}
+        self._places = {
+            name: (buffer, offset)
+            for part, buffer in self.files.items()
+            for name, offset in checkpoint_layout.offsets(part, listed)
         }
 
     @torch.no_grad()
     def take(self, state: Mapping[str, Tensor]) -> None:
-        """All use of the GPU is here, in the training thread: any other thread would open a context on GPU 0."""
-        for name, view in self._views.items():
-            view.copy_(local(state[name]), non_blocking=True)
+        """Copy the state to the host, and wait until it is there."""
+        for name, (buffer, offset) in self._places.items():
+            buffer.put(offset, local(state[name]))
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 
     def write(self, location: str) -> list[Part]:
+        """Store the files in the folder `location`, and return them with their checksums."""
         written = []
-        for part, data in self.files.items():
-            with storage.staged(storage.join(location, part.name)) as draft:
-                draft.write_bytes(data.numpy().data)
-            written.append(part._replace(crc32=checksum.crc32(data.numpy().data)))
+        for part, buffer in self.files.items():
+            blocks = [block.numpy().data for block in buffer.blocks]
+            with storage.staged(storage.join(location, part.name)) as draft, draft.open("wb") as file:
+                file.writelines(blocks)
+            written.append(part._replace(crc32=checksum.crc32(*blocks)))
         return written
 
 
@@ -78,7 +78,7 @@ class Saver:
         self._spared = spared  # the step whose checkpoint is never skipped or pruned
         self._folder, self._keep, self._world, self._before_commit = folder, keep, world, before_commit
         self._say, self._token = say, world.broadcast(checkpoint_store.new_token())
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._thread = world.new_thread("checkpoint")
         self._turns: list[Future[None]] = []
         self._snapshots: list[Snapshot] = []
         self._patient_until, self._has_failed = 0.0, False

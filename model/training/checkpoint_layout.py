@@ -86,15 +86,22 @@ def plan(state: Mapping[str, Tensor], world: Distributed) -> tuple[dict[str, Sto
     return {name: each.stored for name, each in holdings}, parts
 
 
-def views(data: Tensor, part: Part, tensors: Sequence[tuple[str, Stored]]) -> Iterator[tuple[str, Tensor, Box]]:
-    """The pieces that lie in a file's bytes."""
+def offsets(part: Part, tensors: Sequence[tuple[str, Stored]]) -> Iterator[tuple[str, int]]:
+    """Yield the name of each tensor that has values in a file, and the byte at which they start."""
     offset = 0
     for name, stored in tensors[part.start : part.stop]:
-        box, dtype = box_of(stored, part.shard), getattr(torch, stored.dtype)
+        if size := _padded_size(stored, box_of(stored, part.shard)):
+            yield name, offset
+        offset += size
+
+
+def views(data: Tensor, part: Part, tensors: Sequence[tuple[str, Stored]]) -> Iterator[tuple[str, Tensor, Box]]:
+    """Yield the pieces that lie in a file's bytes, each with its tensor's name and its place in that tensor."""
+    by_name = dict(tensors[part.start : part.stop])
+    for name, offset in offsets(part, tensors):
+        box, dtype = box_of(by_name[name], part.shard), getattr(torch, by_name[name].dtype)
         shape = [stop - start for start, stop in box]
-        if size := math.prod(shape) * dtype.itemsize:
-            yield name, data[offset : offset + size].view(dtype).view(shape), box
-        offset += _padded_size(stored, box)
+        yield name, data[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape), box
 
 
 def _padded_size(stored: Stored, box: Box) -> int:

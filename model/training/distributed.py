@@ -1,6 +1,7 @@
 """The workers of one run, and the little that they tell each other outside the network."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar, cast
@@ -64,6 +65,20 @@ class Distributed:
         box = [value]
         dist.broadcast_object_list(box, src=0, group=self.host_group)
         return box[0]
+
+    def all_gather(self, value: T) -> list[T]:
+        """Return every worker's value by rank, on every worker."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def new_thread(self, name: str) -> ThreadPoolExecutor:
+        """Return a pool of one thread that uses this worker's GPU. A new thread would open a context on GPU 0."""
+        if self.device.type == "cuda":
+            return ThreadPoolExecutor(1, name, torch.cuda.set_device, (self.device,))
+        return ThreadPoolExecutor(1, name)
 
     def gather(self, value: T) -> list[T]:
         """On rank 0, every worker's value by rank; elsewhere, nothing."""

@@ -167,7 +167,12 @@ def _reset_compiler() -> None:
 
 def _replicated(root: Root, execution: Execution, world: Distributed) -> DistributedDataParallel:
     with recording_stream(world.device) if execution.replays(world.device.type == "cuda") else nullcontext():
-        module = DistributedDataParallel(root, gradient_as_bucket_view=True, init_sync=False)
+        # DDP regroups its buckets after its first step, and with them the order of each sum among three or more
+        # workers. So the step after a resume rounds differently. While it looks for unused parameters it does not.
+        fixed_buckets = execution.deterministic and world.size > 2
+        module = DistributedDataParallel(
+            root, gradient_as_bucket_view=True, init_sync=False, find_unused_parameters=fixed_buckets
+        )
     module.broadcast_buffers = False  # running statistics are the global batch's, so every worker has the same
     module._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # it waits for the device to time one step in a hundred
     return module

@@ -102,18 +102,25 @@ class Optimization:
         return end_lr + (self.lr - end_lr) * SCHEDULES[self.schedule]((step - peak) / (self.steps + 1 - peak))
 
 
+_AUTO = Before(lambda value: None if value == "auto" else value)
+
+
 @dataclass(frozen=True)
 class Execution:
     """How the work is laid out on devices. None of it changes the result, but for what is rounded to bf16."""
 
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     parallel: Annotated[Literal["ddp", "fsdp", "hsdp"], INCIDENTAL] = "ddp"
-    compile: Annotated[bool | None, Before(lambda on: None if on == "auto" else on), INCIDENTAL] = None  # on a GPU
+    compile: Annotated[bool | None, _AUTO, INCIDENTAL] = None  # auto: on a GPU
     activation_checkpointing: bool = False
-    micro_batch_size: Annotated[Count | None, INCIDENTAL] = None
+    micro_batch_size: Annotated[Count | None, _AUTO, INCIDENTAL] = None
     bf16_residual: bool = False  # this and the next act wherever the stage computes in bf16
     bf16_gather: bool = False
     cuda_graphs: bool = False
+    deterministic: Annotated[bool, INCIDENTAL] = False
+    # With `micro_batch_size: auto`, the most images in a pass that the devices are known to have room for.
+    training_limit: Annotated[int | None, DERIVED] = None
+    scoring_limit: Annotated[int | None, DERIVED] = None
 
     def __post_init__(self) -> None:
         for key in ("bf16_residual", "bf16_gather"):
@@ -124,13 +131,13 @@ class Execution:
         if self.cuda_graphs and self.activation_checkpointing:
             raise UserError(
                 "`cuda_graphs` does not go with `activation_checkpointing`, which saves and restores random state on "
-                "the host. Remove one; `micro_batch_size` saves memory too."
+                "the host. Remove one."
             )
 
     @property
     def scoring_batch_size(self) -> int:
         """Most images in one pass of evaluation on one worker."""
-        return self.micro_batch_size or 128
+        return self.micro_batch_size or self.scoring_limit or 128
 
     def uses_bf16(self, gpu: bool) -> bool:
         return self.precision == "bf16" or (self.precision == "auto" and gpu)
@@ -140,7 +147,7 @@ class Execution:
 
     def passes(self, largest_slice: int) -> int:
         """Forward passes in a step. Every worker runs as many as the one with the most images."""
-        return math.ceil(largest_slice / (self.micro_batch_size or largest_slice))
+        return math.ceil(largest_slice / (self.micro_batch_size or self.training_limit or largest_slice))
 
 
 def shard_count(parallel: str, workers: int, node_size: int) -> int:

@@ -14,8 +14,12 @@ class Damaged(UserError):
     """A stored file is not what was written. Storage that does not answer raises an `OSError` instead."""
 
 
-def crc32(data: bytes | memoryview) -> str:
-    return f"{zlib.crc32(data):08x}"
+def crc32(*pieces: bytes | memoryview) -> str:
+    """Return the CRC-32 of the pieces end to end, in hex."""
+    value = 0
+    for piece in pieces:
+        value = zlib.crc32(piece, value)
+    return f"{value:08x}"
 
 
 def write_json(location: str, version: int, content: dict[str, Any]) -> None:

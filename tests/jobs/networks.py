@@ -1,10 +1,13 @@
 """A user's own network. Variables make it slow, heavy to save or faulty, and leave its arithmetic alone."""
 
+import json
 import os
+import threading
 import time
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 
@@ -25,6 +28,32 @@ class Mixer(nn.Module):
         for block in self.blocks:
             tokens = tokens + block(tokens)
         return self.head(tokens.mean(1))
+
+
+class Hungry(Mixer):
+    """On the last worker it runs out of memory in passes of more images than `room` has for each phase."""
+
+    def __init__(self, classes):
+        super().__init__(classes)
+        self.room = json.loads(os.environ.get("VITRAIL_TEST_ROOM", "{}"))
+
+    def forward(self, images):
+        self.take_memory("forward" if self.training else "evaluation", len(images))
+        tokens = self.stem(images).flatten(2).transpose(1, 2)
+        for block in self.blocks:
+            tokens = tokens + block(tokens)
+            if tokens.requires_grad:  # so that it fails in the middle of the backward pass
+                tokens.register_hook(lambda gradient: self.take_memory("backward", len(gradient)))
+        return self.head(tokens.mean(1))
+
+    def take_memory(self, phase, images):
+        is_at_work = any(each.name == "journal" for each in threading.enumerate())  # and not being tried out
+        if is_at_work and dist.get_rank() == dist.get_world_size() - 1 and images > self.room.get(phase, images):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def hungry(classes, resolution):
+    return Hungry(classes)
 
 
 def paced_loss(logits, targets):

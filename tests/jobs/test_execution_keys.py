@@ -11,7 +11,10 @@ def trial_with(digits, **keys):
     return trial_of(digits_job(digits, "/unused", **{"parallel": "fsdp"} | keys))
 
 
-@pytest.mark.parametrize(("key", "counts"), [("bf16_residual", True), ("bf16_gather", True), ("cuda_graphs", False)])
+@pytest.mark.parametrize(
+    ("key", "counts"),
+    [("bf16_residual", True), ("bf16_gather", True), ("cuda_graphs", False), ("deterministic", False)],
+)
 def test_an_option_is_off_by_default_and_in_the_identity_only_if_it_can_change_the_result(digits, key, counts):
     off, on = trial_with(digits), trial_with(digits, **{key: True})
     assert (getattr(off.task.execution, key), getattr(on.task.execution, key)) == (False, True)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tests.jobs.executor import LocalRun
-from tests.jobs.samples import digits_job, summary_of, task_of
+from tests.jobs.samples import digits_job, summary_of
 from vitrail.cluster.errors import Outage, RunError, UserError, WorkersLost
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.jobs.worker.faults import explain
@@ -125,9 +125,11 @@ NCCL = "NCCL error in: NCCLUtils.cpp:94, unhandled cuda error (run with NCCL_DEB
 @pytest.mark.parametrize(
     ("error", "kind", "words"),
     [
-        (torch.OutOfMemoryError("CUDA out of memory"), UserError, "Lower micro_batch_size (now 64)"),
-        (dist.DistBackendError(NCCL + "Cuda failure 2 'out of memory'"), UserError, "Lower micro_batch_size"),
-        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`"), UserError, "GPU memory"),
+        (torch.OutOfMemoryError("CUDA out of memory"), UserError, "what else is using it"),
+        (dist.DistBackendError(NCCL + "Cuda failure 2 'out of memory'"), UserError, "too little free memory"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`"), UserError, "The GPU of"),
+        (MemoryError("Unable to allocate 9 GiB"), UserError, "The host of worker 3 on gpu-7 ran out of memory"),
+        (RuntimeError("put_ does not have a deterministic implementation, but"), UserError, "no kernel for put_ "),
         (dist.DistBackendError(NCCL + "socketPollConnect: no route to 10.0.0.7"), WorkersLost, "no route to 10.0.0.7"),
         (RuntimeError("CUDA error: uncorrectable NVLink error detected\nSearch for"), WorkersLost, "worker 3 on gpu-7"),
         (RuntimeError("CUDA error: unspecified launch failure"), WorkersLost, "the GPU of worker 3"),
@@ -139,7 +141,6 @@ NCCL = "NCCL error in: NCCLUtils.cpp:94, unhandled cuda error (run with NCCL_DEB
         (UserError("too many bad samples"), UserError, "too many bad samples"),
     ],
 )
-def test_a_workers_error_is_retried_only_if_new_workers_can_mend_it(digits, tmp_path, error, kind, words):
-    task = task_of(digits_job(digits, tmp_path, micro_batch_size=64), tmp_path)
-    explained = explain(error, 3, task, "gpu-7")
+def test_a_workers_error_is_retried_only_if_new_workers_can_mend_it(error, kind, words):
+    explained = explain(error, 3, "gpu-7")
     assert type(explained) is kind and words in str(explained)

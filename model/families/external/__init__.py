@@ -33,7 +33,7 @@ def _planning(name: str) -> Callable[..., Any]:
     return lambda *arguments: getattr(importlib.import_module(f"{__name__}.planning"), name)(*arguments)
 
 
-_BUILT: dict[str, Any] = {name: _planning(name) for name in ("cost", "check_use", "check_resolution")}
+_BUILT: dict[str, Any] = {name: _planning(name) for name in ("cost", "check_use", "has_batch_norm", "check_resolution")}
 FACTORY = Family(
     "Custom",
     f"{__name__}.factory:Factory",

@@ -55,6 +55,11 @@ def cost(a: Architecture) -> Cost:
     return trial.cost
 
 
+def has_batch_norm(a: Architecture) -> bool:
+    """Return whether training from new weights would take statistics over the batch."""
+    return bool(_facts(a)[1])
+
+
 def check_use(a: Architecture, use: Use) -> None:
     trial, norms, others, scalars = _facts(a)
     if use.sharded and scalars:

@@ -18,6 +18,7 @@ def facts(packages=(), **changes):
     versions = {"python": "3.11.9", "torch": "2.14.1+cu130", "ray": "2.61.0", "numpy": "2.3.0", "rich": "14.0"}
     versions = {name: version for name, version in (versions | dict(packages)).items() if version}
     usual = {"torch_cuda": "13.0", "driver_cuda": 13000, "driver": "580.65.06", "compiler_lacks": []}
+    usual |= {"cards": [], "torch_architectures": []}
     return usual | {"packages": versions, "shared_memory": 64 * GIB} | changes
 
 

@@ -105,3 +105,22 @@ def test_run_refuses_only_a_job_that_no_gpu_could_run(caplog):
     assert not caplog.messages
     instant.judge(machines, facts(), {"b": facts({"numpy": "2.0"}), "c": old}, [Request(None, None)])
     assert [message.split()[:2] for message in caplog.messages] == [["versions:", "b:"], ["driver:", "c:"]]
+
+
+def test_the_cards_and_torchs_kernels_are_asked_of_the_programs_that_know(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Tesla V100-SXM2-16GB, 7.0'\necho 'NVIDIA L4, 8.9'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("vitrail.jobs.doctor.facts.ANSWER_SECONDS", 300)
+    found = real_facts()
+    assert found["cards"] == [("Tesla V100-SXM2-16GB", (7, 0)), ("NVIDIA L4", (8, 9))]
+    assert found["torch_architectures"] == (torch._C._cuda_getArchFlags().split() if torch.version.cuda else [])
+
+
+def test_run_refuses_a_card_that_torch_cannot_drive_unless_the_job_cannot_get_it():
+    old = facts(cards=[("V100", (7, 0)), ("L4", (8, 9))], torch_architectures=["sm_75", "sm_80"])
+    machines = [machine("a", gpus=8), machine("b", gpus=2)]
+    with pytest.raises(UserError, match=r"b: torch 2.14.1\+cu130 has no kernels for the V100 .* CUDA 12.6"):
+        instant.judge(machines, facts(), {"b": old}, [Request(None, None)])
+    instant.judge(machines, facts(), {"b": old}, [Request(None, None, device="cpu")])
+    instant.judge([machine("b", gpus=1)], facts(), {"b": old}, [Request(None, None)])  # Ray sees only the L4
