@@ -29,8 +29,11 @@ def recipes(
     file = dest / f"{name}.yaml" if dest.is_dir() or not dest.suffix else dest
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("x", encoding="utf-8") as copy:
-            copy.write(texts[name])
+        if not (file.is_file() and file.read_bytes() == texts[name].encode()):  # else it is a copy that nobody edited
+            with file.open("x", encoding="utf-8") as copy:
+                copy.write(texts[name])
+    except FileExistsError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror}. Give another name: it is never overwritten.") from None
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}.") from None
     typer.echo(file)

@@ -108,7 +108,10 @@ def test_the_report_of_a_real_job_agrees_with_its_summary(local_run, digits, tmp
     job = {
         "name": "sizes",
         "output": str(tmp_path),
-        "datasets": {"half": {"shards": f"{digits}/train", "slice": [0, 0.5]}, "all": f"{digits}/train"},
+        "datasets": {
+            "half": {"shards": f"{digits}/train", "slice": [0, 0.5], "keep_seen": True},
+            "all": f"{digits}/train",
+        },
         "stages": {
             "pretrain": pretrain | {"sweep": {"train": ["half", "all"], "seed": [0, 1]}},
             "probe": {"kind": "fewshot", "from": "pretrain", "train": "all", "eval": "half", "shots": 5},
@@ -123,4 +126,6 @@ def test_the_report_of_a_real_job_agrees_with_its_summary(local_run, digits, tmp
     ]
     assert [float(row["mean"]) for row in rows] == pytest.approx([sum(scores[:2]) / 2, sum(scores[2:]) / 2])
     assert all(float(row["device_hours"]) > 0 for row in rows)
+    assert [(row["seen"], row["seen_scored"]) for row in rows] == [("700", "700")] * 2
     assert "on 128 images of all" in Path(page).read_text()
+    assert "The scores on half include images that were seen in training" in Path(page).read_text()
