@@ -11,6 +11,7 @@ from typing import Any
 from vitrail.cluster import storage
 from vitrail.cluster.errors import Outage, RunError, UserError, nearest
 from vitrail.jobs.doctor.instant import check_nodes
+from vitrail.jobs.driver.changed_defaults import warn_of_changed_defaults
 from vitrail.jobs.driver.executor import Executor, RayExecutor
 from vitrail.jobs.driver.folders import StageFolders, remaining, weights_of
 from vitrail.jobs.driver.goodput import Goodput
@@ -68,6 +69,7 @@ def run_job(
         scheduler = stack.enter_context(closing(Scheduler(job, executor, stop)))
         assets = Assets(job, executor.start_ray)
         trials = resolve(job, assets)
+        warn_of_changed_defaults(job, trials)
         assets.pin()
         job_file = saved_job.save(job.output, dump_job(job), summary_file.read(job.output), job.file)
         kinds = {name: stage.kind for name, stage in job.stages.items()}
