@@ -2,7 +2,6 @@
 
 import itertools
 import shlex
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +17,7 @@ from vitrail.jobs.stages.stage import Given, Stage
 from vitrail.jobs.task import Task
 from vitrail.model.families import FAMILIES, cost
 from vitrail.model.families.architecture import Cost, Use
+from vitrail.model.families.external import user_code
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +66,8 @@ class Trial:
 
 def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list[Trial]]:
     """Each stage's trials. After a sweep with `select` there is a set for each possible winner, with equal labels."""
-    if str(job.folder) not in sys.path:  # a network may lie beside the job file, even if only stored weights name it
-        sys.path.insert(0 if job.factories() else len(sys.path), str(job.folder))
+    # A network may lie beside the job file, even if only stored weights name it.
+    user_code.use_job_folder(str(job.folder), first=bool(job.factories()))
     trials: dict[str, list[Trial]] = {}
     seen = SeenImages()
     for name, stage in job.stages.items():
