@@ -37,7 +37,9 @@ def data(digits, tmp_path_factory):
     shutil.copytree(LocalRun()(job)["stages"]["pre"]["weights"], folder / "vit")
     whole: Dataset = task_of(job, folder).training.sampler.datasets[0]
     for name, ids in {"train": range(TRAIN), "test": range(100, 100 + TEST)}.items():
-        images = {place: bytes(image) for place, image in fetch(whole.index, list(ids))} | {7: b"no image"}
+        images = {place: bytes(image) for place, image in fetch(whole.index, list(ids))} | {
+            7: f"no image of {name}".encode()
+        }
         write_shards([(str(i), images[i], "png", id % 3) for i, id in enumerate(ids)], str(folder / name))
     return folder
 
@@ -150,7 +152,7 @@ def test_trials_and_stages_of_a_job_share_one_pass(data, tmp_path, local_run, mo
         "few": scored | {"kind": "fewshot", "shots": [2], "repeats": 1},
         "near": scored | {"kind": "knn", "sweep": {"k": [1, 3]}},
         "head": head(data, sweep={"optimizer.lr": [0.1, 0.2]}, select="test/top1"),
-        "again": head(data, steps=2, train={"train": 1, "test": 3}),
+        "again": head(data, steps=2, train={"train": 1, "test": 3}, eval=["train"]),
     }
     images, infer = [], features.infer
     monkeypatch.setattr(features, "infer", lambda *given: images.append(len(given[1])) or infer(*given))

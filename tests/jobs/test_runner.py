@@ -47,7 +47,13 @@ def test_a_chain_runs_and_is_then_reused(local_run, job):
     assert [stage["status"] for stage in stages.values()] == ["finished"] * 4 and not reused(first)
     assert stages["pre"]["steps"] == 12 and stages["pre"]["metrics"]["test/count"] == 397
     assert stages["score"]["metrics"] == pytest.approx(stages["tune"]["metrics"])
-    assert set(stages["few"]["metrics"]) == {"test/1shot", "test/5shot", "test/1shot_std", "test/5shot_std"}
+    assert set(stages["few"]["metrics"]) == {
+        "test/1shot",
+        "test/5shot",
+        "test/1shot_std",
+        "test/5shot_std",
+        "test/seen",
+    }
     rows = pq.read_table(f"{stages['score']['folder']}/predictions/test.parquet").to_pylist()
     assert [row["key"] for row in rows] == [str(number) for number in range(1400, 1797)]
     assert sum(row["correct"] for row in rows) / 397 == stages["score"]["metrics"]["test/top1"]
@@ -164,7 +170,7 @@ def test_a_mix_trains_on_the_union_of_its_classes(local_run, job, cifar):
 def swept(digits, tmp_path):
     job = digits_job(digits, tmp_path / "out", steps=60)
     job["datasets"]["fit"] = {"shards": str(digits / "train"), "slice": [0, 0.8]}
-    job["datasets"]["holdout"] = {"shards": str(digits / "train"), "slice": [0.8, 1]}
+    job["datasets"]["holdout"] = {"shards": str(digits / "train"), "slice": [0.8, 1], "keep_seen": True}  # `pre` saw it
     sweep = {"optimizer.lr": [1e-30, 0.1, 100]}
     job["stages"]["tune"] = finetune(
         train="fit", eval=["holdout", "test"], steps=20, sweep=sweep, select="holdout/top1"
