@@ -1,6 +1,6 @@
 """What a checkpoint costs: python -m benchmarks.checkpoint [--quick]
 
-The first release copied the state with torch's `DefaultStager`, and planned each save with its `DefaultSavePlanner`.
+The peers are the parts of `torch.distributed.checkpoint`: `DefaultStager` copies, and `DefaultSavePlanner` plans.
 """
 
 import argparse
@@ -59,7 +59,7 @@ def held_up(architecture, folder):
             return held
 
         def unchecked():
-            with mock.patch.object(checksum, "crc32", lambda _: ""):
+            with mock.patch.object(checksum, "crc32", lambda *_: ""):
                 return ours()
 
         def synchronous():
@@ -78,7 +78,7 @@ def held_up(architecture, folder):
     work = f"Training held up by a checkpoint of {architecture.name} with AdamW, to a local disk"
     return [
         Row(work, "the same with no checksums", cpu["ours"], cpu["unchecked"], "CPU s", 1.1, higher_is_better=False),
-        Row(work, "the first release's copy", cpu["ours"], cpu["staged"], "CPU s", None, higher_is_better=False),
+        Row(work, "torch's stager", cpu["ours"], cpu["staged"], "CPU s", None, higher_is_better=False),
         Row(work, "a synchronous `dcp.save`", *wall.values(), "s", 0.2, higher_is_better=False),
     ]
 
@@ -123,7 +123,7 @@ def planning(architecture, folder):
     cpu = alternate({name: lambda each=each: seconds(each, time.thread_time) for name, each in contenders.items()}, 3)
     dist.destroy_process_group()
     work = f"Planning and recording a checkpoint of {architecture.name} with AdamW, under FSDP on {WORKERS} workers"
-    return [Row(work, "the first release's planner", *cpu.values(), "CPU s", 0.5, higher_is_better=False)]
+    return [Row(work, "torch's planner", *cpu.values(), "CPU s", 0.5, higher_is_better=False)]
 
 
 def main():

@@ -1,17 +1,16 @@
 """What every benchmark shares: contenders take turns, medians are compared, and the result is a table."""
 
 import json
-import os
 import platform
 import statistics
-import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from vitrail.cluster.cores import usable_cores
+
 RESULTS = Path(__file__).parent / "results"
-RELEASE = "5e015e8"
 
 
 @dataclass(frozen=True)
@@ -47,12 +46,6 @@ def alternate(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dic
     return {name: statistics.median(values) for name, values in figures.items()}
 
 
-def unpack_release(folder: str | Path) -> None:
-    """The first release's code, as a peer."""
-    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parents[1])
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-
-
 def table(rows: Sequence[Row]) -> str:
     lines = ["| Work | Compared with | Ours | Theirs | Unit | Ratio | Target |", "|---|---|--:|--:|---|--:|---|"]
     for row in rows:
@@ -69,7 +62,7 @@ def publish(name: str, rows: Sequence[Row]) -> None:
     content = {
         "format": 1,
         "arguments": sys.argv[1:],
-        "machine": {"platform": platform.platform(), "cores": os.cpu_count()},
+        "machine": {"platform": platform.platform(), "cores": usable_cores()},
         "rows": [asdict(row) for row in rows],
     }
     RESULTS.mkdir(exist_ok=True)

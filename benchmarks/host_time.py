@@ -1,4 +1,4 @@
-"""The host's time for a training step, beside the first release's. Neither needs a GPU.
+"""The host's time for a training step with `cuda_graphs`, beside the same without. It needs no GPU.
 
 python -m benchmarks.host_time [--suite fake|narrow] [--parallel ddp|fsdp|hsdp]
 
@@ -12,20 +12,21 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import importlib
 import itertools
-import sys
-import tempfile
 import time
 
 import torch
 import torch._dynamo
 
-from benchmarks.compare import Row, alternate, publish, unpack_release
+from benchmarks.compare import Row, alternate, publish
 from tests import fake_cuda
 from tests.pipeline.pictures import batch_of
+from vitrail.model.families import describe
+from vitrail.model.objectives.classify import Classify
+from vitrail.model.training.parallel import place
 from vitrail.model.training.replay import WARM_UP
-from vitrail.model.training.settings import Execution
+from vitrail.model.training.settings import Execution, Optimization
+from vitrail.model.training.step import Learner
 from vitrail.pipeline.transforms.augment import augment
 from vitrail.pipeline.transforms.settings import Augmentation, RandAugment
 
@@ -39,8 +40,6 @@ class Case:
     suite: str
     parallel: str
     compile: bool
-    cuda_graphs: bool = False  # ours; the release has none
-    target: float | None = None
 
     @property
     def work(self):
@@ -49,66 +48,32 @@ class Case:
 
 
 CASES = [
-    Case("fake", "ddp", True, target=0.5),
-    Case("fake", "ddp", True, cuda_graphs=True, target=0.5),
-    Case("fake", "fsdp", True, target=0.5),
+    Case("fake", "ddp", True),
+    Case("fake", "fsdp", True),
     Case("narrow", "ddp", False),
-    Case("narrow", "ddp", False, cuda_graphs=True),
     Case("narrow", "hsdp", False),
-    Case("narrow", "hsdp", False, cuda_graphs=True),
 ]
 
 _held, _steps = contextlib.ExitStack(), []  # in each contender's process
 
 
-def become(folder):
-    """From here on, `vitrail` is the one in this folder."""
-    for name in [name for name in sys.modules if name.split(".")[0] == "vitrail"]:
-        del sys.modules[name]
-    sys.path.insert(0, folder)
-    torch._dynamo.config.optimize_ddp = False  # blocks cut at buckets do not run on fake tensors; whole, they cost less
-    assert importlib.import_module("vitrail.model.step").__file__.startswith(folder)
-
-
-def our_learner(world, sizes, execution, images):
-    from vitrail.model.families import describe
-    from vitrail.model.objectives.classify import Classify
-    from vitrail.model.training.parallel import place
-    from vitrail.model.training.settings import Optimization
-    from vitrail.model.training.step import Learner
-
-    replica = place(a := describe("ViT-B/16", **sizes), [], Execution(**execution), world)
-    return a, Learner(replica, Optimization(10**6), Classify(), images)
-
-
-def released_learner(world, sizes, execution, images):
-    from vitrail.model.architecture import describe
-    from vitrail.model.parallel import place
-    from vitrail.model.settings import Execution, Objective, Optimization
-    from vitrail.model.step import Learner
-    from vitrail.model.team import Team
-
-    team = Team(0, world.size, world.node_size, world.device, world.host_group, world.background_group)
-    replica = place(a := describe("ViT-B/16", **sizes), [], Execution(**execution), team)
-    return a, Learner(replica, Optimization(10**6), Objective(), images)
-
-
-def prepare(learner_of, case, **options):
+def prepare(case, cuda_graphs):
     """Inductor needs a card, so compiled blocks run the operations of their forward and backward graphs one by one."""
     _held.close()
     torch.nn.Module.compile = functools.partialmethod(_COMPILE, backend="aot_eager")
     Execution.replays = lambda self, gpu: self.cuda_graphs
     device, sizes, images = ("cuda:0", {}, 16) if case.suite == "fake" else ("cpu", NARROW, 1)
     world = _held.enter_context(fake_cuda.world(WORKERS, device=device))
-    execution = {"precision": "bf16" if case.suite == "fake" else "fp32", "parallel": case.parallel}
-    a, learner = learner_of(world, sizes, execution | {"compile": case.compile} | options, images * WORKERS)
+    precision, a = "bf16" if case.suite == "fake" else "fp32", describe("ViT-B/16", **sizes)
+    execution = Execution(precision, case.parallel, case.compile, cuda_graphs=cuda_graphs)
+    learner = Learner(place(a, [], execution, world), Optimization(10**6), Classify(), images * WORKERS)
     with torch.no_grad():
         for parameter in learner.optimizer.parameters.values():
             parameter.fill_(0.01)
     shapes = (3, a.resolution, a.resolution), (a.classes,), ()
     inputs, numbers = [torch.ones(images, *shape, device=device) for shape in shapes], itertools.count(1)
     _steps[:] = [lambda: learner.step(next(numbers), *inputs)]
-    milliseconds(WARM_UP + 2 if options else 2)
+    milliseconds(WARM_UP + 2 if cuda_graphs else 2)
     gc.collect()
     gc.freeze()  # a collection of all that torch has imported takes longer than a step
 
@@ -127,18 +92,14 @@ def augmentation_milliseconds(images):
     return milliseconds(200, lambda: augment(dataclasses.replace(batch, step=next(steps)), pixels, settings, 10))
 
 
-def compare(cases, ours, theirs):
-    prepared = None
+def compare(cases, graphed, plain):
     for case in cases:
-        ours(prepare, our_learner, case, **{"cuda_graphs": True} if case.cuda_graphs else {})
-        if prepared != (prepared := case.work):
-            theirs(prepare, released_learner, case)
+        graphed(prepare, case, cuda_graphs=True)
+        plain(prepare, case, cuda_graphs=False)
         calls, rounds = (1, 5) if case.suite == "fake" else (2, 25)
-        timers = {"ours": ours, "release": theirs}
+        timers = {"graphed": graphed, "plain": plain}
         found = alternate({name: functools.partial(call, milliseconds, calls) for name, call in timers.items()}, rounds)
-        peer = "the release, which has no graphs" if case.cuda_graphs else "the release, likewise"
-        work = case.work + ", `cuda_graphs`" * case.cuda_graphs
-        yield Row(work, peer, found["ours"], found["release"], "ms", case.target, higher_is_better=False)
+        yield Row(f"{case.work}, `cuda_graphs`", "without it", *found.values(), "ms", None, higher_is_better=False)
 
 
 def main():
@@ -147,10 +108,8 @@ def main():
     parser.add_argument("--parallel", choices=["ddp", "fsdp", "hsdp"])
     asked = parser.parse_args()
     cases = [case for case in CASES if asked.suite in (None, case.suite) and asked.parallel in (None, case.parallel)]
-    with tempfile.TemporaryDirectory() as folder, fake_cuda.process() as ours, fake_cuda.process() as theirs:
-        unpack_release(folder)
-        theirs(become, folder)
-        publish("host_time", list(compare(cases, ours, theirs)))
+    with fake_cuda.process() as graphed, fake_cuda.process() as plain:
+        publish("host_time", list(compare(cases, graphed, plain)))
     for images in (16, 128) if asked.suite != "fake" else ():
         print(f"RandAugment and mixup of {images} images of 4 px: {augmentation_milliseconds(images):.2f} ms")
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarks import shards
 from benchmarks.bare import NEAR_EMPTY, bare_learner
-from benchmarks.compare import Row, alternate, publish, unpack_release
-from tests.jobs.driver import COMMAND, REPOSITORY, Driver
+from benchmarks.compare import Row, alternate, publish
+from tests.jobs.driver import COMMAND, Driver
 from tests.jobs.samples import save
 from vitrail.jobs.output import journal
 
@@ -98,18 +98,18 @@ class Bench:
             Row("`vitrail plan` on an indexed dataset", "the target", short["plan"], 5, "s", 1, False),
         ]
 
-    def start_and_restart(self, code):
-        """Seconds from the command to the first step, and from a worker's death to the next, for the code there."""
+    def start_and_restart(self, forks):
+        """Seconds from the command to the first step, and from a worker's death to the next."""
         file, trial = self.job(model=NEAR_EMPTY, steps=10**5, checkpoint_every=20)
 
         def first_step(after):
             driver.wait_until(lambda: step_times(trial, after), "a step", pause=0.5)
             return step_times(trial, after)[0] - after
 
-        popen, started = functools.partial(subprocess.Popen, cwd=code), time.time()
+        started = time.time()
         with (
             contextlib.redirect_stdout(None),
-            Driver(file, popen=popen, PYTHONPATH=code, VITRAIL_THREADS="0") as driver,
+            Driver(file, VITRAIL_THREADS="0", VITRAIL_FORK=str(int(forks))) as driver,
         ):
             start = first_step(started)
             driver.wait_until(lambda: len(step_times(trial)) > 50, "checkpoints", pause=0.5)
@@ -118,21 +118,19 @@ class Bench:
             return start, first_step(time.time())
 
     def start_up(self):
-        (release := self.folder / "release").mkdir()
-        unpack_release(release)
-        subprocess.run([sys.executable, "-m", "compileall", "-q", release], check=True)
-        restarts = {REPOSITORY: [], release: []}
+        restarts = {True: [], False: []}
 
-        def measure(code):
-            start, restart = self.start_and_restart(str(code))
-            restarts[code].append(restart)
+        def measure(forks):
+            start, restart = self.start_and_restart(forks)
+            restarts[forks].append(restart)
             return start
 
-        starts = alternate({code.name: functools.partial(measure, code) for code in restarts}, self.rounds).values()
-        again = map(statistics.median, restarts.values())
+        contenders = {"forked": functools.partial(measure, True), "not forked": functools.partial(measure, False)}
+        starts, again = alternate(contenders, self.rounds).values(), map(statistics.median, restarts.values())
+        peer = "workers started as Ray starts them"
         return [
-            Row("`vitrail run` to its first step", "the first release", *starts, "s", 0.5, False),
-            Row("A worker's death to the next step", "the first release", *again, "s", 0.333, False),
+            Row("`vitrail run` to its first step", peer, *starts, "s", None, False),
+            Row("A worker's death to the next step", peer, *again, "s", None, False),
         ]
 
     def memory(self):

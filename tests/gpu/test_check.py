@@ -1,45 +1,105 @@
+"""`make gpu-check`, as far as a machine with no card can run it."""
+
+import contextlib
+import functools
 import json
 import os
 import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from benchmarks import gpu_check, step
-from benchmarks.compare import RESULTS
+from benchmarks import step
+from benchmarks.gpu_check import parts, speed
+from tests import environments, fake_cuda
 from vitrail.model.families import describe
 
-WITHOUT_THE_STACK = """
-import runpy, sys
-sys.modules.update(dict.fromkeys(["ray", "mlflow", "pydantic", "hypothesis"]))  # None makes an import fail
-import tests.gpu.test_augmentation, tests.gpu.test_training
-runpy.run_module("benchmarks.gpu_check", run_name="__main__")
-"""
+ON_A_GPU_MACHINE = "torch", "timm", "transformers", "numpy", "pillow", "pyarrow", "fsspec", "pytest"
 
 
-def test_the_gpu_check_runs_on_a_cpu_with_no_ray_mlflow_pydantic_or_real_images(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-c", WITHOUT_THE_STACK, "--quick"],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"VITRAIL_TEST_DATA": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
+@pytest.fixture(scope="module")
+def gpu_check(tmp_path_factory):
+    python = environments.python_with_only(tmp_path_factory.mktemp("bare"), *ON_A_GPU_MACHINE)
+    absent = [
+        "ray",
+        "mlflow",
+        "pydantic",
+        "botocore",
+        "s3fs",
+        "turbojpeg",
+        "cykooz_resizer",
+        "webdataset",
+        "braceexpand",
+        "psutil",
+    ]
+    found = f"import importlib.util; print([name for name in {absent} if importlib.util.find_spec(name)])"
+    assert subprocess.check_output([python, "-c", found], text=True) == "[]\n"
+
+    def run(folder, *arguments):
+        command = [python, "-m", "benchmarks.gpu_check", "--quick", "--results", folder, *arguments]
+        variables = os.environ | {"VITRAIL_TEST_DATA": str(folder)}
+        return subprocess.run(command, cwd=environments.ROOT, env=variables, capture_output=True, text=True)
+
+    return run
+
+
+def test_every_part_passes_on_a_cpu_with_only_a_gpu_machines_packages(gpu_check, tmp_path):
+    done = gpu_check(tmp_path)
     assert done.returncode == 0, done.stderr
-    rows = [line.split(" | ") for line in done.stdout.splitlines()[2:]]
-    assert [row[4] for row in rows] == ["images/s", "ms", "images/s", "%", "images/s", "images/s"]
-    assert "`bf16_residual`" in rows[4][0] and "fsdp, `bf16_gather`" in rows[5][0]
-    stored = json.loads((RESULTS / "gpu_check_quick.json").read_text())["rows"]
-    for row, figures in zip(rows, stored, strict=True):
-        ours, theirs = (float(cell.replace(",", "")) for cell in row[2:4])
-        assert (ours, theirs) == pytest.approx((figures["ours"], figures["theirs"]), rel=0.006) and ours > 0
-        assert float(row[5]) == pytest.approx(figures["ours"] / figures["theirs"], abs=0.005)
-    race, augmentation, loop, wait = stored[:4]
-    assert loop["theirs"] == race["ours"] and augmentation["theirs"] == pytest.approx(1000 * 8 / race["ours"])
-    assert wait["ours"] <= wait["theirs"] == 100
+    stored = {name: json.loads((tmp_path / f"{name}.json").read_text()) for name in parts.PARTS}
+    assert {part["status"] for part in stored.values()} == {"passed"} and " passed" in done.stderr
+    assert done.stdout.startswith((tmp_path / "summary.md").read_text())
+    for setting in ("with", "without"):
+        assert f"{setting} `deterministic`: the weights are equal to the unbroken run's." in done.stdout
+    figures = [row for part in stored.values() for row in part["rows"]]
+    printed = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith("| ")][1:]
+    assert len(figures) == 12
+    for cells, row in zip(printed, figures, strict=True):
+        ours, theirs = (float(cell.replace(",", "")) for cell in cells[2:4])
+        assert (ours, theirs) == pytest.approx((row["ours"], row["theirs"]), rel=0.006) and ours > 0
+    augmentation, loop, wait = stored["loop"]["rows"]
+    assert augmentation["theirs"] == pytest.approx(1000 * 8 / loop["theirs"]) and wait["ours"] <= wait["theirs"] == 100
+
+
+def test_a_part_that_runs_out_of_time_is_ended_and_the_next_one_is_tried(gpu_check, tmp_path):
+    done = gpu_check(tmp_path, "--minutes", "0", "loop", "base")
+    assert done.returncode == 1 and "- loop: out of time" in done.stdout and "- base: out of time" in done.stdout
+
+
+def rows_on_a_made_up_card(name):
+    """Return a part's rows from its CUDA branch, with a network of two blocks and one step for each timing."""
+    card = SimpleNamespace(total_memory=80 * 2**30)
+    stand_ins = {"get_device_properties": card, "get_device_name": "H100", "device_count": 1, "synchronize": None}
+    stand_ins |= {"reset_peak_memory_stats": None, "memory_allocated": 0, "max_memory_allocated": 2**30}
+    with contextlib.ExitStack() as stack:
+        for function, value in stand_ins.items():
+            stack.enter_context(mock.patch.object(torch.cuda, function, return_value=value))
+        eager = functools.partialmethod(torch.nn.Module.compile, backend="eager")  # Inductor needs a card
+        stack.enter_context(mock.patch.object(torch.nn.Module, "compile", eager))
+        stack.enter_context(mock.patch.object(step, "initial_tensors", return_value=[]))
+        stack.enter_context(mock.patch.multiple(speed, WARM_UP=0, describe=functools.partial(describe, depth=2)))
+        stack.enter_context(mock.patch.multiple(speed, Case=functools.partial(speed.Case, calls=1)))
+        stack.enter_context(mock.patch("vitrail.model.training.replay.WARM_UP", 1))
+        device = torch.device("cuda", 0)
+        if name == "augmentation":
+            with fake_cuda.world():
+                return [speed.augmentation_row(speed.case_for("ViT-B/16", device), device, 1000)]
+        return list(parts.PARTS[name](device, world=lambda _: fake_cuda.world()))
+
+
+@pytest.mark.parametrize(
+    ("name", "units"),
+    [
+        ("base", ["images/s", "images/s", "GiB"] * 2),
+        ("augmentation", ["ms"]),
+        *((key, ["images/s", "GiB"] * 2) for key in speed.OPTIONS),
+    ],
+)
+def test_the_cuda_branch_runs_on_fake_tensors(on_fake_cuda, name, units):
+    rows = on_fake_cuda(rows_on_a_made_up_card, name)
+    assert [row.unit for row in rows] == units and all(row.ours > 0 for row in rows)
 
 
 def test_known_step_times_give_the_right_rates_mfu_and_verdicts(monkeypatch):
@@ -50,12 +110,12 @@ def test_known_step_times_give_the_right_rates_mfu_and_verdicts(monkeypatch):
         return lambda *_: lambda: setattr(clock, "now", clock.now + seconds)
 
     monkeypatch.setattr(step, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(gpu_check, "our_step", taking(0.1))
-    monkeypatch.setattr(gpu_check, "timm_step", taking(0.11))
-    monkeypatch.setattr(gpu_check, "peak_flops", lambda _: 989e12)
-    case, world = gpu_check.Case(describe("ViT-B/16"), 256, mfu=0.2), SimpleNamespace(device=torch.device("cpu"))
-    rate, (peer, mfu) = gpu_check.step_rows(case, world, compiled=True)
-    assert rate == pytest.approx(2560) and peer.ratio == pytest.approx(1.1) and peer.met is False
+    monkeypatch.setattr(speed, "our_step", taking(0.1))
+    monkeypatch.setattr(speed, "timm_step", taking(0.11))
+    monkeypatch.setattr(speed, "peak_flops", lambda _: 989e12)
+    case, world = speed.Case(describe("ViT-B/16"), 256, mfu=0.2), SimpleNamespace(device=torch.device("cpu"))
+    peer, mfu = speed.step_rows(case, world, compiled=True)
+    assert peer.ours == pytest.approx(2560) and peer.ratio == pytest.approx(1.1) and peer.met is False
     # Of 17.56 GMACs an image, nearly all the last block's are saved, as the head reads one of its 197 tokens.
     macs = 17.56e9 - (12 * 197 * 768**2 + 2 * 197**2 * 768)
     assert mfu.ratio == pytest.approx(2560 * 6 * macs / 989e12, rel=0.002) and mfu.met

@@ -1,24 +1,13 @@
-"""The GPU path with no Ray, MLflow or pydantic: its tests, the step beside timm's, the real loop, and each option.
+"""Speed and memory on a card: the step beside timm's, augmentation, the real loop and each option."""
 
-python -m benchmarks.gpu_check [--quick]
-
-The options are measured on all of the machine's cards, and the rest on the first. The targets are for an H100.
---quick runs miniatures on the CPU, and shows only that the script works.
-"""
-
-import argparse
 import collections
 import dataclasses
 import functools
 import gc
-import importlib.util
 import itertools
 import math
-import os
 import pickle
 import statistics
-import subprocess
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,11 +17,12 @@ import torch
 import torch.distributed as dist
 from PIL import Image
 
-from benchmarks.compare import Row, publish, table
+from benchmarks.compare import Row
 from benchmarks.step import OPTIMIZATION, our_step, race, seconds_each, timm_step
 from tests.conftest import REAL_DATA
-from tests.jobs.local import Reporter, alone
+from tests.jobs.local import Reporter
 from tests.pipeline.pictures import batch_of, image_files, saved, scene
+from vitrail.cluster.cores import usable_cores
 from vitrail.jobs.output.journal import history
 from vitrail.jobs.task import Cadence, Task, Training
 from vitrail.jobs.worker.context import WorkerContext
@@ -55,7 +45,7 @@ from vitrail.pipeline.transforms.settings import Augmentation, RandAugment
 AUGMENTATION = Augmentation(flip=True, randaugment=RandAugment(2, 10), mixup=0.2)
 OPTIONS = {"bf16_residual": "ddp", "bf16_gather": "fsdp", "cuda_graphs": "ddp"}  # each with a strategy that it suits
 FEW = 16  # a GPU's images when 256 share a batch of 4,096
-DECODERS = max(1, min(24, (os.cpu_count() or 1) - 2))
+DECODERS = max(1, min(24, usable_cores() - 2))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +56,13 @@ class Case:
     calls: int = 10  # steps in one timing
 
 
-def full_cases(device):
+def case_for(model, device):
+    """Return a step that fills a good part of the card, or on a CPU a miniature."""
+    if device.type != "cuda":
+        return Case(describe(model, resolution=32, depth=2, width=64, heads=2, mlp=128), 8, None, calls=1)
+    count, mfu = {"ViT-B/16": (256, 0.45), "ViT-L/16": (128, 0.50)}[model]
     parts = math.ceil(75 * 2**30 / torch.cuda.get_device_properties(device).total_memory)  # 1 on an 80 GB card
-    base, large = (max(8, count // parts // 8 * 8) for count in (256, 128))
-    return [Case(describe("ViT-B/16"), base, 0.45), Case(describe("ViT-L/16"), large, 0.50)]
+    return Case(describe(model), max(8, count // parts // 8 * 8), mfu)
 
 
 def warmed_up(make, case, world, compiled):
@@ -89,61 +82,59 @@ def start_afresh():
     torch.cuda.empty_cache()
 
 
+def our_rate(case, world):
+    """Return the images a second of our step, compiled on a GPU."""
+    step, _ = warmed_up(our_step, case, world, compiled=world.device.type == "cuda")
+    return race({"ours": step}, case.count, case.calls, 3, world.device)["ours"]
+
+
 def step_rows(case, world, compiled):
-    """Our images/s, and the rows. Without timm there is nothing to compare with but the card's peak."""
+    """Return our step's speed beside timm's and the card's peak, and its memory."""
     start_afresh()
-    makers = {"ours": our_step} | ({"timm": timm_step} if importlib.util.find_spec("timm") else {})
+    makers = {"ours": our_step, "timm": timm_step}
     steps, memory = {}, {}
     for name, make in makers.items():
         steps[name], memory[name] = warmed_up(make, case, world, compiled)
     rates = race(steps, case.count, case.calls, 3, world.device)
     work = f"{case.architecture.name}, {case.count} images, {'compiled' if compiled else 'eager'}"
-    rows = []
-    if "timm" in rates:
-        rows.append(Row(work, "timm, likewise", rates["ours"], rates["timm"], "images/s", 1.15 if compiled else None))
+    rows = [Row(work, "timm, likewise", rates["ours"], rates["timm"], "images/s", 1.15 if compiled else None)]
     if peak := peak_flops(world.device):
         ceiling = peak / (6 * cost(case.architecture).macs_done)
         peer, target = "the card's peak, on the work really done", case.mfu if compiled else None
         rows.append(Row(f"{work}: MFU", peer, rates["ours"], ceiling, "images/s", target))
     if memory["ours"]:
-        card = torch.cuda.get_device_properties(world.device).total_memory / 2**30
-        peer, theirs = ("timm, likewise", memory["timm"]) if "timm" in memory else ("the card's memory", card)
-        rows.append(Row(f"{work}: peak memory", peer, memory["ours"], theirs, "GiB", None, higher_is_better=False))
-    return rates["ours"], rows
+        rows.append(Row(f"{work}: peak memory", "timm, likewise", *memory.values(), "GiB", None, False))
+    return rows
 
 
-def option_rows(case, world):
-    """The step with each option and without. Each is alone on the card, since placing one resets the compiler."""
-    on_gpu = world.device.type == "cuda"
+def option_rows(key, case, world):
+    """Yield the step with an option and without. Each is alone on the card, since placing one resets the compiler."""
+    on_gpu, parallel = world.device.type == "cuda", OPTIONS[key]
 
-    @functools.cache
-    def measured(count, parallel, *keys):
+    def measured(count, **options):
         start_afresh()
-        make = functools.partial(our_step, precision="bf16", parallel=parallel, **dict.fromkeys(keys, True))
+        make = functools.partial(our_step, precision="bf16", parallel=parallel, **options)
         step, memory = warmed_up(make, dataclasses.replace(case, count=count), world, on_gpu)
         return world.size * race({"ours": step}, count, case.calls, 3, world.device)["ours"], memory
 
     for count in sorted({case.count, min(FEW, case.count)}, reverse=True):
-        for key, parallel in OPTIONS.items():
-            if key == "cuda_graphs" and not on_gpu:
-                continue
-            (rate, memory), (plain_rate, plain_memory) = measured(count, parallel, key), measured(count, parallel)
-            work = f"{case.architecture.name}, {world.size} x {count} images, {parallel}, `{key}`"
-            yield Row(work, "without it", rate, plain_rate, "images/s", None)
-            if on_gpu:
-                yield Row(f"{work}: peak memory", "without it", memory, plain_memory, "GiB", None, False)
+        (rate, memory), (plain_rate, plain_memory) = measured(count, **{key: True}), measured(count)
+        work = f"{case.architecture.name}, {world.size} x {count} images, {parallel}, `{key}`"
+        yield Row(work, "without it", rate, plain_rate, "images/s", None)
+        if on_gpu:
+            yield Row(f"{work}: peak memory", "without it", memory, plain_memory, "GiB", None, False)
 
 
-def option_rows_on(cards, case, kind="cuda"):
+def option_rows_on(cards, key, case, kind="cuda"):
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_option_worker, (cards, case, kind, folder), nprocs=cards)
+        torch.multiprocessing.spawn(_option_worker, (cards, key, case, kind, folder), nprocs=cards)
         return pickle.loads(Path(folder, "rows").read_bytes())
 
 
-def _option_worker(rank, cards, case, kind, folder):
+def _option_worker(rank, cards, key, case, kind, folder):
     device = torch.device(kind, rank if kind == "cuda" else None)
     world = Distributed.join(dist.FileStore(f"{folder}/store", cards), rank, cards, device)
-    rows = list(option_rows(case, world))
+    rows = list(option_rows(key, case, world))
     if world.is_main:
         Path(folder, "rows").write_bytes(pickle.dumps(rows))
     start_afresh()  # NCCL is not destroyed while a graph holds its operations
@@ -189,12 +180,18 @@ def read_in_threads(sampler, steps, slots):
             yield coming.popleft().result()
 
 
+def jpeg_dataset(folder, count, classes):
+    """Return what kind of images it has, and a dataset of so many in the folder."""
+    kind, files = jpegs()
+    samples = ((f"{i:06d}", files[i % len(files)], "jpg", i % classes) for i in range(count))
+    return kind, Dataset("train", write_shards(samples, f"{folder}/shards"))
+
+
 def loop_rows(case, world, step_rate):
     start_afresh()
-    (kind, files), architecture, steps = jpegs(), case.architecture, 24 * case.calls
+    architecture, steps = case.architecture, 24 * case.calls
     with tempfile.TemporaryDirectory() as folder:
-        samples = ((f"{i:06d}", files[i % len(files)], "jpg", i % architecture.classes) for i in range(4 * case.count))
-        dataset = Dataset("train", write_shards(samples, f"{folder}/shards"))
+        kind, dataset = jpeg_dataset(folder, 4 * case.count, architecture.classes)
         sampler = TrainSampler((dataset,), (1,), case.count, 0, architecture.resolution, Crop("inception"))
         optimization = dataclasses.replace(OPTIMIZATION, steps=steps)
         training = Training(sampler, AUGMENTATION, optimization, Cadence(log_every=2 * case.calls))
@@ -208,45 +205,3 @@ def loop_rows(case, world, step_rate):
         Row(work, "our step on a fixed batch", statistics.harmonic_mean(speed), step_rate, "images/s", None),
         Row(f"{work}: data wait", "all of the time", 100 * statistics.mean(wait), 100, "%", 0.02, False),
     ]
-
-
-def measure(cases, world):
-    for case in cases:
-        for compiled in (False, True) if world.device.type == "cuda" else (False,):
-            rate, rows = step_rows(case, world, compiled)
-            yield from rows
-        if case is cases[0]:
-            yield augmentation_row(case, world.device, rate)
-            yield from loop_rows(case, world, rate)
-    start_afresh()
-    cards = torch.cuda.device_count() if world.device.type == "cuda" else 1
-    yield from option_rows_on(cards, cases[0]) if cards > 1 else option_rows(cases[0], world)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true")
-    if parser.parse_args().quick:
-        device, failed = torch.device("cpu"), 0
-        cases = [Case(describe("ViT-Ti/16", resolution=32, depth=2), 8, None, calls=1)]
-    elif torch.cuda.is_available():
-        device = torch.device("cuda", 0)
-        command = [sys.executable, "-m", "pytest", "-m", "gpu", "tests/gpu"]
-        failed = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=sys.stderr).returncode
-        cases = full_cases(device)
-        print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}\n")
-    else:
-        sys.exit("This needs a CUDA device. --quick tries the script on the CPU.")
-    if not importlib.util.find_spec("timm"):
-        print("timm is not installed, so its rows are left out.", file=sys.stderr)
-    rows = []
-    with alone(device) as world:
-        for row in measure(cases, world):
-            rows.append(row)
-            print(table([row]).splitlines()[-1], file=sys.stderr, flush=True)  # kept even if a later part fails
-    publish("gpu_check" if device.type == "cuda" else "gpu_check_quick", rows)
-    sys.exit(failed)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""The GPU path, on a machine that has torch but no Ray, MLflow, pydantic or network."""
