@@ -55,7 +55,7 @@ def train(
             result = learner.step(step, inputs.images, inputs.targets, inputs.weights, noise, passes, draws)
             if step == 1 and world.is_main:
                 png = picture(cache.with_images(training, inputs), training.augmentation, task.card.class_names)
-                storage.write(storage.join(task.folder, "batch.png"), png)
+                pictures.write_batch(task.folder, training, png)
             if pictures.is_due(training, step):
                 with meter.aside():
                     views = learner.picture(inputs.images, inputs.targets, noise, draws, pictures.IMAGES)

@@ -12,6 +12,7 @@ from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.devices import deterministic_kernels, fit_to_devices
 from vitrail.jobs.worker.fallbacks import Fallbacks
 from vitrail.jobs.worker.features import FeatureCache
+from vitrail.jobs.worker.finite import check_finite
 from vitrail.jobs.worker.loop import train
 from vitrail.jobs.worker.scoring import Scorer
 from vitrail.model.families.architecture import Architecture
@@ -55,6 +56,7 @@ def _train_and_score(task: Task, training: Training, context: WorkerContext, fal
         with learner.final_weights():
             best.restore(last_step)
             tensors = replica.whole_tensors(learner.weights())
+            check_finite(task, replica, tensors, best.step or last_step)
             if context.world.is_main:
                 journal.flush()  # saved weights mean that training is over, so its metrics must be stored by then
                 if best.step:

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 import torch
@@ -56,9 +56,14 @@ def load(commit: Commit, state: Mapping[str, Tensor], world: Distributed) -> Non
         found = str(damage)
     if found := world.broadcast(next(filter(None, world.gather(found)), None)):
         raise Damaged(found)
+    filled = set()
     for name, piece, box in pieces:
         if name in state:
             checkpoint_layout.copy_overlap(local(state[name]), boxes[name], piece, box)
+            filled.add(name)
+    for name in state.keys() - filled:
+        if (source := _stored_name(name, filled)) != name:
+            state[name].copy_(state[source])
 
 
 def whole_state(commit: Commit) -> dict[str, Tensor]:
@@ -110,7 +115,7 @@ def _read(commit: Commit, state: Mapping[str, Tensor], boxes: Mapping[str, Box],
 def _read_dcp(commit: Commit, state: Mapping[str, Tensor], boxes: Mapping[str, Box], world: Distributed) -> Pieces:
     reader = checkpoint_dcp.Reader(commit.location)
     _check_fit(commit, reader.shapes, state)
-    return list(reader.pieces(boxes))
+    return list(reader.pieces({name: box for name, box in boxes.items() if name in reader.shapes}))
 
 
 def _data(commit: Commit, part: Part) -> Tensor:
@@ -119,8 +124,16 @@ def _data(commit: Commit, part: Part) -> Tensor:
 
 
 def _check_fit(commit: Commit, shapes: Mapping[str, tuple[int, ...]], state: Mapping[str, Tensor]) -> None:
-    for name in (name for name, tensor in state.items() if shapes.get(name) != tuple(tensor.shape)):
-        raise RunError(
-            f"The checkpoint {commit.location} has no {name} of shape {list(state[name].shape)}. If the network's code "
-            "or its library has changed, undo that, or start afresh with --restart. Otherwise delete that folder."
-        )
+    for name, tensor in state.items():
+        if shapes.get(_stored_name(name, shapes)) != tuple(tensor.shape):
+            raise RunError(
+                f"The checkpoint {commit.location} has no {name} of shape {list(tensor.shape)}. If the network's code "
+                "or its library has changed, undo that, or start afresh with --restart. Otherwise delete that folder."
+            )
+
+
+def _stored_name(name: str, stored: Container[str]) -> str:
+    """Return the stored tensor that fills `name`. Some checkpoints have no average of the running statistics."""
+    if name not in stored and name.startswith("average.") and name.endswith((".running_mean", ".running_var")):
+        return "network." + name.removeprefix("average.")
+    return name

@@ -20,9 +20,9 @@ def shard_name(number: int) -> str:
     return f"shard-{number:06}.tar"
 
 
-def write_shard(url: str, samples: Iterable[Packed]) -> None:
+def write_shard(url: str, samples: Iterable[Packed], readers: storage.Readers = storage.EVERYONE) -> None:
     """One shard, which appears under its name only when it is whole."""
-    with storage.staged(url) as draft, draft.open("wb") as file:
+    with storage.staged(url, readers) as draft, draft.open("wb") as file:
         for key, image, extension, label in samples:
             members = {extension.lstrip(".").lower(): image}
             if not isinstance(label, int) and isinstance(label, Sequence):
