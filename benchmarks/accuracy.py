@@ -26,7 +26,7 @@ FINETUNE = {
     "resolution": 96,
     "batch_size": 32,
     "steps": 100,
-    "optimizer": {"lr": 0.03, "warmup_steps": 10},
+    "optimizer": {"name": "sgd", "lr": 0.03, "warmup_steps": 10},
     "augment": {"crop": "none"},
 }
 
@@ -69,7 +69,7 @@ def datasets(folder, checks):
                 archive.extractall(folder / "images", filter="data")
             vitrail("pack", next(folder.glob("images/**/train")).parent, folder / "cifar")
         found |= {"cifar-train": "cifar/train", "cifar-test": "cifar/test"}
-    return found
+    return {name: {"shards": shards, "keep_seen": True} for name, shards in found.items()}
 
 
 def run(folder, checks, precision):

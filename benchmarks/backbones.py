@@ -120,9 +120,9 @@ def tuning(key, folder, **changes):
     side, steps, lr = RECIPES[key]
     stage = {"kind": "finetune", "from": f"hf://{MODELS[key]}", "train": "train", "eval": ["test"], "resolution": side}
     stage |= {"steps": steps, "batch_size": BATCH, "augment": {"crop": "none"}, "eval_resize": "squash", "log_every": 1}
-    stage["optimizer"] = {"name": "adamw", "lr": lr, "warmup_steps": WARMUP}
+    stage["optimizer"] = {"name": "adamw", "lr": lr, "weight_decay": 0, "layer_decay": 1, "warmup_steps": WARMUP}
     stage = {key: value for key, value in (stage | changes).items() if value is not None}
-    datasets = {split: f"{folder}/{split}" for split in ("train", "test")}
+    datasets = {split: {"shards": f"{folder}/{split}", "keep_seen": True} for split in ("train", "test")}
     return {"name": key, "output": f"{folder}/out", "datasets": datasets, "stages": {"pre": stage}}
 
 

@@ -57,7 +57,7 @@ def main():
     source = {"from": f"{WEIGHTS}@{open_weights(WEIGHTS).revision}"}
     predict = source | {"kind": "predict", "data": ["train", "val"], "embeddings": True}
     sweep = source | {"kind": "finetune", "freeze_backbone": True, "train": "train", "eval": ["val"], "epochs": EPOCHS}
-    sweep |= {"batch_size": 64, "augment": {"crop": "none", "flip": False}}
+    sweep |= {"batch_size": 64, "optimizer": {"name": "sgd"}, "augment": {"crop": "none", "flip": False}}
     sweep |= {"sweep": {"optimizer.lr": RATES}, "select": "val/top1"}
     with tempfile.TemporaryDirectory() as name:
         write_images(folder := Path(name), arguments.images)

@@ -92,8 +92,10 @@ class Classify:
             return
         import torch
 
+        from vitrail.model.families.external import user_code
+
         try:
-            function = pkgutil.resolve_name(self.own)
+            function = user_code.resolve(self.own)
         except (ImportError, AttributeError, SyntaxError, ValueError) as error:
             remedy = "Put its module beside the job file, or install its package."
             raise UserError(f"Cannot import the loss {self.own}: {error}. {remedy}") from None

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Distill(Objective):
     name: str = "distill"
     teacher: Text = field()
-    match: Literal["logits", "features"] | None = None  # logits, where the teacher has a head
+    match: Literal["logits", "features"] | None = None  # logits, where the teacher has a classifier
     temperature: Positive = 1
     teacher_resolution: Resolution | None = None  # its own
     label_weight: Rate = 0  # the share of the loss that is on the labels
@@ -34,9 +34,10 @@ class Distill(Objective):
     def given(self, start: Card | None, teacher: Card | None) -> Self:
         assert teacher
         t = teacher.architecture
-        match = self.match or ("logits" if t.classes else "features")
-        if match == "logits" and not t.classes:
-            raise UserError(f"objective.match: the teacher {t.name} has no head, so no logits. Use `features`.")
+        classifies = t.classes > 0 and teacher.loss != "regression"
+        match = self.match or ("logits" if classifies else "features")
+        if match == "logits" and not classifies:
+            raise UserError(f"objective.match: the teacher {t.name} has no classifier, so no logits. Use `features`.")
         if match == "features" and self.temperature != 1:
             raise UserError("objective.temperature softens logits, and this stage matches features. Leave it out.")
         side = self.teacher_resolution or t.resolution

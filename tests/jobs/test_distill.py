@@ -120,7 +120,7 @@ def test_the_teacher_counts_by_its_content_and_not_its_place(local_run, digits, 
 @pytest.mark.parametrize(
     ("classes", "objective", "settings", "message"),
     [
-        (0, {"match": "logits"}, {}, "has no head, so no logits"),
+        (0, {"match": "logits"}, {}, "has no classifier, so no logits"),
         (0, {"temperature": 2}, {}, "softens logits"),
         (0, {}, {"eval": ["test"]}, "`eval` needs a head"),
         (10, {}, {"label_smoothing": 0.1}, "`label_smoothing` would do nothing"),

@@ -1,7 +1,6 @@
 """The best evaluation's weights are the stage's, through a resume and on any number of workers."""
 
 import dataclasses
-import logging
 from types import SimpleNamespace
 
 import pytest
@@ -119,7 +118,6 @@ def test_a_mistake_is_named(digits, tmp_path, settings, message):
         task_of(digits_job(digits, tmp_path, **settings), tmp_path)
 
 
-def test_select_without_a_sweep_says_that_it_does_nothing(digits, tmp_path, caplog):
-    with caplog.at_level(logging.WARNING):
+def test_select_without_a_sweep_is_refused(digits, tmp_path):
+    with pytest.raises(UserError, match=r"there is no sweep.*`keep_best: test/top1`"):
         task_of(digits_job(digits, tmp_path, select="test/top1"), tmp_path)
-    assert "select does nothing" in caplog.text and "`keep_best: test/top1`" in caplog.text

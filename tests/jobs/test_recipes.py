@@ -5,6 +5,7 @@ import re
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
 from PIL import Image
 
 from tests.model.miniatures import miniature, saved
@@ -44,6 +45,12 @@ def downloads(tmp_path_factory):
     return folder
 
 
+def long_enough(file):
+    """Return overrides for the stages that count epochs: on the stand-ins, those would end within their warm-up."""
+    stages = yaml.safe_load(file.read_text())["stages"]
+    return [f"stages.{name}.steps=20000" for name, stage in stages.items() if "epochs" in stage]
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_recipe_is_listed_copied_out_and_loads(tmp_path, capsys, name):
     recipes()
@@ -56,7 +63,7 @@ def test_a_recipe_is_listed_copied_out_and_loads(tmp_path, capsys, name):
 def test_a_recipe_resolves_on_data_in_its_published_layout(downloads, name):
     recipes(name, downloads)
     file = downloads / f"{name}.yaml"
-    job = load_job(file, ["stages.finetune.from=./weights"] if name in TRANSFERS else [])
+    job = load_job(file, ["stages.finetune.from=./weights"] if name in TRANSFERS else long_enough(file))
     read = [shards for dataset in job.datasets.values() for shards in dataset.shards]
     for folder in re.findall(r"--local-dir ([-a-z0-9/]+)", file.read_text()):
         assert any(shards.startswith(f"{downloads}/{folder}") for shards in read), f"{folder} is downloaded in vain"
@@ -69,7 +76,8 @@ def test_a_recipe_resolves_on_data_in_its_published_layout(downloads, name):
 
 def trials_of(folder, name, *overrides):
     recipes(name, folder)
-    job = load_job(folder / f"{name}.yaml", overrides)
+    file = folder / f"{name}.yaml"
+    job = load_job(file, [*long_enough(file), *overrides])
     return [trial for [trial] in resolve(job, Assets(job)).values()]
 
 
@@ -78,7 +86,7 @@ def test_the_later_recipes_resolve(downloads):
     assert [round(trial.flops / trial.images_seen / 1e9) for trial in trials] == [77, 105, 58]
     [tuned] = trials_of(downloads, "finetune-mae", "stages.finetune.from=./weights")
     assert tuned.task.card.architecture.pool == "patches"
-    data = (f"datasets.{name}=data/pets/train" for name in ("web", "train", "val"))
+    data = (f"datasets.{name}={{shards: data/pets/train, keep_seen: true}}" for name in ("web", "train", "val"))
     *_, big, small = trials_of(
         downloads, "adapt-and-distill", *data, "stages.adapt.from=./weights", "stages.small.from=./weights"
     )
@@ -97,8 +105,26 @@ def test_the_fashion_recipe_resolves_on_what_its_header_packs(tmp_path):
             rows.append({"image": {"bytes": png.getvalue(), "path": None}, "label": shade % 10})
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / source / f"fashion_mnist/{split}-00000-of-00001.parquet")
     pack(str(tmp_path / source), str(tmp_path / packed), PackOptions())
-    [trial] = trials_of(tmp_path, "pretrain-fashion-mnist", "stages.pretrain.optimizer.warmup_steps=1")
+    [trial] = trials_of(tmp_path, "pretrain-fashion-mnist")
     assert trial.task.card.architecture.classes == 10
+
+
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"adapt-and-distill"}))
+def test_a_published_recipe_leans_on_no_default_that_follows_the_data_and_counts_every_image(name):
+    job = load_job(FOLDER / f"{name}.yaml")
+    for stage in (variant.settings for each in job.stages.values() for variant in each.variants):
+        scored = [*stage.eval, *(name for probe in getattr(stage, "probes", {}).values() for name in probe.eval)]
+        assert all(job.datasets[name].keep_seen for name in scored)
+        if stage.trains:
+            assert None not in (
+                stage.batch_size,
+                stage.optimizer.name,
+                stage.optimizer.lr,
+                stage.optimizer.weight_decay,
+            )
+            assert stage.loss != "sigmoid" or stage.head == "keep" or stage.head_bias is not None
+        if stage.kind == "finetune":
+            assert stage.resolution and (stage.augment.crop_area or stage.augment.crop == "none")
 
 
 def test_a_copy_never_overwrites(tmp_path):
