@@ -1,9 +1,10 @@
-"""A real `mlflow server` on loopback."""
+"""A real `mlflow server` on this machine."""
 
 import contextlib
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 from tests import servers
@@ -11,15 +12,18 @@ from vitrail.jobs.tracking import store
 
 
 @contextlib.contextmanager
-def mlflow_server(folder, port=None):
+def mlflow_server(folder, port=None, host="127.0.0.1"):
     """Serve the store in `folder`, and yield its URL. Enter again with the same folder and port to restart it."""
     folder, port = Path(folder), port or servers.free_port()
     folder.mkdir(parents=True, exist_ok=True)
-    url, log = f"http://127.0.0.1:{port}", folder / "server.log"
+    url, log = f"http://{host}:{port}", folder / "server.log"
+    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", store.sqlite_uri(folder / "mlflow.db")]
+    command += ["--host", host, "--port", str(port), "--allowed-hosts", f"{host}:*,localhost:*", "--workers", "1"]
+    command += ["--uvicorn-opts", "--log-level warning --lifespan off"]
     with (
         log.open("a") as output,
         subprocess.Popen(
-            store.server_command(folder / "mlflow.db", port),
+            command,
             cwd=folder,
             env=os.environ | store.SERVER_ENVIRONMENT,
             stdout=output,
