@@ -4,7 +4,9 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 # pip would compile on one core. A few packages ship files that are not meant to compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 
-.PHONY: setup demo test lint chaos bench gpu-check
+CONDA ?= $(firstword $(shell for name in micromamba mamba conda; do command -v $$name; done))
+
+.PHONY: setup demo test tools test-models lint chaos bench gpu-check
 
 setup: .venv/.dev
 
@@ -13,6 +15,17 @@ demo: .venv/.runtime
 
 test: .venv/.dev
 	$(BIN)/python -m pytest $(ARGS)
+
+# MinIO and docker-compose, for the tests that need them. It needs no root.
+tools: .tools/bin/minio
+
+.tools/bin/minio:
+	$(if $(CONDA),,$(error Install micromamba or conda first, or put MinIO's `minio` on your PATH))
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.tools" --override-channels --channel conda-forge minio-server docker-compose
+
+# The public weights that some tests read, into the Hugging Face cache.
+test-models: .venv/.dev
+	$(BIN)/hf download google/vit-base-patch16-224 --include '*.json' --include '*.safetensors' --quiet
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

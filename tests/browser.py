@@ -10,7 +10,7 @@ import pytest
 def chromium(width=1440, height=900):
     program, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (program and driver):
-        pytest.skip("needs Chromium: install Debian's chromium and chromium-driver")
+        pytest.skip("needs Chromium: run `sudo apt-get install chromium chromium-driver`")
     from selenium import webdriver
 
     options = webdriver.ChromeOptions()

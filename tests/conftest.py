@@ -2,16 +2,18 @@
 
 import importlib.util
 import os
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 
-from tests import servers, wheels
+from tests import not_run, servers, wheels
 
 REAL_DATA = Path(os.environ.get("VITRAIL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")).resolve()
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 
@@ -22,21 +24,16 @@ if importlib.util.find_spec("hypothesis"):
     settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.pluginmanager.register(not_run)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    """CI installs everything but a GPU, so any other skip there is a failure."""
-    report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
-        report.outcome, report.longrepr = "failed", f"only gpu tests may skip in CI: {report.longrepr}"
-    return report
+            pytest.skip("needs a CUDA device: run `make gpu-check` on a machine that has one")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,7 +58,7 @@ def one_thread_a_worker():
 
 def real_data(name):
     if not (REAL_DATA / name).exists():
-        pytest.skip(f"needs {name}: set VITRAIL_TEST_DATA to the folder that holds it")
+        pytest.skip("needs real images: set VITRAIL_TEST_DATA to the folder that docs/contributing.md describes")
     return REAL_DATA / name
 
 
@@ -78,6 +75,16 @@ def cifar_folders(tmp_path_factory):
     with tarfile.open(real_data("cifar10-subset.tar.gz")) as archive:
         archive.extractall(folder, filter="data")
     return next(folder.glob("**/train")).parent
+
+
+@pytest.fixture(scope="session")
+def drawn(tmp_path_factory):
+    """Colour images of ten classes that the tests draw, in shards: train/ has 600, and test/ has 101."""
+    from tests import drawings
+
+    folder = tmp_path_factory.mktemp("drawn")
+    drawings.write_splits(folder, {"train": 600, "test": 101})
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -107,6 +114,8 @@ def ray_cluster(tmp_path_factory):
 @pytest.fixture(scope="session")
 def on_fake_cuda():
     """Calls a function in the one process where `fake_cuda.world` works, and returns its result."""
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler: run `sudo apt-get install gcc libc6-dev`")
     from tests import fake_cuda
 
     with fake_cuda.process() as call:

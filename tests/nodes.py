@@ -37,6 +37,7 @@ RAY_ON_LOOPBACK = [
     "from ray.scripts import scripts; scripts.ray_constants.ENABLE_RAY_CLUSTER = True; "
     "scripts.services.node_ip_address_from_perspective = lambda *_, **__: '127.0.0.1'; scripts.main()",
 ]
+NEEDS_ROOT = "needs root, for network namespaces and mounts: run `sudo .ci/run`"
 MARK = "TEST_NODE_ID"  # in the environment of all that a node starts, orphans included
 
 SYSTEM_CONFIG = {
@@ -251,7 +252,7 @@ def cluster(cpus=1, *, isolated=False, dashboard=False, start=True, options=(), 
     on `cluster.host` and to set the variables that the nodes inherit.
     """
     if isolated and not can_isolate():
-        pytest.skip("needs root and iproute2, to make network namespaces")
+        pytest.skip(NEEDS_ROOT)
     with contextlib.ExitStack() as stack:
         made = Cluster(stack, isolated, dashboard, system_config or {})
         if start:

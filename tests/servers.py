@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import threading
 import time
@@ -33,29 +34,35 @@ def wait_for(condition, what, seconds=120, pause=0.1):
     return value
 
 
-def answers(url):
-    with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=2):
+def answers(url, authority=None):
+    trust = ssl.create_default_context(cafile=authority) if authority else None
+    with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=2, context=trust):
         return True
     return False
 
 
 @contextlib.contextmanager
-def minio(folder, host="127.0.0.1"):
-    """Serve `folder` as S3, and yield the AWS variables that reach it."""
+def minio(folder, host="127.0.0.1", certificate=None):
+    """Serve `folder` as S3, and yield the AWS variables that reach it. With a `tls.Certificate`, it serves HTTPS."""
     program = shutil.which("minio", path=f"{TOOLS}{os.pathsep}{os.environ['PATH']}")
     if not program:
-        pytest.skip("needs MinIO: install conda-forge's minio-server")
+        pytest.skip("needs MinIO: run `make tools`")
     address, user, password = f"{host}:{free_port()}", "vitrail", uuid.uuid4().hex
     settings = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
     command = [program, "server", "--quiet", "--address", address, str(folder)]
+    url, authority = f"http://{address}", None
+    if certificate:
+        url, authority = f"https://{address}", str(certificate.authority)
+        command += ["--certs-dir", str(certificate.public.parent)]
     with subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.DEVNULL) as server:
         try:
-            wait_for(lambda: answers(f"http://{address}/minio/health/cluster"), "MinIO")
+            wait_for(lambda: answers(f"{url}/minio/health/cluster", authority), "MinIO")
             yield {
-                "AWS_ENDPOINT_URL": f"http://{address}",
+                "AWS_ENDPOINT_URL": url,
                 "AWS_ACCESS_KEY_ID": user,
                 "AWS_SECRET_ACCESS_KEY": password,
                 "AWS_DEFAULT_REGION": "us-east-1",
+                **({"AWS_CA_BUNDLE": authority} if authority else {}),
             }
         finally:
             server.kill()
@@ -80,7 +87,7 @@ def temporary_keys(bucket, prefix, actions=("ListBucket", "GetObject", "PutObjec
 
 
 @contextlib.contextmanager
-def web(answer):
+def web(answer, certificate=None):
     """A web server's URL. `answer(request)` gives the status and the body, and perhaps headers, for each request."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -102,9 +109,13 @@ def web(answer):
         request_queue_size = 256
 
     with Server(("127.0.0.1", 0), Handler) as server:
+        if certificate:
+            secure = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            secure.load_cert_chain(certificate.public, certificate.private)
+            server.socket = secure.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_address[1]}"
+            yield f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_address[1]}"
         finally:
             server.shutdown()
 

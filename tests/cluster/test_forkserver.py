@@ -13,7 +13,7 @@ from tests.nodes import is_alive
 from tests.servers import wait_for
 from vitrail.cluster.ray import embedded, launcher
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="processes are forked on Linux only")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 WORKER = """
 import json, os, pathlib, sys

@@ -24,14 +24,14 @@ STALL_SECONDS, STEP_SECONDS, LONGEST_OUTAGE = 12, 0.4, 180
 SHARES = {"kill": 32, "freeze": 24, "sigterm": 8, "s3_errors": 9, "s3_freeze": 9, "damage": 9, "mlflow_down": 9}
 
 
-def chaos_job(cifar, output, steps):
+def chaos_job(drawn, output, steps):
     settings = {"steps": steps, "batch_size": 8, "dropout": 0.1, "checkpoint_every": 5}
-    job = augmented_job(cifar, output, loss="tests.jobs.networks:paced_loss", **settings)
+    job = augmented_job(drawn, output, loss="tests.jobs.networks:paced_loss", **settings)
     return job | {"workers": 2, "stall_seconds": STALL_SECONDS, "resources": {"readers": 1, "buffer_mb": 1}}
 
 
 class Chaos(contextlib.ExitStack):
-    def __init__(self, job, cifar, folder, minio, bucket, seed=0):
+    def __init__(self, job, drawn, folder, minio, bucket, seed=0):
         super().__init__()
         self.dice, self.folder, self.output = random.Random(seed), folder, f"{bucket}/run"
         self.lost, self.drivers = collections.defaultdict(list), []
@@ -39,7 +39,7 @@ class Chaos(contextlib.ExitStack):
         self.mlflow, self.port = self.enter_context(contextlib.ExitStack()), servers.free_port()
         uri = self.mlflow.enter_context(mlflow_server(folder / "mlflow", self.port))
         for split in ("train", "test"):
-            for shard in (cifar / split).glob("*.tar"):
+            for shard in (drawn / split).glob("*.tar"):
                 storage.write(f"{bucket}/{split}/{shard.name}", shard.read_bytes())
         datasets = {split: f"{bucket}/{split}" for split in ("train", "test")}
         job = job | {"output": self.output, "datasets": datasets, "tracking": {"uri": uri}}
@@ -75,7 +75,7 @@ class Chaos(contextlib.ExitStack):
             f"{time.strftime('%X')} {label} {arguments}: {self.lost[label][-1]:.0f} s lost, at step {step}", flush=True
         )
 
-    def drawn(self, count):
+    def random_faults(self, count):
         """Faults in random order. Most outages are short, and the first of each of S3's is the longest."""
         kinds, seen = self.dice.sample(list(SHARES), count, counts=SHARES.values()), set()
         for kind in kinds:

@@ -25,22 +25,22 @@ def assert_unbroken(chaos, job, expected, tmp_path):
 
 
 @pytest.mark.timeout(1800)
-def test_forks_and_the_loss_of_their_server_change_nothing(cifar, tmp_path, minio, bucket, capsys):
-    job = chaos_job(cifar, tmp_path, steps=600)
+def test_forks_and_the_loss_of_their_server_change_nothing(drawn, tmp_path, minio, bucket, capsys):
+    job = chaos_job(drawn, tmp_path, steps=600)
     expected = unbroken(job, tmp_path)
     faults = [("kill", "worker"), ("freeze", "fork server"), ("freeze", "worker"), ("kill", "fork server")]
     faults += [("kill", "reader"), ("kill", "raylet"), ("kill", "head"), ("kill", "driver"), ("sigterm",)]
-    with Chaos(job, cifar, tmp_path, minio, bucket) as chaos, capsys.disabled():
+    with Chaos(job, drawn, tmp_path, minio, bucket) as chaos, capsys.disabled():
         for fault in faults:
             chaos.inflict(*fault)
         assert_unbroken(chaos, job, expected, tmp_path)
 
 
 @pytest.mark.timeout(3 * 3600)
-def test_a_hundred_faults_change_nothing(cifar, tmp_path, minio, bucket, capsys):
-    job = chaos_job(cifar, tmp_path, steps=5000)
+def test_a_hundred_faults_change_nothing(drawn, tmp_path, minio, bucket, capsys):
+    job = chaos_job(drawn, tmp_path, steps=5000)
     expected = unbroken(job, tmp_path)
-    with Chaos(job, cifar, tmp_path, minio, bucket) as chaos, capsys.disabled():
-        for fault in chaos.drawn(100):
+    with Chaos(job, drawn, tmp_path, minio, bucket) as chaos, capsys.disabled():
+        for fault in chaos.random_faults(100):
             chaos.inflict(*fault)
         assert_unbroken(chaos, job, expected, tmp_path)

@@ -22,10 +22,10 @@ MODELS = {
 }
 
 
-def test_one_two_and_three_workers_and_any_micro_batch_give_one_curve(cifar, tmp_path):
+def test_one_two_and_three_workers_and_any_micro_batch_give_one_curve(drawn, tmp_path):
     short = {"steps": 4, "stochastic_depth": 0, "eval": [], "augment": {}, "optimizer": {"name": "sgd", "lr": 0.5}}
-    alone = [task_of(augmented_job(cifar, tmp_path, **short | own), tmp_path / name) for name, own in MODELS.items()]
-    without = task_of(augmented_job(cifar, tmp_path, **short), tmp_path / "without")
+    alone = [task_of(augmented_job(drawn, tmp_path, **short | own), tmp_path / name) for name, own in MODELS.items()]
+    without = task_of(augmented_job(drawn, tmp_path, **short), tmp_path / "without")
     with local.alone() as world:
         run_all(world, [*alone, without])
     assert curve(without.folder) != pytest.approx(curve(alone[0].folder), abs=1e-3)

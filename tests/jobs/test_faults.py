@@ -28,9 +28,9 @@ SLOW = {"VITRAIL_TEST_SLEEP": "0.05"}
 HEAVY = {"VITRAIL_TEST_BALLAST": str(12_000_000)}  # 48 MB to save
 
 
-def fault_job(cifar, tmp_path, **settings):
+def fault_job(drawn, tmp_path, **settings):
     settings = OWN_NETWORK | {"steps": 100, "batch_size": 30, "checkpoint_every": 10} | settings
-    return augmented_job(cifar, tmp_path / "out", **settings) | {"workers": 2}
+    return augmented_job(drawn, tmp_path / "out", **settings) | {"workers": 2}
 
 
 def unbroken(job, tmp_path, workers=2):
@@ -86,15 +86,26 @@ def kill_in_mid_checkpoint(driver, checkpoints):
 
 
 @pytest.mark.ray
-def test_a_run_survives_the_loss_of_a_worker_then_the_driver_then_everything(cifar, tmp_path):
-    job = fault_job(cifar, tmp_path, steps=120)
+def test_a_run_survives_ctrl_c_and_the_loss_of_a_worker_then_the_driver_then_everything(drawn, tmp_path):
+    job = fault_job(drawn, tmp_path, steps=160)
     file, output = save(job, tmp_path / "job.yaml"), tmp_path / "out"
+    with Driver(file, "stages.pre.checkpoint_every=1000", **SLOW, **HEAVY) as driver:
+        driver.wait_until(lambda: "step 1/160" in driver.log, "the first step")
+        os.killpg(driver.process.pid, signal.SIGINT)  # as a terminal does
+        driver.finish(status=1)
+        stopped_at = saved_step(output)
+        assert f"Saved a checkpoint at step {stopped_at}." in driver.log and "Traceback" not in driver.log
+        servers.wait_for(lambda: not driver.family(), "the driver's processes to follow it")
+    assert 0 < stopped_at < 160 and summary_of(output)["stages"]["pre"]["stopped"]
     with Driver(file, **SLOW, **HEAVY) as driver:
-        driver.wait_until(lambda: saved_step(output) >= 10, "a checkpoint")
+        driver.wait_until(lambda: saved_step(output) > stopped_at, "a checkpoint")
+        assert f"Resuming after step {stopped_at}." in driver.log
         driver.workers()[-1].kill()
         second = vitrail("run", file)
         assert second.returncode == 2 and "in use by another driver" in second.stderr
-        driver.wait_until(lambda: "Resuming" in driver.log and saved_step(output) >= 40, "the restart")
+        driver.wait_until(lambda: driver.log.count("Resuming") == 2, "the restart")
+        restarted_at = saved_step(output)
+        driver.wait_until(lambda: saved_step(output) > restarted_at, "a checkpoint")
         assert "Restart 1 of 3" in driver.log
         driver.kill_driver()
         servers.wait_for(lambda: not driver.family(), "the driver's processes to follow it")
@@ -106,18 +117,18 @@ def test_a_run_survives_the_loss_of_a_worker_then_the_driver_then_everything(cif
     expected, summary = unbroken(job, tmp_path), summary_of(output)
     assert_same_curve(summary["stages"]["pre"]["folder"], curve(expected))
     assert_same_weights(summary["stages"]["pre"]["folder"], expected)
-    assert_tracked_once(summary, 120)
+    assert_tracked_once(summary, 160)
 
 
 @pytest.mark.ray
 def test_sigterm_to_all_saves_and_another_strategy_goes_on_through_a_failing_s3_and_a_frozen_reader(
-    cifar, tmp_path, minio, bucket
+    drawn, tmp_path, minio, bucket
 ):
-    job = fault_job(cifar, tmp_path, steps=40, checkpoint_every=1000) | {"resources": {"readers": 1}}
+    job = fault_job(drawn, tmp_path, steps=40, checkpoint_every=1000) | {"resources": {"readers": 1}}
     expected = curve(unbroken(job, tmp_path, workers=1))
     for split in ("train", "test"):
         job["datasets"][split] = f"{bucket}/{split}"
-        for shard in (cifar / split).glob("*.tar"):
+        for shard in (drawn / split).glob("*.tar"):
             storage.write(f"{bucket}/{split}/{shard.name}", shard.read_bytes())
     job["output"] = output = f"{bucket}/run"
     file = save(job, tmp_path / "job.yaml")
@@ -160,7 +171,7 @@ def small_disk(tmp_path):
         not shutil.which("mount")
         or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=200m", "disk", disk]).returncode
     ):
-        pytest.skip("needs root, to mount a small disk")
+        pytest.skip(nodes.NEEDS_ROOT)
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
 
@@ -168,8 +179,8 @@ def small_disk(tmp_path):
 @pytest.mark.ray
 @pytest.mark.chaos
 @pytest.mark.parametrize("room", [0, 2**20], ids=["no-room", "no-room-for-a-checkpoint"])
-def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_good(cifar, tmp_path, small_disk, room):
-    job = fault_job(cifar, tmp_path, steps=60, checkpoint_every=20)
+def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_good(drawn, tmp_path, small_disk, room):
+    job = fault_job(drawn, tmp_path, steps=60, checkpoint_every=20)
     file, filler = save(job, tmp_path / "job.yaml"), small_disk / "filler"
     with Driver(file, **SLOW, **HEAVY) as driver:
         driver.wait_until(lambda: saved_step(small_disk), "a checkpoint")
@@ -188,8 +199,8 @@ def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_good(cifar, tm
 
 @pytest.mark.ray
 @pytest.mark.chaos
-def test_ctrl_c_saves_and_fsdp_on_two_resumes_as_ddp_on_three_until_restarts_run_out(cifar, tmp_path):
-    job = fault_job(cifar, tmp_path, checkpoint_every=1000)
+def test_ctrl_c_saves_and_fsdp_on_two_resumes_as_ddp_on_three_until_restarts_run_out(drawn, tmp_path):
+    job = fault_job(drawn, tmp_path, checkpoint_every=1000)
     file, output = save(job, tmp_path / "job.yaml"), tmp_path / "out"
     with Driver(file, "stages.pre.parallel=fsdp", **SLOW) as driver:
         driver.wait_until(lambda: "step 1/100" in driver.log, "the first step")
@@ -209,9 +220,9 @@ def test_ctrl_c_saves_and_fsdp_on_two_resumes_as_ddp_on_three_until_restarts_run
 @pytest.mark.ray
 @pytest.mark.chaos
 @pytest.mark.timeout(3600)
-def test_twenty_kills_at_random_moments_lose_nothing(cifar, tmp_path):
+def test_twenty_kills_at_random_moments_lose_nothing(drawn, tmp_path):
     steps, dice = 600, random.Random(0)
-    job = fault_job(cifar, tmp_path, steps=steps, checkpoint_every=4) | {"max_restarts": 100}
+    job = fault_job(drawn, tmp_path, steps=steps, checkpoint_every=4) | {"max_restarts": 100}
     file, output, variables = (
         save(job, tmp_path / "job.yaml"),
         tmp_path / "out",
@@ -245,8 +256,8 @@ def test_twenty_kills_at_random_moments_lose_nothing(cifar, tmp_path):
 @pytest.mark.ray
 @pytest.mark.chaos
 @pytest.mark.timeout(1800)
-def test_two_nodes_that_share_only_s3_shrink_grow_drain_and_outlive_their_head(cifar, tmp_path, monkeypatch):
-    job = fault_job(cifar, tmp_path, steps=500, optimizer={"lr": 3e-4}) | {"workers": {"min": 1, "max": 2}}
+def test_two_nodes_that_share_only_s3_shrink_grow_drain_and_outlive_their_head(drawn, tmp_path, monkeypatch):
+    job = fault_job(drawn, tmp_path, steps=500, optimizer={"lr": 3e-4}) | {"workers": {"min": 1, "max": 2}}
     job["resources"] = {"readers": 1}
     expected = curve(unbroken(job, tmp_path, workers=1))
     with (
@@ -261,7 +272,7 @@ def test_two_nodes_that_share_only_s3_shrink_grow_drain_and_outlive_their_head(c
         bucket = servers.new_bucket()
         for split in ("train", "test"):
             job["datasets"][split] = f"{bucket}/{split}"
-            for shard in (cifar / split).glob("*.tar"):
+            for shard in (drawn / split).glob("*.tar"):
                 storage.write(f"{bucket}/{split}/{shard.name}", shard.read_bytes())
         job["output"] = output = f"{bucket}/run"
         arguments = save(job, tmp_path / "job.yaml"), "--address", cluster.address
@@ -299,8 +310,8 @@ def test_two_nodes_that_share_only_s3_shrink_grow_drain_and_outlive_their_head(c
 
 @pytest.mark.ray
 @pytest.mark.chaos
-def test_on_a_cluster_a_frozen_worker_or_reader_is_named_and_replaced_and_sigterm_to_a_worker_saves(cifar, tmp_path):
-    job = fault_job(cifar, tmp_path, steps=200) | {"stall_seconds": 10, "resources": {"readers": 1, "buffer_mb": 1}}
+def test_on_a_cluster_a_frozen_worker_or_reader_is_named_and_replaced_and_sigterm_to_a_worker_saves(drawn, tmp_path):
+    job = fault_job(drawn, tmp_path, steps=200) | {"stall_seconds": 10, "resources": {"readers": 1, "buffer_mb": 1}}
     expected, output = curve(unbroken(job, tmp_path)), tmp_path / "out"
     with nodes.cluster(cpus=2) as cluster:
         arguments = save(job, tmp_path / "job.yaml"), "--address", cluster.address

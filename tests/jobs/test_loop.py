@@ -6,10 +6,12 @@ import shutil
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests import drawings
 from tests.jobs import local
 from tests.jobs.samples import TINY, assert_same_curve, augmented_job, curve, digits_job, task_of
 from vitrail.cluster.errors import UserError
@@ -45,9 +47,9 @@ def weights(task):
 
 
 @pytest.fixture(scope="module")
-def unbroken(cifar, tmp_path_factory):
+def unbroken(drawn, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    job = augmented_job(cifar, folder, ema=0.9, probes=PROBES, eval_every=15, checkpoint_every=40)
+    job = augmented_job(drawn, folder, ema=0.9, probes=PROBES, eval_every=15, checkpoint_every=40)
     task = task_of(job, folder)
     local.together(1, run_all, [task])
     return task
@@ -117,8 +119,8 @@ def three_resumes(world, task, steps):
     local.run(task, world)
 
 
-def test_three_resumes_in_a_row_give_identical_weights(cifar, tmp_path):
-    job = augmented_job(cifar, tmp_path, batch_size=30, dropout=0.1, ema=0.9)  # an epoch is exactly 20 steps
+def test_three_resumes_in_a_row_give_identical_weights(drawn, tmp_path):
+    job = augmented_job(drawn, tmp_path, batch_size=30, dropout=0.1, ema=0.9)  # an epoch is exactly 20 steps
     whole, broken = task_of(job, tmp_path / "whole"), task_of(job, tmp_path / "broken")
     local.together(2, run_all, [whole])
     local.together(2, three_resumes, broken, [7, 20, 33])
@@ -148,9 +150,9 @@ def test_more_workers_than_pairs_or_evaluation_images(digits, tmp_path):
     ],
     ids=["resnet", "hybrid", "mean-sincos", "factory"],
 )
-def test_every_family_trains_and_is_scored_under_ddp_and_fsdp(cifar, tmp_path, model):
+def test_every_family_trains_and_is_scored_under_ddp_and_fsdp(drawn, tmp_path, model):
     settings = {"steps": 5, "stochastic_depth": 0, "probes": PROBES, "optimizer": {"name": "sgd", "lr": 0.05}}
-    one = task_of(augmented_job(cifar, tmp_path, model=model, **settings), tmp_path / "one")
+    one = task_of(augmented_job(drawn, tmp_path, model=model, **settings), tmp_path / "one")
     two = [laid_out(one, tmp_path / parallel, parallel=parallel) for parallel in ("ddp", "fsdp")]
     local.together(1, run_all, [one])
     local.together(2, run_all, two)
@@ -226,9 +228,9 @@ def test_no_checkpoint_write_outlives_a_trial_that_diverges(digits, tmp_path, mo
 
 
 @pytest.fixture
-def flawed(cifar_folders, tmp_path):
+def flawed(tmp_path):
     """32 samples, of which two do not decode."""
-    image = next((cifar_folders / "train").glob("*/*.jpg")).read_bytes()
+    image = drawings.jpeg(0, np.random.default_rng(0))
     samples = [(f"s{i}", image[:200] if i in (3, 9) else image, "jpg", i % 2) for i in range(32)]
     for split in ("train", "test"):
         write_shards(samples, str(tmp_path / split))
@@ -241,10 +243,10 @@ def test_bad_samples_are_named_and_counted_across_a_resume(flawed, tmp_path):
         run_here(task, pause_after=2)
     said = "\n".join(run_here(task))
     assert "s3" in said and "s9" in said and "shard-000000.tar" in said
-    assert journal.history(task.folder)["data/bad_samples"] == {1: 2, 2: 4, 3: 6, 4: 8}
+    assert journal.history(task.folder)["data/bad_samples"] == {1: 2, 2: 2, 3: 2, 4: 2}
     assert scores.stored(task)[0]["test/count"] == 30
 
 
 def test_too_many_bad_samples_fail_the_stage(flawed, tmp_path):
-    with pytest.raises(UserError, match=r"12 of the 192 samples .* max_bad_samples allows 10.* s3"):
-        run_here(task_of(digits_job(flawed, tmp_path), tmp_path / "run"))
+    with pytest.raises(UserError, match=r"2 of the 32 samples .* max_bad_samples allows 1.* s3"):
+        run_here(task_of(digits_job(flawed, tmp_path, max_bad_samples=1), tmp_path / "run"))

@@ -17,11 +17,11 @@ def go_until(world, tasks, step):
         run_until(world, task, step)
 
 
-def test_a_run_that_moves_from_fsdp_on_three_to_hsdp_on_four_to_ddp_on_two_is_the_run_on_one(cifar, tmp_path):
+def test_a_run_that_moves_from_fsdp_on_three_to_hsdp_on_four_to_ddp_on_two_is_the_run_on_one(drawn, tmp_path):
     alone = []
     for name in ("lamb", "muon"):
         optimizer = {"name": name, "lr": 1e-2, "schedule": "wsd", "layer_decay": 0.9}
-        job = augmented_job(cifar, tmp_path, steps=6, augment=AUGMENT, optimizer=optimizer, ema=0.9, eval=[])
+        job = augmented_job(drawn, tmp_path, steps=6, augment=AUGMENT, optimizer=optimizer, ema=0.9, eval=[])
         alone.append(task_of(job, tmp_path / name))
     with local.alone() as world:
         run_all(world, alone)
@@ -36,10 +36,10 @@ def test_a_run_that_moves_from_fsdp_on_three_to_hsdp_on_four_to_ddp_on_two_is_th
                 assert (weights(other)[name] - tensor).abs().max() < 1e-4, name
 
 
-def test_the_keys_of_deit_iii_reach_the_network_and_a_later_stage_starts_without_them(local_run, cifar, tmp_path):
+def test_the_keys_of_deit_iii_reach_the_network_and_a_later_stage_starts_without_them(local_run, drawn, tmp_path):
     keys = {"patch_dropout": 0.5, "uniform_stochastic_depth": True, "eval_resize": "center", "eval_crop": 1}
     keys |= {"loss": "sigmoid", "head_bias": 0, "mean_over_classes": True, "whole_mixed_labels": True}
-    job = augmented_job(cifar, tmp_path, steps=1, **keys)
+    job = augmented_job(drawn, tmp_path, steps=1, **keys)
     job["stages"]["whole"] = finetune(resolution=32, steps=1, head="keep")
     pre, _ = local_run(job)["stages"].values()
     assert curve(pre["folder"])[1] == pytest.approx(math.log(2))  # every logit starts at 0
