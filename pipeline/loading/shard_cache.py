@@ -15,8 +15,6 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import psutil
-
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 
@@ -31,8 +29,8 @@ logger = logging.getLogger(__name__)
 
 
 def open_cache() -> "ShardCache | None":
-    """This node's cache, unless it is turned off."""
-    return _opened(storage.cache_folder() / "shards", os.environ.get("VITRAIL_CACHE_GB", ""))
+    """Return this node's cache, unless it is turned off. It is too large to fall back on the temporary folder."""
+    return _opened(storage.preferred_cache_folder() / "shards", os.environ.get("VITRAIL_CACHE_GB", ""))
 
 
 @cache
@@ -48,6 +46,8 @@ def _opened(folder: Path, setting: str) -> "ShardCache | None":
 
 def _is_shared(folder: Path) -> bool:
     """On many clusters the home folder is a network's, with a quota, and no faster than the store."""
+    import psutil  # here, since the hot path must import without it
+
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
     return bool(mounts) and max(mounts[::-1], key=lambda mount: len(mount.mountpoint)).fstype.startswith(_SHARED_DISKS)
 
