@@ -110,6 +110,7 @@ def test_a_mistake_exits_with_2_before_any_worker_starts(digits, photos, tmp_pat
 def test_plan_counts_without_torch_or_ray(digits, tmp_path):
     job = digits_job(digits, tmp_path / "out", model="ViT-B/16", resolution=224, batch_size=512)
     job["stages"]["tune"] = {"kind": "finetune", "from": "pre", "train": "train", "epochs": 0.5, "workers": 8}
+    job["stages"]["tune"] |= {"resolution": 384, "batch_size": 512, "optimizer": {"name": "sgd"}}
     job["stages"]["tune"]["sweep"] = {"parallel": ["ddp", "fsdp"]}
     file = save(job, tmp_path / "job.yaml")
     result = vitrail("plan", file, "--json", "stages.pre.epochs=3", PYTHONPROFILEIMPORTTIME="1")

@@ -68,7 +68,7 @@ def test_a_study_resolves_to_its_trials(digits, tmp_path, name, counts):
     recipes(name, tmp_path)
     datasets = load_job(tmp_path / f"{name}.yaml").datasets
     moved = [f"datasets.{each}.{key}" for each in datasets for key in (f"shards={digits}/train", "split=null")]
-    job = load_job(tmp_path / f"{name}.yaml", moved)
+    job = load_job(tmp_path / f"{name}.yaml", [*moved, "stages.pretrain.optimizer.warmup_steps=1"])
     assert {stage: len(trials) for stage, trials in resolve(job, Assets(job)).items()} == counts
 
 
