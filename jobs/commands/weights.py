@@ -4,11 +4,13 @@ import enum
 import itertools
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
 from vitrail.cluster.errors import UserError, counted
+from vitrail.jobs.commands.data import BitDepth
 
 IMAGES_A_PASS = 16
 Source = Annotated[
@@ -52,6 +54,7 @@ def predict(
         list[str], typer.Argument(metavar="PATH...", help="Images, or folders of them.", show_default=False)
     ],
     top: Annotated[int, typer.Option(min=1, help="How many classes to show for each image.")] = 5,
+    bit_depth: BitDepth = None,
 ) -> None:
     """Classify images. Prints `image<TAB>probability<TAB>class` lines, the likeliest class first."""
     import numpy as np
@@ -71,16 +74,15 @@ def predict(
 
     card, side = source.card, source.card.architecture.resolution
     network = assemble(card.architecture, adapted_tensors(source, card.architecture, new_head=False))
-    unread = []
+    files, unread = list(_listed(images)), []
+    bit_depth = bit_depth or card.bit_depth
+    _check_bit_depth([image for image, _ in files], bit_depth)
 
     def decoded() -> Iterator[tuple[str, Any]]:
-        for image, in_folder in _listed(images):
+        for image, in_folder in files:
+            out = np.empty((side, side, 3), np.uint8)
             try:
-                decode(
-                    storage.read(storage.resolve(image)),
-                    out := np.empty((side, side, 3), np.uint8),
-                    Crop(*card.cropping),
-                )
+                decode(storage.read(storage.resolve(image)), out, Crop(*card.cropping), bit_depth=bit_depth)
             except (BadImage, OSError) as error:
                 problem = storage.redact(f"Cannot read the image {image}: {getattr(error, 'strerror', None) or error}")
                 if not in_folder:
@@ -99,6 +101,20 @@ def predict(
                 print_row(storage.redact(image), f"{probabilities[label]:.4f}", name)
     if unread:
         raise UserError(f"{counted(len(unread), 'image')} could not be read. All others have their rows.")
+
+
+def _check_bit_depth(images: list[str], bit_depth: int | None) -> None:
+    """Raise if a sample of the images shows that they would come out nearly black, or do not fit `bit_depth`."""
+    from vitrail.cluster import storage
+    from vitrail.pipeline.decoding.depth import DEEP_EXTENSIONS, IMAGES_TRIED, check_bit_depth
+
+    def contents() -> Iterator[tuple[str, bytes]]:
+        candidates = [image for image in images if image.lower().endswith(DEEP_EXTENSIONS)]
+        for image in candidates[:: max(1, len(candidates) // IMAGES_TRIED)]:
+            with suppress(OSError):  # it is named when its turn comes
+                yield storage.redact(image), storage.read(storage.resolve(image))
+
+    check_bit_depth(contents(), bit_depth)
 
 
 def _listed(paths: list[str]) -> Iterator[tuple[str, bool]]:

@@ -43,7 +43,7 @@ class Classifier:
             pixels = np.empty((min(_BATCH, len(images) - start), side, side, 3), np.uint8)
             for i, out in enumerate(pixels, start):
                 try:
-                    decode(_file_bytes(images[i]), out, Crop(*self._card.cropping))
+                    decode(_file_bytes(images[i]), out, Crop(*self._card.cropping), bit_depth=self._card.bit_depth)
                 except BadImage as error:
                     raise UserError(f"Image {i}: {error}") from None
             rows.append(predict(self._network, self._card, pixels))

@@ -10,7 +10,7 @@ from vitrail.model.families.architecture import Architecture
 
 INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 _USUAL_SHARES = {"center": 0.875, "squash": 1.0}
-_LATER = ("crop_share", "interpolation")  # stored only when off their defaults
+_LATER = ("crop_share", "interpolation", "bit_depth")  # stored only when off their defaults
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Card:
     loss: str = "softmax"  # softmax | sigmoid: how logits become probabilities; regression: they are the result
     crop_share: float | None = None  # of the image's side, which `resize` keeps; None is that mode's usual share
     interpolation: str = "bilinear"
+    bit_depth: int | None = None  # the bits that the deep images of its training really used
     # The settings of the objective whose own modules, such as a decoder, are stored with the network.
     objective: Mapping[str, Any] = field(default_factory=dict, hash=False)
 

@@ -3,6 +3,8 @@
     session = onnxruntime.InferenceSession("model.onnx")
     outputs = session.run(None, {"images": preprocess("photo.jpg")[None]})
 
+For HEIC files, first call `pillow_heif.register_heif_opener()`.
+
 `vitrail export --format onnx` writes this file beside the model, with the constants below set for it.
 """
 
@@ -16,6 +18,7 @@ RESOLUTION = 224
 RESIZE = "squash"  # squash: both sides are resized to the same length; center: the image keeps its shape
 CROP_SHARE = 1.0  # of the resized image's short side, which is kept
 INTERPOLATION = "bilinear"
+BIT_DEPTH: int | None = None  # the bits that images of more than 8 really use, such as 12 in a 16-bit PNG
 LOSS = "softmax"  # softmax or sigmoid turns the logits into probabilities; with regression they are the result
 CLASS_NAMES: list[str] = []
 
@@ -25,6 +28,9 @@ _ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 274, 258, 262  # tags of EXIF and
 def preprocess(path: "str | os.PathLike[str]") -> NDArray[np.float32]:
     """Return the image as float32 [3, RESOLUTION, RESOLUTION] in [0, 1]. The model subtracts the mean itself."""
     with Image.open(path) as image:
+        is_deep_colour = image.mode[0] not in "IF" and ";16" in str(image.tile)
+        if is_deep_colour and BIT_DEPTH and BIT_DEPTH < 16:
+            raise ValueError(f"Pillow cannot read {BIT_DEPTH} bits of a 16-bit colour image. Scale it to 8 bits.")
         is_sideways = image.format != "TIFF" and _orientation(image) >= 5  # Pillow turns a TIFF itself
         width, height = (image.height, image.width) if is_sideways else image.size
         left, top, right, bottom = crop_box(width, height, RESOLUTION, RESIZE, CROP_SHARE)
@@ -89,17 +95,29 @@ def _orientation(image: Image.Image) -> int:
 def _to_rgb(image: Image.Image) -> Image.Image:
     """Return 8-bit RGB on a white background. Pillow's `convert` would clip deep values and drop transparency."""
     if image.mode[0] in "IF":
-        values, tags = np.asarray(image), getattr(image, "tag_v2", {})
-        bits = tags.get(_BITS_PER_SAMPLE, (16,))[0]
-        is_float = image.mode == "F"
-        if values.min() < 0 or (values.max() > 1 if is_float else bits > 16):
-            raise ValueError("The image's values have no known range. Scale it to 8 bits.")
-        grey = np.rint(values * 255) if is_float else (values.astype(np.uint32) << 8) >> bits
-        if tags.get(_PHOTOMETRIC) == 0:  # zero is white
-            grey = 255 - grey
-        if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
-        image = Image.fromarray(grey.astype(np.uint8))
+        image = _deep_grey_to_eight_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _deep_grey_to_eight_bits(image: Image.Image) -> Image.Image:
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if image.mode == "F" and 0 <= values.min() <= values.max() <= 1:
+        grey = np.rint(values * 255)
+    else:
+        stored_bits = tags.get(_BITS_PER_SAMPLE, (16,))[0]
+        bits = min(BIT_DEPTH or stored_bits, stored_bits)
+        is_unclear = not BIT_DEPTH and (bits > 16 or 0 < values.max() < 2 ** (bits - 2))
+        if is_unclear or not 0 <= values.min() <= values.max() < 2**bits:
+            raise ValueError(
+                f"The image's values run from {values.min()} to {values.max()}. Set BIT_DEPTH in {__file__} to the "
+                "bits that they use, or scale the image to 8 bits."
+            )
+        whole = values.astype(np.uint64)
+        grey = whole * 255 // (2**bits - 1) if bits < 7 else (whole << 8) >> bits
+    if tags.get(_PHOTOMETRIC) == 0:  # zero is white
+        grey = 255 - grey
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey.astype(np.uint8))

@@ -70,6 +70,7 @@ def preprocess_source(card: Card) -> str:
         "RESIZE": card.resize,
         "CROP_SHARE": card.share,
         "INTERPOLATION": card.interpolation,
+        "BIT_DEPTH": card.bit_depth,
         "LOSS": card.loss,
         "CLASS_NAMES": names,
     }
