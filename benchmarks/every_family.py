@@ -8,12 +8,13 @@ Each is saved by its library, with the library's own preprocessing. It passes if
 Each family runs in a process of its own, and its result is appended to results/every-family.jsonl at once. So a crash
 or a hang costs one family, and the same command carries on where it stopped.
 
-python -m benchmarks.every_family [NAME ...] [--again] [--summary] [--seconds 400]
+OMP_NUM_THREADS=1 python -m benchmarks.every_family [NAME ...] [--again] [--summary] [--seconds 400]
 """
 
 import argparse
 import collections
 import contextlib
+import gc
 import inspect
 import io
 import json
@@ -62,6 +63,7 @@ SMALL_WORDS += [r"_[tsn]\d?(_|$)", r"[a-z]0(_|$)", "1[018]"]
 # Two blocks a stage keep both kinds where kinds alternate, as Swin's windows do.
 SHALLOW = {"depth": [2, (2, 2, 2), (2, 2, 2, 2)], "depths": [(2, 2, 2, 2), (2, 2, 2)], "layers": [(2, 2, 2, 2)]}
 SHALLOW |= {"num_blocks": [2], "num_layers": [2]}
+NARROW = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 128, "num_key_value_heads": 2}
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (5, 8, 3), np.uint8)
 PICTURE = Image.fromarray(COLOURS).resize((500, 333), Image.Resampling.BICUBIC)
@@ -127,7 +129,7 @@ def transformers_classes():
     return {kind: name if isinstance(name, str) else name[0] for kind, name in kept.items()}
 
 
-def shrink(config, side):
+def shrink(config, side, narrow):
     """transformers names no sizes, so its default is cut to two layers, or one a stage, at the processor's size."""
     settings = config.to_dict()
     for key in ("num_hidden_layers", "num_self_attends_per_block"):
@@ -135,6 +137,8 @@ def shrink(config, side):
             settings[key] = 2
             for following in ("out_features", "out_indices", "stage_names", "layer_types"):
                 settings.pop(following, None)
+    if narrow and all(isinstance(settings.get(key), int) for key in ("hidden_size", "num_attention_heads")):
+        settings |= {key: value for key, value in NARROW.items() if settings.get(key)}
     if isinstance(settings.get("depths"), list | tuple):
         settings["depths"] = [1] * len(settings["depths"])
     if "depth_coefficient" in settings:  # EfficientNet's default is B7
@@ -142,7 +146,7 @@ def shrink(config, side):
     if side and isinstance(settings.get("image_size"), int):
         settings["image_size"] = side
     for key in settings.keys() & {"vision_config", "text_config", "qformer_config"}:
-        settings[key] = shrink(getattr(config, key), side)
+        settings[key] = shrink(getattr(config, key), side, narrow)
     return settings | ({"vocab_size": 100} if "vocab_size" in settings else {})
 
 
@@ -163,13 +167,18 @@ def save_transformers(name, folder):
     processor = default_processor(kind.config_class())
     pixels = processor(PICTURE, return_tensors="pt")["pixel_values"]
     is_square = pixels.ndim == 4 and pixels.shape[2] == pixels.shape[3]
-    model = kind(kind.config_class.from_dict(shrink(kind.config_class(), is_square and pixels.shape[3]))).eval()
+    expected = None
+    for narrow in (True, False):  # some models' other sizes depend on their width
+        settings = shrink(kind.config_class(), is_square and pixels.shape[3], narrow)
+        with contextlib.suppress(Exception):  # it may want other inputs too, which is for Vitrail to refuse
+            model = kind(kind.config_class.from_dict(settings)).eval()
+            output = getattr(model, "vision_model", model)(pixel_values=pixels)
+            expected = output.get("logits", output.get("pooler_output"))
+            break
+    else:
+        model = kind(kind.config_class.from_dict(shrink(kind.config_class(), None, narrow=True)))
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
-    expected = None
-    with contextlib.suppress(Exception):  # it may want other inputs too, which is for Vitrail to refuse
-        output = getattr(model, "vision_model", model)(pixel_values=pixels)
-        expected = output.get("logits", output.get("pooler_output"))
     return f"{name} with {type(processor).__name__}", pixels, expected
 
 
@@ -284,7 +293,9 @@ def warm_up():
     _ = transformers.ImageClassificationPipeline, transformers.ViTModel, transformers.ViTImageProcessor
     with torch.device("meta"):
         timm.create_model("test_vit")
-    torch.onnx.export(torch.nn.Linear(2, 2).eval(), (torch.zeros(2, 2),), verbose=False)
+    free_batch = ({0: torch.export.Dim("n")},)
+    torch.onnx.export(torch.nn.Linear(2, 2).eval(), (torch.zeros(2, 2),), dynamic_shapes=free_batch, verbose=False)
+    gc.freeze()  # or each child's collector would walk, and so copy, all of that
 
 
 def stored_results():
@@ -319,10 +330,9 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
-    torch.set_num_threads(1)
 
-    cases = [("timm", family) for family in timm.list_modules()]
-    cases += [("transformers", family) for family in transformers_classes()]
+    cases = [("transformers", family) for family in transformers_classes()]
+    cases += [("timm", family) for family in timm.list_modules()]
     cases = [case for case in cases if not given.names or {*case, "/".join(case)} & set(given.names)]
     if not given.summary:
         RESULTS.mkdir(exist_ok=True)
