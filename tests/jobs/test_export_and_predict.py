@@ -41,7 +41,7 @@ def test_predict_names_an_unreadable_image(tmp_path, image, message):
 
 def test_an_exported_backbone_cannot_predict(tmp_path, capsys):
     saved(tmp_path / "ours", miniature("vit-pre-logits"))
-    export(str(tmp_path / "ours"), str(tmp_path / "out"))
+    export(str(tmp_path / "ours"), str(tmp_path / "out"), backbone_only=True)
     assert rows(capsys) == [[str(tmp_path / "out")]]
     with pytest.raises(UserError, match="no classification head"):
         predict(str(tmp_path / "out"), ["any.jpg"])

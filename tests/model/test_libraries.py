@@ -13,6 +13,7 @@ from PIL import Image
 import vitrail.model
 from tests.model import libraries
 from tests.model.miniatures import assert_same_logits, images, miniature, saved
+from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
 from vitrail.model.evaluation.prediction import normalised
 from vitrail.model.families import cost, describe, retarget
@@ -104,7 +105,7 @@ def test_timms_crop_and_imagenet_names_come_with_weights_that_fit_our_vit(tmp_pa
     timm.models.save_for_hf(model, str(tmp_path / "in"), safe_serialization=True)
     card = open_weights(str(tmp_path / "in")).card
     assert (card.architecture.family, card.cropping) == ("vit", ("center", 0.9, "bicubic"))
-    assert (card.class_names[0], card.sets_defaults) == ("tench, Tinca tinca", False)
+    assert card.class_names[0] == "tench, Tinca tinca"
     export(open_weights(str(tmp_path / "in")), str(tmp_path / "out"), "timm")
     assert open_weights(str(tmp_path / "out")).card == card
 
@@ -218,7 +219,7 @@ def test_onnxruntime_gives_our_outputs(tmp_path, kind):
     else:
         saved(tmp_path, miniature(kind), mean=(0.1, 0.2, 0.3))
     export(open_weights(str(tmp_path)), str(tmp_path / "out"), "onnx")
-    assert [file.name for file in (tmp_path / "out").iterdir()] == ["model.onnx"]
+    assert storage.names(str(tmp_path / "out")) == ["model.onnx", "preprocess.py"]
     session, ours = onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx"), vitrail.model.load(tmp_path)
     names = [output.name for output in session.get_outputs()]
     assert names == (["features"] if kind == "dinov2" else ["logits", "features"])

@@ -121,11 +121,13 @@ class Noisy(nn.Module):
         return self.head(self.body(images))
 
 
-def test_a_users_network_is_only_warned_of(digits, tmp_path, caplog):
+def test_a_users_network_keeps_its_own_randomness_but_not_split_statistics(digits, tmp_path, caplog):
     model = {"factory": f"{__name__}:Noisy", "mean": [0.1, 0.2, 0.3]}
-    assert trial_of(digits_job(digits, tmp_path, model=model, micro_batch_size=8)).task.card.mean == (0.1, 0.2, 0.3)
-    for warning in ("needs the whole batch", "body.1 draws random numbers", "does not use its parameters spare"):
+    assert trial_of(digits_job(digits, tmp_path, model=model)).task.card.mean == (0.1, 0.2, 0.3)
+    for warning in ("body.1 draws random numbers", "does not use its parameters spare"):
         assert warning in caplog.text
+    with pytest.raises(UserError, match="needs the whole batch"):
+        trial_of(digits_job(digits, tmp_path, model=model, micro_batch_size=8))
 
 
 @pytest.mark.parametrize("kind", ["vit", "vit-mean-sincos"])

@@ -61,6 +61,7 @@ def job_of(tmp_path_factory):
 
         if not (folder / "dinov2").exists():
             transformers.Dinov2Model(transformers.Dinov2Config(image_size=518)).save_pretrained(folder / "dinov2")
+            transformers.ViTImageProcessor(size=518).save_pretrained(folder / "dinov2")
         return str(folder / "dinov2")
 
     def job(stage):

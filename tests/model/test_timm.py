@@ -1,4 +1,4 @@
-import json
+import dataclasses
 
 import pytest
 import timm
@@ -116,20 +116,14 @@ def test_sincos_positions_are_exported_as_a_table(tmp_path):
     assert torch.equal(ours(images()), vitrail.model.load(tmp_path / "out")(images()))
 
 
-def test_a_head_behind_pre_logits_is_left_out_aloud(tmp_path, caplog):
-    saved(tmp_path / "ours", miniature("vit-pre-logits"))
-    export(open_weights(str(tmp_path / "ours")), str(tmp_path / "out"), "timm")
-    assert "no pre-logits layer" in caplog.text
-    assert timm.create_model(f"local-dir:{tmp_path}/out", pretrained=True)(images()).shape == (3, 32)
-
-
-def test_other_epsilons_are_exported_aloud(tmp_path, caplog):
-    saved(tmp_path / "ours", miniature("vit"))
-    card = json.loads((tmp_path / "ours" / "model.json").read_text())
-    card["architecture"]["layer_norm_eps"] = 1e-12
-    (tmp_path / "ours" / "model.json").write_text(json.dumps(card))
-    export(open_weights(str(tmp_path / "ours")), str(tmp_path / "out"), "timm")
-    assert "layer_norm_eps 1e-06 for 1e-12" in caplog.text
+def test_epsilons_that_timm_lacks_are_exported_unless_they_change_the_logits(tmp_path):
+    for name, epsilon in (("near", 1e-12), ("far", 0.1)):
+        saved(tmp_path / name, dataclasses.replace(miniature("vit"), layer_norm_eps=epsilon))
+    export(open_weights(str(tmp_path / "near")), str(tmp_path / "out"), "timm")
+    theirs = timm.create_model(f"local-dir:{tmp_path}/out", pretrained=True).eval()
+    assert_same_logits(vitrail.model.load(tmp_path / "near")(images()), theirs(images()))
+    with pytest.raises(UserError, match=r"timm would not give this network's logits.*--format onnx"):
+        export(open_weights(str(tmp_path / "far")), str(tmp_path / "out"), "timm")
 
 
 @pytest.mark.parametrize("kind", ["resnet", "hybrid"])

@@ -28,6 +28,7 @@ def small_config(**settings):
 def classifier(folder, **settings):
     network = randomised(transformers.ViTForImageClassification(small_config(**settings)))
     network.save_pretrained(folder)
+    transformers.ViTImageProcessor(size=32).save_pretrained(folder)
     return network
 
 
@@ -40,19 +41,19 @@ def test_logits_match_transformers(tmp_path, side):
     assert (ours.card.mean, ours.card.std, ours.card.class_names) == ((0.1, 0.2, 0.3), (0.25,) * 3, NAMES)
 
 
-def test_a_half_precision_state_dict_with_no_preprocessor(tmp_path, caplog):
+def test_a_half_precision_state_dict(tmp_path):
     theirs = classifier(tmp_path).half()
     save_file(theirs.state_dict(), tmp_path / "model.safetensors")
     ours = vitrail.model.load(tmp_path)
     assert_same_logits(ours(images()), theirs.float()(images()).logits)
     assert ours.card.class_names is None
-    assert "has no preprocessor_config.json" in caplog.text
 
 
 @pytest.mark.parametrize("pooler", [True, False])
 def test_a_model_with_no_head_gives_features(tmp_path, pooler):
     theirs = randomised(transformers.ViTModel(small_config(), add_pooling_layer=pooler))
     theirs.save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size=32).save_pretrained(tmp_path)
     output = theirs(images())
     assert not open_weights(str(tmp_path)).has_head
     expected = output.pooler_output if pooler else output.last_hidden_state[:, 0]
@@ -98,10 +99,9 @@ def test_transformers_loads_an_export_and_importing_it_changes_nothing(tmp_path,
     torch.testing.assert_close(back.state_dict(), ours.state_dict(), atol=0, rtol=0)
 
 
-def test_pre_logits_are_exported_as_the_pooler(tmp_path, caplog):
+def test_pre_logits_are_exported_as_the_pooler(tmp_path):
     ours = saved(tmp_path / "ours", miniature("vit-pre-logits", positions="sincos"))
-    export(open_weights(str(tmp_path / "ours")), str(tmp_path / "out"), "transformers")
-    assert "the head is left out" in caplog.text
+    export(open_weights(str(tmp_path / "ours")), str(tmp_path / "out"), "transformers", backbone_only=True)
     theirs, report = transformers.AutoModel.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())
     assert_same_logits(ours(images()), ours.head(theirs(images()).pooler_output))

@@ -64,8 +64,8 @@ def source_digests(function: str | None) -> dict[str, str]:
 def _import_current(root: str) -> None:
     """Import `root`, after dropping each of its modules that has changed or that imports one that has."""
     importlib.invalidate_caches()
-    if root in _imported_from and _source_file(root) is None:  # it lay beside another job
-        _forget(root)
+    for name in [name for name in _imported_from if _source_file(name) is None]:  # they lay beside another job
+        _forget(name)
     for name, sources in _sources_by_module(root).items():
         if name == "__main__" or (name in sys.modules and _is_current(name, sources)):
             continue
