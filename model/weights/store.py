@@ -5,6 +5,7 @@ Ours are `model.safetensors`, and a `model.json` that holds the card, the tensor
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import logging
 from collections.abc import Iterator, Mapping
@@ -100,8 +101,13 @@ def open_weights(location: str, revision: str | None = None) -> Weights:
 
 
 def update_card(location: str, card: Card) -> None:
+    """Give a finished stage's weights the crop and the class names that it has now. Neither decides its training."""
     record = _read_card(file := storage.join(location, CARD_FILE))
-    if Card.from_dict(record).cropping != card.cropping:
+    stored = Card.from_dict(record)
+    is_edited = "size" in record and not (checksum.KEY in record and checksum.holds(record))
+    if is_edited:  # names that the user has typed stay
+        card = dataclasses.replace(card, class_names=stored.class_names)
+    if (stored.cropping, stored.class_names) != (card.cropping, card.class_names):
         _write_card(file, record | card.to_dict())
 
 

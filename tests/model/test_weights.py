@@ -19,7 +19,7 @@ from vitrail.model.families.networks import adapted_tensors
 from vitrail.model.families.vit.network import resize_positions
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.export import export
-from vitrail.model.weights.store import adaptation_notes, open_weights, save_weights
+from vitrail.model.weights.store import adaptation_notes, open_weights, save_weights, update_card
 
 COMMIT = "a" * 40
 
@@ -147,6 +147,18 @@ def test_a_card_that_a_program_has_rewritten_is_used_aloud(tmp_path, caplog):
     assert int(card["size"]) == file.stat().st_size
     file.write_text(json.dumps(card | {"preprocessing": card["preprocessing"] | {"mean": [0.4, 0.5, 0.5]}}))
     assert open_weights(str(tmp_path)).card.mean == (0.4, 0.5, 0.5) and "model.json was edited" in caplog.text
+
+
+def test_a_card_takes_new_class_names_unless_the_user_has_edited_it(tmp_path):
+    saved(tmp_path, miniature("vit"), class_names=tuple("abcde"))
+    renamed = Card(miniature("vit"), class_names=tuple("vwxyz"))
+    update_card(str(tmp_path), renamed)
+    assert open_weights(str(tmp_path)).card == renamed
+    card = json.loads((file := tmp_path / "model.json").read_text())
+    del card["checksum"]
+    file.write_text(json.dumps(card | {"class_names": list("klmno")}))
+    update_card(str(tmp_path), renamed)
+    assert open_weights(str(tmp_path)).card.class_names == tuple("klmno")
 
 
 def flip_last_bit(file):
