@@ -23,12 +23,12 @@ def python_without(folder, *packages):
     return _python_with(folder, [each for name, each in installed().items() if name not in left_out])
 
 
-def python_with_only(folder, *packages):
-    """Return an interpreter with what `pip install` would bring for these distributions, and no more."""
+def python_with_only(folder, *packages, but=()):
+    """Return an interpreter with what `pip install` would bring for these distributions, but for those named."""
     everything, chosen, waiting = installed(), {}, [Requirement(name) for name in packages]
     for wanted in waiting:
         name = canonicalize_name(wanted.name)
-        if name in everything and (name, frozenset(wanted.extras)) not in chosen:
+        if name in everything and name not in but and (name, frozenset(wanted.extras)) not in chosen:
             chosen[name, frozenset(wanted.extras)] = everything[name]
             for needed in map(Requirement, everything[name].requires or ()):
                 if not needed.marker or any(needed.marker.evaluate({"extra": each}) for each in ("", *wanted.extras)):

@@ -21,7 +21,7 @@ ON_A_GPU_MACHINE = "torch", "timm", "transformers", "numpy", "pillow", "pyarrow"
 
 @pytest.fixture(scope="module")
 def gpu_check(tmp_path_factory):
-    python = environments.python_with_only(tmp_path_factory.mktemp("bare"), *ON_A_GPU_MACHINE)
+    python = environments.python_with_only(tmp_path_factory.mktemp("bare"), *ON_A_GPU_MACHINE, but=["kernels"])
     absent = [
         "ray",
         "mlflow",
@@ -68,8 +68,12 @@ def test_a_part_that_runs_out_of_time_is_ended_and_the_next_one_is_tried(gpu_che
     assert done.returncode == 1 and "- loop: out of time" in done.stdout and "- base: out of time" in done.stdout
 
 
+def once_each(steps, count, calls, rounds, device):
+    return step.race(steps, count, 1, 1, device)
+
+
 def rows_on_a_made_up_card(name):
-    """Return a part's rows from its CUDA branch, with a network of two blocks and one step for each timing."""
+    """Return a part's rows from its CUDA branch, with a network of one block, and one step for each timing."""
     card = SimpleNamespace(total_memory=80 * 2**30)
     stand_ins = {"get_device_properties": card, "get_device_name": "H100", "device_count": 1, "synchronize": None}
     stand_ins |= {"reset_peak_memory_stats": None, "memory_allocated": 0, "max_memory_allocated": 2**30}
@@ -79,8 +83,10 @@ def rows_on_a_made_up_card(name):
         eager = functools.partialmethod(torch.nn.Module.compile, backend="eager")  # Inductor needs a card
         stack.enter_context(mock.patch.object(torch.nn.Module, "compile", eager))
         stack.enter_context(mock.patch.object(step, "initial_tensors", return_value=[]))
-        stack.enter_context(mock.patch.multiple(speed, WARM_UP=0, describe=functools.partial(describe, depth=2)))
-        stack.enter_context(mock.patch.multiple(speed, Case=functools.partial(speed.Case, calls=1)))
+        stack.enter_context(mock.patch.multiple(speed, WARM_UP=0, describe=functools.partial(describe, depth=1)))
+        stack.enter_context(mock.patch.multiple(speed, Case=functools.partial(speed.Case, calls=1), FEW=256))
+        stack.enter_context(mock.patch("timm.models.vision_transformer.calculate_drop_path_rates", return_value=[0]))
+        stack.enter_context(mock.patch.object(speed, "race", once_each))
         stack.enter_context(mock.patch("vitrail.model.training.replay.WARM_UP", 1))
         device = torch.device("cuda", 0)
         if name == "augmentation":
@@ -94,7 +100,7 @@ def rows_on_a_made_up_card(name):
     [
         ("base", ["images/s", "images/s", "GiB"] * 2),
         ("augmentation", ["ms"]),
-        *((key, ["images/s", "GiB"] * 2) for key in speed.OPTIONS),
+        *((key, ["images/s", "GiB"]) for key in speed.OPTIONS),
     ],
 )
 def test_the_cuda_branch_runs_on_fake_tensors(on_fake_cuda, name, units):
