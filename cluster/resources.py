@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1
 REMINDER_SECONDS = 30
+RELEASE_SECONDS = 5  # for the head to hear that room has been freed, which it asks the nodes once a second
 # For workers, unless it is set. By default torch's idle threads spin for milliseconds, on the cores that decode.
 SHORT_SPIN = {"GOMP_SPINCOUNT": "2000"}
 _ACCELERATOR = "accelerator_type:"  # Ray gives a node one unit of this resource, named after its GPUs
@@ -121,8 +122,8 @@ def grant(request: Request, survey: Callable[[], Sequence[Node]], *, recovering:
     scales = any(node.launched for node in nodes)
     # A cluster that scales from zero shows no GPU until one is asked for.
     bundle = worker_bundle(request, nodes, expect_gpus=scales)
-    if scales:
-        autoscaler.wish_for(bundle, 0)
+    if scales and autoscaler.withdraw_wishes():
+        nodes = _survey_after_release(bundle, survey)
     if not (problem := shortfall(request, bundle, nodes)):
         return fit(request, bundle, nodes)
     if not (scales or recovering):
@@ -142,4 +143,14 @@ def grant(request: Request, survey: Callable[[], Sequence[Node]], *, recovering:
                 source = "the autoscaler" if scales else "nodes to come back"
                 log.info("Waiting for %s (%.0f of %.0f s). %s", source, waited, limit, problem.partition(". ")[0])
             time.sleep(POLL_SECONDS)
-    return fit(request, bundle, nodes)
+    return fit(request, bundle, _survey_after_release(bundle, survey) if scales else nodes)
+
+
+def _survey_after_release(bundle: Mapping[str, float], survey: Callable[[], Sequence[Node]]) -> Sequence[Node]:
+    """Return the nodes once this job's requests to the autoscaler, which take room like workers, have left them."""
+    deadline = time.monotonic() + RELEASE_SECONDS
+    while True:
+        nodes = survey()
+        if all(node.holds(bundle, now=True) == node.holds(bundle) for node in nodes) or time.monotonic() >= deadline:
+            return nodes
+        time.sleep(POLL_SECONDS / 4)

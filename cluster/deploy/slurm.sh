@@ -30,11 +30,15 @@ if ((others)) && [[ $head = 127.* ]]; then
 fi
 address=$head:$port
 
+# Left to itself, Ray keeps a limit of 1,024 open files, and counts cores that Slurm has not given to this job.
+# shellcheck disable=SC2016  # each node expands this for itself
+on_node=(bash -c 'ulimit -Sn "$(ulimit -Hn)"; exec "$@" --num-cpus="$(python -m vitrail.cluster.cores)"' on_node)
+
 # Slurm runs this script on the first node, and ends what it leaves running.
-ray start --head --node-ip-address="$head" --port="$port" --include-dashboard=false
+"${on_node[@]}" ray start --head --node-ip-address="$head" --port="$port" --include-dashboard=false
 if ((others)); then
     srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --cpu-bind=none \
-        ray start --address="$address" --block &
+        "${on_node[@]}" ray start --address="$address" --block &
 fi
 
 # Without an autoscaler, a job is fitted to the nodes that are there when it starts.

@@ -4,10 +4,13 @@
 killed driver. Work that is waiting for a place says the same, belongs to this job alone, and ends with it.
 """
 
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+
+import psutil
 
 from vitrail.cluster.errors import WorkersLost
 from vitrail.cluster.nodes import Node
@@ -15,6 +18,7 @@ from vitrail.cluster.ray import health
 
 STALE_SECONDS = 1.5  # the head asks the nodes what they have free once a second
 ANSWER_SECONDS = 2
+SIDECAR_SECONDS = 30  # for an autoscaler that starts beside the head to make itself known
 
 _DEAD, _DRAINING = 2, 4  # of the enum NodeStatus
 _wishes: list[Any] = []
@@ -42,6 +46,7 @@ def _status(patience: float = 60) -> Any:
 
 
 def nodes(patience: float = 60) -> list[Node]:
+    state = _status(patience).cluster_resource_state
     live = [
         Node(
             dict(node.total_resources),
@@ -49,14 +54,52 @@ def nodes(patience: float = 60) -> list[Node]:
             node.node_id.hex(),
             busy={name: total - node.available_resources.get(name, 0) for name, total in node.total_resources.items()},
             draining=node.status == _DRAINING,
-            launched=bool(node.instance_id),  # a plain `ray start --head` has one that only watches, and names none
+            launched=bool(node.instance_id) and _can_add_nodes(state.cluster_session_name),
         )
-        for node in _status(patience).cluster_resource_state.node_states
+        for node in state.node_states
         if node.status != _DEAD
     ]
     if not live:
         health.note_no_node()
     return live
+
+
+@functools.cache
+def _can_add_nodes(session: str) -> bool:
+    """Return whether the cluster named `session` has an autoscaler that starts nodes. Only a driver finds out.
+
+    KubeRay gives every pod an instance ID, in a fixed cluster too, whose head runs an autoscaler that only watches.
+    Nothing that the head reports tells the two apart, so this looks at how the autoscaler was started.
+    """
+    import ray
+    from ray._private.worker import global_worker
+    from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+    if global_worker.mode != ray.SCRIPT_MODE:
+        return False
+    on_head = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(_autoscaler_arguments)
+    try:
+        if arguments := ray.get(on_head.remote(session), timeout=60):
+            return any(argument.startswith("--autoscaling-config") for argument in arguments)
+        # KubeRay runs a real one in another container, and `ray start --no-monitor` alone runs none.
+        deadline = time.monotonic() + SIDECAR_SECONDS
+        while not internal_kv_get_gcs_client().internal_kv_get(b"AutoscalerMetricsAddress", None, ANSWER_SECONDS):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.5)
+    except ray.exceptions.RayError:
+        pass  # to wait for a GPU in vain costs less than to train on CPUs by mistake
+    return True
+
+
+def _autoscaler_arguments(session: str) -> list[str]:
+    """Return the command line of the autoscaler that `ray start --head` began on this machine, or an empty list."""
+    for process in psutil.process_iter(["cmdline"]):
+        arguments = process.info["cmdline"] or []
+        is_autoscaler = any("autoscaler" in each and each.endswith("/monitor.py") for each in arguments)
+        if is_autoscaler and any(session in each for each in arguments):
+            return list(arguments)
+    return []
 
 
 def wait_until_fresh() -> None:
@@ -83,6 +126,16 @@ def demand(
         )
     finally:
         remove_placement_group(group)
+
+
+def withdraw_wishes() -> bool:
+    """Ask for no more workers. Return whether any had been asked for, and so may be holding a place."""
+    import ray
+
+    had_wishes = bool(_wishes)
+    while _wishes:
+        ray.cancel(_wishes.pop())
+    return had_wishes
 
 
 def wish_for(bundle: Mapping[str, float], workers: int) -> None:

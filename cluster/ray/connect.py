@@ -1,10 +1,9 @@
 """Join a Ray cluster, or start a private one for the length of a block."""
 
-import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -16,19 +15,6 @@ PATIENCE_SECONDS = 10
 TOKEN_ADVICE = "Set RAY_AUTH_MODE=token, and put the cluster's token in RAY_AUTH_TOKEN or in ~/.ray/auth_token."
 
 _ELSEWHERE = "`run --address` works on the cluster's own nodes; from anywhere else use `vitrail submit`."
-_FORWARDED = (
-    *("AWS_", "GOOGLE_", "GCSFS_", "STORAGE_EMULATOR_HOST", "AZURE_", "FSSPEC_"),
-    *("HF_", "NCCL_", "TORCH_NCCL_", "VITRAIL_"),
-)
-# These describe one machine, so a node's own value wins over the driver's.
-_PER_NODE = (
-    *("AWS_CONTAINER_", "AWS_WEB_IDENTITY_", "AWS_ROLE_"),
-    *("GOOGLE_APPLICATION_CREDENTIALS", "AZURE_FEDERATED_TOKEN_FILE"),
-    *("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_TOPO_FILE"),
-    *("HF_HOME", "HF_HUB_CACHE", "VITRAIL_CACHE"),
-)
-_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_AWS_EXTRAS = ("AWS_SECURITY_TOKEN", "AWS_CREDENTIAL_EXPIRATION")
 
 
 @contextmanager
@@ -87,17 +73,18 @@ def _joined(address: str) -> Iterator[None]:
     import ray
     from ray.exceptions import AuthenticationError
 
-    from vitrail.cluster.ray import usage
+    from vitrail.cluster.ray import open_files, usage, worker_setup
 
     head = _find_head(address)
     try:
-        ray.init(head, runtime_env={"worker_process_setup_hook": _worker_setup()})
+        ray.init(head, runtime_env={"worker_process_setup_hook": worker_setup.setup_hook()})
     except AuthenticationError:
         raise UserError(f"The Ray cluster at {head} did not accept the token. {TOKEN_ADVICE}") from None
     except ConnectionError as error:
         reason = str(error.__cause__ or error).partition("\n")[0]
         raise UserError(f"Cannot join the Ray cluster at {head}: {reason} {_ELSEWHERE}") from None
     else:
+        open_files.raise_node_limits()
         usage.latest_reports(ray.get_runtime_context().gcs_address)  # so that all nodes are in the first sample
         yield
     finally:
@@ -122,25 +109,3 @@ def _find_head(address: str) -> str:
     if not find_node_ids():
         raise UserError(f"--address {address}: no Ray node runs on this machine. {_ELSEWHERE}")
     return head
-
-
-def _worker_setup() -> Callable[[], None]:
-    """What each worker runs first. Ray shows and logs a runtime_env's variables, so credentials travel in here."""
-    from vitrail.cluster.ray.embedded import import_path
-
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-    defaults = {name: variables.pop(name) for name in list(variables) if name.startswith(_PER_NODE)}
-    if variables.get("AWS_SESSION_TOKEN"):  # they expire, so they must not hide a node's role, which is renewed
-        variables |= {storage.LENT + name: variables.pop(name, "") for name in _AWS_KEYS}
-        variables = {name: value for name, value in variables.items() if name not in _AWS_EXTRAS}
-    # A node's own token would spoil the driver's keys.
-    stale = ("AWS_SESSION_TOKEN", *_AWS_EXTRAS) if variables.get("AWS_ACCESS_KEY_ID") else ()
-    folders = import_path()
-
-    def set_up() -> None:  # nested, so that it is pickled whole and needs no import of Vitrail
-        for name in stale:
-            os.environ.pop(name, None)
-        os.environ.update(defaults | dict(os.environ) | variables)
-        sys.path.extend(folder for folder in folders if folder not in sys.path)
-
-    return set_up

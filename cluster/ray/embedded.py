@@ -17,8 +17,9 @@ from typing import Any, TextIO
 import psutil
 
 import vitrail
+from vitrail.cluster.cores import usable_cores
 from vitrail.cluster.patching import replaced
-from vitrail.cluster.ray import health, launcher, termination
+from vitrail.cluster.ray import health, launcher, open_files, termination
 from vitrail.cluster.ray.forkserver import ForkServer
 from vitrail.cluster.resources import SHORT_SPIN
 
@@ -26,6 +27,7 @@ _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's name for "loopback only", on any system
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
+    "RAY_CLOUD_INSTANCE_ID": "",  # in a pod of KubeRay's, it names that pod's own node
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
@@ -51,13 +53,19 @@ def import_path() -> list[str]:
     return list(dict.fromkeys(os.path.abspath(folder) for folder in folders))
 
 
+def _python_path() -> str:
+    """Return `import_path` as a PYTHONPATH, which has no way to write a folder with a colon in its name."""
+    return os.pathsep.join(folder for folder in import_path() if os.pathsep not in folder)
+
+
 def fork_server(modules: Sequence[str]) -> ForkServer | None:
     """One for `started`, whose processes then begin with `modules` imported."""
     if sys.platform != "linux":
         return None
+    open_files.raise_own_limit()
     threads = {"OMP_NUM_THREADS": "1"}  # Ray sets it as a task begins, which for a fork is after NumPy has read it
     defaults = {name: value for name, value in (threads | SHORT_SPIN).items() if name not in os.environ}
-    return ForkServer(modules, defaults | _SETTINGS | {"PYTHONPATH": os.pathsep.join(import_path())})
+    return ForkServer(modules, defaults | _SETTINGS | {"PYTHONPATH": _python_path()})
 
 
 @contextmanager
@@ -75,6 +83,7 @@ def started(min_cpus: int, log: TextIO, stall_seconds: float, forks: ForkServer 
         Config.initialize("")  # Ray reads its variables and its token once, perhaps before ours were set
         AuthenticationTokenLoader.instance().reset_cache()
 
+        open_files.raise_own_limit()
         node = _start_node(min_cpus, forks)
         logs = Path(node.get_logs_dir_path())
         log.write(f"Embedded Ray at {node.gcs_address}. Its own logs are in {logs}\n")
@@ -84,7 +93,9 @@ def started(min_cpus: int, log: TextIO, stall_seconds: float, forks: ForkServer 
         daemons = {name: node.all_processes[name][0].process for name in ("gcs_server", "raylet")}
         stack.enter_context(health.monitored(daemons, stall_seconds, forks))
         stack.callback(ray.shutdown)
-        ray.init(node.gcs_address, log_to_driver=False, _node_ip_address=node.node_ip_address)
+        # This carries the folders that PYTHONPATH cannot. A worker puts each in turn at the front of its path.
+        job = ray.job_config.JobConfig(_py_driver_sys_path=import_path()[::-1])
+        ray.init(node.gcs_address, log_to_driver=False, job_config=job, _node_ip_address=node.node_ip_address)
         yield
 
 
@@ -108,7 +119,7 @@ def _start_node(min_cpus: int, forks: ForkServer | None) -> Any:
     from ray._private.resource_isolation_config import ResourceIsolationConfig
 
     parameters = RayParams(
-        num_cpus=logical_cpus(int(utils.get_num_cpus(override_docker_cpu_warning=True)), min_cpus),
+        num_cpus=logical_cpus(usable_cores(), min_cpus),
         node_ip_address="127.0.0.1",
         no_monitor=True,
         include_log_monitor=False,  # type: ignore[arg-type]
@@ -118,7 +129,7 @@ def _start_node(min_cpus: int, forks: ForkServer | None) -> Any:
         _system_config=dict(_SYSTEM_CONFIG),
     )
     with (
-        _environment({"PYTHONPATH": os.pathsep.join(import_path()), launcher.VARIABLE: forks.name if forks else ""}),
+        _environment({"PYTHONPATH": _python_path(), launcher.VARIABLE: forks.name if forks else ""}),
         termination.withheld_from_children(),
         replaced(Node, start_api_server=lambda *_, **__: None),
         # As on a minimal install: the node's agent then loads none of the dashboard's modules, and serves nothing.

@@ -42,7 +42,7 @@ def diverted(log_file: Path) -> Iterator[TextIO]:
         # Train and Data rebuild their handlers on import and at each run, always of this class: so patch the class.
         with (
             replaced(ray_log.PlainRayHandler, emit=lambda _, record: handler.handle(record)),
-            replaced(worker, print_to_stdstream=relay, setup_logger=lambda *_: None),  # neither has a setting
+            replaced(worker, print_to_stdstream=relay),  # no setting sends what workers print to a file
             replaced(logging.getLogger("ray"), handlers=[handler]),
         ):
             yield file

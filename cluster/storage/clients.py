@@ -3,6 +3,8 @@
 import asyncio
 import errno
 import importlib.util
+import os
+import re
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -40,10 +42,30 @@ def filesystem(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
         raise UserError(f"{redact_url(location)}: {kind}:// URLs need `pip install {_PACKAGES[kind]}`, on every node.")
     else:
         try:  # other processes write while we look, so no listing is kept
-            fs = fsspec.filesystem(kind, use_listings_cache=False, **_timeouts(kind))
+            fs = fsspec.filesystem(kind, use_listings_cache=False, **_timeouts(kind), **_server_options(location))
         except (ValueError, ImportError, TypeError) as error:
             raise UserError(redact(f"{redact_url(location)}: cannot read {kind}:// URLs. {error}")) from None
     return fs, fs._strip_protocol(location)
+
+
+def _server_options(location: str) -> dict[str, object]:
+    """Return the client's options for the server that a URL names, such as the host and user of sftp://me@host/."""
+    if scheme(location) not in AZURE:
+        return dict(fsspec.get_filesystem_class(scheme(location))._get_kwargs_from_urls(location))
+    # adlfs would find the account only in a host of Azure's global cloud, and else use the default one in silence.
+    _, has_account, host = location.split("/")[2].partition("@")
+    if not has_account:
+        return {}
+    account, _, domain = host.partition(".")
+    connected = re.search(r"AccountName=([^;]+)", os.environ.get("AZURE_STORAGE_CONNECTION_STRING", ""), re.IGNORECASE)
+    if connected and connected[1].lower() != account.lower():
+        raise UserError(
+            f"{redact_url(location)} is in the account {account}, and AZURE_STORAGE_CONNECTION_STRING would lead to "
+            f"{connected[1]}. Unset it, and give other credentials, such as AZURE_STORAGE_ACCOUNT_KEY."
+        )
+    if domain in ("", "dfs.core.windows.net", "blob.core.windows.net"):
+        return {"account_name": account}
+    return {"account_name": account, "account_host": host.replace(".dfs.", ".blob.", 1)}
 
 
 def _timeouts(kind: str) -> dict[str, object]:

@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import random
+import ssl
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
@@ -169,6 +170,15 @@ async def persist(
         raise outage from last
     assert last is not None
     raise last
+
+
+def certificate_problem(error: BaseException | None) -> str | None:
+    """Return why a server's TLS certificate was refused, if that lies behind `error`. No retry mends it."""
+    while error is not None:
+        if isinstance(error, ssl.SSLCertVerificationError) and hasattr(error, "verify_message"):
+            return error.verify_message.rstrip(".")
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def describe(error: BaseException) -> str:

@@ -164,6 +164,10 @@ def _filesystem(*_: object) -> FileSystem:
         "read_timeout": retries.SILENCE_SECONDS,
         "retries": {"total_max_attempts": 1},
         "user_agent": f"vitrail Botocore/{botocore.__version__}",  # or it is put together twice for each request
+        # Over HTTPS botocore would send a body in `aws-chunked` pieces with a checksum after them, which several
+        # S3-compatible stores refuse. Without that it signs the body's SHA-256, which the store checks just the same.
+        "request_checksum_calculation": os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION") or "when_required",
+        "response_checksum_validation": os.environ.get("AWS_RESPONSE_CHECKSUM_VALIDATION") or "when_required",
     }
     return FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=config)
 
@@ -194,6 +198,8 @@ def _judge(error: Exception) -> Failure:
         return Failure.THROTTLED
     if status:
         return Failure.PASSING if status in (408, 500, 502, 504) or code in _PASSING else Failure.LASTING
+    if retries.certificate_problem(error):
+        return Failure.LASTING
     if isinstance(error, boto.EndpointConnectionError | boto.SSLError | boto.ProxyConnectionError):
         return Failure.UNREACHED
     return (
@@ -212,6 +218,11 @@ def _translated(error: BaseException, location: str) -> Exception:
         return UserError(
             f"{location}: the AWS credentials have expired or could not be renewed ({reason}). Renew them, and run the "
             "same command again. A role or a profile is renewed while a job runs, and AWS_SESSION_TOKEN is not."
+        )
+    if problem := retries.certificate_problem(error):
+        return UserError(
+            f"{location}: the store's TLS certificate is not trusted ({problem}). Set AWS_CA_BUNDLE to the file of the "
+            "authority that signed it, on every node."
         )
     if isinstance(error, UserError):
         return error

@@ -98,6 +98,8 @@ def _judge(error: Exception) -> Failure:
         if error.status in (429, 503):
             return Failure.THROTTLED
         return Failure.PASSING if _is_passing(error.status) else Failure.LASTING
+    if retries.certificate_problem(error):
+        return Failure.LASTING
     if isinstance(error, aiohttp.ClientConnectorError):
         return Failure.UNREACHED
     is_broken = isinstance(error, aiohttp.ClientError | TimeoutError | ConnectionError)
@@ -122,5 +124,10 @@ async def _persist(url: str, request: Callable[[], Awaitable[T]]) -> T:
     except aiohttp.ClientResponseError as error:
         number = {401: errno.EACCES, 403: errno.EACCES, 416: errno.EINVAL}.get(error.status, errno.ENOENT)
         raise OSError(number, f"HTTP {error.status} {error.message}", redact_url(url)) from None
+    except aiohttp.ClientConnectorCertificateError as error:
+        raise UserError(
+            f"{redact_url(url)}: the server's TLS certificate is not trusted ({retries.certificate_problem(error)}). "
+            "Set SSL_CERT_FILE to the file of the authority that signed it, on every node."
+        ) from None
     except ValueError:
         raise UserError(f"{redact_url(url)} is not a valid URL. In a password, write / as %2F and @ as %40.") from None

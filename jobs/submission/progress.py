@@ -4,6 +4,7 @@ The driver keeps a report in the head's Ray log folder, whose files the dashboar
 """
 
 import json
+import logging
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -20,6 +21,8 @@ FORMAT = 1
 DATA_BOUND = 0.1  # the share of time spent waiting for batches past which the data is called the bottleneck
 STALE_SECONDS = 120
 
+logger = logging.getLogger(__name__)
+
 Report = Mapping[str, Any]  # time, summary, error; and accepted, once the job has passed its checks
 
 
@@ -32,7 +35,10 @@ def _record(id: str) -> str:
 
 
 def remember(id: str, url: str) -> None:
-    storage.write_json(_record(id), FORMAT, {"address": url})
+    try:
+        storage.write_json(_record(id), FORMAT, {"address": url})
+    except OSError as error:  # as in a container with a read-only home
+        logger.info("The job's address cannot be noted (%s), so give --address to `status`, `logs` and `stop`.", error)
 
 
 def cluster_of(id: str, address: str | None) -> JobsApi:

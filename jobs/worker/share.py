@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from vitrail.cluster.nodes import Node
+from vitrail.cluster.ray import open_files
 from vitrail.jobs.task import Task, WorkerConfig
 from vitrail.pipeline.loading.stream import decode_seconds
 from vitrail.pipeline.sampling.sampler import STORE_SHARES, StreamOptions
@@ -71,8 +72,24 @@ def take_share(
             f"buffers {buffer_mb} MiB and not resources.buffer_mb ({config.buffer_mb}). More would spill to disk."
         )
     if config.readers:  # asked for by name, so they read even a stream too small to be worth them
-        return StreamOptions(buffer_mb, config.readers, config.decode_nodes, in_process_seconds=0)
+        readers = _within_file_limit(config.readers, seat, config, say)
+        return StreamOptions(buffer_mb, readers, config.decode_nodes, in_process_seconds=0)
     if config.decode_nodes:
         decoding = sum(node.resources.get("CPU", 0) for node in nodes() if node.matches(config.decode_nodes))
         cores = max(1, int(decoding) // (seat.workers * config.groups))
-    return StreamOptions(buffer_mb, min(cores + 1, MOST_READERS), config.decode_nodes)  # a reader idles between tasks
+    readers = min(cores + 1, MOST_READERS)  # a reader idles between tasks
+    return StreamOptions(buffer_mb, _within_file_limit(readers, seat, config, say), config.decode_nodes)
+
+
+def _within_file_limit(readers: int, seat: Seat, config: WorkerConfig, say: Callable[[str], None]) -> int:
+    """Return as many of the readers as this node's raylet has files for. It would die of more."""
+    if config.decode_nodes:
+        return readers
+    # A worker may read two streams at once, and the workers and Ray's own processes need files too.
+    most = max(1, open_files.most_processes() // (3 * seat.workers_here * config.groups))
+    if most < readers:
+        say(
+            f"The limit on open files on {seat.host} leaves each worker there {most} readers and not {readers}. "
+            f"Raise the hard limit (`ulimit -Hn`) to {open_files.WANTED}."
+        )
+    return min(readers, most)

@@ -58,6 +58,7 @@ def test_a_machine_outside_the_cluster_is_sent_to_submit(tmp_path, monkeypatch):
 DRIVER = """
 import logging, os, signal, sys
 from pathlib import Path
+from vitrail.cluster.cores import usable_cores
 from vitrail.cluster.ray.connect import connect
 from vitrail.cluster.ray.usage import node_usage
 
@@ -74,7 +75,7 @@ def work():
 with connect(None, log_file=Path(sys.argv[1], "ray.log"), min_cpus=64):
     import ray
     with connect(None, log_file=Path(sys.argv[1], "unused.log")):
-        assert ray.cluster_resources()["CPU"] == max(8, 2 * int(ray._private.utils.get_num_cpus()))
+        assert ray.cluster_resources()["CPU"] == max(8, 2 * usable_cores())
     assert signal.getsignal(signal.SIGTERM) is signal.getsignal(signal.SIGINT) is handler
     assert sum(name.endswith("/cpu_utilization_percentage") for name in node_usage()) == 1
     logging.getLogger("ray.train").warning("the driver's chatter")

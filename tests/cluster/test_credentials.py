@@ -12,7 +12,7 @@ from tests.pipeline import numbered
 from tests.proxy import proxy
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.cluster.ray import connect
+from vitrail.cluster.ray import worker_setup
 from vitrail.cluster.storage import retries
 from vitrail.jobs.output import lease
 from vitrail.pipeline.index.indexing import open_index
@@ -69,7 +69,7 @@ def as_worker(monkeypatch, driver, node):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "path", list(sys.path))
         patch.setattr(os, "environ", dict(driver))
-        set_up = connect._worker_setup()
+        set_up = worker_setup.setup_hook()
         patch.setattr(os, "environ", found := dict(node))
         set_up()
     return found
@@ -109,6 +109,36 @@ def test_what_workers_get_from_the_driver(monkeypatch):
     assert as_worker(monkeypatch, driver, {}) == dict.fromkeys(shared + own, "driver")
     node = dict.fromkeys([*shared, *own, "AWS_SESSION_TOKEN"], "node")
     assert as_worker(monkeypatch, driver, node) == dict.fromkeys(shared, "driver") | dict.fromkeys(own, "node")
+
+
+@pytest.fixture
+def profile(tmp_path):
+    """The variables of a driver whose home has the AWS profile `lab`."""
+    (tmp_path / "driver/.aws").mkdir(parents=True)
+    settings = f"region = eu-west-3\nendpoint_url = {os.environ.get('AWS_ENDPOINT_URL', 'http://127.0.0.1:9')}\n"
+    (tmp_path / "driver/.aws/config").write_text(f"[profile lab]\n{settings}")
+    return {"HOME": str(tmp_path / "driver"), "AWS_PROFILE": "lab"}
+
+
+def test_a_node_without_the_drivers_profile_reaches_its_store_by_its_role(role, bucket, profile, monkeypatch, tmp_path):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    set_all(monkeypatch, as_worker(monkeypatch, profile, node={"HOME": str(tmp_path)}))
+    assert "AWS_PROFILE" not in os.environ and os.environ["AWS_DEFAULT_REGION"] == "eu-west-3"
+    assert "AWS_ENDPOINT_URL" in os.environ
+    assert storage.read(f"{bucket}/own/file") == b"own"
+
+
+def test_a_node_that_has_the_drivers_profile_uses_it(profile, monkeypatch):
+    assert as_worker(monkeypatch, profile, node={"HOME": profile["HOME"], "AWS_PROFILE": "other"}) == profile
+
+
+def test_what_leads_nowhere_on_a_node_does_not_hide_its_role(monkeypatch, tmp_path):
+    names = ["GOOGLE_APPLICATION_CREDENTIALS", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONFIG_FILE", "AWS_CA_BUNDLE"]
+    driver = dict.fromkeys(names, str(tmp_path / "file")) | {"AWS_CONTAINER_CREDENTIALS_RELATIVE_URI": "/v2/task"}
+    assert as_worker(monkeypatch, driver, {}) == {}
+    (tmp_path / "file").touch()
+    monkeypatch.chdir(tmp_path)
+    assert as_worker(monkeypatch, dict.fromkeys(names, "file"), {}) == dict.fromkeys(names, str(tmp_path / "file"))
 
 
 @pytest.mark.parametrize("call", [storage.exists, storage.read, storage.names, lambda url: storage.write(url, b"")])

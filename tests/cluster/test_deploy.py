@@ -29,7 +29,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from im
 
 
 def program(name):
-    return shutil.which(name, path=f"{TOOLS}{os.pathsep}{os.environ['PATH']}") or pytest.skip(f"needs {name}")
+    remedy = {"shellcheck": "sudo apt-get install shellcheck", "docker-compose": "make tools"}[name]
+    found = shutil.which(name, path=f"{TOOLS}{os.pathsep}{os.environ['PATH']}")
+    return found or pytest.skip(f"needs {name}: run `{remedy}`")
 
 
 def load(name):
@@ -184,6 +186,20 @@ def test_the_slurm_script_never_sends_other_nodes_to_loopback(tmp_path, others_s
         assert (script.returncode, said) == (0, f"{script.pid} run job.yaml --address {head}:6379\n")
     else:
         assert script.returncode == 2 and "Set RAY_HEAD_IP" in said
+
+
+def test_the_slurm_script_starts_each_node_with_more_files_and_its_own_cores(tmp_path):
+    """`ray` notes its limit and its last option, and `python` says that a node has 7 cores."""
+    programs = {"python": "echo 7", "srun": 'while [[ $1 = --* ]]; do shift; done; exec "$@"'}
+    programs |= {"ray": f'echo "$(ulimit -Sn) ${{*: -1}}" >>{tmp_path}/started', "vitrail": ""}
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "RAY_HEAD_IP": "192.0.2.8"}
+    env |= {"SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "2", "SLURMD_NODENAME": "first"}
+    command = ["sh", "-c", 'ulimit -Sn 256 && ulimit -Hn 1000 && exec "$0"', DEPLOY / "slurm.sh"]
+    subprocess.run(command, env=env, capture_output=True, check=True)  # it reads until `srun` has ended too
+    assert (tmp_path / "started").read_text().splitlines() == ["1000 --num-cpus=7"] * 2
 
 
 @pytest.mark.ray

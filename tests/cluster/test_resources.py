@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 import sys
@@ -5,8 +6,9 @@ import sys
 import pytest
 
 from tests import nodes
+from vitrail.cluster import resources
 from vitrail.cluster.nodes import Node
-from vitrail.cluster.ray import usage
+from vitrail.cluster.ray import autoscaler, usage
 from vitrail.cluster.resources import Request, fit, shortfall, worker_bundle
 
 HEAD = Node({"memory": 1e9})
@@ -65,6 +67,18 @@ def test_a_cluster_that_scales_from_zero_does_not_train_on_its_cpus_by_accident(
     asked = Request(None, None)
     assert "GPU" in worker_bundle(asked, [CPUS], expect_gpus=True)
     assert "GPU" not in worker_bundle(dataclasses.replace(asked, device="cpu"), [CPUS], expect_gpus=True)
+
+
+@pytest.mark.parametrize("through", ["demand", "wishes"])
+def test_the_jobs_own_requests_to_the_autoscaler_do_not_count_as_busy(monkeypatch, through):
+    head, idle = dataclasses.replace(HEAD, launched=True), dataclasses.replace(H100, launched=True)
+    holding_ours = dataclasses.replace(idle, busy={"CPU": 1, "GPU": 1})
+    surveys = [[head]] if through == "demand" else []
+    surveys += [[head, holding_ours]] * 2  # the head hears a moment late that the request has left
+    monkeypatch.setattr(resources, "POLL_SECONDS", 0)
+    monkeypatch.setattr(autoscaler, "demand", lambda *_: contextlib.nullcontext(lambda: False))
+    monkeypatch.setattr(autoscaler, "withdraw_wishes", lambda: through == "wishes")
+    assert resources.grant(Request(None, None), lambda: surveys.pop(0) if surveys else [head, idle]).workers == 8
 
 
 @pytest.mark.parametrize(
