@@ -4,7 +4,6 @@ import importlib.metadata
 import importlib.util
 import os
 import re
-import sys
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -142,10 +141,3 @@ def check_model_name(uri: str, name: str, key: str) -> None:
             f"{key}: Unity Catalog takes <catalog>.<schema>.<model>, not `{name}`. "
             "For the workspace's own registry, set MLFLOW_REGISTRY_URI=databricks."
         )
-
-
-def server_command(file: Path, port: int) -> list[str]:
-    """`mlflow server` on loopback, in one worker. Start it in the database's folder, where it keeps artifacts."""
-    options = ["--backend-store-uri", sqlite_uri(file), "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    # MLflow passes Ctrl-C on to a worker that already has it, and with a lifespan the second one prints a traceback.
-    return [sys.executable, "-m", "mlflow", "server", *options, "--uvicorn-opts", "--log-level warning --lifespan off"]

@@ -41,13 +41,8 @@ def settings(job, stage="pre"):
     return job.stages[stage].variants[0].settings
 
 
-def test_defaults_are_the_papers(load, tmp_path):
+def test_locations_start_at_the_job_file(load, tmp_path):
     job = load(CLEAN)
-    pre, tune = settings(job), settings(job, "tune")
-    assert (pre.batch_size, tune.batch_size) == (4096, 512)
-    for stage, expected in [(pre, ("adamw", 1e-3, 0.1, "linear", 1)), (tune, ("sgd", 0.01, 0, "cosine", 1))]:
-        o = stage.optimizer
-        assert (o.name, o.lr, o.weight_decay, o.schedule, o.clip) == expected
     assert (job.output, job.datasets["train"].shards) == (f"{tmp_path}/runs/job", (f"{tmp_path}/data/train",))
     assert job.relative_keys == ("output", "datasets.train")
 

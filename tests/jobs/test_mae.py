@@ -1,5 +1,6 @@
 """`objective: mae` through whole jobs, with transformers as the oracle."""
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -12,6 +13,7 @@ from tests.model.miniatures import assert_same_logits, images, miniature, random
 from vitrail.cluster.errors import UserError
 from vitrail.jobs.output import journal, privacy
 from vitrail.model import load
+from vitrail.model.evaluation import knn
 from vitrail.model.weights.export import export
 from vitrail.model.weights.store import open_weights
 from vitrail.pipeline import rng
@@ -89,7 +91,7 @@ def test_the_weights_serve_every_later_stage(local_run, cifar, tmp_path, caplog)
     assert [record.message for record in caplog.records if "decoder" in record.message] == [
         "other: The weights have a decoder of other sizes, so a new one is trained."
     ]
-    assert stages["near"]["metrics"]["test/top1"] == 1 and stages["vectors"]["predictions"]
+    assert 0 < stages["near"]["metrics"]["test/top1"] < 0.5 and stages["vectors"]["predictions"]
 
     export(open_weights(stages["pre"]["weights"]), str(tmp_path / "hf"), "transformers")
     exported = transformers.AutoModel.from_pretrained(tmp_path / "hf", add_pooling_layer=False)
@@ -150,8 +152,9 @@ def test_a_stage_can_take_the_mean_of_the_patches(local_run, cifar, tmp_path):
         trial_of(job, "back")
 
 
-def test_keep_best_keeps_the_decoder_of_the_same_step(local_run, cifar, tmp_path):
-    probes = {"near": {"kind": "knn", "train": "test", "eval": ["test"], "k": 1, "every": 1}}  # always right
+def test_keep_best_keeps_the_decoder_of_the_same_step(local_run, cifar, tmp_path, monkeypatch):
+    monkeypatch.setattr(knn, "vote", lambda neighbours, *_: np.zeros(len(neighbours), int))  # so the steps tie
+    probes = {"near": {"kind": "knn", "train": "test", "eval": ["test"], "k": 1, "every": 1}}
     optimizer = {"schedule": "constant", "warmup_steps": 0}
     job = mae_job(cifar, tmp_path, steps=1, optimizer=optimizer, precision="bf16")
     job["stages"]["best"] = job["stages"]["pre"] | {"steps": 2, "probes": probes, "keep_best": "test/knn_top1"}

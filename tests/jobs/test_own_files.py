@@ -11,6 +11,7 @@ from PIL import Image
 
 from tests.jobs.samples import MAE, digits_job, save, summary_of, task_of
 from vitrail.cluster.errors import UserError
+from vitrail.jobs.commands.recipes import recipes
 from vitrail.jobs.output import saved_job
 from vitrail.jobs.peek import draw, save_picture
 from vitrail.jobs.report.page import write_report
@@ -84,6 +85,12 @@ def test_peek_draws_only_over_a_drawing(digits, tmp_path):
         with pytest.raises(UserError, match="Vitrail did not draw it"):
             save_picture(task, 1, str(file))
         assert file.read_bytes() == mine
+
+
+def test_a_recipe_may_be_copied_out_twice(tmp_path, capsys):
+    for _ in range(2):
+        recipes("transfer-pets", tmp_path)
+    assert capsys.readouterr().out.split() == [str(tmp_path / "transfer-pets.yaml")] * 2
 
 
 @pytest.fixture

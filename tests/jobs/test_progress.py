@@ -1,6 +1,7 @@
 """What a job says while it runs, and as it ends."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -94,10 +95,12 @@ def test_the_link_to_mlflow():
 
 def test_scores_of_the_first_release_gain_a_metric_only_when_it_is_asked_for(local_run, tmp_path):
     job = Path(shutil.copytree(Path(__file__).parents[1] / "stored/1", tmp_path / "sample"), "job.yaml")
-    summary = local_run(job)
+    as_stored = ["optimizer.weight_decay=0", "optimizer.layer_decay=1", "augment.crop_area=[0.05,1]"]
+    run = functools.partial(local_run, job, *(f"stages.finetune.{key}" for key in as_stored))
+    summary = run()
     before = summary["stages"]["pretrain"]["metrics"]
     assert "noise/balanced_top1" not in before
-    summary = local_run(job, "stages.pretrain.sweep={log_every: [1]}", "stages.pretrain.select=noise/macro_f1")
+    summary = run("stages.pretrain.sweep={log_every: [1]}", "stages.pretrain.select=noise/macro_f1")
     after = summary["stages"]["pretrain"]["metrics"]
     assert [task.training for task in local_run.tasks] == [None] and "noise/macro_f1" in after
     assert {name: after[name] for name in before} == pytest.approx(before)
