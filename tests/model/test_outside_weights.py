@@ -257,7 +257,7 @@ def test_a_gated_model_says_how_to_get_access(tmp_path, monkeypatch):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         try:
-            with pytest.raises(UserError, match=r"gated model\. Ask for access .*/org/name.*HF_TOKEN"):
+            with pytest.raises(UserError, match=r"gated model\. Ask for access .* org/name.*HF_TOKEN"):
                 open_weights("hf://org/name")
         finally:
             server.shutdown()

@@ -15,11 +15,13 @@ from torch import nn
 from tests.jobs.conftest import local_run  # noqa: F401
 from tests.jobs.local import alone
 from tests.model.miniatures import images
+from tests.model.test_checkpoint import save, save_as_format_1
 from tests.pins import write_data
 from vitrail.model.families import describe
 from vitrail.model.families.external import user_code
 from vitrail.model.families.networks import initial_tensors
 from vitrail.model.objectives.classify import Classify
+from vitrail.model.training import checkpoint_load
 from vitrail.model.training.parallel import place
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
@@ -158,3 +160,13 @@ def test_the_moving_average_takes_in_a_factorys_batch_norm():
         with learner.final_weights():
             torch.testing.assert_close(replica.network.norm.running_mean, (seen[0] + 2 * seen[1]) / 3)
     assert not torch.allclose(*seen)
+
+
+@pytest.mark.parametrize("write_checkpoint", [save, save_as_format_1])
+def test_a_checkpoint_with_no_average_of_the_statistics_resumes(tmp_path, write_checkpoint):
+    stored = {"network.norm.running_mean": torch.tensor([1.0, 2.0]), "average.norm.weight": torch.tensor([3.0, 4.0])}
+    state = {name: torch.zeros(2) for name in (*stored, "average.norm.running_mean")}
+    with alone() as world:
+        write_checkpoint(tmp_path, world, [1], lambda _: stored)
+        assert checkpoint_load.resume(str(tmp_path), state, world, print).step == 1
+    torch.testing.assert_close(state, stored | {"average.norm.running_mean": stored["network.norm.running_mean"]})

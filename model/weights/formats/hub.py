@@ -29,7 +29,7 @@ def snapshot(location: str, revision: str | None, files: Sequence[str]) -> Path:
         raise UserError(f"{location}: the repository has no revision {revision}.") from None
     except errors.GatedRepoError:
         raise UserError(
-            f"{location} is a gated model. Ask for access on its page, https://huggingface.co/{match[1]}. Once you "
+            f"{location} is a gated model. Ask for access on the hub's page for {match[1]}. Once you "
             "have it, run `hf auth login`, or set HF_TOKEN to a token of that account."
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
