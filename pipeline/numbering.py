@@ -26,7 +26,7 @@ def label_map(dataset: str, index: Index, classes: int, names: Names) -> tuple[i
     if own and names and own == names[: len(own)]:
         return None
     if own and not _are_numbers(own):
-        found = _match_words(dataset, own, classes, names)
+        found = _match_words(dataset, own, _used_labels(index), classes, names)
     else:
         found = _match_numbers(dataset, index, classes, names)
     return None if found == tuple(range(index.classes)) else found
@@ -48,12 +48,17 @@ def union_of_names(lists: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
     return tuple(union)
 
 
-def _match_words(dataset: str, own: tuple[str, ...], classes: int, names: Names) -> tuple[int, ...]:
+def _used_labels(index: Index) -> list[int]:
+    """Return the labels that some image has. A split also has the names of its siblings' classes."""
+    return np.flatnonzero(index.class_counts).tolist()
+
+
+def _match_words(dataset: str, own: tuple[str, ...], used: list[int], classes: int, names: Names) -> tuple[int, ...]:
     found = _find_names(own, names or imagenet.standard_synsets(classes) or ())
-    taken = Counter(found)
-    unmatched = [name for name, match in zip(own, found, strict=True) if match is None or taken[match] > 1]
+    taken = Counter(found[label] for label in used)
+    unmatched = [own[label] for label in used if found[label] is None or taken[found[label]] > 1]
     if not unmatched:
-        return tuple(match for match in found if match is not None)
+        return tuple(UNUSED if match is None else match for match in found)
     if not names:
         raise UserError(
             f"Dataset {dataset} has named classes ({some(own, most=3)}), and the model's {classes:,} have no names to "
@@ -91,7 +96,7 @@ def _are_numbers(names: Sequence[str]) -> bool:
 def _match_numbers(dataset: str, index: Index, classes: int, names: Names) -> tuple[int, ...]:
     """Match bare labels, or classes that are named by numbers, by their values."""
     own = index.class_names or tuple(map(str, range(index.classes)))
-    used = range(len(own)) if index.class_names else np.flatnonzero(index.class_counts).tolist()
+    used = _used_labels(index)
     if names and (_are_numbers(names) or (index.class_names and set(own) <= set(names))):
         found = _find_names(own, names)
         if missing := [own[label] for label in used if found[label] is None]:
@@ -106,7 +111,8 @@ def _match_numbers(dataset: str, index: Index, classes: int, names: Names) -> tu
             f"Dataset {dataset} has labels up to {max(numbers)}, but the model has {classes:,} classes (0 to "
             f"{classes - 1}). Give its classes the model's names or numbers, or fine-tune on this data."
         )
-    if _may_be_another_numbering({numbers[label] for label in used}, max(numbers), classes, names):
+    listed = set(numbers) if index.class_names else set(used)
+    if _may_be_another_numbering(listed, max(numbers), classes, names):
         shown = f" ({some(names, most=3)})" if names else ""
         raise UserError(
             f"Dataset {dataset} has labels up to {max(numbers)}, and the model has {classes:,} classes{shown}, so the "

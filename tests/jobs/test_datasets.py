@@ -118,3 +118,14 @@ def test_folders_named_by_number_are_the_models_numbers_and_a_subset_in_other_wo
     tree(tmp_path / "ids", [f"n{n:04}/a.png" for n in (4, 7, 9)])
     with pytest.raises(UserError, match="'n0004', which is not among the model's 12 classes"):
         planned({"train": "train", "other": {"images": "ids"}}, fit=FIT | {"eval": "other"})
+
+
+def test_numbered_folders_and_a_label_file_of_numbers_are_the_same_classes(tmp_path):
+    tree(tmp_path / "numbered", {f"{1 + n % 5}/{n}.png": picture(n) for n in range(10)})
+    rows = "".join(f"{n}.png,{n}\n" for n in range(1, 5))
+    tree(tmp_path / "listed", {f"{n}.png": picture(20 + n) for n in range(1, 5)})
+    put(tmp_path / "listed/labels.csv", f"file,label\n{rows}")
+    [trial] = planned({"train": {"images": "numbered"}, "val": {"images": "listed"}}, fit=FIT | {"eval": "val"})["fit"]
+    [val] = trial.task.scorings[0].queries
+    names = [f"{trial.task.card.class_names[label]}.png" for [label] in val.labels(np.arange(4))]
+    assert names == val.index.names(range(4))["file"].to_pylist()

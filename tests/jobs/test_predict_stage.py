@@ -100,6 +100,7 @@ def test_labels_of_other_classes_are_not_compared_with_the_guesses(local_run, jo
     table = pq.read_table(local_run(job)["stages"]["vectors"]["predictions"]["loose"])
     assert table["correct"].null_count == len(table) == 100 and "embedding" not in table.column_names
     assert "no `correct`" in caplog.text
+    assert sorted(int(label) for [label] in table["label_names"].to_pylist()) == list(range(0, 1000, 10))
 
 
 def test_images_are_predicted_again_when_they_are_renamed_and_not_when_they_are_touched(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import shutil
 from pathlib import Path
 from typing import Annotated
@@ -136,7 +137,7 @@ def test_a_frozen_backbone_trains_only_the_head(local_run, job):
     assert all(torch.equal(after[name], before[name]) for name in after if not name.startswith("head."))
 
 
-def test_multi_label_data_is_learnt_with_the_sigmoid_loss(local_run, digits, tmp_path, caplog):
+def test_multi_label_data_is_learnt_with_the_sigmoid_loss(local_run, digits, tmp_path):
     import webdataset
 
     shard = str(next((digits / "train").glob("*.tar")))
@@ -152,10 +153,9 @@ def test_multi_label_data_is_learnt_with_the_sigmoid_loss(local_run, digits, tmp
     write_shards(samples[:1200], str(tmp_path / "train"))
     write_shards(samples[1200:], str(tmp_path / "test"))
     job = digits_job(tmp_path, tmp_path / "out", loss="sigmoid")
-    first = curve(local_run(job, "stages.pre.steps=1")["stages"]["pre"]["folder"])[1]
-    assert first == pytest.approx(20, abs=0.01)  # two labels, each at a logit of -10
-    assert "try `head_bias: -2.5`" in caplog.text
-    stage = local_run(job, "stages.pre.steps=200", "stages.pre.head_bias=-2.5")["stages"]["pre"]
+    stage = local_run(job, "stages.pre.steps=200")["stages"]["pre"]
+    # Each of the 12 classes starts as likely as it is, and an image has two.
+    assert curve(stage["folder"])[1] == pytest.approx(-2 * math.log(2 / 12) - 10 * math.log(10 / 12), abs=0.01)
     assert stage["metrics"]["test/top1"] > 0.75
 
 
@@ -284,10 +284,10 @@ def test_a_later_setting_is_in_an_identity_only_when_it_is_off_its_default(digit
     assert (changes(blur=Blur()), changes(blur=Blur(3))) == ({"blur": True}, {"blur": True, "blur.radius": 3})
 
 
-def test_the_papers_resolutions_are_the_defaults(digits, tmp_path):
+def test_a_new_network_has_224_pixels_and_fine_tuning_keeps_them(digits, tmp_path):
     job = digits_job(digits, tmp_path)
     job["stages"]["tune"] = finetune()
     for stage in job["stages"].values():
         del stage["resolution"]
     loaded = load_job(job)
-    assert [each.task.card.architecture.resolution for [each] in resolve(loaded, Assets(loaded)).values()] == [224, 384]
+    assert [each.task.card.architecture.resolution for [each] in resolve(loaded, Assets(loaded)).values()] == [224, 224]

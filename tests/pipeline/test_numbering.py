@@ -28,6 +28,7 @@ def numbers_in(dataset, model):
     [
         (named("Big_Cat", "dog"), ("dog", "big cat"), [1, 0]),
         (named("0", "1", "10", "2"), tuple("abcdefghijk"), [0, 1, 10, 2]),
+        (Dataset("val", Counted(9, 3, ("ant", "cat", "dog"), used=(1, 2))), ("dog", "cat"), [1, 0]),
         (named("02", "10"), ("1", "10", "2"), [2, 1]),
         (named("0", "7"), ("7", "A", "0"), [2, 0]),
         (bare(0, 1, 2), ("0", "2", "1"), [0, 2, 1]),
