@@ -19,6 +19,7 @@ class DatasetSettings:
     label_separator: Text | None = None
     layout: Text | None = None
     skip_bad_shards: bool = False
+    allow_left_out: bool = False
     slice: tuple[Share, Share] = (0, 1)
     slice_by: Annotated[str, After(check_slice_by)] | None = (
         None  # None is `key` for `images`, and `position` for `shards`

@@ -28,8 +28,10 @@ LabelField = Annotated[
         "--label", help="none, or the label's field (cls, npy, json:<field>) or column. One-hot columns as a,b,c."
     ),
 ]
-Split = Annotated[str | None, typer.Option("--split", help="One split of a folder that holds several.")]
-LabelFile = Annotated[str | None, typer.Option("--labels", help="A CSV, JSON or Parquet file of labels by image.")]
+Split = Annotated[str | None, typer.Option("--split", help="One split of a folder or label file that holds several.")]
+LabelFile = Annotated[
+    str | None, typer.Option("--labels", help="A CSV, Excel, JSON or Parquet file of labels by image.")
+]
 KeyColumn = Annotated[str | None, typer.Option("--key", help="The label file's column that names the images.")]
 LabelSeparator = Annotated[
     str | None, typer.Option("--label-separator", help="What parts several names in one label: '|', space or none.")
@@ -38,6 +40,9 @@ Layout = Annotated[str | None, typer.Option("--layout", help="Which folders are 
 SkipBad = Annotated[bool, typer.Option("--skip-bad-shards", help="Go on without missing and damaged shards.")]
 BitDepth = Annotated[
     int | None, typer.Option("--bit-depth", min=1, max=32, help="The bits that deep images really use, such as 12.")
+]
+AllowLeftOut = Annotated[
+    bool, typer.Option("--allow-left-out", help="Go on although a class or over 5% of the images would be left out.")
 ]
 Address = Annotated[str | None, typer.Option("--address", help="A Ray cluster to work on: auto or host:port.")]
 
@@ -67,6 +72,7 @@ def reading_options(
     key: str | None = None,
     label_separator: str | None = None,
     layout: str | None = None,
+    allow_left_out: bool = False,
 ) -> "PackOptions":
     """The options for reading a source, as they were typed."""
     from vitrail.cluster import storage
@@ -81,6 +87,7 @@ def reading_options(
         key=key,
         label_separator=label_separator,
         layout=layout,
+        allow_left_out=allow_left_out,
     )
 
 
@@ -89,7 +96,9 @@ def _source(shards: list[str], split: str | None, skip: bool, read: "PackOptions
     from vitrail.pipeline.sources.shards import Source
 
     patterns = resolve_patterns(shards)
-    return Source(patterns, read.image, read.label, split, read.labels, skip, read.key, read.label_separator)
+    return Source(
+        patterns, read.image, read.label, split, read.labels, skip, read.key, read.label_separator, read.allow_left_out
+    )
 
 
 def _counts(index: "Index") -> str:
@@ -108,6 +117,8 @@ def pack(
     key: KeyColumn = None,
     label_separator: LabelSeparator = None,
     layout: Layout = None,
+    allow_left_out: AllowLeftOut = False,
+    bit_depth: BitDepth = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only show the splits and classes. Needs no DEST.")
     ] = False,
@@ -119,8 +130,10 @@ def pack(
     from vitrail.pipeline.pack import packing, survey
     from vitrail.pipeline.sources.files import resolve_patterns
 
-    read = reading_options(image, label, labels, key, label_separator, layout)
-    options = replace(read, max_side=max_side, shard_samples=shard_size, seed=seed)
+    read = reading_options(image, label, labels, key, label_separator, layout, allow_left_out)
+    options = replace(read, max_side=max_side, shard_samples=shard_size, seed=seed, bit_depth=bit_depth)
+    if bit_depth and not max_side:
+        print("The images are packed as they are, so a job's dataset needs `bit_depth` too.", file=sys.stderr)
     source = storage.resolve(src)
     if not storage.exists(source):
         source = "::".join(resolve_patterns([src]))
@@ -146,6 +159,7 @@ def index(
     key: KeyColumn = None,
     label_separator: LabelSeparator = None,
     skip_bad_shards: SkipBad = False,
+    allow_left_out: AllowLeftOut = False,
     address: Address = None,
 ) -> None:
     """Build the index beside the shards: one for each split of a folder. Only new and changed shards are read."""
@@ -153,7 +167,8 @@ def index(
     from vitrail.pipeline.index.indexing import open_index
     from vitrail.pipeline.sources.splits import splits_in
 
-    source = _source(shards, split, skip_bad_shards, reading_options(image, label, labels, key, label_separator))
+    read = reading_options(image, label, labels, key, label_separator, allow_left_out=allow_left_out)
+    source = _source(shards, split, skip_bad_shards, read)
     splits = splits_in(source.shards[0]) if len(source.shards) == 1 and not split else []
     with _ray_on_demand(address) as start_ray:
         for name in splits if len(splits) > 1 else [split]:
@@ -170,6 +185,7 @@ def inspect(
     key: KeyColumn = None,
     label_separator: LabelSeparator = None,
     skip_bad_shards: SkipBad = False,
+    allow_left_out: AllowLeftOut = False,
     bit_depth: BitDepth = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the facts as JSON.")] = False,
     png: Annotated[str | None, typer.Option(help="Draw a contact sheet into this file.")] = None,
@@ -183,7 +199,8 @@ def inspect(
     from vitrail.pipeline import inspection
     from vitrail.pipeline.index.indexing import find_index
 
-    source = _source(shards, split, skip_bad_shards, reading_options(image, label, labels, key, label_separator))
+    read = reading_options(image, label, labels, key, label_separator, allow_left_out=allow_left_out)
+    source = _source(shards, split, skip_bad_shards, read)
     if png:
         drawings.check_free(storage.resolve(png))
     with _ray_on_demand(address) as start_ray:

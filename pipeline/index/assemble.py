@@ -1,7 +1,8 @@
 """From scans to an index: settle the numbering of the classes, then write the records in shard order."""
 
 import hashlib
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,18 +17,19 @@ from vitrail.cluster.errors import UserError
 from vitrail.pipeline.index.layout import RECORD
 from vitrail.pipeline.index.scans import LABEL_COLUMNS, Scan, label_columns, rows_of
 from vitrail.pipeline.index.writer import IndexWriter, Numbering
-from vitrail.pipeline.sources import class_names, shards
+from vitrail.pipeline.sources import origins, shards
 from vitrail.pipeline.sources.account import Account
-from vitrail.pipeline.sources.label_files import SideLabels
+from vitrail.pipeline.sources.classes import Classes, LabelSource, Value, settle_classes
+from vitrail.pipeline.sources.label_files import LabelRow, SideLabels
 from vitrail.pipeline.sources.labels import (
-    MAX_CLASSES,
     NEGATIVE,
     Label,
     Labels,
-    pair_doubts,
     pairs_are_vectors,
     settled,
 )
+from vitrail.pipeline.sources.shards import Source
+from vitrail.pipeline.sources.splits import choose_split, find_split
 
 
 @dataclass(frozen=True)
@@ -39,29 +41,32 @@ class Contents:
     side: SideLabels | None
     class_names: tuple[str, ...] | None
     class_names_file: str | None
-    labelled: bool = True
-    separator: str | None = None
+    labelled: bool
+    source: Source
+    shards_are_split: bool  # whether the shards were chosen by the source's `split`
 
     @cached_property
     def forms(self) -> set[str]:
         return {form for scan in self.scans for form in scan.forms}
 
     def tables(self) -> Iterator[tuple[Scan, pa.Table]]:
-        """Each shard's samples, with the labels that they will have."""
+        """Each shard's samples, with the labels that they will have. A label file adds the column `split`."""
         for scan, table in rows_of([scan for scan in self.scans if scan.rows]):
             if self.side:
                 names = zip(table["key"].to_pylist(), table["file"].to_pylist(), strict=True)
-                table = _relabelled(table, [self._side_label(self.side, scan, *name) for name in names])
+                rows = [self._side_row(self.side, scan, *name) for name in names]
+                table = _relabelled(table, [-1 if row.label is None else row.label for row in rows])
+                table = table.append_column("split", pa.array([row.split.casefold() for row in rows], pa.string()))
             elif set(scan.forms) - {"other"}:
                 table = _relabelled(
                     table, list(map(self._settled, *(table[c].to_pylist() for c in LABEL_COLUMNS.names)))
                 )
             yield scan, table
 
-    def _side_label(self, side: SideLabels, scan: Scan, key: str, file: str | None) -> Label:
+    def _side_row(self, side: SideLabels, scan: Scan, key: str, file: str | None) -> LabelRow:
         for name in filter(None, (file, key)):
-            if (label := side.find(name, scan.name)) is not None:
-                return label
+            if row := side.find(name, scan.name):
+                return row
         raise UserError(
             f"{side.name} has no label for sample {key!r} of {self.url(scan)}. Its keys look like {side.example!r}: "
             "`key:` (--key) picks another column. Give a sample the label -1 to leave it out."
@@ -86,75 +91,104 @@ def _relabelled(table: pa.Table, labels: list[Label]) -> pa.Table:
     return table
 
 
-def _owner(contents: Contents, name: str) -> str:
-    found = ((scan, table, _flat(table, "names").index(name).as_py()) for scan, table in contents.tables())
+def _owner(contents: Contents, label: Value) -> str:
+    column = "names" if isinstance(label, str) else "numbers"
+    found = ((scan, table, _flat(table, column).index(label).as_py()) for scan, table in contents.tables())
     scan, table, place = next(each for each in found if each[2] >= 0)
-    return f"The {contents.sample(scan, table, 'names', place)}" + (
-        f", in {contents.side.name}," if contents.side else ""
-    )
+    within = f", in {contents.side.name}," if contents.side else ""
+    return f"The {contents.sample(scan, table, column, place)}{within}"
 
 
 def _flat(table: pa.Table, column: str) -> pa.Array:
     return table[column].combine_chunks().flatten()
 
 
-def _numbering(contents: Contents, account: Account) -> Numbering:
-    if not contents.labelled:
-        return Numbering(classes=0)
-    known = contents.class_names or (contents.side.class_names if contents.side else None)
-    allowed = set(known or ())
-    largest, names = -1, set[str]()
-    numbered = named = None
-    for scan, table in contents.tables():
-        numbers = _flat(table, "numbers").to_numpy()
-        if len(numbers) and numbers.max() > largest:
-            largest = int(numbers.max())
-            numbered = f"{contents.sample(scan, table, 'numbers', int(numbers.argmax()))} has the label {largest}"
-        words = _flat(table, "names")
-        if new := set(words.unique().to_pylist()) - names:
-            names |= new
-            word = min(new - allowed or new)
-            named = f"{contents.sample(scan, table, 'names', words.index(word).as_py())} has the label {word!r}"
-            if known and word not in allowed:
-                raise UserError(f"The {named}, which is not in {contents.class_names_file}.")
-            if len(names) > MAX_CLASSES:
-                raise UserError(
-                    f"The labels in {storage.redact(contents.home)} are past the limit of {MAX_CLASSES:,} classes."
-                )
-    if numbered and named:
-        raise UserError(f"Labels are all numbers or all names, but {numbered} and {named}.")
-    if known and largest >= len(known):
+def _count_labels(contents: Contents) -> dict[str, Counter[Value]]:
+    """Return how often each label occurs in each split of the label file. With no splits, there is the one ""."""
+    counts = defaultdict[str, Counter[Value]](Counter)
+    tallies = defaultdict[str, NDArray[np.int64]](lambda: np.zeros(0, np.int64))  # class numbers may be very many
+    for _, table in contents.tables():
+        for split in table["split"].unique().to_pylist() if contents.side else [""]:
+            rows = table.filter(pc.equal(table["split"], split)) if contents.side else table
+            words, numbers = pc.value_counts(_flat(rows, "names")), _flat(rows, "numbers").to_numpy()
+            counts[split].update(dict(zip(words.field(0).to_pylist(), words.field(1).to_pylist(), strict=True)))
+            counts[split].update(numbers[numbers < 0].tolist())
+            tally = np.bincount(numbers[numbers >= 0], minlength=len(tallies[split]))
+            tally[: len(tallies[split])] += tallies[split]
+            tallies[split] = tally
+    for split, tally in tallies.items():
+        counts[split].update({number: int(tally[number]) for number in np.flatnonzero(tally).tolist()})
+    return dict(counts)
+
+
+def _chosen_split(contents: Contents, splits: list[str]) -> str | None:
+    """Return the label file's split whose samples are kept, or None to keep all."""
+    wanted, side = contents.source.split, contents.side
+    if not side or (len(splits) == 1 and (not wanted or contents.shards_are_split)):
+        return None
+    if not side.has_splits:
         raise UserError(
-            f"The {numbered}, but {contents.class_names_file} names {len(known)} classes, 0 to {len(known) - 1}."
+            f"Neither {contents.source} nor {side.name} is divided into splits, so there is no split {wanted!r}."
         )
-    if not known:
-        account.doubt(*class_names.check_labels(names, contents.separator, partial(_owner, contents)))
-    account.doubt(*class_names.spelt_twice(known or names), *pair_doubts(contents.forms))
-    ordered = known or (tuple(sorted(names)) if names else None)
-    sources = [contents.side] if contents.side else contents.scans
-    fewest = 2 if pairs_are_vectors(contents.forms) else largest + 1
-    return Numbering(
-        classes=len(ordered) if ordered else max(fewest, *(source.classes for source in sources)),
-        names=ordered,
-        string_labels=bool(names),
-        multi_label=any(source.multi_label for source in sources),
+    names = {split or "other": split for split in splits}
+    if not (chosen := wanted and find_split(names, wanted)):
+        raise choose_split(side.name, sorted(names), wanted)
+    return names[chosen]
+
+
+def _numbering(contents: Contents, counts: dict[str, Counter[Value]]) -> tuple[Numbering, Classes]:
+    side, scans = contents.side, contents.scans
+    if not contents.labelled:
+        return Numbering(classes=0), Classes()
+    readers = [side] if side else scans
+    width = max(2 * pairs_are_vectors(contents.forms), *(reader.classes for reader in readers))  # of multi-hot vectors
+    multi_label = any(reader.multi_label for reader in readers)
+    source = LabelSource(
+        side.name if side else storage.redact(contents.home),
+        partial(_owner, contents),
+        listed=contents.class_names or (side.class_names if side else None),
+        listed_in=storage.redact(contents.class_names_file or ""),
+        in_file=side is not None,
+        column=side.column if side else None,
+        guessed=side is not None and side.guessed,
+        signed=not side or side.has_negatives,
+        multi_label=multi_label,
+        numbered=width > 0 or (not side and origins.is_packed(shards.locate(contents.home, scans[0].name))),
+        separator=contents.source.label_separator,
     )
+    classes = settle_classes(counts, source)
+    labels = {label for its in counts.values() for label in its}
+    largest = max((label for label in labels if isinstance(label, int)), default=-1)
+    count = len(classes.names) if classes.names else max(width, largest + 1)
+    return Numbering(count, classes.names, any(isinstance(label, str) for label in labels), multi_label), classes
 
 
-def _padded_labels(table: pa.Table, number_of: dict[str, int] | None) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-    """[n, width] labels padded with -1, and which samples to keep: a negative label means skip."""
-    lists = table["numbers"].combine_chunks()
-    values = lists.flatten().to_numpy()
+def _padded_labels(table: pa.Table, number_of: dict[Value, int]) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+    """Return [n, width] labels padded with -1, and which samples to keep: a negative label means skip.
+
+    `number_of` has the number of each label that is not its own number.
+    """
+    columns = [table[column].combine_chunks() for column in LABEL_COLUMNS.names]
+    lengths = [lists.value_lengths().to_numpy() for lists in columns]
+    labels = np.full((len(table), max(1, *(counts.max() for counts in lengths))), -1, np.int32)
     kept = np.ones(len(table), bool)
-    kept[np.repeat(np.arange(len(table)), lists.value_lengths().to_numpy())[values < 0]] = False
-    if number_of is not None:
-        lists = table["names"].combine_chunks()
-        words = lists.flatten().dictionary_encode()
-        values = np.array([number_of[word] for word in words.dictionary.to_pylist()], int)[words.indices.to_numpy()]
-    counts = lists.value_lengths().to_numpy()
-    labels = np.full((len(table), max(1, counts.max())), -1, np.int32)
-    labels[np.arange(labels.shape[1]) < counts[:, None]] = values
+    for lists, counts in zip(columns, lengths, strict=True):
+        values = lists.flatten()
+        if number_of:
+            coded = values.dictionary_encode()
+            distinct = [number_of.get(label, label) for label in coded.dictionary.to_pylist()]
+            values = pa.array(distinct, pa.int32()).take(coded.indices)
+        numbers = values.cast(pa.int32()).to_numpy()
+        labels[np.arange(labels.shape[1]) < counts[:, None]] = numbers
+        kept[np.repeat(np.arange(len(table)), counts)[numbers < 0]] = False
     return labels, kept
+
+
+def _without_repeats(labels: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Return each row with its labels once: a sample may have had two spellings of one class."""
+    repeated = np.tril(labels[:, :, None] == labels[:, None, :], -1).any(axis=2)
+    labels = np.where(repeated, np.int32(-1), labels)
+    return np.take_along_axis(labels, np.argsort(labels < 0, axis=1, kind="stable"), axis=1)
 
 
 def assemble(folder: str, contents: Contents) -> None:
@@ -163,17 +197,25 @@ def assemble(folder: str, contents: Contents) -> None:
     for scan in scans:
         if scan.account:
             account.add(Account.from_json(scan.account), scan.name if len(scans) > 1 else "")
-    numbering = _numbering(contents, account)
+    label_counts = _count_labels(contents) if contents.labelled else {}
+    split = _chosen_split(contents, list(label_counts))
+    numbering, classes = _numbering(contents, label_counts)
+    account.doubt(*classes.doubts)
     if contents.labelled and not numbering.classes:
         raise UserError(f"No sample in {storage.redact(contents.home)} has a label: all are negative or empty.")
-    number_of = {name: i for i, name in enumerate(numbering.names or ())} if numbering.string_labels else None
+    number_of = classes.numbers() if numbering.string_labels or classes.renamed else {}
     # Two processes that index the same shards at once write the same files under the same names.
     made_from = repr([folder.rpartition("/")[2], [(scan.size, scan.content) for scan in scans]])
     salt = int.from_bytes(hashlib.sha256(made_from.encode()).digest()[:6])
     counts: dict[str, int] = {}
+    left_out = 0
     with IndexWriter(folder, salt, numbering) as writer:
         for scan, table in contents.tables():
+            if split is not None and not len(table := table.filter(pc.equal(table["split"], split))):
+                continue
             labels, kept = _padded_labels(table, number_of)
+            if classes.renamed and numbering.multi_label:
+                labels = _without_repeats(labels)
             if not contents.labelled:
                 labels[:] = -1
             if skipped := table["key"].filter(~kept)[:3].to_pylist():
@@ -185,6 +227,7 @@ def assemble(folder: str, contents: Contents) -> None:
             keys, paths = (table[column].combine_chunks().filter(kept) for column in ("key", "file"))
             writer.add(records[kept], labels[kept], keys, paths)
             counts[scan.name] = int(kept.sum())
+            left_out += int((~kept).sum())
         columns = ("name", "size", "stamp", "content", "probe", "problem")
         shard_table = {column: [getattr(scan, column) for scan in scans] for column in columns}
         shard_table["samples"] = [counts.get(scan.name, 0) for scan in scans]
@@ -193,9 +236,9 @@ def assemble(folder: str, contents: Contents) -> None:
         fields: Counter[str] = Counter()
         for scan in scans:
             fields.update(scan.fields)
-        left_out = sum(scan.rows for scan in scans) - sum(counts.values())
         if contents.side:
             account.add(contents.side.account())
-        writer.finish(shard_table, dict(fields.most_common(50)), left_out, account)
-    for name in set(storage.names(folder)) - {"manifest.json", f"{salt:016x}"}:
-        storage.remove(f"{folder}/{name}")
+        writer.finish(shard_table, dict(fields.most_common(50)), left_out, account, classes.loss)
+    for name in storage.names(folder):
+        if re.fullmatch("[0-9a-f]{16}", name) and name != f"{salt:016x}":  # an earlier build's
+            storage.remove(f"{folder}/{name}")

@@ -1,24 +1,25 @@
 """Whether a shard is still the one that was indexed.
 
 The same size and stamp mean yes, and another size means no. A new stamp alone is what copying does, but also what
-rewriting a label does, so then the content decides.
+rewriting a label does, so then the whole content decides. Each node remembers what it has read, since the index may be
+read-only.
 """
 
 import hashlib
-import logging
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from vitrail.cluster import storage
+from vitrail.pipeline.progress import progress
 from vitrail.pipeline.sources.files import File
-
-log = logging.getLogger(__name__)
+from vitrail.pipeline.tasks import StartRay, run_tasks
 
 CHUNK_BYTES = 1 << 20
 REMOTE_CHUNK_BYTES = 16 << 20
-COMPARED_WHOLE_BYTES = 2 << 30  # past this much with new stamps, only the probes are compared
+IN_PROCESS_BYTES = 4 << 30  # less is read sooner than Ray starts
 _PROBE_BYTES = 16 << 10
 _PROBES_AT_ONCE = 256
 
@@ -50,34 +51,55 @@ def probes(shards: Sequence[File]) -> list[int]:
     return found
 
 
-def _content(shard: File) -> int:
+def sha256(file: File) -> str:
+    """Return a hash of a file's content."""
+    content = hashlib.sha256()
+    for chunk in chunks(file):
+        content.update(chunk)
+    return content.hexdigest()
+
+
+def unchanged(shards: Sequence[File], indexed: Sequence[Indexed], start_ray: StartRay | None = None) -> list[bool]:
+    """Return whether each shard has the content that was indexed."""
+    pairs = list(zip(shards, indexed, strict=True))
+    same = [now.size == then.size and now.stamp == then.stamp for now, then in pairs]
+    unsure = [i for i, (now, then) in enumerate(pairs) if not same[i] and now.size == then.size and then.content >= 0]
+    contents = {shards[i]: _remembered(shards[i]) for i in unsure}
+    unread = [i for i in unsure if contents[shards[i]] is None]
+    # Three small pieces show most changes, and spare reading the rest.
+    probed = zip(unread, probes([shards[i] for i in unread]), strict=True)
+    contents |= _read_contents([shards[i] for i, probe in probed if probe == indexed[i].probe], start_ray)
+    for i in unsure:
+        same[i] = contents[shards[i]] == indexed[i].content
+    return same
+
+
+def _read_contents(shards: list[File], start_ray: StartRay | None) -> dict[File, int]:
+    if not shards:
+        return {}
+    contents, large = {}, sum(shard.size for shard in shards) > IN_PROCESS_BYTES
+    with progress("Comparing with the index", len(shards), "shards") as advance:
+        for shard, content in run_tasks(_content, shards, start_ray if large else None):
+            contents[shard] = content
+            with suppress(OSError):
+                storage.write(str(_memo(shard)), b"%d" % content)
+            advance(1)
+    return contents
+
+
+def _content(shard: File) -> tuple[File, int]:
     checksum = 0
     for chunk in chunks(shard):
         checksum = zlib.crc32(chunk, checksum)
-    return checksum
+    return shard, checksum
 
 
-def unchanged(shards: Sequence[File], indexed: Sequence[Indexed]) -> list[bool]:
-    pairs = list(zip(shards, indexed, strict=True))
-    same = [now.size == then.size and (now.stamp == then.stamp or then.content >= 0) for now, then in pairs]
-    unsure = [i for i, (now, then) in enumerate(pairs) if same[i] and now.stamp != then.stamp]
-    if not unsure:
-        return same
-    # This node remembers a copy that it found equal, since the index itself may be read-only.
-    compared = hashlib.sha256(repr([pairs[i] for i in unsure]).encode()).hexdigest()[:32]
-    memo = storage.cache_folder() / f"unchanged-{compared}"
-    if memo.exists():
-        return same
-    if sum(shards[i].size for i in unsure) <= COMPARED_WHOLE_BYTES:
-        equal = [_content(shards[i]) == indexed[i].content for i in unsure]
-    else:
-        log.info("%d shards have new times, as copies do. Comparing three pieces of each with the index.", len(unsure))
-        equal = [
-            probe == indexed[i].probe for i, probe in zip(unsure, probes([shards[i] for i in unsure]), strict=True)
-        ]
-    for i, is_equal in zip(unsure, equal, strict=True):
-        same[i] = is_equal
-    if all(equal):
-        with suppress(OSError):
-            storage.write(str(memo), b"")
-    return same
+def _memo(shard: File) -> Path:
+    return storage.cache_folder() / "checksums" / hashlib.sha256(ascii(tuple(shard)).encode()).hexdigest()[:32]
+
+
+def _remembered(shard: File) -> int | None:
+    try:
+        return int(_memo(shard).read_bytes())
+    except (OSError, ValueError):
+        return None

@@ -17,7 +17,7 @@ from vitrail.pipeline.index.layout import FORMAT
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.progress import progress
 from vitrail.pipeline.sources import files, shards
-from vitrail.pipeline.sources.account import Account
+from vitrail.pipeline.sources.account import Account, describe_loss
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.labels import read_class_names
 from vitrail.pipeline.sources.samples import Fields
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 UNFINISHED = "UNFINISHED"  # a file that `pack` keeps beside the shards until they are all there
-IN_PROCESS_BYTES = 4 << 30  # less is read sooner than Ray starts
+IN_PROCESS_BYTES = freshness.IN_PROCESS_BYTES
+LABEL_FILE_RULES = 2  # goes up when the same label file would be read otherwise
 TASK_BYTES = 128 << 20
 TASK_SHARDS = 64
 MOST_LISTED = 200
@@ -53,7 +54,7 @@ class Wanted:
 
     @cached_property
     def fields(self) -> Fields:
-        label = self.source.label or shards.default_label(self.listing, self.source.split)
+        label = self.source.label or shards.default_label(self.listing)
         return Fields.of(self.source.image, label, self.source.labels is None, self.source.label_separator)
 
     @property
@@ -62,7 +63,7 @@ class Wanted:
 
     @cached_property
     def class_names_file(self) -> str | None:
-        return shards.class_names_file(self.listing) if self.labelled else None
+        return shards.class_names_file(self.listing.home) if self.labelled else None
 
     @cached_property
     def class_names(self) -> tuple[str, ...] | None:
@@ -74,12 +75,15 @@ class Wanted:
         if self.source.labels:
             if not (file := files.file_at(self.source.labels)):
                 raise UserError(f"The label file {storage.redact(self.source.labels)} does not exist.")
-            content = hashlib.sha256()
-            for chunk in freshness.chunks(file):
-                content.update(chunk)
-            side = [content.hexdigest(), self.source.label]
-            if self.source.key or self.source.label_separator:
-                side += [self.source.key, self.source.label_separator]
+            source = self.source
+            side = [
+                freshness.sha256(file),
+                source.label,
+                source.key,
+                source.label_separator,
+                source.split,
+                LABEL_FILE_RULES,
+            ]
         return "index-" + _hash(self.names, self.fields.identity(), self.class_names, side)
 
     @property
@@ -116,9 +120,12 @@ def find_index(source: Source, *, write_under: str | None, start_ray: StartRay |
         if write_under is not None:
             # Shards are named from their folder, and `train/0.tar` is not `test/0.tar`.
             places.append(storage.join(write_under, _hash(wanted.listing.home)))
-        fresh = (_fresh_index(f"{place}/{wanted.index_name}", wanted) for place in places)
+        fresh = (_fresh_index(f"{place}/{wanted.index_name}", wanted, start_ray) for place in places)
         index = next(filter(None, fresh), None) or _build(wanted, places, start_ray)
         account = index.account
+        loss = index.manifest.get("loss") or describe_loss(account.lost, index.samples)
+        if loss and not source.allow_left_out:
+            raise account.refusal(f"{source}: {loss}")
         account.add(wanted.listing.account)
         return index, account
     except OSError as error:
@@ -130,7 +137,7 @@ def find_index(source: Source, *, write_under: str | None, start_ray: StartRay |
         ) from None
 
 
-def _fresh_index(folder: str, wanted: Wanted) -> Index | None:
+def _fresh_index(folder: str, wanted: Wanted, start_ray: StartRay | None) -> Index | None:
     if not files.file_at(f"{folder}/manifest.json"):
         return None
     try:
@@ -149,7 +156,7 @@ def _fresh_index(folder: str, wanted: Wanted) -> Index | None:
         return None
     if [shard.stamp for shard in now] != table["stamp"]:
         indexed = list(map(freshness.Indexed, table["size"], table["stamp"], table["content"], table["probe"]))
-        if not all(freshness.unchanged(now, indexed)):
+        if not all(freshness.unchanged(now, indexed, start_ray)):
             return None
     _report(wanted, table["problem"], changed=[])
     return index
@@ -186,7 +193,9 @@ def _build(wanted: Wanted, places: list[str], start_ray: StartRay | None) -> Ind
 
     source, listing = wanted.source, wanted.listing
     side = SideLabels(source.labels, source.label, source.key, source.label_separator) if source.labels else None
-    found, changed = _reusable_scans(wanted, places)
+    if side and not side.has_labels:
+        raise UserError(f"{side.name} has splits and no labels. `label:` (--label) picks the column of the labels.")
+    found, changed = _reusable_scans(wanted, places, start_ray)
     unread = [(name, shard) for name, shard in zip(wanted.names, listing.shards, strict=True) if name not in found]
     if unread:
         if found or sum(shard.size for _, shard in unread) > TASK_BYTES:  # else it is over at once
@@ -202,11 +211,13 @@ def _build(wanted: Wanted, places: list[str], start_ray: StartRay | None) -> Ind
         )
     folder = f"{places[-1]}/{wanted.index_name}"
     names = wanted.class_names, wanted.class_names_file
-    assemble(folder, Contents(listing.home, scans, side, *names, wanted.labelled, source.label_separator))
+    assemble(folder, Contents(listing.home, scans, side, *names, wanted.labelled, source, listing.split is not None))
     return Index(folder, listing.home, signed=listing.signed())
 
 
-def _reusable_scans(wanted: Wanted, places: list[str]) -> tuple[dict[str, "Scan"], list[str]]:
+def _reusable_scans(
+    wanted: Wanted, places: list[str], start_ray: StartRay | None
+) -> tuple[dict[str, "Scan"], list[str]]:
     """By name, the scans of shards that are as they were; and the shards that were scanned but have changed."""
     from vitrail.pipeline.index.scans import kept_scans
 
@@ -215,7 +226,8 @@ def _reusable_scans(wanted: Wanted, places: list[str]) -> tuple[dict[str, "Scan"
     found = {scan.name: scan for scan in kept if (scan.size, scan.stamp) == now[scan.name][1:]}
     others = [scan for scan in kept if scan.name not in found]
     indexed = [freshness.Indexed(scan.size, scan.stamp, scan.content, scan.probe) for scan in others]
-    for scan, same in zip(others, freshness.unchanged([now[scan.name] for scan in others], indexed), strict=True):
+    unchanged = freshness.unchanged([now[scan.name] for scan in others], indexed, start_ray)
+    for scan, same in zip(others, unchanged, strict=True):
         if same:
             found[scan.name] = replace(scan, stamp=now[scan.name].stamp)
     changed = {scan.name for scan in others if scan.name not in found and not scan.problem}

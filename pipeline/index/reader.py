@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage, UserError
+from vitrail.cluster.errors import Outage
 from vitrail.pipeline.index.files import IndexFiles
 from vitrail.pipeline.index.layout import KEYS_A_GROUP, RECORD, label_seals, seals
-from vitrail.pipeline.sources import class_names, kinds, shards
-from vitrail.pipeline.sources.account import Account, some
+from vitrail.pipeline.sources import shards
+from vitrail.pipeline.sources.account import Account
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -75,25 +75,8 @@ class Index:
 
     @property
     def account(self) -> Account:
-        """What the shards and the label file held beside the samples."""
-        if "account" in self.manifest:
-            return Account.from_json(self.manifest["account"])
-        # An older index kept only counts, which still show whether images were passed over.
-        account = Account()
-        images = {field: n for field, n in self.manifest["fields"].items() if kinds.is_image(f"x.{field}")}
-        if (unused := sum(images.values()) - self.samples - self.manifest["left_out"]) > 0:
-            account.doubt(
-                f"The shards hold {unused:,} more images than samples (fields: {some(list(images))}). "
-                f"Delete the index {self.folder}, and a new one will say which."
-            )
-        if self.manifest["left_out"]:
-            account.doubt(f"{self.manifest['left_out']:,} samples have a negative label and are left out.")
-        if self.string_labels:
-            try:
-                account.doubt(*class_names.check_labels(self.class_names or (), None, lambda _: "A sample"))
-            except UserError as error:
-                account.doubt(str(error))
-        return account
+        """What the shards and the label file held beside the samples. The first indexes kept no account."""
+        return Account.from_json(self.manifest["account"]) if "account" in self.manifest else Account()
 
     @property
     def string_labels(self) -> bool:

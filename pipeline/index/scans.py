@@ -20,9 +20,9 @@ from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.labels import Label, Labels, forms
 from vitrail.pipeline.sources.samples import Fields, Sample, WrongFields, samples_of
 
-FORMAT = 2
+FORMAT = 3
 VERIFY = "`vitrail inspect --verify` counts such images."
-_IMAGES_TRIED = 8  # of a shard's images that may have transparency or more than 8 bits
+_IMAGES_TRIED = 8  # of a shard's images that may have transparency
 LABEL_COLUMNS = pa.schema([("numbers", pa.list_(pa.int32())), ("names", pa.list_(pa.string()))])
 _COLUMNS = pa.schema(
     {"key": pa.string(), "file": pa.string(), "offset": pa.uint64(), "length": pa.uint32(), "checksum": pa.uint32()}
@@ -91,7 +91,7 @@ def _scan(name: str, shard: File, fields: Fields) -> tuple[Scan, list[Sample]]:
 
 
 def _tried(members: Iterable[tuple[str, int, bytes]], account: Account) -> Iterator[tuple[str, int, bytes]]:
-    """Decodes a few images on the way, since they can be valid and still come out black or white."""
+    """Decodes a few images on the way, since they can be valid and still come out plain white."""
     tries = _IMAGES_TRIED
     for member in members:
         if tries and may_be_doubtful(member[2]):

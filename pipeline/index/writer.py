@@ -142,7 +142,12 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
         self._files[name], self._hashes[name] = len(data), hashlib.sha256(data).hexdigest()
 
     def finish(
-        self, shard_table: dict[str, list[Any]], fields: dict[str, int], left_out: int, account: Account
+        self,
+        shard_table: dict[str, list[Any]],
+        fields: dict[str, int],
+        left_out: int,
+        account: Account,
+        loss: str | None = None,
     ) -> None:
         self._end_part()
         numbering = self._numbering
@@ -165,6 +170,7 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
             "mixing": self._mixing(),
             "fields": fields,
             "account": account.to_json(),
+            "loss": loss,
             "part_samples": PART_SAMPLES,
             "files": self._files,
             "hashes": self._hashes,

@@ -25,13 +25,14 @@ from vitrail.pipeline.index import freshness
 from vitrail.pipeline.pack import parquet
 from vitrail.pipeline.pack.inputs import Entry, image_entry, is_label_file
 from vitrail.pipeline.pack.options import PackOptions
+from vitrail.pipeline.pack.unusable import account_for_unusable, is_unusable
 from vitrail.pipeline.sources import files, kinds, origins, tar
 from vitrail.pipeline.sources.account import Account
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.labels import LabelField, Labels, is_none, label_fields
 from vitrail.pipeline.sources.samples import Fields, key_and_field, samples_of
 
-FORMAT = 2
+FORMAT = 3
 _DECOMPRESSORS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -56,10 +57,14 @@ class Catalogue:
     class_names: list[str] | None = None
     label_files: dict[str, str] = field(default_factory=dict)  # by path, the bytes as Latin-1
     account: Account = field(default_factory=Account)  # of all but the images and the label files
+    unusable: dict[str, int] = field(default_factory=dict)  # by folder, how many images cannot be packed
 
 
-def catalogue(options: PackOptions, spools: bool, job: tuple[File, str]) -> str | None:
-    """Write a container's catalogue at `stem`, unless it is there. Returns its fault, if any."""
+def catalogue(options: PackOptions, spools: storage.Readers | None, job: tuple[File, str]) -> str | None:
+    """Write a container's catalogue at `stem`, unless it is there. Returns its fault, if any.
+
+    `spools` says who may read the spool. With None, none is written.
+    """
     file, stem = job
     if files.file_at(f"{stem}.json"):
         return None
@@ -85,7 +90,7 @@ def catalogue(options: PackOptions, spools: bool, job: tuple[File, str]) -> str 
 def read_catalogue(stem: str) -> Catalogue:
     stored = storage.read_json(f"{stem}.json", FORMAT)
     account = Account.from_json(stored["account"])
-    return Catalogue(stored["in_folders"], stored["class_names"], stored["label_files"], account)
+    return Catalogue(stored["in_folders"], stored["class_names"], stored["label_files"], account, stored["unusable"])
 
 
 def read_entries(stem: str) -> Iterator[Entry]:
@@ -102,12 +107,12 @@ def _write(stem: str, entries: Iterable[Entry]) -> None:
 
 
 @contextmanager
-def _spool(stem: str, spools: bool) -> Iterator[Keep]:
+def _spool(stem: str, spools: storage.Readers | None) -> Iterator[Keep]:
     """A survey needs no image's bytes, and so no room for them."""
-    if not spools:
+    if spools is None:
         yield lambda data: 0
         return
-    with storage.staged(f"{stem}.spool") as draft, draft.open("wb") as copy:
+    with storage.staged(f"{stem}.spool", spools) as draft, draft.open("wb") as copy:
         yield lambda data: -copy.write(data) + copy.tell()
 
 
@@ -122,7 +127,9 @@ def _opened(file: File) -> Iterator[IO[bytes]]:
         raise tar.BadShard(f"is damaged or cut: {error}") from None
 
 
-def _catalogue_archive(file: File, stem: str, spools: bool, options: PackOptions, in_folders: bool) -> Catalogue:
+def _catalogue_archive(
+    file: File, stem: str, spools: storage.Readers | None, options: PackOptions, in_folders: bool
+) -> Catalogue:
     found = Catalogue(in_folders)
     with ExitStack() as stack:
         source, url = stack.enter_context(_opened(file)), file.url
@@ -184,10 +191,14 @@ def _sample_entries(
 def _folder_entries(members: Iterable[Member], url: str, options: PackOptions, found: Catalogue) -> Iterator[Entry]:
     asked = isinstance(options.label, str) and not options.labels and not is_none(options.label)
     fields: tuple[LabelField, ...] = label_fields(options.label if asked else None)
+    stems, unusable = set(), []
     for name, offset, data in members:
         parts = key_and_field(name)
         if entry := image_entry(name, url, offset, len(data)):
+            stems.add(entry.path)
             yield entry
+        elif is_unusable(name, data[:12]):
+            unusable.append(name.removeprefix("./"))
         elif is_label_file(name):
             found.label_files[name.removeprefix("./")] = data.decode("latin-1")
         elif parts and parts[1] == "tar":  # ImageNet's archive holds a tar file a class
@@ -206,3 +217,4 @@ def _folder_entries(members: Iterable[Member], url: str, options: PackOptions, f
             raise _HasLabels
         else:
             found.account.pass_over(name)
+    account_for_unusable(unusable, stems, found.account, found.unusable)

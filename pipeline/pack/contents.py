@@ -12,15 +12,17 @@ from vitrail.pipeline.pack import inputs
 from vitrail.pipeline.pack.containers import catalogue, read_catalogue, read_entries
 from vitrail.pipeline.pack.inputs import Container, Entry, Found
 from vitrail.pipeline.pack.options import PackOptions
-from vitrail.pipeline.pack.plan import Plan
+from vitrail.pipeline.pack.plan import Origin, Plan
+from vitrail.pipeline.pack.unusable import account_for_unusable, is_unusable
 from vitrail.pipeline.progress import progress
-from vitrail.pipeline.sources import files, kinds, shards
+from vitrail.pipeline.sources import kinds
 from vitrail.pipeline.sources.account import Account, some
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.labels import LabelField, is_none, label_fields, read_class_names
 from vitrail.pipeline.tasks import StartRay, run_tasks
 
 _READS_AT_ONCE = 256
+_NO_IMAGES = (*kinds.TABLES, *kinds.ARCHIVES, *(f".{kind}" for kind in (*kinds.UNDECODED, "xml", "cls", "npy")))
 
 
 @dataclass
@@ -33,9 +35,10 @@ class Contents:
     containers: dict[str, Container] = field(default_factory=dict)
     label_files: dict[str, tuple[str, bytes | None]] = field(default_factory=dict)  # a location, or a name and bytes
     class_names: Sequence[str] | None = None  # that came with the data
-    class_names_file: str | None = None  # beside loose images, where class folders go before it
+    class_names_file: str | None = None  # where they came from, unless that is a Parquet column
     own_labels: bool = False  # whether images bring them: as members, as columns or in a file beside each
-    siblings: set[str] = field(default_factory=set)  # the classes of the splits beside the source
+    unusable: dict[Origin, int] = field(default_factory=dict)  # how many images of each folder cannot be packed
+    missing: list[str] = field(default_factory=list)  # containers, from a numbered series
 
     def prefix(self, source: str) -> str:
         return f"{self.containers[source].stem}/" if source and len(self.containers) > 1 else ""
@@ -47,17 +50,23 @@ def label_member(options: PackOptions) -> LabelField | None:
     return label_fields(options.label)[0] if asked else None
 
 
+def _start(where: str, found: Found, options: PackOptions, plan: Plan) -> Contents:
+    contents = Contents(where, plan)
+    contents.label_files = {path: (file.url, None) for path, file in found.label_files.items()}
+    if found.class_names_file and not is_none(options.label):
+        contents.class_names = read_class_names(found.class_names_file)
+        contents.class_names_file = storage.redact(found.class_names_file)
+    return contents
+
+
 def read_tree(found: Found, options: PackOptions, plan: Plan) -> Contents:
     if options.image:
         raise UserError(
             f"--image picks a field of shards or a column of Parquet files, and {storage.redact(found.root)} holds "
             "loose images. --layout picks folders."
         )
-    contents = Contents(storage.redact(found.root), plan, siblings=inputs.sibling_classes(found.root))
-    contents.label_files = {path: (file.url, None) for path, file in found.label_files.items()}
+    contents = _start(storage.redact(found.root), found, options, plan)
     plan.add("", _tree_entries(found, options, contents), in_folders=True)
-    if files.file_at(names := f"{found.root}/classnames.txt"):
-        contents.class_names_file = names
     return contents
 
 
@@ -81,25 +90,35 @@ def _tree_entries(found: Found, options: PackOptions, contents: Contents) -> Ite
                         entries[place] = entry._replace(label=member.parse(labels[entry.path], options.label_separator))
                 except ValueError as error:
                     raise UserError(f"{contents.where}/{beside[entry.path]} is no label: {error}.") from None
-        _account_for(others, entries, options, account)
+        _account_for(others, entries, options, contents)
         yield from entries
 
 
-def _contents_of(wanted: list[File]) -> Iterator[bytes]:
+def _contents_of(wanted: list[File], most: int = 32 << 20) -> Iterator[bytes]:
     for start in range(0, len(wanted), _READS_AT_ONCE):
         some_files = wanted[start : start + _READS_AT_ONCE]
-        pieces = iter(
-            storage.read_ranges([(file.url, 0, min(file.size, 32 << 20)) for file in some_files if file.size])
-        )
+        pieces = iter(storage.read_ranges([(file.url, 0, min(file.size, most)) for file in some_files if file.size]))
         yield from (next(pieces) if file.size else b"" for file in some_files)
 
 
-def _account_for(others: dict[str, File], entries: list[Entry], options: PackOptions, account: Account) -> None:
+def _starts_of(wanted: list[File]) -> list[bytes]:
+    try:
+        return list(_contents_of(wanted, 12))
+    except PermissionError:  # a stray need not be readable
+        return [b""] * len(wanted)
+
+
+def _account_for(others: dict[str, File], entries: list[Entry], options: PackOptions, contents: Contents) -> None:
     """The files of one folder that are not its images."""
-    stems = {entry.path for entry in entries} if others else ()
+    account, stems = contents.account, {entry.path for entry in entries} if others else ()
+    unknown = [path for path in others if not (path.lower().endswith(_NO_IMAGES) or kinds.is_clutter(path))]
+    starts = dict(zip(unknown, _starts_of([others[path] for path in unknown]), strict=True))
+    unusable = []
     for path, file in others.items():
         kind = kinds.extension(path)
-        if file.url == options.labels:
+        if is_unusable(path, starts.get(path, b"")):
+            unusable.append(path)
+        elif file.url == options.labels:
             account.used += 1
         elif kind in ("json", "cls", "npy", "txt") and path.rpartition(".")[0] in stems:
             option = "json:<field>" if kind == "json" else kind
@@ -110,9 +129,9 @@ def _account_for(others: dict[str, File], entries: list[Entry], options: PackOpt
             account.pass_over(path, "an archive among loose images, which hold more. Unpack it, or pack it alone")
         else:
             account.pass_over(path)
-    undecoded = [path.rpartition("/")[0] for path in others if kinds.extension(path) in kinds.UNDECODED]
-    if not entries and undecoded and undecoded[0]:
-        account.leave_out("folder", "no image in it can be decoded, so a class may be missing", undecoded[0])
+    by_folder: dict[str, int] = {}
+    account_for_unusable(unusable, stems, account, by_folder)
+    contents.unusable |= {Origin("", folder): count for folder, count in by_folder.items()}
 
 
 def read_containers(
@@ -122,17 +141,14 @@ def read_containers(
     jobs = [(one.file, f"{folder}/{number:06}") for number, one in enumerate(found.containers)]
     problems = []
     with progress("Reading", len(jobs), "files") as advance:
-        for problem in run_tasks(partial(catalogue, options, spools), jobs, start_ray):
+        for problem in run_tasks(partial(catalogue, options, found.readers if spools else None), jobs, start_ray):
             problems += [problem] if problem else []
             advance(1)
     if problems:
         listed = "\n".join(f"  {problem}" for problem in sorted(problems))
         raise UserError(f"{len(problems)} of {len(jobs)} files cannot be packed:\n{listed}")
-    contents = Contents(storage.redact(found.root if len(jobs) > 1 else jobs[0][0].url), plan)
+    contents = _start(storage.redact(found.root if len(jobs) > 1 else jobs[0][0].url), found, options, plan)
     contents.containers = {container.name: container for container in found.containers}
-    contents.label_files = {path: (file.url, None) for path, file in found.label_files.items()}
-    if names_file := shards.class_names_file(shards.Listing([found.containers[0].file])):
-        contents.class_names = read_class_names(names_file)
     columns: set[tuple[str, str]] = set()
     series = defaultdict[str, set[str]](set)
     for container, (_, stem) in zip(found.containers, jobs, strict=True):
@@ -150,6 +166,7 @@ def read_containers(
         contents.account.add(its.account, container.name if len(jobs) > 1 and not columns else "")
         for path, text in its.label_files.items():
             contents.label_files[contents.prefix(container.name) + path] = f"{url}/{path}", text.encode("latin-1")
+        contents.unusable |= {Origin(container.name, folder): count for folder, count in its.unusable.items()}
         plan.add(container.name, read_entries(stem), its.in_folders)
     for names in series.values() if found.is_folder else ():
         if len(names) > 1:

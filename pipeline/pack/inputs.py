@@ -4,22 +4,25 @@ import hashlib
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
+from vitrail.pipeline.index import freshness
 from vitrail.pipeline.sources import files, kinds, series, shards
 from vitrail.pipeline.sources.account import Account, some
+from vitrail.pipeline.sources.class_names import spelling_key
 from vitrail.pipeline.sources.files import File
-from vitrail.pipeline.sources.labels import Label
-from vitrail.pipeline.sources.splits import is_split, split_of
+from vitrail.pipeline.sources.labels import Label, plain_name
+from vitrail.pipeline.sources.splits import is_split_name, split_of
 
 MAX_DEPTH = 20
 _CONTAINERS = (*kinds.ARCHIVES, ".parquet")
 _LABEL_FILE = re.compile(
-    r"(?:.*/)?(?:(?:labels?|metadata|_classes)\.(?:csv|tsv|jsonl|json|parquet)|val_annotations\.txt)", re.IGNORECASE
+    r"(?:.*/)?(?:(?:labels?|metadata|_classes)\.(?:csv|tsv|jsonl|json|parquet|xlsx|xls|ods)|val_annotations\.txt)",
+    re.IGNORECASE,
 )
 
 
@@ -33,6 +36,7 @@ class Entry(NamedTuple):
     length: int
     label: Label | None  # None: its folder or a label file says
     file: str | None  # its path within the source, if it has one
+    split: str = ""  # as a column of its Parquet file gives it
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,12 @@ class Found:
     fingerprint: str  # of the name, size and stamp of every image, or of every container
     size: int
     label_files: dict[str, File]  # by path: those named as label files are
-    beside: str = ""  # a fingerprint of the other files that may hold labels
+    readers: storage.Readers  # who may read all of its images
+    class_names_file: str | None
+    beside: str  # a fingerprint of all else that decides the labels
     strays: str = ""  # a fingerprint of the names of all else
     without: Collection[str] = ()
+    siblings: dict[str, set[str]] = field(default_factory=dict)  # the class folders of the splits beside it
 
     @property
     def is_folder(self) -> bool:
@@ -106,19 +113,27 @@ def images_in(folder: str, account: Account) -> Iterator[File]:
                 account.pass_over(path)
 
 
-def find(source: str, without: Collection[str] = (), label_suffix: str | None = None) -> Found:
-    """What `source` holds. In a folder with both images and archives, the kind with more bytes counts.
+def find(source: str, without: Collection[str] = (), label_suffix: str | None = None, dest: str | None = None) -> Found:
+    """Return what `source` holds. In a folder with both images and archives, the kind with more bytes counts.
 
-    `without` are folders to stay out of. Files that end in `label_suffix` hold labels.
+    `without` are folders to stay out of. Files that end in `label_suffix` hold labels. `dest` is where copies will go.
     """
+
+    def readers_of(urls: Iterable[str]) -> storage.Readers:
+        return storage.readers_of(urls, dest) if dest else storage.OWNER
+
     if files.file_at(source) or not storage.exists(source):
         matched = _matching(source)
         root = posixpath.commonprefix([file.url for file in matched]).rpartition("/")[0]
-        return Found(root, *_described(matched, root), {})
-    fingerprint, beside, strays = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
+        names_file = shards.class_names_file(matched[0].url.rpartition("/")[0])
+        readers = readers_of(file.url for file in matched)
+        return Found(root, *_described(matched, root), {}, readers, names_file, _hash_of([_content_of(names_file)]))
+    fingerprint, sidecars, strays = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
     image_bytes, folders, containers, label_files = 0, set(), [], {}
-    account = Account()
+    account, readers = Account(), readers_of([source])
     for listed in walk(source, account, without):
+        if readers != storage.OWNER:
+            readers &= readers_of(file.url for path, file in listed.items() if kinds.is_image(path))
         for path, file in listed.items():
             if kinds.is_image(path):
                 fingerprint.update(ascii((path, file.size, file.stamp)).encode())
@@ -131,39 +146,62 @@ def find(source: str, without: Collection[str] = (), label_suffix: str | None = 
                 label_files[path] = file
             elif path.lower().endswith(_CONTAINERS):
                 containers.append(file)
-            if path in label_files or path.lower().endswith(("classnames.txt", label_suffix or "/")):
-                beside.update(ascii((path, file.size, file.stamp)).encode())
+            elif label_suffix and path.lower().endswith(label_suffix):
+                sidecars.update(ascii((path, file.size, file.stamp)).encode())
+    strays.update(ascii(account.warnings).encode())  # broken links and empty folders
     # img2dataset keeps a Parquet file of metadata beside each archive, or beside each folder of images.
     containers = [file for file in containers if file.url.removesuffix(".parquet") not in folders]
     containers = [file for file in containers if not file.url.lower().endswith(".parquet")] or containers
     if not folders and not containers:  # then a metadata.parquet must hold the images itself
         containers = [label_files.pop(path) for path in list(label_files) if path.lower().endswith(".parquet")]
-    others = label_files, beside.hexdigest(), strays.hexdigest(), without
+    siblings: dict[str, set[str]] = {}
     if containers and sum(file.size for file in containers) > image_bytes:
         _expect_one_version(containers, source)
         described, digest, size = _described(containers, source)
-        return Found(source, described, digest, size, *others)
-    if not folders:
+        readers = readers_of([source, *(file.url for file in containers)])
+        names_file = shards.class_names_file(containers[0].url.rpartition("/")[0])
+    elif folders:
+        described, digest, size = [], fingerprint.hexdigest(), image_bytes
+        names_file, siblings = shards.class_names_file(source), sibling_classes(source)
+    else:
         raise UserError(
             f"{storage.redact(source)} holds no images, archives or Parquet files. "
             + " ".join(["Expected <class>/<image>.jpg, or <split>/<class>/<image>.jpg.", *account.warnings])
         )
-    return Found(source, [], fingerprint.hexdigest(), image_bytes, *others)
+    beside = _hash_of(
+        [
+            sidecars.hexdigest(),
+            _content_of(names_file),
+            [(path, freshness.sha256(file)) for path, file in label_files.items()],
+            [(split, sorted(names)) for split, names in siblings.items()],
+        ]
+    )
+    return Found(
+        source, described, digest, size, label_files, readers, names_file, beside, strays.hexdigest(), without, siblings
+    )
 
 
-def account_for_others(found: Found, source: str, account: Account, labels: str | None) -> None:
-    """Put into `account` what lies beside the containers, label files aside."""
-    urls = {container.file.url for container in found.containers}
-    account.doubt(*series.gaps(container.name for container in found.containers))
+def _content_of(url: str | None) -> bytes | None:
+    return storage.read(url) if url else None
+
+
+def _hash_of(parts: list[object]) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def account_for_others(found: Found, source: str, account: Account, labels: str | None) -> list[str]:
+    """Put into `account` what lies beside the containers, label files aside. Return those that are missing."""
+    urls, globs = {container.file.url for container in found.containers}, []
     if found.is_folder:
         listings = (each for listed in walk(source, account, found.without) for each in listed.items())
         others = {path: file for path, file in listings if file.url not in urls and path not in found.label_files}
+        gaps = series.gaps(urls)
     else:
-        globs = filter(
-            files.is_glob, (each for p in files.resolve_patterns([source]) for each in files.expand_braces(p))
-        )
-        matched = (file for pattern in ([] if files.file_at(source) else globs) for file in files.glob(pattern))
+        patterns = (each for pattern in files.resolve_patterns([source]) for each in files.expand_braces(pattern))
+        globs = [] if files.file_at(source) else list(filter(files.is_glob, patterns))
+        matched = (file for pattern in globs for file in files.glob(pattern))
         others = {file.url.rpartition("/")[2]: file for file in matched if file.url not in urls}
+        gaps = series.gaps_in_glob(list(urls))
     for path, file in others.items():
         if file.url == labels:
             account.used += 1
@@ -171,6 +209,11 @@ def account_for_others(found: Found, source: str, account: Account, labels: str 
             account.clutter += 1
         else:
             account.pass_over(path, "beside archives or Parquet files, which hold more and are packed in their place")
+    if not (found.is_folder or globs):  # the files were named one by one
+        return []
+    missing, perhaps = shards.missing_shards(sorted(urls), gaps)
+    account.doubt(*series.describe(missing + perhaps))
+    return missing
 
 
 def _matching(source: str) -> list[File]:
@@ -212,16 +255,25 @@ def _expect_one_version(containers: list[File], root: str) -> None:
             )
 
 
-def sibling_classes(root: str) -> set[str]:
-    """The classes of the other splits when `root` is one split's folder, so that all get the same numbering."""
+def sibling_splits(root: str) -> list[str]:
+    """Return the folders of the splits beside `root`, and itself, if it is one split's folder."""
     above, _, name = root.rpartition("/")
-    if not is_split(name) or above.endswith(":/"):
-        return set()
-    own = _classes_in(root)
-    others = (_classes_in(f"{above}/{split}") for split in files.list_folder(above).folders if is_split(split))
+    if not is_split_name(name) or above.endswith(":/"):
+        return []
+    try:
+        return [f"{above}/{split}" for split in files.list_folder(above).folders if is_split_name(split)]
+    except PermissionError:
+        return []
+
+
+def sibling_classes(root: str) -> dict[str, set[str]]:
+    """Return the class folders of each split beside `root`, so that all get the same numbering."""
+    found = {split.rpartition("/")[2]: _classes_in(split) for split in sibling_splits(root)}
+    own = set(map(spelling_key, found.get(root.rpartition("/")[2], ())))
     # A split that shares no name with this one, such as an unlabelled `test/images`, does not hold its classes.
-    return set[str]().union(*(names for names in others if names & own))
+    return {split: names for split, names in found.items() if own.intersection(map(spelling_key, names))}
 
 
 def _classes_in(split: str) -> set[str]:
-    return {name for name in files.list_folder(split).folders if any(images_in(f"{split}/{name}", Account()))}
+    names = files.list_folder(split).folders
+    return {plain_name(name) for name in names if any(images_in(f"{split}/{name}", Account()))}

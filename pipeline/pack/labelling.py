@@ -1,28 +1,31 @@
 """Each image's split and label: from its folders, from a label file, from what it brings along, or none."""
 
 from collections import defaultdict
+from contextlib import suppress
 from typing import NamedTuple
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.pack import layout
+from vitrail.pipeline.pack import folder_names, layout
 from vitrail.pipeline.pack.contents import Contents
 from vitrail.pipeline.pack.inputs import Entry
-from vitrail.pipeline.pack.layout import Place
+from vitrail.pipeline.pack.layout import Place, Skip
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.plan import Origin
-from vitrail.pipeline.sources.account import Account, some
-from vitrail.pipeline.sources.label_files import SideLabels
-from vitrail.pipeline.sources.labels import NEGATIVE, Label, is_none, plain_name
-from vitrail.pipeline.sources.splits import split_of
+from vitrail.pipeline.sources.account import some
+from vitrail.pipeline.sources.label_files import LabelRow, SideLabels
+from vitrail.pipeline.sources.label_tables import NoColumns
+from vitrail.pipeline.sources.labels import Label, is_negative, is_none, plain_name
+from vitrail.pipeline.sources.splits import find_split, split_of
 
 FOLDERS, OWN, NO_LABELS = "folders", "the samples", "none"
-_NO_SPLIT = "in none of the splits. --layout says which folders are what"
-_NO_CLASS = "in no class folder. --labels, --layout or --label none can take them in"
+_NO_CLASS = Skip("in no class folder. --labels, --layout or --label none can take them in")
 
 
-class Skip(NamedTuple):
-    reason: str
+class Labelled(NamedTuple):
+    split: str
+    label: Label | None
+    skip: Skip | None = None
 
 
 class Labelling:
@@ -31,22 +34,33 @@ class Labelling:
     def __init__(self, contents: Contents, options: PackOptions) -> None:
         self._contents, self._options, self._account = contents, options, contents.account
         self._pattern = None if options.layout is None else layout.Pattern(options.layout)
-        self.has_pattern = self._pattern is not None
-        self._by_source: dict[str, list[str]] = defaultdict(list)
-        for source, folder in contents.plan.origins:
+        self._by_source: dict[str, dict[str, int]] = defaultdict(dict)  # the images in each folder
+        for number, (source, folder) in enumerate(contents.plan.origins):
             if folder is not None:
-                self._by_source[source].append(folder)
-        self._places: dict[Origin, Place | None] = {}
+                self._by_source[source][folder] = contents.plan.sizes[number]
+        for (source, folder), count in contents.unusable.items():
+            self._by_source[source].setdefault(folder or "", count)
+        self.places: dict[Origin, Place] = {}
         self._read: set[str] = set()  # of `contents.label_files`
         self.files: dict[str, SideLabels] = {}  # by the folder whose images each labels, with a closing slash
+        self._files_label = True  # else they give only the splits
         self.labels_from = self._choose()
         if self.labels_from != FOLDERS:
-            self._places = self._place_all(classes=False)
+            self.places = self._place_all(classes=False)
+        self._split_names: dict[str, str] = {}  # from each spelling to the first
+        for split in sorted({place.split for place in self.places.values()}):
+            self.spelling_of(split)
         for path in contents.label_files:
             if path in self._read or contents.label_files[path][0] == options.labels:
                 self._account.used += 1
             else:
                 self._account.pass_over(path, f"the labels in use: {self.labels_from}. --labels reads a label file")
+
+    def spelling_of(self, split: str) -> str:
+        """Return one name for a split's spellings, such as the folder `Valid` and a label file's `val`."""
+        if split not in self._split_names:
+            self._split_names[split] = find_split(set(self._split_names.values()), split) or split
+        return self._split_names[split]
 
     def _choose(self) -> str:
         contents, options, pattern = self._contents, self._options, self._pattern
@@ -62,7 +76,7 @@ class Labelling:
             return NO_LABELS
         if options.labels:
             self.files[""] = SideLabels(options.labels, options.label, options.key, options.label_separator)
-            return storage.redact(options.labels)
+            return storage.redact(options.labels) if self.files[""].has_labels else self._use_folders()
         if contents.own_labels and options.key:
             raise UserError("--key picks a column of a label file. Name the file with --labels.")
         if contents.own_labels and (for_a_file or not self._by_source):
@@ -75,9 +89,19 @@ class Labelling:
                 )
             return self._use_label_files()
         if pattern or contents.own_labels or not contents.label_files:
-            self._places = self._place_all(classes=True)
-            return FOLDERS
+            if not (pattern and "{split}" in pattern.text):
+                with suppress(UserError):  # they are wanted only for their splits, and need be no label files
+                    self._use_label_files()
+            return self._use_folders()
         return self._folders_or_files()
+
+    def _use_folders(self) -> str:
+        """Take the classes from the folders, and from the label files only their splits."""
+        self.places = self.places or self._place_all(classes=True)
+        self._files_label = False
+        if not any(side.has_splits for side in self.files.values()):
+            self.files, self._read = {}, set()
+        return FOLDERS
 
     def _use_label_files(self) -> str:
         """Each file named as a label file is labels the images below its folder. `labels` goes before `metadata`."""
@@ -92,31 +116,32 @@ class Labelling:
 
     def _folders_or_files(self) -> str:
         """With both class folders and a label file: the folders, unless the file sorts the images otherwise."""
-        account, self._account = self._account, Account()
-        try:
-            self._places = self._place_all(classes=True)
-        except layout.TwoReadings:
-            self._places = {}
-        doubts, self._account = self._account, account
-        classes = {place.name for place in self._places.values() if place and place.name}
-        if len(classes) < 2 or layout.are_parts(classes) or any(map(layout.is_placeholder, classes)):
-            return self._use_label_files()
+        with suppress(layout.TwoReadings):
+            self.places = self._place_all(classes=True)
+        classes = {place.name for place in self.places.values() if place.name}
         try:
             names = self._use_label_files()
+            if not any(side.has_labels for side in self.files.values()):
+                return self._use_folders()
+            if len(classes) < 2:
+                return names
             pairs, covered, unsorted = self._compare(len(classes))
         except UserError as error:
-            pairs, covered, unsorted = set(), 0, set()
-            account.doubt(f"The classes are the folders, since the label file cannot be used. {error}")
+            if len(classes) < 2:
+                raise
+            if not isinstance(error, NoColumns):
+                raise UserError(f"{error} For the classes of the folders instead, give --layout.") from None
+            self._account.doubt(f"The classes are the folders, since the label file cannot be used. {error}")
+            return self._use_folders()
         if not len(pairs) == len({name for name, _ in pairs}) == len({label for _, label in pairs}):
             differ = f"The folders and {names} give different classes."
-            if covered > 0.5:
-                account.doubt(f"{differ} The file is used. For the folders, give --layout.")
-                return names
-            account.doubt(f"{differ} The folders are used, since the file lacks most images. For it, give --labels.")
+            if covered <= 0.5:
+                raise layout.TwoReadings(f"{differ} For the folders, give --layout. For the file, give --labels.")
+            self._account.doubt(f"{differ} The file is used. For the folders, give --layout.")
+            return names
         # A file may still label a split that has no class folders, as Tiny ImageNet's does.
         if any(name != label for name, label in pairs) or not (pairs or unsorted) or not unsorted <= classes:
-            self.files, self._read = {}, set()
-        account.add(doubts)
+            return self._use_folders()
         return FOLDERS
 
     def _compare(self, classes: int) -> tuple[set[tuple[str, Label]], float, set[Label]]:
@@ -125,75 +150,76 @@ class Labelling:
         unsorted: set[Label] = set()
         in_folders = in_both = 0
         for origin, entry in self._contents.plan.entries():
-            label, name = self._from_file(origin, entry), (place := self._places[origin]) and place.name
+            row, name = self._row_of(origin, entry), self.places[origin].name
+            label = row.label if row else None
             in_folders += bool(name)
             in_both += bool(name) and label is not None
-            if label is None or label == -1:
+            if label is None or is_negative(label):
                 continue
             if name and len(pairs) <= classes:  # one more than that already shows a difference
                 pairs.add((name, label))
             elif not name and len(unsorted) <= classes:
                 unsorted.add(label)
-        return pairs, in_both / in_folders, unsorted
+        return pairs, in_both / max(1, in_folders), unsorted
 
-    def _place_all(self, classes: bool) -> dict[Origin, Place | None]:
+    def _place_all(self, classes: bool) -> dict[Origin, Place]:
         contents = self._contents
-        places: dict[Origin, Place | None] = {}
+        places: dict[Origin, Place] = {}
         for source, container in contents.containers.items():
             places[Origin(source, None)] = Place(container.split, None)
-        for source, folders in self._by_source.items():
+        for source, sizes in self._by_source.items():
             outer = contents.containers[source].split if source else ""
-            for folder, place in self._place(source, folders, classes).items():
-                name = place and plain_name(place.name or "")
-                places[Origin(source, folder)] = place and Place(place.split or outer, name or None)
-        return _without_placeholders(places) if classes and not self._pattern else places
+            for folder, (split, name, skip) in self._place(source, sizes, classes).items():
+                places[Origin(source, folder)] = Place(split or outer, plain_name(name or "") or None, skip)
+        if not classes or self._pattern:
+            return places
+        real = layout.keep_real_classes(set(places.values()))
+        return {origin: real[place] for origin, place in places.items()}
 
-    def _place(self, source: str, folders: list[str], classes: bool) -> layout.Places:
+    def _place(self, source: str, sizes: dict[str, int], classes: bool) -> layout.Places:
         prefix = self._contents.prefix(source)
         if self._pattern:
-            return {folder: self._pattern.place(prefix + folder) for folder in folders}
+            return {folder: self._pattern.place(prefix + folder) for folder in sizes}
         if not classes:
-            return layout.split_layout(folders)
-        places = layout.class_layout(folders, self._account)
+            return layout.split_layout(sizes)
+        places = layout.class_layout(sizes)
         # A folder of archives that hold bare images, as ImageNet's n01440764.tar, has an archive a class.
         stem = source.rpartition("/")[2].partition(".")[0]
-        bare = all(not place or not place.name or layout.is_placeholder(place.name) for place in places.values())
+        bare = all(not place.name or folder_names.is_placeholder(place.name) for place in places.values())
         if prefix and bare and not stem.isdecimal() and not split_of(stem):
-            return {folder: Place(place.split if place else "", stem) for folder, place in places.items()}
+            return {folder: Place(place.split, stem) for folder, place in places.items()}
         return places
 
-    def _from_file(self, origin: Origin, entry: Entry) -> Label | None:
+    def _file_for(self, origin: Origin, entry: Entry) -> tuple[SideLabels | None, str]:
+        """Return the label file that is nearest above an image, and the image's path from there."""
         path = self._contents.prefix(origin.source) + (entry.file or entry.path)
         end = len(path)
         while end > 0:
             end = path.rfind("/", 0, end)
             if side := self.files.get(path[: end + 1]):
-                return side.find(path[end + 1 :])
-        return self.files[""].find(path) if "" in self.files else None
+                return side, path[end + 1 :]
+        return self.files.get(""), path
 
-    def of(self, origin: Origin, entry: Entry) -> tuple[str, Label | None] | Skip:
-        """An image's split and label, or why it is left out."""
-        if (place := self._places[origin]) is None:
-            return Skip(f"outside the layout {self._pattern.text}" if self._pattern else _NO_SPLIT)
+    def _row_of(self, origin: Origin, entry: Entry) -> LabelRow | None:
+        side, path = self._file_for(origin, entry)
+        return side.find(path) if side else None
+
+    def of(self, origin: Origin, entry: Entry) -> Labelled:
+        """Return an image's split and label, or why it is left out."""
+        place = self.places[origin]
+        if place.skip:
+            side, path = self._file_for(origin, entry)
+            if side:
+                side.excuse(path)
+            return Labelled(self.spelling_of(place.split), None, place.skip)
+        row = self._row_of(origin, entry) if self.files else None
+        split = self.spelling_of((row and row.split) or entry.split or place.split)
         if self.labels_from == NO_LABELS:
-            return place.split, None
-        if self.files and not place.name:
-            label, lack = self._from_file(origin, entry), "no row in the label file"
+            return Labelled(split, None)
+        if self.files and self._files_label and not place.name:
+            label, lack = row.label if row else None, Skip("no row in the label file")
         elif self.labels_from == OWN:
-            label, lack = entry.label, "no label beside it"
+            label, lack = entry.label, Skip("no label beside it")
         else:
             label, lack = place.name if entry.label is None else entry.label, _NO_CLASS
-        return Skip(lack) if label is None else Skip(NEGATIVE) if label == -1 else (place.split, label)
-
-
-def _without_placeholders(places: dict[Origin, Place | None]) -> dict[Origin, Place | None]:
-    """`val/images` is no class, unless other classes lie beside a folder of that name."""
-    by_split = defaultdict(set)
-    for place in places.values():
-        if place and place.name:
-            by_split[place.split].add(place.name)
-    real = {name for names in by_split.values() for name in names if len(names) > 1 or not layout.is_placeholder(name)}
-    return {
-        origin: place and (place if place.name in real else Place(place.split, None))
-        for origin, place in places.items()
-    }
+        return Labelled(split, label, lack if label is None else None)

@@ -1,46 +1,41 @@
 """Which folders are splits and which are classes: as `--layout` says, or else as their names and shapes suggest."""
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.sources.account import Account, some
-from vitrail.pipeline.sources.splits import is_split, split_of
+from vitrail.pipeline.pack import folder_names
+from vitrail.pipeline.pack.folder_names import is_placeholder
+from vitrail.pipeline.sources.account import some
+from vitrail.pipeline.sources.class_names import is_no_name
+from vitrail.pipeline.sources.splits import is_split_name, role_of, split_of
 
-_FILLER = r"(seg|sets?|splits?|data(set)?|images?|imgs?|photos?|pictures?|files?|folder|jpe?gs?|pngs?|\d+|[\W_])"
-_SPLIT_FOLDER = re.compile(
-    rf"{_FILLER}{{0,4}}(trainval|train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval){_FILLER}{{0,6}}"
-)
-_FURTHER_SPLITS = re.compile(r"holdout|extra|query|gallery")
-_NO_CLASS = re.compile(
-    r"(all|raw|jpe?g)?[_ -]?(images?|imgs?|photos?|pictures?|data|files)|all|unknown|unlabell?ed|no_?labels?"
-    r"|samples?|examples?|docs?|assets|masks?|annotations?|labels?|(seg_)?pred(ict(ion)?s?)?"
-)
-_PART = re.compile(r"(part|batch|chunk|shard|fold|images?|data)[_ -]?\d+")
+_NO_SPLIT = "in none of the splits. --layout says which folders are what"
+_COPY = "in a folder that holds the classes once more. Move it away, or pack it alone"
+_NOT_A_CLASS = "in a folder whose name is no class. If it is one, give --layout '{class}'"
+_UNLABELLED = "in a folder of images that have no labels"
+
+
+class Skip(NamedTuple):
+    """Why images are left out."""
+
+    reason: str
+    lost: bool = True  # False where that is evidently what the user wants
 
 
 class Place(NamedTuple):
     split: str  # "" if there are none
     name: str | None  # the class
+    skip: Skip | None = None
 
 
-Places = dict[str, Place | None]  # by folder; None for one that is in no split
+Places = dict[str, Place]  # by folder
 
 
 class TwoReadings(UserError):
     """The folders can be read in two ways, and neither is the likelier."""
-
-
-def is_placeholder(name: str) -> bool:
-    """Whether a folder's name says that it holds images, or which split, and not what they show."""
-    return bool(_NO_CLASS.fullmatch(name.lower()) or _SPLIT_FOLDER.fullmatch(name.lower()))
-
-
-def are_parts(names: Collection[str]) -> bool:
-    """Whether folders are numbered as the pieces of a download are."""
-    return all(_PART.fullmatch(name.lower()) or re.fullmatch(r"00\d{3}", name) for name in names)
 
 
 class Pattern:
@@ -59,10 +54,11 @@ class Pattern:
         self.has_classes = "{class}" in marks
         self._regex = re.compile("".join(known.get(piece) or re.escape(piece) for piece in pieces) + r"(/|\Z)")
 
-    def place(self, folder: str) -> Place | None:
+    def place(self, folder: str) -> Place:
         path = "/".join(_parts(folder))
-        match = self._regex.match(path) if path else None
-        return match and Place(match.groupdict().get("split", ""), match.groupdict().get("name"))
+        if not path or not (match := self._regex.match(path)):
+            return Place("", None, Skip(f"outside the layout {self.text}", lost=False))
+        return Place(match.groupdict().get("split", ""), match.groupdict().get("name"))
 
 
 def _parts(folder: str) -> list[str]:
@@ -89,7 +85,7 @@ class _Tree:
         self.inner = dict(self.inner)
         self.flat = {parts[0] for parts in self.paths.values() if len(parts) == 1}
         self.tops = self.flat | self.inner.keys()
-        self.named = {top for top in self.tops if _SPLIT_FOLDER.fullmatch(top.lower())}
+        self.named = {top for top in self.tops if is_split_name(top)}
 
     def option(self, layout: str) -> str:
         return f"--layout '{self.lead}{layout}'"
@@ -107,52 +103,131 @@ def split_layout(folders: Iterable[str]) -> Places:
     """For images whose labels come from elsewhere, or that have none."""
     tree = _Tree(folders)
     others = tree.tops - tree.named
-    divided = tree.named and (len(others) <= len(tree.named) > 1 or all(map(is_placeholder, others)))
+    holds_out = len(set(map(role_of, tree.named))) > 1
+    divided = tree.named and (holds_out or len(others) <= len(tree.named) > 1 or all(map(is_placeholder, others)))
     return {folder: Place(parts[0] if divided and parts else "", None) for folder, parts in tree.paths.items()}
 
 
-def class_layout(folders: Iterable[str], account: Account) -> Places:
-    """Each folder's split and class. A second plausible reading is a doubt in `account`, or `TwoReadings`."""
-    tree = _Tree(folders)
+def class_layout(sizes: Mapping[str, int]) -> Places:
+    """Return each folder's split and class, given how many images it holds. Raises `TwoReadings`."""
+    tree = _Tree(sizes)
     below = {name for names in tree.inner.values() for name in names}
-    if len(below) > 1 and not (tree.flat or tree.named) and all(_SPLIT_FOLDER.fullmatch(n.lower()) for n in below):
-        return {folder: Place(*parts[1::-1]) if parts else None for folder, parts in tree.paths.items()}
-    if splits := _splits(tree, account):
-        levels = {split: _class_level(tree, split) for split in splits}
+    if len(below) > 1 and not (tree.flat or tree.named) and all(map(is_split_name, below)):
         return {
-            folder: Place(parts[0], next(iter(parts[levels[parts[0]] :]), None))
-            if parts and parts[0] in splits
-            else None
+            folder: Place(parts[1], parts[0]) if parts else Place("", None, Skip(_NO_SPLIT))
             for folder, parts in tree.paths.items()
         }
-    _doubt_classes(tree, account)
-    return {folder: Place("", parts[0] if parts else None) for folder, parts in tree.paths.items()}
+    if splits := _splits(tree):
+        return _place_in_splits(tree, splits, sizes)
+    aside = {top for top in tree.tops if folder_names.is_unlabelled(top) or folder_names.is_extra(top)}
+    if aside and len(tree.tops - aside) == 1:  # the one other folder may hold all the rest
+        rest = {folder: sizes[folder] for folder, parts in tree.paths.items() if parts and parts[0] not in aside}
+        return {folder: Place("", next(iter(parts), None)) for folder, parts in tree.paths.items()} | class_layout(rest)
+    return _place_in_classes(tree.paths, sizes, tree.lead)
 
 
-def _splits(tree: _Tree, account: Account) -> set[str]:
-    """Which of the top folders are splits. None are, if they are classes."""
+def _place_in_splits(tree: _Tree, splits: set[str], sizes: Mapping[str, int]) -> Places:
+    levels = {split: _class_level(tree, split) for split in splits}
+    inside = {folder: parts[levels[parts[0]] :] for folder, parts in tree.paths.items() if parts and parts[0] in splits}
+    classes = _place_in_classes(inside, sizes, tree.lead + "{split}/" + "*/" * (max(levels.values()) - 1))
+    places = {}
+    for folder, parts in tree.paths.items():
+        if folder in classes:
+            places[folder] = classes[folder]._replace(split=parts[0])
+        else:
+            places[folder] = Place("", None, Skip(_NO_SPLIT, lost=not (parts and is_placeholder(parts[0]))))
+    return places
+
+
+def _place_in_classes(paths: Mapping[str, list[str]], sizes: Mapping[str, int], lead: str) -> Places:
+    """Return the class of each folder, whose `paths` start where the classes or their groups do."""
+    inner = defaultdict[str, Counter[str]](Counter)  # the images in each top folder, by the folder below it or ""
+    for folder, parts in paths.items():
+        if parts:
+            inner[parts[0]][parts[1] if parts[1:] else ""] += sizes[folder]
+    _refuse_deeper_splits(paths.values(), lead)
+    copies = {top for top, its in inner.items() if len(its.keys() & inner.keys() - {top}) > max(1, len(its) / 2)}
+    if _classes_lie_deeper({top: its for top, its in inner.items() if top not in copies}, lead):
+        return _place_in_classes({folder: parts[1:] for folder, parts in paths.items()}, sizes, lead + "*/")
+    return {
+        folder: Place("", None, Skip(_COPY)) if parts and parts[0] in copies else Place("", next(iter(parts), None))
+        for folder, parts in paths.items()
+    }
+
+
+def _classes_lie_deeper(inner: Mapping[str, Counter[str]], lead: str) -> bool:
+    """Return whether the top folders are sites, cameras or the like, with the classes in each."""
+    images = sum(inner.values(), Counter[str]())
+    names = images.keys() - {""}
+    if (masks := sorted(filter(folder_names.is_annotation, names))) and any(map(folder_names.is_images, names)):
+        pictures = min(filter(folder_names.is_images, names))
+        raise TwoReadings(
+            f"The folders hold {some(masks)} beside {pictures}, and all would be trained on as images. "
+            f"For the images alone, give --layout '{lead}{{class}}/{pictures}'."
+        )
+    real = {name for name in names if not is_placeholder(name)}
+    if len(real) < 2 or folder_names.are_groups(real):
+        return False
+    if folder_names.are_sites(inner) and not images[""]:
+        return True
+    tops = Counter(name for its in inner.values() for name in its)
+    shared = sorted(name for name in real if tops[name] > 1)
+    largest = max(inner, key=lambda top: inner[top].total())
+    if len(shared) > 1 and sum(images[name] for name in shared) > images.total() / 2:
+        below = shared
+    elif len(inner) > 1 and not inner[largest][""] and inner[largest].total() >= 0.95 * images.total():
+        below = sorted(inner[largest])
+    else:
+        return False
+    splits = "" if "{split}" in lead else f", or --layout '{lead}{{split}}/{{class}}' if those above them are splits"
+    raise TwoReadings(
+        f"The classes may be the folders {some(sorted(inner))}, or those within them, {some(below)}. "
+        f"For the first, give --layout '{lead}{{class}}'. For the second, give --layout '{lead}*/{{class}}'{splits}."
+    )
+
+
+def _refuse_deeper_splits(paths: Iterable[list[str]], lead: str) -> None:
+    """A class folder's `test` must not be trained on with the rest of the class."""
+    held_out = [
+        (level, parts)
+        for parts in paths
+        for level, part in enumerate(parts)
+        if level and is_split_name(part) and role_of(part) != "train"
+    ]
+    if held_out and "{split}" not in lead:
+        level, parts = min(held_out)
+        if parts[level + 1 :] and not is_placeholder(parts[level + 1]):
+            layout = "*/" * level + "{split}/{class}"
+        else:
+            layout = "{class}/" + "*/" * (level - 1) + "{split}"
+        raise TwoReadings(
+            f"The folder {'/'.join(parts[: level + 1])} may be a split. If so, give --layout '{lead}{layout}'. "
+            f"If all that lies in {parts[0]} is one class, give --layout '{lead}{{class}}'."
+        )
+
+
+def _splits(tree: _Tree) -> set[str]:
+    """Return which of the top folders are splits. None are, if they are classes."""
     named, others = tree.named, tree.tops - tree.named
-    unlike = {top for top in others if not (split_of(top) or _FURTHER_SPLITS.fullmatch(top.lower()))}
+    unlike = {top for top in others if not (split_of(top) or folder_names.is_further_split(top))}
     alike = tree.sharing(named)
     if not named:
         shared = set.intersection(*tree.inner.values()) if len(tree.inner) > 1 and not tree.flat else set()
-        splits = tree.tops if len(shared) > 1 and (len(tree.tops) <= 3 or not unlike) else set()
-        splits = set() if all(map(is_placeholder, shared)) and unlike else splits
-    elif _are_splits(tree, unlike, alike):
-        splits = tree.tops - unlike | alike
-    elif len(tree.tops) == 2 and tree.branches(top := min(named)) and not tree.branches(min(others)):
-        raise TwoReadings(
-            f"The folder {top} may be a split with the classes {some(sorted(tree.inner[top]))}, or a class beside "
-            f"{min(others)}. Say which with {tree.option(top + '/{class}')} or {tree.option('{class}')}."
-        )
-    else:
-        splits = set()
-    if splits & unlike and len(named) < 2:
-        account.doubt(
-            f"The folders {some(sorted(splits))} are read as splits, since they hold folders of the same names. "
-            f"If they are the classes, give {tree.option('{class}')}."
-        )
-    return splits
+        return tree.tops if len(shared) > 1 and not unlike else set()
+    only_train = set(map(role_of, named)) == {"train"}
+    if _are_splits(tree, unlike, alike) and not (only_train and alike & unlike):
+        return tree.tops - unlike | alike
+    # `train` may be a vehicle. It is one if it is laid out as the other classes are.
+    top = min(named)
+    if only_train and not alike and (top in tree.flat or not tree.branches(top) or not others & tree.flat):
+        return set()
+    if len(named) == 1 and top in tree.flat:  # `test` beside classes is no class, and is dealt with by its name
+        return set()
+    inside = some(sorted(tree.inner.get(top, ())))
+    raise TwoReadings(
+        f"The folder {top} may be a split{f' with the classes {inside}' if inside else ''}, or a class beside "
+        f"{some(sorted(tree.tops - {top}))}. Say which with {tree.option('{split}/{class}')} or {tree.option('{class}')}."
+    )
 
 
 def _are_splits(tree: _Tree, unlike: set[str], alike: set[str]) -> bool:
@@ -176,18 +251,31 @@ def _class_level(tree: _Tree, split: str) -> int:
     return level
 
 
-def _doubt_classes(tree: _Tree, account: Account) -> None:
-    read = f"The folders {some(sorted(tree.tops))} are read as the classes"
-    splits = sorted(tree.named if len(tree.named) > 1 else tree.named - tree.flat)
-    deeper = sorted({part for parts in tree.paths.values() for part in parts[1:] if is_split(part)})
-    first, *others = sorted(filter(tree.branches, tree.inner)) or [""]
-    if splits:
-        account.doubt(f"{read}. If {splits[0]} is a split, give {tree.option('{split}/{class}')}.")
-    elif deeper:
-        account.doubt(f"{read}. If {some(deeper)} within them are splits, give {tree.option('{class}/{split}')}.")
-    elif first and (all(tree.inner[first] & tree.inner[top] for top in others) if others else len(tree.tops) <= 3):
-        inside = some(sorted(tree.inner[first]), most=3)
-        account.doubt(
-            f"{read}, with all that lies in them ({inside}). If those are the classes, give "
-            f"{tree.option('*/{class}')}. For one of them alone, give {tree.option('{class}/NAME')}."
+def keep_real_classes(places: Collection[Place]) -> dict[Place, Place]:
+    """Return what each place is once the folders whose names are no classes have lost them. Raises `TwoReadings`."""
+    by_split = defaultdict[str, set[str]](set)
+    for place in places:
+        if place.name:
+            by_split[place.split].add(place.name)
+    # `val/unknown` is no class, unless other classes lie beside a folder of that name.
+    real = {name for names in by_split.values() if not all(map(is_placeholder, names)) for name in names}
+    real = set(filter(folder_names.may_be_class, real))
+    if len(real) > 1 and folder_names.are_parts(real):
+        raise TwoReadings(
+            f"The folders {some(sorted(real))} look like the parts of a download. Say where the labels are with "
+            "--labels or --label, or give --label none. If the folders are the classes, give --layout '{class}'."
         )
+    if odd := sorted(filter(is_no_name, real)):
+        raise TwoReadings(
+            f"The folder {odd[0]} looks like a missing value or a printed object. Move it away, or if it is a class, "
+            "say where the classes are with --layout, such as '{class}'."
+        )
+
+    def kept(place: Place) -> Place:
+        if not place.name or place.name in real:
+            return place
+        if folder_names.is_unlabelled(place.name):
+            return Place(place.split, None, Skip(_UNLABELLED, lost=False))
+        return Place(place.split, None, Skip(_NOT_A_CLASS) if by_split[place.split] & real else None)
+
+    return {place: kept(place) for place in places}

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from vitrail.pipeline.pack import packing
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.survey import Survey, find
 from vitrail.pipeline.sources.account import some
-from vitrail.pipeline.sources.splits import choose_split
+from vitrail.pipeline.sources.splits import choose_split, find_split
 from vitrail.pipeline.tasks import StartRay
 
 log = logging.getLogger(__name__)
@@ -30,15 +31,16 @@ class PackedSource:
             return next(iter(self.splits.values()))
         if list(self.splits) == [""]:
             raise UserError(f"{storage.redact(self.source)} is not divided into splits, so it has no split {name!r}.")
-        if name is None or name not in self.splits:
+        if not (chosen := name and find_split(self.splits, name)):
             raise choose_split(self.source, sorted(self.splits), name)
-        return self.splits[name]
+        return self.splits[chosen]
 
     def remove_older(self) -> None:
         """What was packed from this source, with these options, before it changed."""
         home, _, own = self.folder.rpartition("/")
-        for name in set(storage.names(home)) - {own}:
-            storage.remove(f"{home}/{name}")
+        for name in storage.names(home):
+            if re.fullmatch("[0-9a-f]{16}", name) and name != own:
+                storage.remove(f"{home}/{name}")
 
 
 def _name(content: object) -> str:
@@ -48,8 +50,8 @@ def _name(content: object) -> str:
 def pack_under(
     home: str, source: str, options: PackOptions, without: Collection[str], start_ray: StartRay | None
 ) -> PackedSource:
-    found = find(source, options, without)
-    folder = storage.join(home, _name([source, vars(options)]), _name(packing.state_of(found, options)))
+    found = find(source, options, without, home)
+    folder = storage.join(home, _name([source, options.identity()]), _name(packing.state_of(found, options)))
     is_new, surveys = not storage.exists(folder), []
 
     def show(survey: Survey) -> None:

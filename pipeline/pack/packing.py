@@ -1,26 +1,28 @@
 """`vitrail pack`: images from anywhere into shuffled, indexed shards. Run again after a kill, it carries on."""
 
-import hashlib
 import io
+import itertools
 import json
 import logging
 import re
+import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
+from vitrail.pipeline.decoding import depth
 from vitrail.pipeline.decoding.decode import DOUBT, BadImage, open_image
 from vitrail.pipeline.index import freshness
 from vitrail.pipeline.index.indexing import UNFINISHED, find_index
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.index.scans import VERIFY
+from vitrail.pipeline.pack.destination import Destination
 from vitrail.pipeline.pack.inputs import Entry, Found
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.plan import PlannedShard
@@ -29,12 +31,12 @@ from vitrail.pipeline.pack.writer import shard_name, write_class_names, write_sh
 from vitrail.pipeline.progress import progress
 from vitrail.pipeline.sources import files, origins
 from vitrail.pipeline.sources.account import Account, some
-from vitrail.pipeline.sources.shards import FOLDER, UNLABELLED, Source
+from vitrail.pipeline.sources.shards import FOLDER, ORIGINS, UNLABELLED, Source
 from vitrail.pipeline.tasks import StartRay, run_tasks
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+RULES = 2  # goes up when the same source would be read otherwise
 JPEG_QUALITY = 90
 IN_PROCESS_BYTES = 2 << 30  # less is packed sooner than Ray starts; a tenth of it if images are resized
 IN_PROCESS_SAMPLES = 250_000
@@ -57,53 +59,63 @@ def pack(
     """
     if dest == source:
         raise UserError(f"Pack into another folder than {storage.redact(source)} itself.")
-    found = found or find(source, options, [dest])
-    state, record = state_of(found, options), _in(dest, FOLDER, "pack.json")
-    with _nothing_left_if_refused(dest):
-        before = _claim(dest, state)
-        written = before.get("shards")
-        if written and before.get("strays") == found.strays:
-            survey = _shown(Survey.from_json(before["survey"]), source, show)
-        else:
+    found = found or find(source, options, [dest], dest)
+    state, place = state_of(found, options), Destination(dest)
+    before, written = place.record, place.finished_shards()
+    same = all(before.get(name) == value for name, value in state.items())
+    if (
+        same
+        and written
+        and before["strays"] == found.strays
+        and (options.allow_left_out or not before["survey"]["loss"])
+    ):
+        survey = _shown(Survey.from_json(before["survey"]), source, show)
+    else:
+        if not same and not written and place.holds_shards():
+            raise place.taken()
+        with place.nothing_left_if_refused():
+            if written or not same or "shards" in before:  # else it is a killed run's, which carries on
+                storage.remove(place.spool)
+            if not written:
+                place.save_record(state, found.readers)
             large = always_ray or found.size * (10 if options.max_side else 1) > IN_PROCESS_BYTES
-            spool = _in(dest, FOLDER, "spool")
-            with reading(source, found, options, spool, not written, start_ray if large else None) as read:
+            spools = not (same and written)
+            with reading(source, found, options, place.spool, spools, start_ray if large else None) as read:
                 survey = _shown(read.survey, source, show)
+                tasks_on = start_ray if large or survey.samples > IN_PROCESS_SAMPLES else None
                 if not written:
-                    large = large or survey.samples > IN_PROCESS_SAMPLES
-                    written = _write(read, dest, options, start_ray if large else None)
-    storage.remove(_in(dest, FOLDER, "spool"))
+                    written = _write(read, place, options, found.readers, tasks_on)
+                elif not same and not _holds_the_same(read, place, written, options, tasks_on):
+                    storage.remove(place.spool)
+                    raise place.taken()
+        storage.remove(place.spool)
     indexes, doubts = {}, Account()
     for folder in written:
-        index, account = find_index(Source((_in(dest, folder),)), write_under=None, start_ray=start_ray)
-        indexes[_in(dest, folder)] = index
+        index, account = find_index(Source((place.at(folder),)), write_under=None, start_ray=start_ray)
+        indexes[place.at(folder)] = index
         doubts.doubt(*(doubt for doubt in account.doubts if doubt.endswith(VERIFY)))  # the survey decodes nothing
     doubts.warn(source)
-    if before.get("shards") and "survey" not in before:
-        _expect_as_surveyed(dest, indexes, survey)
-    finished = {**state, "shards": written, "strays": found.strays, "survey": survey.to_json()}
-    if finished != before:
-        storage.write_json(record, FORMAT, finished)
+    place.restrict(written, found.readers)
+    place.save_record({**state, "shards": written, "strays": found.strays, "survey": survey.to_json()}, found.readers)
     return indexes
 
 
 def state_of(found: Found, options: PackOptions) -> dict[str, Any]:
-    """All that decides the shards. A label file counts by its content."""
-    labels = hashlib.sha256()
-    if options.labels and (file := files.file_at(options.labels)):
-        for chunk in freshness.chunks(file):
-            labels.update(chunk)
-    state = {"source": found.fingerprint, "beside": found.beside, **asdict(options)}
-    return dict(json.loads(json.dumps(state | {"labels": options.labels and labels.hexdigest()})))
+    """Return all that decides the shards. A label file counts by its content."""
+    labels = files.file_at(options.labels) if options.labels else None
+    state = {
+        "rules": RULES,
+        "source": found.fingerprint,
+        "beside": found.beside,
+        "bit_depth": None,
+        **options.identity(),
+    }
+    return dict(json.loads(json.dumps(state | {"labels": labels and freshness.sha256(labels)})))
 
 
 def folder_of(split: str, splits: Collection[str]) -> str:
     """Where a split's shards go, from the destination."""
     return (split or "other") if len(splits) > 1 else ""
-
-
-def _in(dest: str, *parts: str) -> str:
-    return storage.join(dest, *filter(None, parts))
 
 
 def _shown(survey: Survey, source: str, show: Callable[[Survey], None]) -> Survey:
@@ -112,74 +124,26 @@ def _shown(survey: Survey, source: str, show: Callable[[Survey], None]) -> Surve
     return survey
 
 
-def _holds_shards(dest: str) -> bool:
-    folders = [dest, *(f"{dest}/{name}" for name in files.list_folder(dest).folders if name != FOLDER)]
-    return any(name.endswith(".tar") for folder in folders for name in storage.names(folder))
-
-
-@contextmanager
-def _nothing_left_if_refused(dest: str) -> Iterator[None]:
-    if files.file_at(dest):
-        raise UserError(f"{storage.redact(dest)} is a file. Give a folder for the shards.")
-    state = _in(dest, FOLDER)
-    new = [] if storage.is_remote(dest) else [path for path in (Path(state), *Path(state).parents) if not path.exists()]
-    try:
-        yield
-    except UserError:
-        if not _holds_shards(dest):
-            for name in ("spool", "pack.json"):
-                storage.remove(f"{state}/{name}")
-            for path in new:
-                with suppress(OSError):  # something else has been put there since
-                    path.rmdir()
-        raise
-
-
-def _claim(dest: str, state: dict[str, Any]) -> dict[str, Any]:
-    """Make sure that `dest` is ours. Returns its record if the shards have all been written, else nothing."""
-    url = _in(dest, FOLDER, "pack.json")
-    before = storage.read_json(url, FORMAT) if files.file_at(url) else {}
-    before.pop("format", None)
-    older = "beside" not in before  # it knew fewer options, and may have read the source otherwise
-    same = all(before.get(name) == value for name, value in state.items() if not (older and name == "beside"))
-    written: dict[str, int] = before.get("shards", {})
-    whole = all(set(map(shard_name, range(n))) <= set(storage.names(_in(dest, at))) for at, n in written.items())
-    if same and written and whole:
-        return before
-    if not same and _holds_shards(dest):
-        raise UserError(
-            f"{storage.redact(dest)} already holds shards that were not packed from these files with these "
-            "options. Give another folder, or delete it."
-        )
-    if older and _holds_shards(dest):
-        raise UserError(f"An earlier release left {storage.redact(dest)} unfinished. Delete it, and pack again.")
-    if older or not same:
-        storage.remove(_in(dest, FOLDER, "spool"))
-        storage.write_json(url, FORMAT, state)
-    return {}
-
-
-def _expect_as_surveyed(dest: str, indexes: dict[str, Index], survey: Survey) -> None:
-    names = survey.class_names and tuple(survey.class_names)
-    now = {_in(dest, folder_of(name, survey.splits)): (split.samples, names) for name, split in survey.splits.items()}
-    if now != {folder: (index.samples, index.class_names) for folder, index in indexes.items()}:
-        raise UserError(
-            f"An earlier release packed {storage.redact(dest)}, and found other splits, classes or images than these. "
-            "Those shards still open. For this reading, give another folder."
-        )
-
-
-def _write(read: Reading, dest: str, options: PackOptions, start_ray: StartRay | None) -> dict[str, int]:
+def _write(
+    read: Reading, place: Destination, options: PackOptions, readers: storage.Readers, start_ray: StartRay | None
+) -> dict[str, int]:
+    """Write the shards that are not there yet, and return how many each folder has."""
     survey = read.survey
     folders = {split: folder_of(split, survey.splits) for split in survey.splits}
-    if len({folder.lower() for folder in folders.values()} - {FOLDER}) < len(folders):
+    if len({folder.lower() for folder in folders.values()} - {FOLDER, ORIGINS}) < len(folders):
         raise UserError(f"The splits {some(list(folders.values()))} cannot each have a folder. Rename one.")
-    present = {folder: set(storage.names(_in(dest, folder))) for folder in folders.values()}
-    for folder in present:
-        storage.write(_in(dest, folder, UNFINISHED), b"`vitrail pack` has not finished this folder.\n")
-        if not storage.is_remote(dest):
-            for draft in Path(dest, folder).rglob(".*.part"):  # left by a kill
-                draft.unlink(missing_ok=True)
+    place.expect_room(folders.values(), survey.class_names)
+    if options.max_side:  # shrinking stores 8 bits for good
+        tried = [entry for _, entry in itertools.islice(read.plan.entries(shuffled=True), depth.IMAGES_TRIED)]
+        deep = [entry for entry in tried if entry.extension in depth.DEEP_EXTENSIONS]
+        depth.check_bit_depth(
+            ((entry.file or entry.path, data) for entry, data in _with_bytes(deep)), options.bit_depth
+        )
+    present = {folder: set(storage.names(place.at(folder))) for folder in folders.values()}
+    for folder, names in present.items():
+        if UNFINISHED in names:
+            place.remove_drafts(folder)
+        place.leave_note(folder, UNFINISHED)
     if kept := sum(name.endswith(".tar") for names in present.values() for name in names):
         log.info("Carrying on: %d shards are already written.", kept)
     counts = dict.fromkeys(present, 0)
@@ -192,23 +156,23 @@ def _write(read: Reading, dest: str, options: PackOptions, start_ray: StartRay |
                 if name in present[folder]:
                     advance(len(shard.entries))
                 else:
-                    yield _in(dest, folder, name), shard
+                    yield place.at(folder, name), shard
 
-        for samples, notes in run_tasks(partial(_write_one, options.max_side), unwritten(), start_ray):
+        for samples, notes in run_tasks(partial(_write_one, options, readers), unwritten(), start_ray):
             advance(samples)
             for note in notes:
                 log.warning("%s", note)
     for folder in {"", *counts}:
-        if survey.class_names:
-            write_class_names(_in(dest, folder), survey.class_names)
+        if survey.class_names and not files.file_at(place.at(folder, "classnames.txt")):
+            write_class_names(place.at(folder), survey.class_names)
         elif not survey.classes:
-            storage.write(_in(dest, folder, UNLABELLED), b"These shards were packed with `--label none`.\n")
+            place.leave_note(folder, UNLABELLED)
     for folder in counts:
-        storage.remove(_in(dest, folder, UNFINISHED))
+        storage.remove(place.at(folder, UNFINISHED))
     return counts
 
 
-def _write_one(max_side: int | None, job: tuple[str, PlannedShard]) -> tuple[int, list[str]]:
+def _write_one(options: PackOptions, readers: storage.Readers, job: tuple[str, PlannedShard]) -> tuple[int, list[str]]:
     url, shard = job
     notes: list[str] = []
     paths: dict[str, str | None] = {}
@@ -217,19 +181,64 @@ def _write_one(max_side: int | None, job: tuple[str, PlannedShard]) -> tuple[int
         while key in paths:  # a.jpg beside a.png, or the same key in two source shards
             key = f"{key}~{len(paths)}"
         paths[key] = entry.file
-    origins.write(url, {key: path.encode(errors="backslashreplace").decode() for key, path in paths.items() if path})
-
-    def content(entry: Entry, data: bytes) -> tuple[bytes, str]:
-        try:
-            if max_side and (smaller := _shrunk(data, max_side, f"{entry.path}.{entry.extension}", notes)):
-                return smaller, "jpg"
-        except BadImage as error:
-            notes.append(f"{entry.path}.{entry.extension} cannot be decoded ({error}), so it is packed as it is.")
-        return data, entry.extension
-
-    samples = zip(paths, _with_bytes(shard.entries), shard.labels, strict=True)
-    write_shard(url, ((key, *content(entry, data), label) for key, (entry, data), label in samples))
+    origins.write(url, {key: _printable(path) for key, path in paths.items() if path}, readers)
+    samples = zip(paths, _stored(shard.entries, options, notes), shard.labels, strict=True)
+    write_shard(url, ((key, *image, label) for key, image, label in samples), readers)
     return len(shard.entries), notes
+
+
+def _printable(path: str) -> str:
+    return path.encode(errors="backslashreplace").decode()
+
+
+def _stored(entries: list[Entry], options: PackOptions, notes: list[str]) -> Iterator[tuple[bytes, str]]:
+    """Yield each image's bytes and extension as a shard holds them."""
+    for entry, data in _with_bytes(entries):
+        name, smaller = f"{entry.path}.{entry.extension}", None
+        try:
+            if options.max_side:
+                smaller = _shrunk(data, options.max_side, options.bit_depth, name, notes)
+        except BadImage as error:
+            notes.append(f"{name} cannot be decoded ({error}), so it is packed as it is.")
+        yield (smaller, "jpg") if smaller else (data, entry.extension)
+
+
+def _holds_the_same(
+    read: Reading, place: Destination, written: dict[str, int], options: PackOptions, start_ray: StartRay | None
+) -> bool:
+    """Return whether finished shards are those that would be packed now. Their source may only have been copied."""
+    survey = read.survey
+    folders = {split: folder_of(split, survey.splits) for split in survey.splits}
+    if set(folders.values()) != written.keys():
+        return False
+    indexes = {}
+    for split, folder in folders.items():
+        indexes[split] = index = find_index(Source((place.at(folder),)), write_under=None, start_ray=start_ray)[0]
+        if index.samples != survey.splits[split].samples:
+            return False
+        if survey.class_names and index.class_names != tuple(survey.class_names):
+            return False
+
+    def jobs() -> Iterator[tuple[Index, int, PlannedShard]]:
+        done = Counter[str]()
+        for shard in read.plan.shards(options.shard_samples, read.assign):
+            yield indexes[shard.split], done[shard.split], shard
+            done[shard.split] += len(shard.entries)
+
+    same_size = place.record.get("shard_samples") == options.shard_samples
+    return same_size and all(run_tasks(partial(_holds_shard, options), jobs(), start_ray))
+
+
+def _holds_shard(options: PackOptions, job: tuple[Index, int, PlannedShard]) -> bool:
+    index, first, shard = job
+    ids = np.arange(first, first + len(shard.entries))
+    labels = [sorted(label for label in row if label >= 0) for row in index.labels(ids).tolist()]
+    planned = [[] if label is None else sorted(np.atleast_1d(label).tolist()) for label in shard.labels]
+    paths = zip(index.names(ids)["file"].to_pylist(), shard.entries, strict=True)
+    if labels != planned or any(path and path != _printable(entry.file or "") for path, entry in paths):
+        return False
+    images = zip(_stored(shard.entries, options, []), index.locate(ids).checksum.tolist(), strict=True)
+    return all(zlib.crc32(data) == checksum for (data, _), checksum in images)
 
 
 def _with_bytes(entries: list[Entry]) -> Iterator[tuple[Entry, bytes]]:
@@ -250,9 +259,9 @@ def _key(path: str) -> str:
     return "_" + path.lstrip("_") if path.startswith("__") else path
 
 
-def _shrunk(data: bytes, max_side: int, name: str, notes: list[str]) -> bytes | None:
+def _shrunk(data: bytes, max_side: int, bit_depth: int | None, name: str, notes: list[str]) -> bytes | None:
     """A JPEG whose longer side is `max_side`, or None for an image that is no larger."""
-    image = open_image(data)
+    image = open_image(data, bit_depth)
     if max(image.size) <= max_side:
         return None
     if doubt := image.info.get(DOUBT):

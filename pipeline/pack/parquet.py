@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -10,12 +11,16 @@ import pyarrow.parquet as pq
 
 from vitrail.pipeline.pack.inputs import Entry
 from vitrail.pipeline.pack.options import PackOptions
-from vitrail.pipeline.sources import tar
+from vitrail.pipeline.sources import split_column, tar
 from vitrail.pipeline.sources.account import Account
 from vitrail.pipeline.sources.labels import Label, from_value, is_none, is_null
 
 _EXTENSIONS = {b"\x89PNG": "png", b"RIFF": "webp", b"GIF8": "gif", b"BM": "bmp", b"II*": "tiff", b"MM\0": "tiff"}
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "cls", "class", "target")
+_IMAGE_COLUMNS = ("image", "img", "jpg", "jpeg", "png", "webp", "photo", "picture", "image_bytes", "pixel_values")
+_NO_PICTURE = re.compile(
+    r"mask|annot|label|seg|depth|thumb|conditioning|edge|audio|embedding|hash|md5|sha\d", re.IGNORECASE
+)
 _KEY_COLUMNS = ("key", "__key__", "file_name", "filename", "image_id", "id")
 
 
@@ -25,17 +30,28 @@ class Rows:
         self._separator, self._account = options.label_separator, account
         schema = self._parquet.schema_arrow
         with_bytes = [field.name for field in schema if _holds_bytes(field.type)]
-        self._image = _column("image", options.image or next(iter(with_bytes), None), with_bytes, schema)
+        self._image = _column("image", options.image or _image_column(with_bytes), with_bytes, schema)
         self._label = None
         if not options.labels and not is_none(options.label):
             label = options.label or next((name for name in _LABEL_COLUMNS if name in schema.names), None)
             self._label = _column("label", label, schema.names, schema)
         self._key = next((name for name in _KEY_COLUMNS if name in schema.names), None)
-        self._columns = list(dict.fromkeys(filter(None, (self._image, self._label, self._key))))
+        self._split = self._split_column(schema)
+        self._columns = list(dict.fromkeys(filter(None, (self._image, self._label, self._key, self._split))))
+        self._splits = split_column.SplitColumn("A Parquet file")
         self.class_names = _class_names(schema, self._label)
         if others := [name for name in schema.names if name not in self._columns]:
             read = f"the image is {self._image!r} and the label {self._label or 'none'!r}"
             account.leave_out("column", f"{read}. --image and --label pick others", *others)
+
+    def _split_column(self, schema: pa.Schema) -> str | None:
+        """Return the column that holds each row's split, if there is one."""
+        names = [field.name for field in schema if split_column.is_likely(field.name) and field.name != self._label]
+        finder = split_column.SplitColumn("A Parquet file")
+        for batch in self._parquet.iter_batches(columns=names, use_threads=False) if names else ():
+            for row in batch.to_pylist():
+                finder.see(row)
+        return finder.choose()
 
     def entries(self, spool: str, keep: Callable[[bytes], int]) -> Iterator[Entry]:
         batches = self._parquet.iter_batches(batch_size=64, columns=self._columns, use_threads=False)
@@ -43,7 +59,7 @@ class Rows:
             cell = row[self._image] if isinstance(row[self._image], dict) else {"bytes": row[self._image]}
             path = cell.get("path") or None
             if (data := cell["bytes"]) is None:
-                self._account.leave_out("row", "no image bytes", path or f"row {number}")
+                self._account.leave_out("row", "no image bytes", path or f"row {number}", lost=1)
                 continue
             if len(data) > tar.MAX_MEMBER_BYTES:
                 raise tar.past_limit(f"row {number}", tar.MAX_MEMBER_BYTES)
@@ -51,7 +67,8 @@ class Rows:
             key = (path or "").rpartition("/")[2].rpartition(".")[0] or row.get(self._key)
             key = hashlib.blake2b(data, digest_size=8).hexdigest() if key in (None, "") else str(key)
             extension = next((its for magic, its in _EXTENSIONS.items() if data.startswith(magic)), "jpg")
-            yield Entry(key, extension, spool, keep(data), len(data), self._label_of(row, number), path)
+            split = self._splits.see({self._split: row[self._split]}).get(self._split, "") if self._split else ""
+            yield Entry(key, extension, spool, keep(data), len(data), self._label_of(row, number), path, split)
 
     def _label_of(self, row: dict[str, Any], number: int) -> Label | None:
         if self._label is None:
@@ -60,6 +77,15 @@ class Rows:
             return -1 if is_null(value := row[self._label]) else from_value(value, self._separator)
         except ValueError as error:
             raise tar.BadShard(f"has no label in row {number}: {error}") from None
+
+
+def _image_column(with_bytes: list[str]) -> str | None:
+    """Return the only column of bytes, or the only one whose name says that it holds the pictures."""
+    named = [name for name in with_bytes if name.lower() in _IMAGE_COLUMNS]
+    likely = named or [name for name in with_bytes if not _NO_PICTURE.search(name)] or with_bytes
+    if len(likely) > 1:
+        raise tar.BadShard(f"has images in the columns {', '.join(likely)}. Pick one with --image (`image:`)")
+    return likely[0] if likely else None
 
 
 def _column(what: str, name: object, fitting: list[str], schema: pa.Schema) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import marshal
 import sqlite3
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,6 +43,7 @@ class Plan:
         self._database = sqlite3.connect("")  # a temporary file, which SQLite removes
         self._database.execute("CREATE TABLE entries (rank BLOB, origin INTEGER, entry BLOB)")
         self.origins: list[Origin] = []
+        self.sizes = Counter[int]()  # the images of each origin, by its place in `origins`
 
     def close(self) -> None:
         self._database.close()
@@ -61,7 +62,8 @@ class Plan:
                 if folder not in numbers:
                     numbers[folder] = len(self.origins)
                     self.origins.append(Origin(source, folder))
-                plain = (*entry[:5], tuple(entry.label), entry.file) if isinstance(entry.label, Labels) else entry[:]
+                plain = (*entry[:5], tuple(entry.label), *entry[6:]) if isinstance(entry.label, Labels) else entry[:]
+                self.sizes[numbers[folder]] += 1
                 rank = hashlib.blake2b(f"{front}{place})".encode(), digest_size=12).digest()
                 yield rank, numbers[folder], marshal.dumps(plain)
 

@@ -2,25 +2,29 @@
 
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.pack import inputs, layout
+from vitrail.pipeline.pack import inputs, layout, losses
 from vitrail.pipeline.pack.contents import Contents, label_member, read_containers, read_tree
+from vitrail.pipeline.pack.folder_classes import folder_classes
 from vitrail.pipeline.pack.inputs import Entry, Found
-from vitrail.pipeline.pack.labelling import FOLDERS, NO_LABELS, Labelling, Skip
+from vitrail.pipeline.pack.labelling import FOLDERS, NO_LABELS, Labelled, Labelling
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.plan import Numbered, Origin, Plan
-from vitrail.pipeline.sources import class_names, files, labels
-from vitrail.pipeline.sources.account import Account, some
-from vitrail.pipeline.sources.labels import MAX_CLASSES, Label, Labels, plain_name
+from vitrail.pipeline.sources import files, labels
+from vitrail.pipeline.sources.account import Account, LeftOut
+from vitrail.pipeline.sources.classes import Classes, LabelSource, Value, settle_classes
+from vitrail.pipeline.sources.labels import NEGATIVE, Labels, is_negative, values_of
 from vitrail.pipeline.sources.shards import check_label_settings
-from vitrail.pipeline.sources.splits import is_split
+from vitrail.pipeline.sources.splits import role_of
 from vitrail.pipeline.tasks import StartRay
+
+_NEGATIVE = layout.Skip(NEGATIVE, lost=False)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Survey:
     class_names: list[str] | None  # None where labels are numbers, or there are none
     labels_from: str  # in words
     account: Account
+    loss: str | None = None  # what is left out that takes `allow_left_out`
 
     @property
     def samples(self) -> int:
@@ -61,7 +66,9 @@ class Survey:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Survey":
         splits = {name: Split(**split) for name, split in stored["splits"].items()}
-        return cls(splits, stored["class_names"], stored["labels_from"], Account.from_json(stored["account"]))
+        return cls(
+            splits, stored["class_names"], stored["labels_from"], Account.from_json(stored["account"]), stored["loss"]
+        )
 
 
 def survey(source: str, options: PackOptions, without: Collection[str] = ()) -> Survey:
@@ -71,15 +78,15 @@ def survey(source: str, options: PackOptions, without: Collection[str] = ()) -> 
         return read.survey
 
 
-def find(source: str, options: PackOptions, without: Collection[str]) -> Found:
-    """The source's files, once the options are seen to fit together."""
+def find(source: str, options: PackOptions, without: Collection[str], dest: str | None = None) -> Found:
+    """The source's files, once the options are seen to fit together. `dest` is where they will be packed."""
     check_label_settings(options.label, options.labels, options.key, options.label_separator)
     if options.layout is not None:
         layout.Pattern(options.layout)
     if options.labels and not files.file_at(options.labels):
         raise UserError(f"The label file {storage.redact(options.labels)} does not exist.")
     member = label_member(options)
-    return inputs.find(source, without, member and f".{member.member}")
+    return inputs.find(source, without, member and f".{member.member}", dest)
 
 
 @contextmanager
@@ -90,79 +97,144 @@ def reading(
     with closing(Plan(options.seed)) as plan:
         if found.containers:
             contents = read_containers(found, options, plan, folder, spools, start_ray)
-            inputs.account_for_others(found, source, contents.account, options.labels)
+            contents.missing = inputs.account_for_others(found, source, contents.account, options.labels)
         else:
             contents = read_tree(found, options, plan)
-        yield Reading(contents, options)
+        yield Reading(found, contents, options)
 
 
 class Reading:
-    """A source's images with their splits and numbered labels."""
+    """A source's images with their splits and numbered labels. Raises UserError rather than lose too many."""
 
-    def __init__(self, contents: Contents, options: PackOptions) -> None:
+    def __init__(self, found: Found, contents: Contents, options: PackOptions) -> None:
         self.plan, self._contents, self._account = contents.plan, contents, contents.account
-        self._separator = options.label_separator
         try:
             self._labelling = labelling = Labelling(contents, options)
         except layout.TwoReadings as error:
             raise UserError(f"{contents.where}: {error}") from None
-        forms = (
-            labels.forms(e.label for _, e in self.plan.entries() if e.label is not None) if contents.own_labels else ()
-        )
-        self._vectors = labels.pairs_are_vectors(forms)
-        self._account.doubt(*labels.pair_doubts(forms))
+        own = (entry.label for _, entry in self.plan.entries() if entry.label is not None)
+        self._vectors = contents.own_labels and labels.pairs_are_vectors(labels.forms(own))
         self._several: set[str] = set()  # the splits that are multi-label
-        samples, counts = self._count()
-        names = self._class_names({value for its in counts.values() for value in its})
-        self._number_of = {name: number for number, name in enumerate(names or ())}
-        classes = len(names) if names else 1 + max((int(value) for its in counts.values() for value in its), default=-1)
-        if not classes and labelling.labels_from != NO_LABELS:
-            raise UserError(f"No image in {contents.where} has a label: all are empty. Give --label none for that.")
-        splits = {}
-        for split in sorted(samples):
-            numbered = {
-                self._number_of.get(str(value)) if isinstance(value, str) else value: n
-                for value, n in counts[split].items()
-            }
-            splits[split] = Split(samples[split], [numbered.get(n, 0) for n in range(classes)], split in self._several)
-        self._doubt_splits(counts)
-        self.survey = Survey(splits, list(names) if names else None, labelling.labels_from, self._account)
+        self._width = 0  # of multi-hot vectors
+        samples, counts, skipped = self._count()
+        classes = self._classes(counts, found, options) if samples else Classes()
+        self._number_of = classes.numbers()
+        self._leave_out_negative(samples, counts, skipped)
+        lost = self._account_for(skipped, samples, found)
+        loss = classes.loss or losses.describe_losses(contents, labelling, samples, lost, counts)
+        if not samples:
+            raise UserError(" ".join([self._why_nothing(), *self._account.warnings]))
+        if loss and not options.allow_left_out:
+            raise self._account.refusal(f"{contents.where}: {loss}")
+        self._account.doubt(*classes.doubts)
+        names = list(classes.names) if classes.names else None
+        self.survey = Survey(self._splits(samples, counts, names), names, labelling.labels_from, self._account, loss)
 
-    def _labelled(self, origin: Origin, entry: Entry) -> tuple[str, Label | None] | Skip:
+    def _labelled(self, origin: Origin, entry: Entry) -> Labelled:
         found = self._labelling.of(origin, entry)
-        if isinstance(found, Skip) or not isinstance(found[1], Labels):
-            return found
-        return found[0], labels.settled(found[1], self._vectors)
+        if isinstance(found.label, Labels):
+            return found._replace(label=labels.settled(found.label, self._vectors))
+        return found
+
+    def _number(self, label: Value) -> int:
+        return self._number_of[label] if label in self._number_of else int(label)
 
     def assign(self, origin: Origin, entry: Entry) -> tuple[str, Numbered] | None:
-        if isinstance(found := self._labelled(origin, entry), Skip):
+        """Return an image's split and class numbers, or None if it is left out."""
+        split, label, skip = self._labelled(origin, entry)
+        if skip or (is_negative(label) and label not in self._number_of):
             return None
-        split, label = found
-        if split not in self._several and not isinstance(label, Labels):
-            return split, self._number_of[label] if isinstance(label, str) else label
-        return split, tuple(self._number_of[value] if isinstance(value, str) else value for value in _values(label))
+        if split in self._several or isinstance(label, Labels):
+            return split, tuple(dict.fromkeys(map(self._number, values_of(label))))
+        return split, None if label is None else self._number(label)
 
-    def _count(self) -> tuple[Counter[str], dict[str, Counter[int | str]]]:
-        """For each split, its images and those of each label."""
-        contents, account = self._contents, self._account
-        samples, counts = Counter[str](), defaultdict[str, Counter[int | str]](Counter)
+    def _count(self) -> tuple[Counter[str], dict[str, Counter[Value]], dict[tuple[str, layout.Skip], LeftOut]]:
+        """Return each split's images, those of each label, and those that are skipped for each reason."""
+        samples, counts = Counter[str](), defaultdict[str, Counter[Value]](Counter)
+        skipped = defaultdict[tuple[str, layout.Skip], LeftOut](LeftOut)
         for origin, entry in self.plan.entries():
-            if isinstance(found := self._labelled(origin, entry), Skip):
-                account.leave_out("image", found.reason, contents.prefix(origin.source) + (entry.file or entry.path))
+            split, label, skip = self._labelled(origin, entry)
+            if skip or is_negative(label):
+                name = self._contents.prefix(origin.source) + (entry.file or entry.path)
+                skipped[split, skip or _NEGATIVE].add([name], 1)
+            if skip:
                 continue
-            split, label = found
             samples[split] += 1
+            counts[split].update(values_of(label))
             if isinstance(label, Labels):
                 self._several.add(split)
-                counts[split].update(label.values)
-            elif label is not None:
-                counts[split][label] += 1
-        account.used += samples.total()
+                self._width = max(self._width, label.classes)
+        return samples, counts, skipped
+
+    def _classes(self, counts: dict[str, Counter[Value]], found: Found, options: PackOptions) -> Classes:
+        contents, labelling = self._contents, self._labelling
+        if labelling.labels_from == NO_LABELS:
+            return Classes()
+        if labelling.labels_from == FOLDERS and not contents.own_labels:
+            return folder_classes(counts, contents, found.root, found.siblings)
+        sides = list(labelling.files.values())
+        source = LabelSource(
+            labelling.labels_from if sides else contents.where,
+            self._owner,
+            listed=contents.class_names or next((side.class_names for side in sides if side.class_names), None),
+            listed_in=contents.class_names_file or "the list of classes that came with the data",
+            in_file=bool(sides),
+            column=sides[0].column if sides else None,
+            guessed=any(side.guessed for side in sides),
+            signed=not sides or any(side.has_negatives for side in sides),
+            multi_label=bool(self._several),
+            numbered=self._width > 0,
+            separator=options.label_separator,
+        )
+        return settle_classes(counts, source)
+
+    def _leave_out_negative(
+        self, samples: Counter[str], counts: dict[str, Counter[Value]], skipped: dict[tuple[str, layout.Skip], LeftOut]
+    ) -> None:
+        """Take the negative labels that are no classes out of the counts, and those that are out of `skipped`."""
+        for split in list(samples):
+            for label in [label for label in counts[split] if is_negative(label) and label not in self._number_of]:
+                samples[split] -= counts[split].pop(label)
+            if (split, _NEGATIVE) in skipped:
+                skipped[split, _NEGATIVE].count -= sum(n for label, n in counts[split].items() if is_negative(label))
+                if not skipped[split, _NEGATIVE].count:
+                    del skipped[split, _NEGATIVE]
+            if not samples[split]:
+                del samples[split], counts[split]
+
+    def _account_for(
+        self, skipped: dict[tuple[str, layout.Skip], LeftOut], samples: Counter[str], found: Found
+    ) -> Counter[str]:
+        """Complete the account, and return how many images each split loses."""
+        lost = Counter[str]()
+        for (split, skip), group in skipped.items():
+            # A competition's test split comes with no labels.
+            is_unlabelled_split = split and split not in samples and role_of(split) != "train"
+            count = group.count if skip.lost and not is_unlabelled_split else 0
+            self._account.leave_out("image", skip.reason, *group.examples, count=group.count, lost=count)
+            lost[split] += count
+        self._account.used += samples.total()
         for side in self._labelling.files.values():
-            account.add(side.account())
-        if not samples:
-            raise UserError(" ".join([self._why_nothing(), *account.warnings]))
-        return samples, counts
+            losses.excuse_rows_of_other_splits(side, found.root)
+            self._account.add(side.account(rows_are_images=self._labelling.labels_from != FOLDERS))
+        return lost
+
+    def _splits(
+        self, samples: Counter[str], counts: dict[str, Counter[Value]], names: list[str] | None
+    ) -> dict[str, Split]:
+        numbered = {split: Counter[int]() for split in samples}
+        for split, its in counts.items():
+            for label, count in its.items():
+                numbered[split][self._number(label)] += count
+        classes = len(names) if names else 1 + max((number for its in numbered.values() for number in its), default=-1)
+        if not classes and self._labelling.labels_from != NO_LABELS:
+            raise UserError(
+                f"No image in {self._contents.where} has a label: all are empty. Give --label none for that."
+            )
+        return {
+            split: Split(samples[split], [numbered[split][n] for n in range(classes)], split in self._several)
+            for split in sorted(samples)
+        }
 
     def _why_nothing(self) -> str:
         where = self._contents.where
@@ -179,76 +251,9 @@ class Reading:
             "the classes, and --label none packs images with no labels."
         )
 
-    def _class_names(self, values: set[int | str]) -> Sequence[str] | None:
-        contents, labelling, where = self._contents, self._labelling, self._contents.where
-        if labelling.labels_from == NO_LABELS:
-            return None
-        names = {value for value in values if isinstance(value, str)}
-        largest = max((value for value in values if isinstance(value, int)), default=-1)
-        given = contents.class_names or next((s.class_names for s in labelling.files.values() if s.class_names), None)
-        if contents.class_names_file and labelling.labels_from == FOLDERS:
-            self._account.doubt("classnames.txt is not read, since the folders name the classes.")
-        elif contents.class_names_file:
-            given = labels.read_class_names(contents.class_names_file)
-        if names and largest >= 0:
-            raise UserError(
-                f"{self._owner(largest)} has the label {largest}. {self._owner(min(names))} has the label "
-                f"{min(names)!r}. Labels are all numbers or all names. In a JSON file, a number in quotes is a name."
-            )
-        if given and largest >= len(given):
-            raise UserError(f"{where} has the label {largest}, but names only {len(given)} classes.")
-        self._account.doubt(*class_names.spelt_twice(names or given or ()))
-        if labelling.files and not given and largest > 2 * len(values) + 10:
-            self._account.doubt(
-                f"The labels are class numbers up to {largest:,}, and only {len(values):,} of them are used. "
-                f"If they are codes, make them names, such as c{largest}."
-            )
-        if not names or (given and names <= set(given)):
-            return given
-        if given:
-            self._account.doubt(
-                f"The class names that came with the data are not used: they lack {some(sorted(names - set(given)))}."
-            )
-        if labelling.labels_from == FOLDERS:
-            names |= set(map(plain_name, contents.siblings))
-            self._doubt_folders(names)
-        else:
-            self._account.doubt(*class_names.check_labels(names, self._separator, self._owner))
-        if len(names) > MAX_CLASSES:
-            raise UserError(f"{where} is past the limit of {MAX_CLASSES:,} classes.")
-        numbers = list(map(str, range(len(names))))
-        return numbers if labelling.labels_from == FOLDERS and names == set(numbers) else sorted(names)
-
-    def _owner(self, value: int | str) -> str:
+    def _owner(self, value: Value) -> str:
         """Words for the first image that has a label."""
         found = ((entry, self._labelled(origin, entry)) for origin, entry in self.plan.entries())
-        entry = next(entry for entry, its in found if not isinstance(its, Skip) and value in _values(its[1]))
+        entry = next(entry for entry, its in found if value in values_of(its.label))
         within = self._labelling.labels_from if self._labelling.files else self._contents.where
         return f"The image {entry.file or entry.path!r}, in {within},"
-
-    def _doubt_folders(self, names: set[str]) -> None:
-        if self._labelling.has_pattern:
-            return
-        remedy = "--labels, --label and --layout say where the classes are; --layout also ends this warning."
-        if layout.are_parts(names):
-            self._account.doubt(f"The classes {some(sorted(names))} look like the parts of a download. {remedy}")
-        elif odd := sorted(filter(_is_no_class, names)):
-            self._account.doubt(f"The folders {some(odd)} are read as classes, and may be none. {remedy}")
-        elif len(names) == 1:
-            self._account.doubt(f"There is only one class, {some(list(names))}. {remedy}")
-
-    def _doubt_splits(self, counts: dict[str, Counter[int | str]]) -> None:
-        largest = max(counts, key=lambda split: counts[split].total(), default="")
-        for split in sorted(counts):
-            if strange := sorted(map(str, counts[split].keys() - counts[largest].keys())):
-                self._account.doubt(
-                    f"The split {split or 'other'!r} has classes that {largest or 'other'!r} lacks: {some(strange)}."
-                )
-
-
-def _is_no_class(folder: str) -> bool:
-    return (layout.is_placeholder(folder) and not is_split(folder)) or class_names.is_no_name(folder)
-
-
-def _values(label: Label | None) -> Sequence[int | str]:
-    return label.values if isinstance(label, Labels) else () if label is None else (label,)

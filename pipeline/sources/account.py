@@ -6,19 +6,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import counted
+from vitrail.cluster.errors import UserError, counted
 from vitrail.pipeline.sources import kinds
 
 log = logging.getLogger(__name__)
 
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 3, 6
 _MOST_DOUBTS = 20
+MOST_LOST = 0.05  # of the images
+GO_ON = "To go on without them, give `allow_left_out: true` (--allow-left-out)."
 
 
 @dataclass
 class LeftOut:
     count: int = 0
     examples: list[str] = field(default_factory=list)
+    lost: int = 0  # of `count`, the images that belong to the dataset. The rest is no image, or is left out on purpose
 
     def add(self, examples: Sequence[str], count: int) -> None:
         """Keeps the first few examples, and one of each further file type."""
@@ -38,17 +41,29 @@ class Account:
     used: int = 0
     clutter: int = 0
     left_out: dict[tuple[str, str], LeftOut] = field(default_factory=dict)  # by what is counted, and the reason
-    doubts: list[str] = field(default_factory=list)  # what was read one way and could be read another
+    doubts: list[str] = field(default_factory=list)  # remarks on how the source was read
 
-    def leave_out(self, noun: str, reason: str, *examples: str, count: int | None = None) -> None:
-        self.left_out.setdefault((noun, reason), LeftOut()).add(examples, len(examples) if count is None else count)
+    def leave_out(self, noun: str, reason: str, *examples: str, count: int | None = None, lost: int = 0) -> None:
+        group = self.left_out.setdefault((noun, reason), LeftOut())
+        group.add(examples, len(examples) if count is None else count)
+        group.lost += lost
 
-    def pass_over(self, path: str, reason: str = "not an image, going by the name") -> None:
-        """A file that is not used."""
+    def pass_over(self, path: str, reason: str = "not an image, going by the name", needed: bool = True) -> None:
+        """Record a file that is not used. An image counts as lost, unless the dataset has not `needed` it."""
         if kinds.is_clutter(path):
             self.clutter += 1
-        else:
-            self.leave_out("file", kinds.UNDECODED.get(kinds.extension(path), reason), path)
+            return
+        undecoded = kinds.UNDECODED.get(kinds.extension(path))
+        self.leave_out("file", undecoded or reason, path, lost=int(needed and bool(undecoded or kinds.is_image(path))))
+
+    @property
+    def lost(self) -> int:
+        return sum(group.lost for group in self.left_out.values())
+
+    def refusal(self, loss: str) -> UserError:
+        """Return the error for a loss, with the reasons for which images were lost."""
+        reasons = [f"  {_line(*why, group)}" for why, group in self.left_out.items() if group.lost]
+        return UserError(storage.redact("\n".join([loss, *reasons, GO_ON]) if reasons else f"{loss} {GO_ON}"))
 
     def doubt(self, *doubts: str) -> None:
         self.doubts = list(dict.fromkeys([*self.doubts, *doubts]))[:_MOST_DOUBTS]
@@ -59,16 +74,12 @@ class Account:
         self.clutter += other.clutter
         for (noun, reason), group in other.left_out.items():
             examples = (f"{within}:{example}" if within else example for example in group.examples)
-            self.leave_out(noun, reason, *examples, count=group.count)
+            self.leave_out(noun, reason, *examples, count=group.count, lost=group.lost)
         self.doubt(*other.doubts)
 
     @property
     def warnings(self) -> list[str]:
-        lines = [
-            f"Left out {counted(group.count, noun)} ({some(group.examples, group.count, _MOST_EXAMPLES)}): {reason}."
-            for (noun, reason), group in self.left_out.items()
-        ]
-        return lines + self.doubts
+        return [_line(*why, group) for why, group in self.left_out.items()] + self.doubts
 
     def warn(self, where: object) -> None:
         for line in self.warnings:
@@ -80,8 +91,22 @@ class Account:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Account":
-        groups = {(it["what"], it["reason"]): LeftOut(it["count"], list(it["examples"])) for it in stored["left_out"]}
+        groups = {
+            (group["what"], group["reason"]): LeftOut(group["count"], list(group["examples"]), group.get("lost", 0))
+            for group in stored["left_out"]
+        }
         return cls(stored["used"], stored["clutter"], groups, list(stored["doubts"]))
+
+
+def describe_loss(lost: int, kept: int, what: str = "the images") -> str | None:
+    """Return a sentence if over 5% are lost. A single stray image never is too much."""
+    if lost <= max(1, MOST_LOST * (lost + kept)):
+        return None
+    return f"{lost / (lost + kept):.0%} of {what} ({lost:,} of {lost + kept:,}) would be left out."
+
+
+def _line(noun: str, reason: str, group: LeftOut) -> str:
+    return f"Left out {counted(group.count, noun)} ({some(group.examples, group.count, _MOST_EXAMPLES)}): {reason}."
 
 
 def some(names: Sequence[str], count: int | None = None, most: int = 5) -> str:

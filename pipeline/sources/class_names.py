@@ -3,10 +3,10 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Mapping
 
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.sources.account import some
+from vitrail.pipeline.sources.splits import role_of
 
 _MISSING = re.compile(r"None|NA|(?i:nan|null|n/a|<na>|undefined|#n/a|#(ref|value|num|null)!|#name\?|#div/0!|-?inf)|\?")
 _PRINTED = re.compile(r"(?i:(torch\.|tf\.)?tensor|array|(np|numpy)\.\w+)\(.*\)|b'.*'|\[.*\]|\{.*\}|\(.*,.*\)|<\S+ .*>")
@@ -23,14 +23,34 @@ def is_no_name(text: str) -> bool:
     return bool(_MISSING.fullmatch(text) or _PRINTED.fullmatch(text))
 
 
-def spelt_twice(names: Iterable[str]) -> list[str]:
-    """A doubt, if there is cause. Such names stay separate classes, since `a` and `A` may be."""
-    spellings = defaultdict(list)
-    for name in sorted(set(names)):
-        spellings[folded(name)].append(name)
-    alike = [" and ".join(map(repr, group)) for group in spellings.values() if len(group) > 1]
-    doubt = f"Some names differ only in letter case, spacing or punctuation, and are separate classes: {some(alike)}."
-    return [f"{doubt} If they are one class, spell them alike."] if alike else []
+def merge_spellings(counts: Mapping[str, Counter[str]]) -> dict[str, str]:
+    """Return the main spelling of each name that is another spelling of a class. `counts` has each split's labels.
+
+    The main spelling is the commonest one in the training split.
+    """
+    total = sum(counts.values(), Counter[str]())
+    trained = sum((names for split, names in counts.items() if role_of(split) == "train"), Counter[str]())
+    groups = defaultdict[str, list[str]](list)
+    for name in sorted(total, key=lambda name: (-trained[name], -total[name], name)):
+        groups[spelling_key(name)].append(name)
+    alike = [group for group in groups.values() if len(group) > 1]
+    merged = {}
+    for main, *others in alike:
+        for other in others:
+            side_by_side = any(main in names and other in names for names in counts.values())
+            # `a` and `A` are two letters. So ImageNet's `Cardigan` is a dog, and its `cardigan` a garment.
+            is_short = len(folded(main)) <= 2
+            is_rare_twin = (
+                100 * len(alike) <= len(groups) and main.lower() == other.lower() and 2 * total[other] >= total[main]
+            )
+            if not (side_by_side and (is_short or is_rare_twin)):
+                merged[other] = main
+    return merged
+
+
+def spelling_key(name: str) -> str:
+    """Return what all spellings of a class share. Its numbers stay apart, since `1_10` is not `11_0`."""
+    return " ".join([folded(name), *re.findall(r"\d+", name)])
 
 
 def check_labels(names: Collection[str], separator: str | None, owner: Callable[[str], str]) -> list[str]:
@@ -79,4 +99,7 @@ def _joined(names: list[str], mark: str) -> tuple[list[str], list[str]]:
         or mark in _NEVER_IN_A_NAME.findall(name)
         or (all(uses[part] > 1 for part in its) and (combined or mark != " "))
     ]
-    return sure, [name for name, its in parts.items() if mark != " " or alone.intersection(its)]
+    with_a_class = [name for name, its in parts.items() if alone.intersection(its)]
+    if mark != " " and 100 * len(with_a_class) > len(names):  # ImageNet has one: `maillot, tank suit` beside `maillot`
+        sure = sure or with_a_class
+    return sure, with_a_class if mark == " " else list(parts)

@@ -25,7 +25,7 @@ _RANGE = re.compile(r"(-?\d{1,30})\.\.(-?\d{1,30})(?:\.\.-?(\d{1,30}))?")
 class File(NamedTuple):
     url: str
     size: int
-    stamp: int  # a hash of the modification time or the ETag
+    stamp: int  # a hash of the file's times, or of its ETag
 
 
 class Folder(NamedTuple):
@@ -86,6 +86,11 @@ def _stamp(value: object) -> int:
     return zlib.crc32(str(value).encode())
 
 
+def _local_file(path: str, status: os.stat_result) -> File:
+    """`cp -p`, `rsync` and `touch` can keep or set the modification time. Nothing can set the change time."""
+    return File(path, status.st_size, _stamp((status.st_mtime_ns, status.st_ctime_ns)))
+
+
 def _remote_file(url: str, info: dict[str, Any]) -> File:
     return File(url, int(info["size"] or 0), _stamp(info.get("ETag") or info.get("etag") or info.get("mtime")))
 
@@ -100,7 +105,7 @@ def file_at(url: str) -> File | None:
         status = os.stat(url)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return File(url, status.st_size, _stamp(status.st_mtime_ns)) if stat.S_ISREG(status.st_mode) else None
+    return _local_file(url, status) if stat.S_ISREG(status.st_mode) else None
 
 
 def list_folder(url: str) -> Folder:
@@ -125,8 +130,7 @@ def list_folder(url: str) -> Folder:
                     if is_litter(entry.name):
                         found.litter.append(entry.name)
                     elif entry.is_file():
-                        status = entry.stat()
-                        found.files[entry.name] = File(entry.path, status.st_size, _stamp(status.st_mtime_ns))
+                        found.files[entry.name] = _local_file(entry.path, entry.stat())
                     elif entry.is_dir():
                         found.folders.append(entry.name)
                     else:

@@ -9,7 +9,8 @@ IMAGE_FIELDS = (
     *("jp2", "j2k", "jpx", "jpf", "jpe", "mpo", "apng", "pbm", "pnm", "heic", "heif", "hif"),
 )
 ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
-TABLES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".txt")
+SPREADSHEETS = ("xlsx", "xlsm", "xls", "ods")
+TABLES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".txt", *(f".{kind}" for kind in SPREADSHEETS))
 
 _UNDECODED = {
     "JPEG XL": ("jxl", "djxl"),
@@ -31,7 +32,7 @@ _IN_SYSTEM_FOLDER = re.compile(rf"/(?:{_SYSTEM}|\.ipynb_checkpoints|\.AppleDoubl
 _COMPANION = re.compile(
     r"(readme|licen[cs]e|copying|citation|changelog|notice|(md5|sha\d+)sums?)"
     r"(([._-].*)?\.(md|txt|rst|html|pdf|cff|bib))?"
-    r"|(eh)?thumbs\.db|desktop\.ini|icon\r|.*:zone\.identifier|.*\.(md5|sha256|idx)"
+    r"|(eh)?thumbs\.db|desktop\.ini|icon\r|(folder|favicon)\.ico|~\$.*|.*:zone\.identifier|.*\.(md5|sha256|idx)"
     r"|_?info\.json|dataset_infos?\.json|\d+_stats\.json|(classnames|nshards|unlabelled)\.txt|_success",
     re.IGNORECASE,
 )
@@ -54,6 +55,11 @@ def in_system_folder(path: str) -> bool:
 
 def is_image(path: str) -> bool:
     return extension(path) in IMAGE_FIELDS and not _IN_LITTER.search(f"/{path}")
+
+
+def starts_as_image(start: bytes) -> bool:
+    """Return whether a file's first 12 bytes are those of a JPEG, PNG, WebP, HEIC or AVIF image."""
+    return start.startswith((b"\xff\xd8\xff", b"\x89PNG\r\n")) or start[8:12] in (b"WEBP", b"heic", b"avif")
 
 
 def is_clutter(path: str) -> bool:

@@ -1,19 +1,20 @@
-"""The rows of a label file: Parquet, CSV, JSON, JSON Lines, or ImageNet ReaL's real.json."""
+"""The rows of a label file: Parquet, CSV, a spreadsheet, JSON, JSON Lines, or ImageNet ReaL's real.json."""
 
 import csv
 import functools
 import io
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vitrail.cluster import storage
 from vitrail.cluster.errors import UserError
-from vitrail.pipeline.sources import files, kinds
+from vitrail.pipeline.sources import files, kinds, split_column, spreadsheets
 from vitrail.pipeline.sources.account import Account, some
 from vitrail.pipeline.sources.labels import LabelSetting, plain_name
 
@@ -31,7 +32,15 @@ _DELIMITERS = ",;\t|"
 class Row(NamedTuple):
     where: str  # for messages
     key: object
-    cells: list[object]  # the label, or a cell for each one-hot column
+    cells: list[object]  # the label, a cell for each one-hot column, or none in a file that has only splits
+    others: dict[str, object]  # the cells of the columns that may hold splits
+
+
+class NoColumns(UserError):
+    """A file has no columns for a key and a label, so it may be no label file at all."""
+
+
+_Lines = Iterator[tuple[str, list[str]]]  # each row's place in words, and its cells
 
 
 def _plain(column: object) -> str:
@@ -48,7 +57,10 @@ class LabelTable:
         self.name = storage.redact(url)
         self.one_hot: list[str] = []  # the classes, where each has a column
         self.by_position = False
-        self.is_text = kinds.extension(url) in ("csv", "tsv", "txt")
+        self.is_text = kinds.extension(url) in ("csv", "tsv", "txt", *kinds.SPREADSHEETS)
+        self.columns: list[str] = []  # the key's, then the label's
+        self.unused: list[str] = []  # the other columns
+        self.guessed = False  # whether the label's columns were taken for want of others
         self._url, self._data, self._account = url, data, account
         self._key, self._label, self._guess = key, label, guess
         self._chosen = functools.cache(self._choose)
@@ -57,6 +69,7 @@ class LabelTable:
     def rows(self) -> Iterator[Row]:
         readers = {"parquet": self._parquet, "json": self._json, "jsonl": self._lines}
         readers |= dict.fromkeys(("csv", "tsv", "txt"), self._csv)
+        readers |= dict.fromkeys(kinds.SPREADSHEETS, self._spreadsheet)
         if (suffix := kinds.extension(self._url)) not in readers:
             raise UserError(f"{self.name}: a label file's name ends in .{', .'.join(readers)}. Save it as CSV.")
         return readers[suffix]()
@@ -87,29 +100,33 @@ class LabelTable:
         else:
             labels = [self._place(names, LABEL_COLUMNS)]
             if labels == [None] and guess:
-                labels = [place for place, name in enumerate(names) if place != key and _is_named(name)]
+                others = [place for place, name in enumerate(names) if place != key and _is_named(name)]
+                labels = [place for place in others if not split_column.is_likely(names[place])]
+                if others and not labels:
+                    return [key]
+            elif labels == [None] and not self._guess and any(map(split_column.is_certain, names)):
+                return [key]
         found = [place for place in labels if place is not None]
         return [key, *found] if found and len(found) == len(labels) and key not in found else None
 
     def _choose(self, names: tuple[str, ...]) -> list[int]:
         named = self._columns(names, False)
         if not (places := named or self._columns(names, self._guess)):
-            raise self._no_columns(names)
+            raise self.no_columns(names)
         if len(places) > 2:
             self.one_hot = [plain_name(names[place]) for place in places[1:]]
-        elif not named:
-            self._account.doubt(f"The labels are taken from {names[places[1]]!r}, the only column beside the key.")
-        self._leave_out(names, places)
+        self.guessed = not named
+        self._use(names, places)
         return places
 
-    def _leave_out(self, names: Sequence[str], places: list[int]) -> None:
-        if others := [name.strip() for place, name in enumerate(names) if place not in places and _is_named(name)]:
-            read = f"the key is {names[places[0]].strip()!r} and the label {some([names[p] for p in places[1:]])!r}"
-            self._account.leave_out("column", f"{read}. --key and --label pick others", *others)
+    def _use(self, names: Sequence[str], places: list[int]) -> None:
+        self.columns = [names[place].strip() for place in places]
+        others = (name.strip() for place, name in enumerate(names) if place not in places and _is_named(name))
+        self.unused = list(dict.fromkeys([*self.unused, *others]))
 
-    def _no_columns(self, names: Sequence[object]) -> UserError:
+    def no_columns(self, names: Sequence[object]) -> UserError:
         label = self._label if isinstance(self._label, str) else ", ".join(self._label or ["label"])
-        return UserError(
+        return NoColumns(
             f"{self.name} needs a column `{self._key or 'key'}` and a column `{label}`, and has: "
             f"{', '.join(map(str, names))[:300]!r}. The dataset keys `key:` (--key) and `label:` (--label) pick "
             "columns by the names in the header."
@@ -121,56 +138,108 @@ class LabelTable:
                 parquet = pq.ParquetFile(file)
                 names = tuple(parquet.schema_arrow.names)
                 key, *labels = (names[place] for place in self._chosen(names))
-                batches = parquet.iter_batches(columns=[key, *labels])
+                schema = parquet.schema_arrow
+                others = [f.name for f in schema if f.name in self.unused and split_column.may_be(f.name, f.type)]
+                batches = parquet.iter_batches(columns=[key, *labels, *others])
                 for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                    yield Row(f"row {number}", row[key], [row[label] for label in labels])
+                    yield Row(
+                        f"row {number}",
+                        row[key],
+                        [row[label] for label in labels],
+                        {name: row[name] for name in others},
+                    )
         except pa.ArrowException as error:
             raise UserError(f"{self.name} cannot be read as Parquet: {error}") from None
 
     def _csv(self) -> Iterator[Row]:
         text = files.read_text(self._url, self._data)
-        try:
-            # The header is the first row that names the columns, which also settles the delimiter.
-            for guess in (False, self._guess):
-                for delimiter in _DELIMITERS:
-                    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-                    for _, header in zip(range(_TITLE_ROWS), rows, strict=False):
-                        if self._columns(header, guess):
-                            yield from self._csv_rows(rows, header, self._chosen(tuple(header)))
-                            return
-                        if any(kinds.is_image(cell.strip()) for cell in header):
-                            break  # data already: a later row is no header
-            for delimiter in _DELIMITERS + " " if self._guess and not (self._key or self._label) else "":
-                rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-                first = next(csv.reader(text.strip().splitlines()[:1], delimiter=delimiter), [])
-                # `a.jpg 3`, with no header. Tiny ImageNet's file has a box after each label.
-                if len(first) in ((2, 6) if self.name.endswith("val_annotations.txt") else (2,)) and kinds.is_image(
-                    first[0].strip()
-                ):
-                    header = [f"column {place + 1}" for place in range(len(first))]
-                    self._leave_out(header, [0, 1])
-                    yield from self._csv_rows(rows, header, [0, 1])
-                    return
-        except csv.Error as error:
-            raise UserError(f"{self.name}, line {rows.line_num}: {error}") from None
-        raise self._no_columns(text.strip().splitlines()[:1])
 
-    def _csv_rows(self, rows: Any, header: list[str], places: list[int]) -> Iterator[Row]:
+        def lines(delimiter: str) -> _Lines:
+            rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+            try:
+                yield from ((f"line {rows.line_num}", row) for row in rows)
+            except csv.Error as error:
+                raise UserError(f"{self.name}, line {rows.line_num}: {error}") from None
+
+        # The header is the first row that names the columns, which also settles the delimiter.
+        for guess in (False, self._guess):
+            for rows in map(lines, _DELIMITERS):
+                if header := self._find_header(rows, guess):
+                    return self._text_rows(rows, header, self._chosen(tuple(header)))
+        for delimiter in _DELIMITERS + " ":
+            if header := self._header_of_bare_rows(lines(delimiter)):
+                return self._text_rows(lines(delimiter), header, [0, 1])
+        raise self.no_columns(text.strip().splitlines()[:1])
+
+    def _spreadsheet(self) -> Iterator[Row]:
+        """Read the sheet of labels, and every other sheet with the same header. Their names may be the splits."""
+        sheets = spreadsheets.read_sheets(self.name, storage.read(self._url) if self._data is None else self._data)
+
+        def lines(name: str) -> _Lines:
+            return ((f"sheet {name!r}, row {number}", row) for number, row in enumerate(sheets[name], 1))
+
+        def names_images(name: str) -> bool:
+            return any(kinds.is_image(cell.strip()) for row in sheets[name][: 2 * _TITLE_ROWS] for cell in row)
+
+        tables = {}
+        for name in list(filter(names_images, sheets)) or sheets:
+            for guess in (False, self._guess):
+                if header := self._find_header(rows := lines(name), guess):
+                    tables[name] = rows, header, self._columns(header, guess) or []
+                    break
+            else:
+                if header := self._header_of_bare_rows(lines(name)):
+                    tables[name] = lines(name), header, [0, 1]
+        if not tables:
+            raise self.no_columns(next((row for rows in sheets.values() for row in rows if any(row)), []))
+        used = {name: [_plain(header[place]) for place in places] for name, (_, header, places) in tables.items()}
+        first = next(iter(tables))
+        if self._columns(tables[first][1], self._guess):
+            self._chosen(tuple(tables[first][1]))
+        for name in sheets:
+            if used.get(name) == used[first]:
+                for row in self._text_rows(*tables[name]):
+                    yield row._replace(others={**row.others, split_column.SHEET: name})
+            elif any(map(any, sheets[name])):
+                self._account.leave_out("sheet", f"its columns are not those of the sheet {first!r}", name)
+
+    def _find_header(self, rows: _Lines, guess: bool) -> list[str] | None:
+        """Return the first row that names the columns, and leave `rows` just after it."""
+        for _, header in itertools.islice(rows, _TITLE_ROWS):
+            if self._columns(header, guess):
+                return header
+            if any(kinds.is_image(cell.strip()) for cell in header):
+                break  # data already: a later row is no header
+        return None
+
+    def _header_of_bare_rows(self, rows: _Lines) -> list[str] | None:
+        """Return names for the columns of rows such as `a.jpg 3`. Tiny ImageNet's file has a box after each label."""
+        if not self._guess or self._key or self._label:
+            return None
+        first = next((row for _, row in rows if any(cell.strip() for cell in row)), [])
+        widths = (2, 6) if self.name.endswith("val_annotations.txt") else (2,)
+        if len(first) not in widths or not kinds.is_image(first[0].strip()):
+            return None
+        header = [f"column {place + 1}" for place in range(len(first))]
+        self._use(header, [0, 1])
+        return header
+
+    def _text_rows(self, rows: Iterable[tuple[str, list[str]]], header: list[str], places: list[int]) -> Iterator[Row]:
         width = max(place + 1 for place, name in enumerate(header) if name.strip() or place in places)
-        for row in rows:
-            cells = [cell.strip() for cell in row]
+        others = {name.strip(): place for place, name in enumerate(header) if place not in places and _is_named(name)}
+        for where, row in rows:
+            cells = [cell.strip() for cell in row] + [""] * (width - len(row))
             if row == header or not any(cells) or (cells[0].startswith("#") and not any(cells[1:])):
                 continue
-            where = f"line {rows.line_num}"
-            if any(cells[width:]):
+            if any(cells[width:]) and kinds.extension(self._url) not in kinds.SPREADSHEETS:
                 raise UserError(
                     f"{self.name}, {where}: there are more cells than the header has. "
                     "A cell that holds the delimiter needs quotes around it."
                 )
-            key, *labels = (cells[place] if place < len(cells) else "" for place in places)
+            key, *labels = (cells[place] for place in places)
             if any("\n" in cell and not cell.startswith("[") for cell in (key, *labels)):
                 raise UserError(f"{self.name}, {where}: a cell spans several lines. Is a quote above left open?")
-            yield Row(where, key, list(labels))
+            yield Row(where, key, list(labels), {name: cells[place] for name, place in others.items()})
 
     def _parse(self, text: str, where: str) -> object:
         def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -196,9 +265,9 @@ class LabelTable:
                 f"{self.name} is an object from key to label, with no columns for `key` or `label` to pick."
             )
         elif isinstance(content, dict):
-            yield from (Row(f"key {key!r}", key, [value]) for key, value in content.items())
+            yield from (Row(f"key {key!r}", key, [value], {}) for key, value in content.items())
         elif isinstance(content, list):
-            yield from (Row(f"entry {number}", number, [value]) for number, value in enumerate(content, 1))
+            yield from (Row(f"entry {number}", number, [value], {}) for number, value in enumerate(content, 1))
         else:
             raise UserError(f"{self.name} should hold an object from key to label, or a list of records.")
 
@@ -209,12 +278,13 @@ class LabelTable:
 
     def _record(self, record: object, where: str) -> Row:
         if not isinstance(record, dict):
-            raise self._no_columns([record])
+            raise self.no_columns([record])
         names = self._orders.setdefault(frozenset(record), tuple(record))
         if names is not next(iter(self._orders.values())) and not self._columns(names, False):
             raise UserError(f"{self.name}, {where}: there is no key or no label among its fields, {some(names)}.")
-        key, *labels = (record[names[place]] for place in self._chosen(names))
-        return Row(where, key, labels)
+        used = [names[place] for place in self._chosen(names)]
+        key, *labels = (record[name] for name in used)
+        return Row(where, key, labels, {name: value for name, value in record.items() if name not in used})
 
 
 def _is_named(column: str) -> bool:

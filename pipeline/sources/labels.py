@@ -4,7 +4,7 @@ import io
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -159,6 +159,17 @@ def is_null(value: object) -> bool:
     return value is None or value != value
 
 
+def values_of(label: Label | None) -> Sequence[int | str]:
+    """Return a sample's classes, be they one, several or none."""
+    if isinstance(label, Labels):
+        return label.values
+    return () if label is None else (label,)
+
+
+def is_negative(label: Label | None) -> bool:
+    return isinstance(label, int) and label < 0
+
+
 def forms(labels: Iterable[Label]) -> set[str]:
     """What `pairs_are_vectors` must know of a dataset's labels."""
     return {
@@ -169,13 +180,13 @@ def forms(labels: Iterable[Label]) -> set[str]:
 
 
 def pairs_are_vectors(found: Collection[str]) -> bool:
-    """`[1, 0]` is the classes 1 and 0, or a one-hot vector. It is a vector where every label is such a pair."""
-    return "other" not in found and bool(set(found) - {"[0, 1]"})
-
-
-def pair_doubts(found: Collection[str]) -> list[str]:
-    doubt = "Every label is [0, 1], which is read as the classes 0 and 1. If it is one-hot, write the class's number."
-    return [doubt] if set(found) == {"[0, 1]"} else []
+    """Return whether `[1, 0]` is a one-hot vector, and not the classes 1 and 0: so it is if every label is a pair."""
+    if set(found) == {"[0, 1]"}:
+        raise UserError(
+            "Every label is [0, 1], which may be the classes 0 and 1, or class 1 as a one-hot vector. "
+            "Write [1, 1] for the first, or 1 for the second."
+        )
+    return bool(found) and "other" not in found
 
 
 def settled(label: Label, vectors: bool) -> Label:

@@ -13,13 +13,18 @@ def _location(shard: str) -> str:
     return f"{folder}/{ORIGINS}/{name.removesuffix('.tar')}.json"
 
 
-def write(shard: str, paths: dict[str, str]) -> None:
-    storage.write_json(_location(shard), FORMAT, {"files": paths})
+def write(shard: str, paths: dict[str, str], readers: storage.Readers) -> None:
+    storage.write_json(_location(shard), FORMAT, {"files": paths}, readers)
+
+
+def is_packed(shard: str) -> bool:
+    """Return whether `pack` wrote this shard."""
+    return re.search(r"/shard-\d{6,}\.tar$", shard) is not None and storage.exists(_location(shard))
 
 
 def read(shard: str) -> dict[str, str]:
     """By key. Empty for a shard that `pack` did not write."""
-    if not re.search(r"/shard-\d{6,}\.tar$", shard) or not storage.exists(_location(shard)):
+    if not is_packed(shard):
         return {}
     paths: dict[str, str] = storage.read_json(_location(shard), FORMAT)["files"]
     return paths

@@ -162,9 +162,9 @@ def _other_fields(key: str, others: list[str], fields: Fields, account: Account,
     for field in others:
         name = f"{key}.{field}"
         if fields.images == IMAGE_FIELDS and (kinds.is_image(name) or kinds.extension(name) in kinds.UNDECODED):
-            account.pass_over(name, "a sample has one image. `image:` (--image) picks its field")
+            account.pass_over(name, "a sample has one image. `image:` (--image) picks its field", needed=False)
         elif dropped:
-            account.pass_over(name, "only a sample's image and label are kept")
+            account.pass_over(name, "only a sample's image and label are kept", needed=False)
         else:
             account.clutter += 1
 

@@ -3,8 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from vitrail.cluster.errors import counted
+from vitrail.pipeline.sources import files
 from vitrail.pipeline.sources.account import some
 
 # The last number in a name, as in `train-0007.tar`, or `train-00007-of-00016-<hash>.parquet`.
@@ -13,27 +15,44 @@ _NUMBERED = re.compile(r"(.*?)(\d{1,9})()()((?:[^\d/.]*)\.[A-Za-z][^/]*)")
 _LONGEST_GAPS = 100_000
 
 
-def gaps(names: Iterable[str], expected: Iterable[str] = ()) -> list[str]:
-    """A doubt, if files are missing from a series or from those `expected`."""
-    present = set(names)
+class Gaps(NamedTuple):
+    missing: list[str]  # from a series that starts at 0 or 1, or that says how long it is
+    perhaps: list[str]  # from other runs of numbers, such as years
+
+
+def gaps(names: Iterable[str]) -> Gaps:
+    """Return the files that are absent from the numbered series among `names`."""
     numbers: dict[tuple[str, str, str, str], dict[int, int]] = defaultdict(dict)
-    for name in present:
+    for name in set(names):
         folder, slash, base = name.rpartition("/")
         if match := ("-of-" in base and _OF.fullmatch(base)) or _NUMBERED.fullmatch(base):
             front, digits, of, total, end = match.groups()
             numbers[folder + slash + front, of, total, end][int(digits)] = len(digits)
-    missing = {name for name in expected if name not in present}
-    for (front, of, total, end), widths in numbers.items():
+    found = Gaps([], [])
+    for (front, of, total, end), widths in sorted(numbers.items()):
         first, last = min(widths), max(widths)
         if total:
             first = int(last == int(total))  # such a series counts from 0 or from 1
             last = int(total) - 1 + first
-        absent = last - first + 1 - len(widths)
+        count = last - first + 1 - len(widths)
         # Numbers that lie far apart and far from 0, as in n01440764.tar, are names and no series.
-        if 0 < absent <= (_LONGEST_GAPS if first <= 1 else len(widths)):
+        if 0 < count <= (_LONGEST_GAPS if first <= 1 else len(widths)):
             width = min(widths.values())
-            missing.update(f"{front}{n:0{width}}{of}{end}" for n in range(first, last + 1) if n not in widths)
-    if not missing:
-        return []
-    listed = some([name.rpartition("/")[2] for name in sorted(missing)])
-    return [f"The numbered files have gaps, with {counted(len(missing), 'file')} missing: {listed}."]
+            absent = [f"{front}{n:0{width}}{of}{end}" for n in range(first, last + 1) if n not in widths]
+            (found.missing if first <= 1 else found.perhaps).extend(absent)
+    return found
+
+
+def gaps_in_glob(matched: list[str]) -> Gaps:
+    """Return `gaps` for the locations that a glob matched, without the files that the glob itself passed over."""
+    found = gaps(matched)
+    folders = {url.rpartition("/")[0] for url in found.missing + found.perhaps}
+    whole = gaps(file.url for folder in folders for file in files.list_folder(folder).files.values())
+    absent = {*whole.missing, *whole.perhaps}
+    return Gaps(*([url for url in urls if url in absent] for urls in found))
+
+
+def describe(absent: list[str]) -> list[str]:
+    """Return a sentence about absent files, or none if there are none."""
+    listed = some([name.rpartition("/")[2] for name in absent])
+    return [f"The numbered files have gaps, with {counted(len(absent), 'file')} missing: {listed}."] if absent else []

@@ -1,6 +1,8 @@
 """Which shards a dataset's settings stand for, in which order, and what the files around them say."""
 
+import fnmatch
 import posixpath
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,11 +13,13 @@ from vitrail.pipeline.sources.account import Account
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.kinds import ARCHIVES
 from vitrail.pipeline.sources.labels import NONE, LabelSetting, is_none
-from vitrail.pipeline.sources.splits import choose_split, files_by_split, one_split, split_of, timm_splits
+from vitrail.pipeline.sources.splits import choose_split, files_by_split, find_split, one_split, split_of, timm_splits
 
 FOLDER = "_vitrail"  # beside the shards: their indexes
 ORIGINS = "_sources"  # beside packed shards: for each, the paths that its images came from
 UNLABELLED = "unlabelled.txt"  # beside shards that were packed with no labels
+# What `pack` and img2dataset write for a shard, and what an unfinished download of one is called.
+_TRACE = re.compile(rf"{ORIGINS}/(.+)\.json|(.+?)(?:_stats\.json|\.tar\.(?:part|partial|crdownload|aria2|tmp))")
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,12 @@ class Source:
     shards: tuple[str, ...]  # absolute paths or URLs: brace patterns, globs, files or folders
     image: str | None = None  # the image's field; alternatives as `jpg;png`
     label: LabelSetting = None  # none, cls, npy or json:<field>; with `labels`, its column or one-hot columns
-    split: str | None = None  # picks one split of a folder that holds several
+    split: str | None = None  # picks one split of a folder, a glob or a label file that holds several
     labels: str | None = None  # a side file keyed by sample
     skip_bad_shards: bool = False
     key: str | None = None  # the side file's key column
     label_separator: str | None = None
+    allow_left_out: bool = False
 
     def __post_init__(self) -> None:
         check_label_settings(self.label, self.labels, self.key, self.label_separator)
@@ -51,6 +56,7 @@ class Listing:
     shards: list[File] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     account: Account = field(default_factory=Account)  # of what lies beside the shards
+    split: str | None = None  # the source's `split` as the files spell it, if their names chose by it
 
     @property
     def home(self) -> str:
@@ -103,6 +109,8 @@ def list_shards(source: Source) -> Listing:
     if not listing.shards:
         named = ", ".join(map(storage.redact, listing.missing[:3])) + (", ..." if len(listing.missing) > 3 else "")
         raise UserError(f"No shards at {source}: {named or 'nothing'} not found.")
+    if source.split and not listing.split:
+        listing.split = _split_of_files(listing, source)
     seen: set[str] = set()
     for shard in listing.shards:
         if shard.url in seen:
@@ -133,8 +141,8 @@ def _add_glob(listing: Listing, pattern: str, source: Source) -> bool:
     if archives := [file for file in matched if file.url.lower().endswith(ARCHIVES)]:
         chosen = one_split(pattern, archives, source.split)
         listing.shards += chosen
-        if "[" not in pattern.rpartition("/")[2]:  # else the pattern itself may skip numbers
-            listing.account.doubt(*series.gaps(file.url for file in chosen))
+        urls = [file.url for file in chosen]
+        _add_missing(listing, missing_shards(urls, series.gaps_in_glob(urls)), pattern.rpartition("/")[2])
         ours = (f"/{FOLDER}/", f"/{ORIGINS}/")
         others = {file.url for file in matched if not any(map(file.url.__contains__, ours))} - {source.labels or ""}
         _pass_over(listing.account, others, {file.url for file in archives})
@@ -162,11 +170,13 @@ def _add_folder(listing: Listing, folder: str, split: str | None, label_file: st
             "Make shards from images or archives with `vitrail pack SRC DEST`, which also takes --labels; "
             "`--dry-run` only shows what it finds. In a job file, give `images:` in place of `shards:`."
         )
-    if len(splits) == 1 and split in (None, posixpath.basename(folder)):
+    if split and (chosen := find_split(splits, split)):
+        split = listing.split = chosen
+    elif len(splits) == 1 and (not split or "" in splits or label_file or split == posixpath.basename(folder)):
+        if split == posixpath.basename(folder):
+            listing.split = split
         [split] = splits
-    if split not in splits:
-        if "" in splits:
-            raise UserError(f"{storage.redact(folder)} is not divided into splits, so it has no split {split!r}.")
+    else:
         raise choose_split(folder, sorted(splits), split)
     _account_beside(listing.account, listed, splits, label_file)
     if (names := splits[split or ""]) is None:
@@ -177,9 +187,44 @@ def _add_folder(listing: Listing, folder: str, split: str | None, label_file: st
             listing.shards.append(file)
         else:
             listing.missing.append(f"{folder}/{name}")
-    # What `pack` wrote beside a shard shows that it is gone, even from the end of the series.
-    packed = storage.names(f"{folder}/{ORIGINS}") if ORIGINS in listed.folders else []
-    listing.account.doubt(*series.gaps(names, [name.removesuffix(".json") + ".tar" for name in packed]))
+    urls = [f"{folder}/{name}" for name in names]
+    _add_missing(listing, missing_shards(urls, series.gaps(urls), {folder: listed}))
+
+
+def _add_missing(listing: Listing, gaps: series.Gaps, pattern: str = "*") -> None:
+    wanted = (url for url in gaps.missing if fnmatch.fnmatchcase(url.rpartition("/")[2], pattern))
+    listing.missing = list(dict.fromkeys([*listing.missing, *wanted]))
+    listing.account.doubt(*series.describe(gaps.perhaps))
+
+
+def missing_shards(urls: list[str], gaps: series.Gaps, listed: dict[str, files.Folder] | None = None) -> series.Gaps:
+    """Return the `gaps` among some shards, corrected by what lies beside them. `listed` spares listing a folder again."""
+    shapes = {files.shape(url) for url in urls}
+    missing, perhaps = set(gaps.missing), set(gaps.perhaps)
+    for folder in {url.rpartition("/")[0] for url in urls}:
+        beside = (listed or {}).get(folder) or files.list_folder(folder)
+        if any(name.endswith("_stats.json") for name in beside.files):  # img2dataset skips a shard that it gives up on
+            skipped = {url for url in missing if url.rpartition("/")[0] == folder}
+            missing, perhaps = missing - skipped, perhaps | skipped
+        # A trace shows that a shard is gone, even from the end of the series.
+        packed = storage.names(f"{folder}/{ORIGINS}") if ORIGINS in beside.folders else []
+        traces = filter(None, map(_TRACE.fullmatch, [*beside.files, *(f"{ORIGINS}/{name}" for name in packed)]))
+        gone = {f"{match[1] or match[2]}.tar" for match in traces} - beside.files.keys()
+        missing |= {url for name in gone if files.shape(url := f"{folder}/{name}") in shapes}
+    return series.Gaps(files.numeric_order(missing), files.numeric_order(perhaps - missing))
+
+
+def _split_of_files(listing: Listing, source: Source) -> str | None:
+    """Return the split that all the shards lie in, if it is the one asked for. Else a label file must have it."""
+    assert source.split
+    described = find_split(timm_splits(listing.home), source.split)
+    folder = posixpath.basename(listing.home)
+    found = {split_of(shard.url) or folder for shard in listing.shards}
+    if described or source.split == folder or (len(found) == 1 and find_split(found, source.split)):
+        return described or source.split
+    if not source.labels:
+        raise UserError(f"{source} is not divided into splits, so it has no split {source.split!r}.")
+    return None
 
 
 def _account_beside(
@@ -196,20 +241,20 @@ def _account_beside(
             account.leave_out("folder", "only the shards directly in a folder are read. `**/*.tar` goes deeper", name)
 
 
-def default_label(listing: Listing, split: str | None) -> str | None:
+def default_label(listing: Listing) -> str | None:
     """The label that `pack` or timm's `_info.json` names for these shards, if one does."""
     if files.file_at(f"{listing.home}/{UNLABELLED}"):
         return NONE
     first = posixpath.basename(listing.shards[0].url)
     fields = {name: alternative for name, (its, alternative) in timm_splits(listing.home).items() if first in its}
-    chosen = fields[split] if split in fields else next(iter(fields.values())) if len(fields) == 1 else None
+    chosen = next(iter(fields.values())) if len(fields) == 1 else fields.get(listing.split or "")
     return f"json:{chosen}" if chosen else None
 
 
-def class_names_file(listing: Listing) -> str | None:
-    """`classnames.txt` beside the shards, or one folder up when theirs is a split's folder."""
-    above, _, name = listing.home.rpartition("/")
-    if files.file_at(url := f"{listing.home}/classnames.txt"):
+def class_names_file(folder: str) -> str | None:
+    """Return the `classnames.txt` in a folder of shards or images, or one folder up when it is a split's folder."""
+    above, _, name = folder.rpartition("/")
+    if files.file_at(url := f"{folder}/classnames.txt"):
         return url
-    in_split = not above.endswith(":/") and (split_of(name) or files.file_at(f"{listing.home}/nshards.txt"))
+    in_split = not above.endswith(":/") and (split_of(name) or files.file_at(f"{folder}/nshards.txt"))
     return url if in_split and files.file_at(url := f"{above}/classnames.txt") else None

@@ -1,8 +1,8 @@
 """Which split a shard belongs to: by its name or its folder's, or by what timm or clip-benchmark wrote beside it."""
 
 import json
-import logging
 import re
+from collections.abc import Collection
 from functools import lru_cache
 
 from vitrail.cluster import storage
@@ -10,10 +10,34 @@ from vitrail.cluster.errors import UserError
 from vitrail.pipeline.sources import files
 from vitrail.pipeline.sources.files import File
 
-log = logging.getLogger(__name__)
-
 _TIMM_INFO = ("_info.json", "info.json")
 _SPLIT = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval)(?![a-z])")
+_FILLER = r"(seg|sets?|splits?|data(set)?|images?|imgs?|photos?|pictures?|files?|folder|jpe?gs?|pngs?|\d+|[\W_])"
+_SPLIT_NAME = re.compile(
+    rf"{_FILLER}{{0,4}}(trainval|train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval(uation)?){_FILLER}{{0,6}}"
+)
+_ROLES = {"train": r"train", "test": r"test|hold.?out|held.?out", "val": r"val|dev"}
+
+
+def is_split_name(name: str) -> bool:
+    """Return whether a name says which split and nothing else, as `Train`, `test_set` and `val2017` do."""
+    return _SPLIT_NAME.fullmatch(name.lower()) is not None
+
+
+def role_of(split: str) -> str | None:
+    """Return "train", "val" or "test" for a split's name in any spelling, or None if the name does not say."""
+    return next((role for role, pattern in _ROLES.items() if re.search(pattern, split.lower())), None)
+
+
+def find_split(splits: Collection[str], wanted: str) -> str | None:
+    """Return the one split that `wanted` names: exactly, in any letter case, or as `val` names `Validation`."""
+    if wanted in splits:
+        return wanted
+    alike = [split for split in splits if split.casefold() == wanted.casefold()]
+    if not alike and is_split(wanted) and wanted.lower() != "trainval":
+        plain = [split for split in splits if is_split_name(split) and "trainval" not in split.lower()]
+        alike = [split for split in plain if role_of(split) == role_of(wanted)]
+    return alike[0] if len(alike) == 1 else None
 
 
 def split_of(name: str) -> str | None:
@@ -32,23 +56,25 @@ def is_split(name: str) -> bool:
 
 
 def one_split(pattern: str, matched: list[File], split: str | None) -> list[File]:
-    start = re.split(r"[*?]", pattern)[0].rfind("/")
+    """Return the files of a glob that belong to `split`. With none named, a glob that spans splits is refused."""
+    start = re.split(r"[*?[]", pattern)[0].rfind("/")
     splits = [split_of(file.url[start:]) for file in matched]
     found = sorted(set(filter(None, splits)))
     if split and found:
-        if split not in found:
+        if (chosen := find_split(found, split)) is None:
             raise choose_split(pattern, found, split)
-        return [file for file, its in zip(matched, splits, strict=True) if its == split]
+        return [file for file, its in zip(matched, splits, strict=True) if its == chosen]
     if len(found) > 1:
-        log.warning("%s mixes the splits %s. They are read as one dataset.", storage.redact(pattern), ", ".join(found))
+        raise UserError(f"{choose_split(pattern, found, None)} To join splits, list a pattern for each.")
     return matched
 
 
 def choose_split(where: str, splits: list[str], split: str | None) -> UserError:
     lacks = f"has no split {split!r}. It holds" if split else "holds the splits"
+    example = next((name for name in splits if role_of(name) == "train"), splits[0])
     return UserError(
         f"{storage.redact(where)} {lacks} {', '.join(splits)}. "
-        f"Pick one with the dataset key `split: {splits[0]}` (--split {splits[0]})."
+        f"Pick one with the dataset key `split: {example}` (--split {example})."
     )
 
 
