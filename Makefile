@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 # pip would compile on one core. A few packages ship files that are not meant to compile.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 
-CONDA ?= $(firstword $(shell for name in micromamba mamba conda; do command -v $$name; done))
+CONDA ?= $(firstword $(shell for name in micromamba mamba conda; do command -v $$name || true; done))
 
 .PHONY: setup demo test tools test-models lint chaos bench gpu-check
 

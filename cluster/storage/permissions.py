@@ -92,10 +92,12 @@ def restrict(location: str | Path, readers: Readers) -> None:
     if readers.everyone or is_remote(str(location)):
         return
     with suppress(OSError):
-        mode = stat.S_IMODE(os.stat(location).st_mode) & ~stat.S_IRWXO
+        before = stat.S_IMODE(os.stat(location).st_mode)
+        mode = before & ~stat.S_IRWXO
         if not _give_to_group(location, readers.group):
             mode &= ~stat.S_IRWXG
-        os.chmod(location, mode)
+        if mode != before:  # even an idle chmod changes the file's stamp, and a shard would be read again for it
+            os.chmod(location, mode)
 
 
 def _give_to_group(path: str | Path, group: int | None) -> bool:
@@ -103,7 +105,8 @@ def _give_to_group(path: str | Path, group: int | None) -> bool:
     if group is None or _has_access_list(path):
         return False
     try:
-        os.chown(path, -1, group)
+        if os.stat(path).st_gid != group:
+            os.chown(path, -1, group)
     except OSError:  # we are no member of it
         return False
     return True

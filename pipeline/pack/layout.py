@@ -226,7 +226,8 @@ def _splits(tree: _Tree) -> set[str]:
     inside = some(sorted(tree.inner.get(top, ())))
     raise TwoReadings(
         f"The folder {top} may be a split{f' with the classes {inside}' if inside else ''}, or a class beside "
-        f"{some(sorted(tree.tops - {top}))}. Say which with {tree.option('{split}/{class}')} or {tree.option('{class}')}."
+        f"{some(sorted(tree.tops - {top}))}. "
+        f"Say which with {tree.option('{split}/{class}')} or {tree.option('{class}')}."
     )
 
 

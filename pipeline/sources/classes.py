@@ -199,6 +199,7 @@ def _refuse_free_text(total: Counter[Value], words: set[str], source: LabelSourc
         column = f" in the column {source.column!r}" if source.column else ""
         raise UserError(
             f"{source.where}: {len(singles):,} of the {len(words):,} labels{column} have one image each, such as "
-            f"{min(singles)[:80]!r}, so they look like captions or identifiers and not like classes. `label:` (--label) "
-            f"picks another column or field, and `label: none` (--label none) reads none. If they are classes, {_LIST_THEM}."
+            f"{min(singles)[:80]!r}, so they look like captions or identifiers and not like classes. "
+            "`label:` (--label) picks another column or field, and `label: none` (--label none) reads none. "
+            f"If they are classes, {_LIST_THEM}."
         )

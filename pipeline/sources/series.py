@@ -16,8 +16,8 @@ _LONGEST_GAPS = 100_000
 
 
 class Gaps(NamedTuple):
-    missing: list[str]  # from a series that starts at 0 or 1, or that says how long it is
-    perhaps: list[str]  # from other runs of numbers, such as years
+    missing: list[str]  # from a series that says how long it is
+    perhaps: list[str]  # from a plain run of numbers, whose other shards may have been moved on purpose
 
 
 def gaps(names: Iterable[str]) -> Gaps:
@@ -39,7 +39,7 @@ def gaps(names: Iterable[str]) -> Gaps:
         if 0 < count <= (_LONGEST_GAPS if first <= 1 else len(widths)):
             width = min(widths.values())
             absent = [f"{front}{n:0{width}}{of}{end}" for n in range(first, last + 1) if n not in widths]
-            (found.missing if first <= 1 else found.perhaps).extend(absent)
+            (found.missing if total else found.perhaps).extend(absent)
     return found
 
 

@@ -198,14 +198,11 @@ def _add_missing(listing: Listing, gaps: series.Gaps, pattern: str = "*") -> Non
 
 
 def missing_shards(urls: list[str], gaps: series.Gaps, listed: dict[str, files.Folder] | None = None) -> series.Gaps:
-    """Return the `gaps` among some shards, corrected by what lies beside them. `listed` spares listing a folder again."""
+    """Return `gaps`, with the shards that have left a trace. `listed` spares listing a folder again."""
     shapes = {files.shape(url) for url in urls}
     missing, perhaps = set(gaps.missing), set(gaps.perhaps)
     for folder in {url.rpartition("/")[0] for url in urls}:
         beside = (listed or {}).get(folder) or files.list_folder(folder)
-        if any(name.endswith("_stats.json") for name in beside.files):  # img2dataset skips a shard that it gives up on
-            skipped = {url for url in missing if url.rpartition("/")[0] == folder}
-            missing, perhaps = missing - skipped, perhaps | skipped
         # A trace shows that a shard is gone, even from the end of the series.
         packed = storage.names(f"{folder}/{ORIGINS}") if ORIGINS in beside.folders else []
         traces = filter(None, map(_TRACE.fullmatch, [*beside.files, *(f"{ORIGINS}/{name}" for name in packed)]))

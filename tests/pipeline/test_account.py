@@ -62,9 +62,9 @@ def test_every_file_of_a_source_is_accounted_for(tmp_path, seed):
     if (mode := seed % 3) == 1:
         options, used = {"label": "none"}, len(images + loose)
     elif mode == 2:
-        labels = {name: rng.choice(["-1", "0", "1"]) for name in rng.sample(images[1:], len(images) - 2)}
+        labels = {name: rng.choice(["-1", "0", "2"]) for name in rng.sample(images[1:], len(images) - 2)}
         unmatched = rng.randrange(3)
-        labels |= {images[0]: "1"} | {f"gone{n}.jpg": "0" for n in range(unmatched)}
+        labels |= {images[0]: "0"} | {f"gone{n}.jpg": "0" for n in range(unmatched)}
         options = {"labels": put(tmp_path / "l.csv", "file,label\n" + "\n".join(map(",".join, labels.items())))}
         used = sum(labels.get(name, "-1") != "-1" for name in images)
     source = rng.choice(
@@ -75,6 +75,7 @@ def test_every_file_of_a_source_is_accounted_for(tmp_path, seed):
             lambda: put(tmp_path / "src.zip", zip_bytes(members.items())),
         ]
     )()
+    options["allow_left_out"] = True
     survey = surveyed(source, **options)
     assert tally(survey.account) == (used, len(clutter), len(members) - used - len(clutter))
     assert sum(group.count for (noun, _), group in survey.account.left_out.items() if noun == "label row") == unmatched
@@ -92,11 +93,12 @@ def test_every_member_of_a_shard_is_accounted_for(tmp_path, seed):
     clutter, strays = sprinkled(rng, ["", "deep/"])
     members = samples + [(name, "x") for name in [*second_images, *captions, *sorted(clutter | strays)]]
     shard = write_tar(tmp_path / "0.tar", rng.sample(members, len(members)))
-    index, reported = index_of(shard), len(skipped) + len(second_images) + len(strays)
+    index, reported = index_of(shard, allow_left_out=True), len(skipped) + len(second_images) + len(strays)
     assert sorted(keys_of(index)) == sorted(set(keys) - set(skipped))
     assert tally(index.account) == (len(samples) - len(skipped), len(clutter) + len(captions), reported)
     # `pack` drops a caption for good, so it says so.
-    assert tally(surveyed(shard).account) == (len(samples) - len(skipped), len(clutter), reported + len(captions))
+    survey = surveyed(shard, allow_left_out=True)
+    assert tally(survey.account) == (len(samples) - len(skipped), len(clutter), reported + len(captions))
 
 
 def test_keys_with_dots_are_samples(tmp_path):
@@ -109,13 +111,13 @@ def test_keys_with_dots_are_samples(tmp_path):
 def test_what_lies_beside_the_shards_is_named_each_time(tmp_path, caplog):
     for number in (0, 1, 4):
         write_tar(tmp_path / f"{number:03}.tar", [*plain([0]), ("notes", "x")])
-    tree(tmp_path, ["005.tar.gz", "006.tar.part", "more/007.tar", "README.md", "000.parquet", "000_stats.json"])
+    tree(tmp_path, ["005.tar.gz", "006.zip.part", "more/007.tar", "README.md", "000.parquet", "000_stats.json"])
     for _ in range(2):
         caplog.clear()
         index_of(tmp_path)
         assert [record.getMessage().split(": ")[1] for record in caplog.records] == [
             "Left out 3 files (000.tar:notes, 001.tar:notes, 004.tar:notes)",
-            "Left out 2 files (005.tar.gz, 006.tar.part)",
+            "Left out 2 files (005.tar.gz, 006.zip.part)",
             "Left out 1 folder (more)",
             "The numbered files have gaps, with 2 files missing",
         ]
@@ -139,16 +141,52 @@ def test_a_folder_beside_the_only_split_is_named(tmp_path, caplog):
     ],
 )
 def test_gaps_in_a_series(names, missing):
-    assert [doubt.rpartition(": ")[2] for doubt in series.gaps(names.split())] == ([f"{missing}."] if missing else [])
+    gaps = series.gaps(names.split())
+    assert gaps.missing + gaps.perhaps == ([missing] if missing else [])
+    assert bool(gaps.missing) == (missing is not None and "-of-" in names)
 
 
-def test_a_packed_folder_misses_its_last_shard_and_a_source_its_archive(tmp_path, caplog):
-    for number in (0, 2):
-        write_tar(tmp_path / f"src/{number}.tar", plain([0, 1]))
+def test_a_shard_that_is_known_to_be_missing_is_refused(tmp_path):
+    write_tar(tmp_path / "src/0.tar", plain([0, 1] * 4))
     pack(tmp_path / "src", tmp_path / "out", shard_samples=2)
-    (tmp_path / "out/shard-000001.tar").unlink()
-    assert index_of(tmp_path / "out").samples == 2
-    assert [record.getMessage().rpartition(": ")[2] for record in caplog.records] == ["1.tar.", "shard-000001.tar."]
+    for number in (1, 2, 3):
+        (tmp_path / f"out/shard-00000{number}.tar").unlink()
+    with pytest.raises(UserError, match=r"(?s)3 of 4 shards .*shard-000003\.tar is missing.*skip_bad_shards"):
+        index_of(tmp_path / "out")
+    assert index_of(tmp_path / "out", skip_bad_shards=True).samples == 2
+
+
+@pytest.mark.parametrize("trace", ["1.tar.part", "1_stats.json"])
+def test_a_source_that_has_lost_an_archive_is_refused(tmp_path, trace):
+    write_tar(tmp_path / "src/0.tar", plain([0, 1]))
+    put(tmp_path / "src" / trace, "")
+    with pytest.raises(UserError, match=r"missing: 1\.tar.*--allow-left-out"):
+        surveyed(tmp_path / "src")
+
+
+@pytest.mark.parametrize(
+    ("lost", "refusal"),
+    [
+        ([f"cat/x{n}.dcm" for n in range(3)], None),
+        ([f"cat/x{n}.dcm" for n in range(4)], r"6% of the images \(4 of 64\)"),
+        (["eel/x.dcm"], "Every image of 1 class would be left out: eel"),
+        ([f"cat/{n}.dng" for n in range(30)], None),  # a camera's raw files beside its JPEGs
+    ],
+)
+def test_the_loss_of_a_class_or_of_over_five_per_cent_is_refused(tmp_path, lost, refusal):
+    source = tree(tmp_path, [f"{name}/{n}.jpg" for name in ("cat", "dog") for n in range(30)] + lost)
+    if refusal:
+        with pytest.raises(UserError, match=f"(?s){refusal}.*--allow-left-out"):
+            surveyed(source)
+    assert surveyed(source, allow_left_out=bool(refusal)).samples == 60
+
+
+@pytest.mark.parametrize(("images", "rows"), [(300, 30), (30, 300)])
+def test_a_label_file_that_fits_few_of_the_images_is_refused(tmp_path, images, rows):
+    source = tree(tmp_path / "src", [f"p{n}.jpg" for n in range(images)])
+    labels = put(tmp_path / "l.csv", "file,label\n" + "".join(f"p{n}.jpg,{n % 2}\n" for n in range(rows)))
+    with pytest.raises(UserError, match=r"90% of the images \(270 of 300\)"):
+        surveyed(source, labels=labels)
 
 
 def test_a_folders_images_are_listed_with_the_rest_accounted_for(tmp_path):
@@ -160,11 +198,11 @@ def test_a_folders_images_are_listed_with_the_rest_accounted_for(tmp_path):
 
 
 def test_a_second_pack_repeats_its_warnings_and_notices_new_strays_and_labels(tmp_path, caplog):
-    source = tree(tmp_path / "src", {"a.jpg": "a", "b.jpg": "b", "labels.csv": "file,label\na,x\nb,y", "c.dcm": ""})
+    source = tree(tmp_path / "src", {"a.jpg": "a", "b.jpg": "b", "labels.csv": "file,label\na,x\nb,y", "c.mp4": ""})
     first = pack(source, tmp_path / "out")
-    assert pack(source, tmp_path / "out") == first and caplog.text.count("(c.dcm)") == 2
-    put(source / "d.dcm", "")
-    assert pack(source, tmp_path / "out") == first and "(c.dcm, d.dcm)" in caplog.text
+    assert pack(source, tmp_path / "out") == first and caplog.text.count("(c.mp4)") == 2
+    put(source / "d.mp4", "")
+    assert pack(source, tmp_path / "out") == first and "(c.mp4, d.mp4)" in caplog.text
     put(source / "labels.csv", "file,label\na,y\nb,x\n")
     with pytest.raises(UserError, match="already holds shards"):
         pack(source, tmp_path / "out")
@@ -179,5 +217,5 @@ def test_shards_of_an_earlier_release_are_kept_only_if_it_read_the_source_alike(
     assert pack(source, tmp_path / "out") == first
     put(record, older)
     put(tmp_path / "out/classnames.txt", "test\ntrain\n")
-    with pytest.raises(UserError, match="An earlier release packed"):
+    with pytest.raises(UserError, match="already holds shards"):
         pack(source, tmp_path / "out")

@@ -110,9 +110,7 @@ def test_a_fresh_index_beside_the_shards_is_used_and_else_nothing_is_written_the
     assert (beside.digest, len(reads)) == (elsewhere.digest, 8)
 
 
-@pytest.mark.parametrize("compared_whole", [0, 1 << 30])
-def test_a_copied_folder_keeps_its_index(folder, tmp_path, reads, monkeypatch, compared_whole):
-    monkeypatch.setattr(freshness, "COMPARED_WHOLE_BYTES", compared_whole)
+def test_a_copied_folder_keeps_its_index(folder, tmp_path, reads):
     before = contents(index_of(folder))
     shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy)
     shutil.rmtree(folder)
@@ -121,10 +119,8 @@ def test_a_copied_folder_keeps_its_index(folder, tmp_path, reads, monkeypatch, c
     assert not (tmp_path / "output").exists()
 
 
-@pytest.mark.parametrize("compared_whole", [0, 1 << 30])
 @pytest.mark.parametrize("labels", [[9], list(range(20))], ids=["same size", "longer"])
-def test_a_replaced_shard_is_noticed_and_alone_read_again(folder, reads, caplog, monkeypatch, labels, compared_whole):
-    monkeypatch.setattr(freshness, "COMPARED_WHOLE_BYTES", compared_whole)
+def test_a_replaced_shard_is_noticed_and_alone_read_again(folder, reads, caplog, labels):
     before = index_of(folder)
     in_flight = pickle.dumps(before)
     write_tar(folder / "2.tar", plain(labels, "shard2-"))
@@ -134,6 +130,24 @@ def test_a_replaced_shard_is_noticed_and_alone_read_again(folder, reads, caplog,
     assert "2.tar changed after it was indexed" in caplog.text
     with pytest.raises(UserError, match="changed, and were indexed again"):
         pickle.loads(in_flight).locate([0])
+
+
+def test_a_label_that_is_corrected_in_place_is_noticed_though_size_and_time_are_kept(tmp_path, reads):
+    labels = [0, 1] * 200
+    shard = write_tar(tmp_path / "0.tar", plain(labels))
+    index_of(shard)
+    before, labels[100] = shard.stat(), 1  # far from the pieces that are probed
+    shard.write_bytes(tar_bytes(plain(labels)))
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert labels_of(index_of(shard)) == labels and len(reads) == 2
+
+
+def test_a_shard_with_a_new_time_is_compared_only_once(folder, monkeypatch):
+    index_of(folder)
+    os.utime(folder / "2.tar", (0, 0))
+    compared, content = [], freshness._content
+    monkeypatch.setattr(freshness, "_content", lambda shard: compared.append(shard.url) or content(shard))
+    assert index_of(folder) == index_of(folder) and compared == [f"{folder}/2.tar"]
 
 
 def test_only_added_shards_are_read(folder, tmp_path, reads):

@@ -87,17 +87,10 @@ def test_what_is_no_class_name_is_refused_by_pack_and_by_the_index(tmp_path, cel
         index_of(shard, labels=tmp_path / "l.csv")
 
 
-@pytest.mark.parametrize(
-    ("cells", "doubt"),
-    [
-        (["1001", "2005", "1001"], "If they are codes"),
-        (["hot dog", "dog", "cat"], "may be several names"),
-        (["Cat", "cat", "cat."], "'Cat' and 'cat' and 'cat.'"),
-    ],
-)
-def test_doubtful_names_stay_as_they_are_with_a_warning(tmp_path, cells, doubt, caplog):
+def test_a_name_that_holds_another_stays_one_class(tmp_path, caplog):
+    cells = ["hot dog", "dog", "cat"]
     assert in_order(packed(tmp_path, with_cells(*cells))) == cells
-    assert doubt in caplog.text
+    assert "may be several names" in caplog.text
 
 
 def test_a_listed_class_may_have_any_name(tmp_path):
@@ -180,11 +173,11 @@ def test_a_label_file_fills_in_for_a_split_with_no_class_folders(tmp_path, caplo
     assert "Left out 4 columns (column 3" in caplog.text
 
 
-def test_keys_that_start_again_in_each_shard_are_warned_of(tmp_path, caplog):
+def test_keys_that_start_again_in_each_shard_are_refused(tmp_path):
     for number in range(2):
         write_tar(tmp_path / f"{number}.tar", [("0.jpg", str(number))])
-    assert labels_of(index_of(tmp_path, labels=put(tmp_path / "l.csv", "key,label\n0,1"))) == [1, 1]
-    assert "in several shards" in caplog.text
+    with pytest.raises(UserError, match=r"in both 0\.tar and 1\.tar"):
+        index_of(tmp_path, labels=put(tmp_path / "l.csv", "key,label\n0,1"))
 
 
 def test_one_hot_vectors_of_two_classes_in_shards(tmp_path):

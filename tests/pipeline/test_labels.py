@@ -132,8 +132,8 @@ def test_a_parquet_side_file_with_a_chosen_column(unlabelled):
 def test_a_side_file_overrides_the_shards_and_an_edit_is_noticed(tmp_path):
     shard = write_tar(tmp_path / "0.tar", plain([0, 0]))
     first = index_of(shard, labels=put(tmp_path / "l.csv", "key,label\ns0,1\ns1,2"))
-    second = index_of(shard, labels=put(tmp_path / "l.csv", 'key,label\ns0,1 3\ns1,"[2, 4]"'))
-    assert (labels_of(first), labels_of(second), labels_of(index_of(shard))) == ([1, 2], [[1, 3], [2, 4]], [0, 0])
+    second = index_of(shard, labels=put(tmp_path / "l.csv", 'key,label\ns0,0 3\ns1,"[2, 4]"'))
+    assert (labels_of(first), labels_of(second), labels_of(index_of(shard))) == ([1, 2], [[0, 3], [2, 4]], [0, 0])
     assert first.digest != second.digest
 
 
@@ -157,7 +157,8 @@ def test_real_json_is_matched_by_the_number_in_the_key(tmp_path, unlabelled):
         ("l.json", '{"a": 1, "a": 2}', "'a' comes twice"),
         ("l.json", '{"a": 1,', "not valid JSON"),
         ("l.parquet", "PAR1", "cannot be read as Parquet"),
-        ("l.xlsx", "PK", "ends in .parquet"),
+        ("l.xlsx", "PK", "cannot be read as a spreadsheet"),
+        ("l.docx", "PK", "ends in .parquet"),
         ("l.csv", None, "does not exist"),
     ],
 )

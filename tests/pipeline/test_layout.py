@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.pipeline.archives import (
+    contents,
     index_of,
     named_labels,
     pack,
@@ -41,14 +42,13 @@ def reading(survey):
         ("{cat,dog}", ":cat,dog", None),
         ("{a,b}/images", ":a,b", None),
         ("car train train/old", ":car,train", None),
-        ("{bus,car,test,train,tram}", ":bus,car,test,train,tram", "If test is a split"),
         ("{bullet_train,freight_train}", ":bullet_train,freight_train", None),
         ("wrap/{train,val}/{cat,dog}", "train:cat,dog val:cat,dog", None),
         ("{train,val}/images/{cat,dog}", "train:cat,dog val:cat,dog", None),
         ("{Training_set,Test_set}/{cat,dog}", "Test_set:cat,dog Training_set:cat,dog", None),
         ("{cat,dog}/{train,test}", "test:cat,dog train:cat,dog", None),
         ("{train,test,clinic}/{cat,dog}", "clinic:cat,dog test:cat,dog train:cat,dog", None),
-        ("{train,test}/{cat,unknown}", "test:cat,unknown train:cat,unknown", "unknown are read as classes"),
+        ("{train,test}/{cat,unknown}", "test:cat,unknown train:cat,unknown", None),
         ("seg_train/seg_train/{a,b} seg_test/seg_test/a seg_pred/seg_pred", "seg_test:a seg_train:a,b", "seg_pred/"),
         ("train/a test", "train:a", "Left out 1 image (test/1.png): in no class folder"),
         ("{train,test}/{cat,dog} samples", "test:cat,dog train:cat,dog", "(samples/1.png): in none of the splits"),
@@ -56,21 +56,17 @@ def reading(survey):
         ("train/{cat,dog} docs", "train:cat,dog", "(docs/1.png)"),
         ("train/{n01,n02}/images val/images", "train:n01,n02", "(val/images/1.png): in no class folder"),
         ("train/{cat,dog} test/unknown", "train:cat,dog", "(test/unknown/1.png)"),
-        ("train/{cat,dog} val/{cat,dgo} train/cat/more", "train:cat,dog val:cat,dgo", "lacks: dgo"),
-        ("bus/trip1 car/trip2 train/trip3", ":bus,car,train", "--layout '{split}/{class}'"),
-        ("{bus,car,train}/images", ":bus,car,train", "--layout"),
-        ("{bus,car,train}/{day,night}", ":bus,car,train", "--layout"),
-        ("x/{seg1,seg2}/{a,b}", "seg1:a,b seg2:a,b", "--layout '*/{class}'"),
-        ("{art,clip,real,shop}/{a,b}", ":art,clip,real,shop", "--layout '*/{class}'"),
-        ("{cat,dog}/{images,masks}", ":cat,dog", "--layout"),
-        ("{00000,00001}", ":00000,00001", "parts of a download"),
-        ("{images,masks}", ":images,masks", "may be none"),
-        ("{cat,nan}", ":cat,nan", "nan are read as classes"),
-        ("{a,b}/{car,train}", "a:car,train b:car,train", "read as splits"),
+        ("bus/trip1 car/trip2 train/trip3", ":bus,car,train", None),
+        ("{bus,car,train}/images", ":bus,car,train", None),
+        ("{a,b}/{car,train}", ":a,b", None),
         ("{car,train} {car,train}/more", ":car,train", None),
-        ("car/{c1,c2} train/{t1,t2}", ":car,train", "If train is a split"),
+        ("car/{c1,c2} train/{t1,t2}", ":car,train", None),
         ("x/only", ":only", "only one class"),
-        ("{Cat,cat,big_dog,bigdog}", ":Cat,big_dog,bigdog,cat", "'Cat' and 'cat', 'big_dog' and 'bigdog'"),
+        ("{Cat,cat,big_dog,bigdog}", ":Cat,big_dog", "'bigdog' as 'big_dog', 'cat' as 'Cat'"),
+        ("train/{Cat,dog} val/{cat,dog}", "train:Cat,dog val:Cat,dog", "'cat' as 'Cat'"),
+        ("site{1..4}/{cat,dog}", ":cat,dog", None),
+        ("{cat,dog}/patient{1..3}", ":cat,dog", None),
+        ("{cat,dog,unlabelled}", ":cat,dog", "(unlabelled/1.png): in a folder of images that have no labels"),
         ("{0..11}", ":" + ",".join(map(str, range(12))), None),
     ],
 )
@@ -100,7 +96,13 @@ def test_a_layout_overrules(tmp_path, layout, expected, left_out):
     [
         ("{train,test}", {}, "No image in .* has a class"),
         ("images", {}, "--label none"),
-        ("train/{steam,diesel} car", {}, r"--layout 'train/\{class\}' or --layout '\{class\}'"),
+        ("train/{steam,diesel} car", {}, r"--layout '\{split\}/\{class\}' or --layout '\{class\}'"),
+        ("{bus,car,test,train,tram}", {}, "test may be a split, or a class"),
+        ("train/{cat,dog} val/{cat,dgo}", {}, "no training image has: dgo"),
+        ("{art,clip,real,shop}/{a,b}", {}, r"or those within them, a, b.*--layout '\*/\{class\}'"),
+        ("{cat,dog}/{images,masks}", {}, r"--layout '\{class\}/images'"),
+        ("{00000,00001}", {}, "parts of a download"),
+        ("{cat,nan}", {}, "nan looks like a missing value"),
         ("{a,b}", {"layout": "{clas}"}, "cannot be read"),
         ("{a,b}", {"layout": "*/{class}"}, "outside the layout"),
         ("{a,b}", {"layout": "{class}", "label": "none"}, "have no use"),
@@ -142,15 +144,15 @@ def test_labels_in_a_file_beside_each_image(tmp_path):
         "00001/2.jpg": "cat",
         "00001/3.jpg": "dog",
     }
-    assert "give --label json:<field>" in " ".join(surveyed(tmp_path / "src").warnings)
+    with pytest.raises(UserError, match="Say where the labels are"):
+        surveyed(tmp_path / "src")
 
 
 def test_images_in_other_formats_are_named_with_the_remedy(tmp_path, caplog):
     source = tree(tmp_path / "src", ["cat/a.png", "fox/a.png", "cat/b.DCM", "dog/a.dcm", "dog/b.dcm"])
-    [index] = pack(source, tmp_path / "out").values()
+    [index] = pack(source, tmp_path / "out", allow_left_out=True).values()
     assert (index.samples, index.class_names) == (2, ("cat", "fox"))
     assert "Left out 3 files (cat/b.DCM, dog/a.dcm, dog/b.dcm): DICOM images cannot be decoded. Convert" in caplog.text
-    assert "Left out 1 folder (dog)" in caplog.text
 
 
 @pytest.mark.parametrize(("encoding", "names"), [("utf-8", ["café", "猫"]), ("cp437", ["café", "über"])])
@@ -192,6 +194,21 @@ def test_parquet_rows_with_no_image_or_no_label_are_left_out_aloud(tmp_path, cap
     for line in ("1 row (", "row 1): no image bytes", "1 image (test/", "negative or null", "1 column (url)"):
         assert line in caplog.text
     assert surveyed(tmp_path / "src", label="none").samples == 3
+
+
+def test_of_two_image_columns_the_names_decide(tmp_path):
+    masks, photos = [picture(0), picture(1)], [picture(2), picture(3)]
+    parquet(tmp_path / "a/0.parquet", mask=masks, image=photos, label=[0, 1])
+    [index] = pack(tmp_path / "a", tmp_path / "out").values()
+    assert {data for _, data, _ in contents(index)} == set(photos)
+    parquet(tmp_path / "b/0.parquet", left=masks, right=photos, label=[0, 1])
+    with pytest.raises(UserError, match=r"columns left, right\. Pick one with --image"):
+        surveyed(tmp_path / "b")
+
+
+def test_a_parquet_files_own_split_column(tmp_path):
+    parquet(tmp_path / "0.parquet", image=[*map(picture, range(3))], label=[0, 1, 1], split=["train", "train", "test"])
+    assert {name: split.samples for name, split in surveyed(tmp_path).splits.items()} == {"test": 1, "train": 2}
 
 
 def test_joined_archives_are_refused_with_the_way_to_mend_them(tmp_path):

@@ -66,9 +66,9 @@ def test_members_that_are_not_adjacent_are_paired_by_key():
 
 
 def test_a_key_may_come_again_in_another_shard_or_later_in_the_same(tmp_path):
-    write_tar(tmp_path / "0.tar", plain([1, 2]) + plain([3]))
-    write_tar(tmp_path / "1.tar", plain([4]))
-    assert (keys_of(index_of(tmp_path)), labels_of(index_of(tmp_path))) == (["s0", "s1", "s0", "s0"], [1, 2, 3, 4])
+    write_tar(tmp_path / "0.tar", plain([0, 1]) + plain([2]))
+    write_tar(tmp_path / "1.tar", plain([3]))
+    assert (keys_of(index_of(tmp_path)), labels_of(index_of(tmp_path))) == (["s0", "s1", "s0", "s0"], [0, 1, 2, 3])
 
 
 def test_an_unusual_image_field_is_listed_and_can_be_picked(tmp_path):

@@ -109,17 +109,18 @@ def test_timm_layout(timm):
     assert labels_of(index_of(timm, split="train_12k")) == [2, 21835]
 
 
-def test_a_folder_of_splits_is_never_read_as_one_in_silence(timm, caplog):
+def test_a_folder_of_splits_is_never_read_as_one_in_silence(timm):
     with pytest.raises(UserError, match=r"train, train_12k, validation.*`split: train`"):
         index_of(timm)
-    with pytest.raises(UserError, match="has no split 'val'"):
-        index_of(timm, split="val")
+    with pytest.raises(UserError, match="has no split 'test'"):
+        index_of(timm, split="test")
+    assert listed(timm, split="Val") == ["imagenet-validation-00.tar"]
     (timm / "_info.json").unlink()
     with pytest.raises(UserError, match="holds the splits train, validation"):
         index_of(timm)
     assert listed(timm / "*.tar", split="validation") == ["imagenet-validation-00.tar"]
-    assert len(listed(timm / "*.tar")) == 3
-    assert "mixes the splits train, validation" in caplog.text
+    with pytest.raises(UserError, match=r"holds the splits train, validation.*list a pattern for each"):
+        listed(timm / "*.tar")
 
 
 def test_a_shard_that_the_info_file_lists_is_missed(timm):
