@@ -33,9 +33,9 @@ def test_a_job_example_loads(block, tmp_path):
         if not given.keys() <= set(schema.known_keys(JobSettings)):
             given = {"stages": {"pretrain": plain | given}}
         given = {"name": "example", "stages": {"pretrain": plain}} | given
-        named = (
-            each for stage in given["stages"].values() for key in ("train", "eval") for each in listed(stage.get(key))
-        )
+        stages = list(given["stages"].values())
+        users = stages + [probe for stage in stages for probe in stage.get("probes", {}).values()]
+        named = (each for user in users for key in ("train", "eval") for each in listed(user.get(key)))
         given["datasets"] = dict.fromkeys(named, "data") | given.get("datasets", {})
         block = yaml.safe_dump(given, sort_keys=False)
     (tmp_path / "job.yaml").write_text(block)

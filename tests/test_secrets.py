@@ -116,8 +116,8 @@ def files_with_a_secret(*folders):
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
-    for split in ("train", "test"):
-        numbered.dataset(folder / split, [10])
+    for first, split in ((0, "train"), (10, "test")):
+        numbered.dataset(folder / split, [10], first=first, label=lambda number: number % 5)
     return folder
 
 

@@ -56,7 +56,8 @@ def _train_and_score(task: Task, training: Training, context: WorkerContext, fal
         with learner.final_weights():
             best.restore(last_step)
             tensors = replica.whole_tensors(learner.weights())
-            check_finite(task, replica, tensors, best.step or last_step)
+            with fallbacks.running(training=False):
+                check_finite(task, replica, tensors, best.step or last_step)
             if context.world.is_main:
                 journal.flush()  # saved weights mean that training is over, so its metrics must be stored by then
                 if best.step:

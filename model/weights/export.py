@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _TRANSLATIONS = {"transformers": transformers.write, "timm": timm.write}
 _TOLERANCE = 1e-4  # as a share of the largest logit
-_TOLERANCE_WITH_OTHER_EPSILONS = 1e-2  # about what two ways of resizing an image make
+_TOLERANCE_WITH_OTHER_EPSILONS = 2e-3  # less than two ways of resizing an image make
 
 
 def export(weights: Weights, folder: str, form: str | None = None, backbone_only: bool = False) -> None:

@@ -21,7 +21,9 @@ ON_A_GPU_MACHINE = "torch", "timm", "transformers", "numpy", "pillow", "pyarrow"
 
 @pytest.fixture(scope="module")
 def gpu_check(tmp_path_factory):
-    python = environments.python_with_only(tmp_path_factory.mktemp("bare"), *ON_A_GPU_MACHINE, but=["kernels"])
+    python = environments.python_with_only(
+        tmp_path_factory.mktemp("bare"), *ON_A_GPU_MACHINE, but=["kernels", "pydantic"]
+    )
     absent = [
         "ray",
         "mlflow",

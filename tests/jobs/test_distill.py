@@ -44,8 +44,10 @@ def divergence(ours, theirs, kind):
 @pytest.mark.parametrize(("side", "kind"), [(48, "softmax"), (16, "sigmoid"), (48, "features")])
 def test_each_sees_the_same_crop_at_its_own_size_and_normalisation(local_run, cifar, tmp_path, side, kind):
     shape = miniature("resnet", resolution=side, classes=0 if kind == "features" else 10)
-    teacher = saved(tmp_path / "teacher", shape, mean=MEAN, std=STD, loss=kind.replace("features", "softmax"))
-    network = saved(tmp_path / "student", miniature("vit", classes=10))
+    names = tuple((cifar / "train/classnames.txt").read_text().split())
+    head = {} if kind == "features" else {"loss": kind, "class_names": names}
+    teacher = saved(tmp_path / "teacher", shape, mean=MEAN, std=STD, **head)
+    network = saved(tmp_path / "student", miniature("vit", classes=10), class_names=names)
     stage = {"from": str(tmp_path / "student"), "resolution": 32, "augment": {"mixup": 1}, "train": "train", "steps": 1}
     stage |= {} if kind == "features" else {"head": "keep"}
     objective = {} if kind == "features" else {"temperature": 2, "label_weight": 0.25}

@@ -95,7 +95,7 @@ def test_one_and_three_workers_give_one_curve_from_ray_data(two_groups):
         ("stages.pre.model=ViT-X/16", "Unknown model 'ViT-X/16'"),
         ("stages.pre.resolution=10", "the patch size 4 does not divide the resolution 10"),
         ("stages.pre.select=test/top2", "no metric `test/top2`"),
-        ("datasets.test={photos}", "labels up to 990, but the model has 10 classes"),
+        ("datasets.test={photos}", "the class 10, which is not among the model's 10 classes"),
         ("output=/proc/nowhere", "write to /proc/nowhere"),
     ],
 )

@@ -173,8 +173,8 @@ def test_bad_samples_are_named_and_held_to_the_budget(data, tmp_path):
     assert said.count("Bad sample, given no weight") == 2 and "sample 7" in said
     errors = []
     for name, kept in {"2": tmp_path / "kept", "3": None}.items():
-        with pytest.raises(UserError, match="max_bad_samples allows 1") as caught:
-            alone(task(data, tmp_path / name, head(data, max_bad_samples=1), kept))
+        with pytest.raises(UserError, match="max_bad_samples allows 0") as caught:
+            alone(task(data, tmp_path / name, head(data, max_bad_samples=0), kept))
         errors.append(str(caught.value))
     assert errors[0] == errors[1]
 

@@ -230,15 +230,15 @@ def test_no_checkpoint_write_outlives_a_trial_that_diverges(digits, tmp_path, mo
 @pytest.fixture
 def flawed(tmp_path):
     """32 samples, of which two do not decode."""
-    image = drawings.jpeg(0, np.random.default_rng(0))
-    samples = [(f"s{i}", image[:200] if i in (3, 9) else image, "jpg", i % 2) for i in range(32)]
-    for split in ("train", "test"):
+    for seed, split in enumerate(("train", "test")):
+        image = drawings.jpeg(0, np.random.default_rng(seed))
+        samples = [(f"s{i}", image[: 200 + seed] if i in (3, 9) else image, "jpg", i % 2) for i in range(32)]
         write_shards(samples, str(tmp_path / split))
     return tmp_path
 
 
 def test_bad_samples_are_named_and_counted_across_a_resume(flawed, tmp_path):
-    task = task_of(digits_job(flawed, tmp_path, steps=4), tmp_path / "run")
+    task = task_of(digits_job(flawed, tmp_path, steps=4, max_bad_samples=2), tmp_path / "run")
     with pytest.raises(Paused):
         run_here(task, pause_after=2)
     said = "\n".join(run_here(task))

@@ -27,7 +27,8 @@ STILL = {"lr": 0, "weight_decay": 0}
 def theirs(folder, **settings):
     network = randomised(transformers.ViTMAEForPreTraining(transformers.ViTMAEConfig(**SIZES | settings)))
     network.save_pretrained(folder)
-    transformers.ViTImageProcessor(image_mean=[0.4, 0.5, 0.6], image_std=[0.2, 0.3, 0.4]).save_pretrained(folder)
+    processor = transformers.ViTImageProcessor(size=32, image_mean=[0.4, 0.5, 0.6], image_std=[0.2, 0.3, 0.4])
+    processor.save_pretrained(folder)
     return network
 
 

@@ -40,7 +40,7 @@ def test_the_keys_of_deit_iii_reach_the_network_and_a_later_stage_starts_without
     keys = {"patch_dropout": 0.5, "uniform_stochastic_depth": True, "eval_resize": "center", "eval_crop": 1}
     keys |= {"loss": "sigmoid", "head_bias": 0, "mean_over_classes": True, "whole_mixed_labels": True}
     job = augmented_job(drawn, tmp_path, steps=1, **keys)
-    job["stages"]["whole"] = finetune(resolution=32, steps=1, head="keep")
+    job["stages"]["whole"] = finetune(resolution=32, steps=1, head="keep", augment={})
     pre, _ = local_run(job)["stages"].values()
     assert curve(pre["folder"])[1] == pytest.approx(math.log(2))  # every logit starts at 0
     first, second = (task.card for task in local_run.tasks)

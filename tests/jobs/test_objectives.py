@@ -32,9 +32,10 @@ STEPS, KILLED_AT = 8, 6
 
 
 @pytest.fixture(scope="module")
-def objectives(tmp_path_factory):
+def objectives(tmp_path_factory, cifar):
     folder = tmp_path_factory.mktemp("teacher")
-    saved(folder, miniature("vit", resolution=40, classes=10), mean=(0.4, 0.5, 0.6))
+    names = tuple((cifar / "train/classnames.txt").read_text().split())
+    saved(folder, miniature("vit", resolution=40, classes=10), mean=(0.4, 0.5, 0.6), class_names=names)
     distill = {"name": "distill", "teacher": str(folder)}
     return {
         "classify": {"loss": "sigmoid", "head_bias": 0, "mean_over_classes": True, "whole_mixed_labels": True},
@@ -87,12 +88,12 @@ QUICK = [("mae", "muon"), ("features", "lamb")]
         ),
     ],
 )
-def test_everything_at_once_gives_one_result_through_a_kill(objectives, drawn, tmp_path, cases, workers, execution):
+def test_everything_at_once_gives_one_result_through_a_kill(objectives, cifar, tmp_path, cases, workers, execution):
     alone, split = [], []
     for kind, name in cases:
         optimizer = {"name": name, "lr": 3e-3, "layer_decay": 0.9, "schedule": "wsd", "cooldown_steps": 1}
         settings = EVERYTHING | objectives[kind] | {"optimizer": optimizer, "steps": STEPS, "checkpoint_every": 4}
-        alone.append(task_of(augmented_job(drawn, tmp_path, **settings), tmp_path / f"{kind}-{name}"))
+        alone.append(task_of(augmented_job(cifar, tmp_path, **settings), tmp_path / f"{kind}-{name}"))
         split.append(dataclasses.replace(alone[-1], folder=f"{alone[-1].folder}-split", execution=execution))
         with contextlib.suppress(FileNotFoundError):  # of the result, which killed workers do not leave
             local.together(workers, run_until_killed, split[-1])
@@ -111,8 +112,8 @@ def test_everything_at_once_gives_one_result_through_a_kill(objectives, drawn, t
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_planned_cost_is_what_a_step_does(objectives, drawn, tmp_path, kind):
-    trial = trial_of(augmented_job(drawn, tmp_path, **EVERYTHING | objectives[kind] | {"stochastic_depth": 0.1}))
+def test_the_planned_cost_is_what_a_step_does(objectives, cifar, tmp_path, kind):
+    trial = trial_of(augmented_job(cifar, tmp_path, **EVERYTHING | objectives[kind] | {"stochastic_depth": 0.1}))
     task, count, stored = trial.task, 16, {}
     a, training, work = task.card.architecture, task.training, task.work
     with local.alone() as world:

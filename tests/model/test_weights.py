@@ -1,9 +1,13 @@
 import hashlib
+import http.server
 import json
 import logging
 import os
 import pickle
 import shutil
+import subprocess
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -240,3 +244,28 @@ def test_a_hub_model_cannot_name_a_factory(repository):
     save_weights(str(repository), Card(describe(None, factory="nets:build")), {"a": torch.zeros(1)})
     with pytest.raises(UserError, match="asks to run the function nets:build"):
         open_weights("hf://org/name")
+
+
+def test_a_mirror_that_lists_no_files_is_asked_for_each_by_name(tmp_path):
+    saved(tmp_path / "served", miniature("vit"))
+
+    class Mirror(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            file = tmp_path / "served" / self.path.rpartition("/")[2]
+            body = file.read_bytes() if "/resolve/" in self.path and file.is_file() else b""
+            self.send_response(200 if body else 404)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path)}
+        script = "from vitrail.model.weights.store import open_weights; print(open_weights('hf://org/name').digest)"
+        digest = subprocess.check_output([sys.executable, "-c", script], env=os.environ | hub, text=True)
+        server.shutdown()
+    assert digest.strip() == open_weights(str(tmp_path / "served")).digest

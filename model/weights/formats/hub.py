@@ -9,7 +9,7 @@ from vitrail.cluster.errors import RunError, UserError
 
 
 def snapshot(location: str, revision: str | None, files: Sequence[str]) -> Path:
-    """A local folder, named after the commit, with those of `files` that the repository has."""
+    """Return a local folder, named after the commit, with those of `files` that the repository has."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -24,7 +24,12 @@ def snapshot(location: str, revision: str | None, files: Sequence[str]) -> Path:
         raise UserError(f"{location} is not of the form hf://org/name or hf://org/name@revision.")
     try:
         revision = revision or match[2]
-        return Path(snapshot_download(match[1], revision=revision, allow_patterns=list(files), tqdm_class=LateBar))
+        try:
+            return Path(snapshot_download(match[1], revision=revision, allow_patterns=list(files), tqdm_class=LateBar))
+        except errors.LocalEntryNotFoundError as error:
+            if _status(error) == 404 and (folder := _fetch_by_name(match[1], revision, files, LateBar)):
+                return folder
+            raise
     except errors.RevisionNotFoundError:
         raise UserError(f"{location}: the repository has no revision {revision}.") from None
     except errors.GatedRepoError:
@@ -35,9 +40,30 @@ def snapshot(location: str, revision: str | None, files: Sequence[str]) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(f"{location}: no such model on the hub. For a private one, set HF_TOKEN.") from None
     except errors.LocalEntryNotFoundError as error:
-        refusal = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        refusal = _status(error)
         reason = f"the hub answers {refusal}" if refusal else "the hub is out of reach, or HF_HUB_OFFLINE is set"
         raise UserError(f"{location} is not in this machine's cache, and {reason}.") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         raise (UserError if status in (401, 403, 404) else RunError)(f"{location}: the hub answers {status}.") from None
+
+
+def _fetch_by_name(repository: str, revision: str | None, files: Sequence[str], bar: Any) -> Path | None:
+    """Fetch the files one by one, as timm and transformers do. Some mirrors serve files, and no list of them."""
+    from huggingface_hub import errors, hf_hub_download
+
+    folder = None
+    for name in files:
+        try:
+            folder = Path(hf_hub_download(repository, name, revision=revision, tqdm_class=bar)).parent
+        except errors.LocalEntryNotFoundError as error:
+            if _status(error) != 404:
+                raise
+        except errors.RemoteEntryNotFoundError:
+            pass
+    return folder
+
+
+def _status(error: Exception) -> int | None:
+    """Return the HTTP status that lies behind one of the client's errors, if the hub answered."""
+    return getattr(getattr(error.__cause__, "response", None), "status_code", None)

@@ -39,7 +39,9 @@ def stage(tmp_path_factory):
     for split, pairs in shown.items():
         samples = [(f"<b>é{i}", picture(image), "png", label) for i, (image, label) in enumerate(pairs)]
         write_shards(samples, str(data / split), NAMES)
-    summary = LocalRun()(digits_job(data, output, eval_every=4, predictions=True))
+    job = digits_job(data, output, eval_every=4, predictions=True)
+    job["datasets"]["test"] = {"shards": str(data / "test"), "keep_seen": True}
+    summary = LocalRun()(job)
     shutil.rmtree(data)
     return summary["stages"]["pre"]
 
