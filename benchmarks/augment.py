@@ -31,7 +31,8 @@ def photographs(count, side):
     for out, data in zip(images, itertools.cycle(image_files(REAL_DATA / "imagenet-photos.tar"))):
         decode(data, out, Crop("center"))
     ids = np.arange(count)
-    return Batch(1, range(count), (images,), ids.astype(np.int32)[:, None], np.ones(count, np.float32), ids)
+    arrays = {"image": (images,), "labels": (ids.astype(np.int32)[:, None],)}
+    return Batch(1, range(count), ids, np.ones(count, np.float32), arrays)
 
 
 def ours(batch):

@@ -29,9 +29,8 @@ from tests.jobs import local
 from tests.jobs.executor import LocalRun
 from tests.jobs.samples import curve, task_of
 from vitrail.model.families import retarget
-from vitrail.model.families.networks import adapted_tensors
-from vitrail.model.objectives.classify import Classify
-from vitrail.model.training.parallel import place
+from vitrail.model.objectives.classification.loss import ClassificationLoss
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
 from vitrail.model.weights.export import export
@@ -216,9 +215,9 @@ def step(key, folder):
         return count / (time.process_time() - started)
 
     with local.alone() as world:
-        replica = place(a, adapted_tensors(weights, a, True), Execution(), world, is_trained=True)
-        learner = Learner(replica, Optimization(steps=10**6, lr=1e-5), Classify(), count)
-        ours = lambda: learner.step(next(numbers), images, targets, torch.ones(count))  # noqa: E731
+        replica = load_replica(a, weights.adapted_to(a, True), Execution(), world, is_trained=True)
+        learner = Learner(replica, Optimization(steps=10**6, lr=1e-5), ClassificationLoss(), count)
+        ours = lambda: learner.step(next(numbers), {"image": images, "targets": targets, "weights": torch.ones(count)})  # noqa: E731
         rates = alternate({"ours": lambda: rate(ours), "theirs": lambda: rate(theirs)}, 15)
     work = f"{MODELS[key]} training step, {count} images of {side} px, fp32"
     publish(f"backbone-{key}", [row := Row(work, "its library", rates["ours"], rates["theirs"], "images/s", 0.97)])

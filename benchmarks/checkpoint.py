@@ -24,11 +24,11 @@ from benchmarks.compare import Row, alternate, publish
 from tests.jobs.local import alone
 from vitrail.model.families import describe
 from vitrail.model.families.networks import initial_tensors
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.training import checkpoint_layout, checkpoint_store
 from vitrail.model.training.checkpoint import Saver, Snapshot
 from vitrail.model.training.distributed import Distributed
-from vitrail.model.training.parallel import place
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
 from vitrail.model.weights import checksum
@@ -37,8 +37,8 @@ WORKERS = 256
 
 
 def state_of(architecture, world, parallel="ddp"):
-    replica = place(architecture, initial_tensors(architecture, 0), Execution(parallel=parallel), world)
-    return Learner(replica, Optimization(steps=1), Classify(), batch_size=1).state()
+    replica = load_replica(architecture, initial_tensors(architecture, 0), Execution(parallel=parallel), world)
+    return Learner(replica, Optimization(steps=1), ClassificationLoss(), batch_size=1).state()
 
 
 def seconds(action, clock=time.perf_counter):

@@ -37,17 +37,17 @@ from transformers.models.auto import modeling_auto as tables
 
 from benchmarks.compare import RESULTS
 from tests.jobs.local import alone
-from vitrail.cluster.errors import UserError
-from vitrail.model.evaluation.prediction import normalised
-from vitrail.model.families import cost, retarget
-from vitrail.model.families.networks import adapted_tensors, assemble
-from vitrail.model.objectives.classify import Classify
-from vitrail.model.training.parallel import place
+from vitrail.errors import UserError
+from vitrail.model.families import retarget, sizes
+from vitrail.model.families.networks import assemble
+from vitrail.model.objectives.classification.loss import ClassificationLoss
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.export import export
 from vitrail.model.weights.formats.timm_models import untie_state
+from vitrail.model.weights.prediction import normalised
 from vitrail.model.weights.store import open_weights, save_weights
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import decode
@@ -197,7 +197,7 @@ def check_reading(weights, pixels, expected):
     pixels = pixels.flip(1) if a.blue_first else pixels
     distance = ((normalised(card, decoded) - pixels).abs().mean() / pixels.std()).item()
     assert distance < 0.08, f"pixels: {distance:.3f} deviations apart"  # a crop that is a pixel off makes up to 0.07
-    network = assemble(a, adapted_tensors(weights, a, False)).eval()
+    network = assemble(a, weights.adapted_to(a, False)).eval()
     if expected is not None:
         assert_close(network(pixels), expected.flatten(1), "outputs")
     return network, decoded
@@ -206,11 +206,13 @@ def check_reading(weights, pixels, expected):
 def check_training(weights, images, folder):
     source = weights.card.architecture
     target = retarget(source, resolution=source.resolution, classes=3)
-    cost(target)
+    sizes(target)
     with alone() as world:
-        replica = place(target, adapted_tensors(weights, target, True), Execution(), world, is_trained=True)
-        learner = Learner(replica, Optimization(steps=1, layer_decay=0.9), Classify(), 1)
-        assert learner.step(1, images, torch.eye(3)[:1], torch.ones(1)).isfinite().all(), "the loss is not finite"
+        replica = load_replica(target, weights.adapted_to(target, True), Execution(), world, is_trained=True)
+        learner = Learner(replica, Optimization(steps=1, layer_decay=0.9), ClassificationLoss(), 1)
+        assert (
+            learner.step(1, {"image": images, "targets": torch.eye(3)[:1], "weights": torch.ones(1)}).isfinite().all()
+        ), "the loss is not finite"
         save_weights(f"{folder}/tuned", Card(target), replica.whole_tensors())
     try:
         export(open_weights(f"{folder}/tuned"), f"{folder}/out")

@@ -22,8 +22,8 @@ from benchmarks.compare import Row, alternate, publish
 from tests import fake_cuda
 from tests.pipeline.pictures import batch_of
 from vitrail.model.families import describe
-from vitrail.model.objectives.classify import Classify
-from vitrail.model.training.parallel import place
+from vitrail.model.objectives.classification.loss import ClassificationLoss
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.replay import WARM_UP
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
@@ -66,13 +66,15 @@ def prepare(case, cuda_graphs):
     world = _held.enter_context(fake_cuda.world(WORKERS, device=device))
     precision, a = "bf16" if case.suite == "fake" else "fp32", describe("ViT-B/16", **sizes)
     execution = Execution(precision, case.parallel, case.compile, cuda_graphs=cuda_graphs)
-    learner = Learner(place(a, [], execution, world), Optimization(10**6), Classify(), images * WORKERS)
+    learner = Learner(
+        load_replica(a, [], execution, world), Optimization(10**6), ClassificationLoss(), images * WORKERS
+    )
     with torch.no_grad():
         for parameter in learner.optimizer.parameters.values():
             parameter.fill_(0.01)
-    shapes = (3, a.resolution, a.resolution), (a.classes,), ()
-    inputs, numbers = [torch.ones(images, *shape, device=device) for shape in shapes], itertools.count(1)
-    _steps[:] = [lambda: learner.step(next(numbers), *inputs)]
+    shapes = {"image": (3, a.resolution, a.resolution), "targets": (a.classes,), "weights": ()}
+    inputs, numbers = {name: torch.ones(images, *shapes[name], device=device) for name in shapes}, itertools.count(1)
+    _steps[:] = [lambda: learner.step(next(numbers), inputs)]
     milliseconds(WARM_UP + 2 if cuda_graphs else 2)
     gc.collect()
     gc.freeze()  # a collection of all that torch has imported takes longer than a step

@@ -15,6 +15,7 @@ from pathlib import Path
 from benchmarks.compare import Row, alternate, publish
 from benchmarks.heap import watched
 from benchmarks.shards import CIFAR, images_in
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.index.indexing import FOLDER, open_index
@@ -50,7 +51,7 @@ def index(folder: Path) -> None:
 
 def epoch(folder: Path) -> None:
     dataset = Dataset("train", open_index(Source((f"{folder}/shards",)), write_under=None))
-    sampler = TrainSampler((dataset,), (1,), BATCH, 0, 32, Crop("inception"))
+    sampler = TrainSampler((dataset,), (1,), BATCH, 0, one_view(32, Crop("inception")))
     steps = range(1, dataset.samples // BATCH + 1)
     assert sum(int(batch.weights.sum()) for batch in read(sampler, steps, range(BATCH))) == dataset.samples
 

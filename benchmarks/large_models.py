@@ -24,11 +24,11 @@ import torch.distributed as dist
 
 from benchmarks.compare import Row, publish
 from tests.conftest import REAL_DATA
-from vitrail.model.families import cost, describe
+from vitrail.model.families import describe, sizes
 from vitrail.model.families.networks import initial_tensors
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.training.distributed import Distributed
-from vitrail.model.training.parallel import place
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.sharding import whole
 from vitrail.model.training.step import Learner
@@ -61,17 +61,19 @@ def work(rank, case, optimizer, folder):
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
     world = Distributed.join(dist.FileStore(f"{folder}/store", workers), rank, workers, torch.device("cpu"))
     architecture = describe(name)
-    replica = place(architecture, initial_tensors(architecture, 0), Execution("fp32", parallel), world)
+    replica = load_replica(architecture, initial_tensors(architecture, 0), Execution("fp32", parallel), world)
     settings = Optimization(
         2, optimizer, lr=1e-4 if optimizer == "adamw" else 0.03, weight_decay=0, schedule="constant"
     )
-    learner = Learner(replica, settings, Classify(), BATCH)
+    learner = Learner(replica, settings, ClassificationLoss(), BATCH)
     images, targets = (tensor.chunk(workers)[rank] for tensor in photographs())
     first_layer = next(tensor for tensor in replica.network.state_dict().values() if tensor.ndim == 4)
     before, losses = whole(first_layer).clone(), []
     for step in (1, 2):
         start = time.perf_counter()
-        loss, _, norm = learner.step(step, images, targets, torch.ones(len(images))).tolist()
+        loss, _, norm = learner.step(
+            step, {"image": images, "targets": targets, "weights": torch.ones(len(images))}
+        ).tolist()
         seconds = time.perf_counter() - start
         losses.append(world.all_reduce([loss])[0] / BATCH)
         assert math.isfinite(norm) and norm > 0, f"{name}: the gradient's norm is {norm}"
@@ -87,7 +89,7 @@ def work(rank, case, optimizer, folder):
 def measure(case):
     """With AdamW where memory allows, else with SGD; None if neither fits."""
     name, parallel, workers = case
-    weights = 4 * cost(describe(name)).parameters
+    weights = 4 * sizes(describe(name)).parameters
     room = psutil.virtual_memory().available - workers * 1.5e9  # torch itself, activations and the allocator's slack
     optimizer = next((optimizer for optimizer, copies in COPIES.items() if copies * weights < room), None)
     if optimizer is None:

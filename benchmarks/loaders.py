@@ -40,6 +40,13 @@ FULL_SIZE = "Full-size photographs to 224 px crops, stream alone"
 ROWS = {  # name: work, peer, our contender, theirs, target
     "usual": (FULL_SIZE, "webdataset + DataLoader, usual transforms", "ours", "webdataset_usual", 2.5),
     "webdataset": (FULL_SIZE, "webdataset + DataLoader, Pillow, uint8", "ours", "webdataset", 2.2),
+    "own_loop": (
+        "Full-size photographs to normalised floats, in a plain loop with `vitrail.pipeline.loader`",
+        "webdataset + DataLoader that only crops",
+        "own_loop",
+        "webdataset_floats",
+        1.7,
+    ),
     "limit": (FULL_SIZE, "our decoder alone, with nothing read, checked or sent", "ours", "crops_only", None),
     "torchvision": (FULL_SIZE, "webdataset + DataLoader, torchvision v2, uint8", "ours", "webdataset_torchvision", 2.5),
     "ray_stock": (FULL_SIZE, "ray.data.read_webdataset, its own decoder, then a crop", "ours", "ray_stock", 3.3),
@@ -170,7 +177,8 @@ def main():
         os.environ["VITRAIL_CACHE"] = str(contenders.folder / "cache")
         measures = {name: contenders[name] for name in dict.fromkeys(name for row in rows for name in row[2:4])}
         os.sync()  # or the kernel writes the shards out during the first round
-        stack.enter_context(connect(None, log_file=contenders.folder / "ray.log"))
+        if any(name.startswith(("ours", "ray")) for name in measures):
+            stack.enter_context(connect(None, log_file=contenders.folder / "ray.log"))
         rates = alternate(measures, 1 if arguments.quick else 5)
     results = [Row(work, peer, rates[ours], rates[theirs], "images/s", goal) for work, peer, ours, theirs, goal in rows]
     return publish("loaders", results)

@@ -16,19 +16,26 @@ from benchmarks.step import OPTIMIZATION, our_step, random_batch
 from tests.jobs.local import alone
 from vitrail.model.families import describe
 from vitrail.model.families.networks import initial_tensors
-from vitrail.model.objectives.classify import Classify
-from vitrail.model.objectives.mae import Mae
-from vitrail.model.training.parallel import place
+from vitrail.model.objectives.classification.loss import ClassificationLoss
+from vitrail.model.objectives.mae.objective import Mae
+from vitrail.model.training.building import build_backbone, build_model
+from vitrail.model.training.parallel import fill, parallelize
 from vitrail.model.training.settings import Execution
 from vitrail.model.training.step import Learner
 
 
+def learner_of(objective, a, count, world):
+    model = build_model(build_backbone(a), objective, {}, seed=0)
+    objective.initialise(model.aux_modules, 0, None)
+    replica = parallelize(model, Execution(), world)
+    fill(replica.backbone, initial_tensors(a, 0))
+    return Learner(replica, OPTIMIZATION, ClassificationLoss(), count, objective)
+
+
 def our_mae_step(a, count, world):
-    mae, steps = Mae().given(None, None), itertools.count(1)
-    own = mae.modules(a, 0, None)
-    replica = place(a, initial_tensors(a, 0), Execution(), world, beside=own, frozen=mae.frozen)
-    learner, (images, targets) = Learner(replica, OPTIMIZATION, Classify(), count, mae), random_batch(a, count, "cpu")
-    return lambda: learner.step(next(steps), images, targets, torch.ones(count), draws=torch.rand(count, mae.draws(a)))
+    learner, steps = learner_of(Mae().update_from_config(None, {}), a, count, world), itertools.count(1)
+    batch = {"image": random_batch(a, count, "cpu")[0], "weights": torch.ones(count)}
+    return lambda: learner.step(next(steps), batch)
 
 
 def transformers_step(a, count):

@@ -121,12 +121,35 @@ def webdataset_training_loader(folder, resolution, batch_size, crop=None):
                 for place in (torch.rand(len(images)) < 0.5).nonzero()[:, 0].tolist():
                     images[place] = images[place].flip(2)
                 images = images.float().div_(127.5).sub_(1)
-            learner.step(step, images, torch.eye(CLASSES)[labels % CLASSES], torch.ones(len(images)))
+            learner.step(
+                step,
+                {"image": images, "targets": torch.eye(CLASSES)[labels % CLASSES], "weights": torch.ones(len(images))},
+            )
             yield len(images)
 
 
 def webdataset_usual_training_loader(folder, resolution, batch_size):
     return webdataset_training_loader(folder, resolution, batch_size, usual_transforms(resolution))
+
+
+def webdataset_floats_loader(folder, resolution, batch_size):
+    """The DataLoader only crops, and the loop makes the floats that a network takes."""
+    import torch
+
+    torch.set_num_threads(1)
+    for images, _ in webdataset_batches(folder, resolution, batch_size):
+        yield len(images.permute(0, 3, 1, 2).contiguous().float().div_(127.5).sub_(1))
+
+
+def own_loop_loader(folder, resolution, batch_size):
+    """Vitrail's public loader, which also flips the images and makes the targets."""
+    import torch
+
+    from vitrail.pipeline import loader
+
+    torch.set_num_threads(1)
+    for batch in loader(folder, batch_size=batch_size, resolution=resolution, steps=10**9):
+        yield len(batch.images)
 
 
 def webdataset_torchvision_loader(folder, resolution, batch_size):

@@ -19,6 +19,7 @@ import numpy as np
 
 from benchmarks.compare import Row, publish
 from benchmarks.heap import watched
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.index.layout import RECORD
@@ -79,7 +80,7 @@ def synthetic_index(folder: Path, samples: int, seed: int = 0) -> Index:
 
 def sampler_of(pickled: Path, kept: tuple[float, float] = (0, 1)) -> TrainSampler:
     return TrainSampler(
-        (Dataset("all", pickle.loads(pickled.read_bytes()), kept),), (1,), BATCH, 0, 224, Crop("inception")
+        (Dataset("all", pickle.loads(pickled.read_bytes()), kept),), (1,), BATCH, 0, one_view(224, Crop("inception"))
     )
 
 

@@ -5,6 +5,7 @@ import tarfile
 from pathlib import Path
 
 from tests.conftest import REAL_DATA
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.index.reader import Index
@@ -31,4 +32,6 @@ def repeated(images: list[bytes], samples: int, dest: Path | str, shards: int = 
 def training_sampler(index: Index, batch_size: int, resolution: int) -> TrainSampler:
     """Random crops, in runs as long as a dataset of ImageNet's size would get."""
     run = order.default_read_run(IMAGENET_SAMPLES, index.mean_bytes, batch_size, class_sorted=False)
-    return TrainSampler((Dataset("train", index, read_run=run),), (1,), batch_size, 0, resolution, Crop("inception"))
+    return TrainSampler(
+        (Dataset("train", index, read_run=run),), (1,), batch_size, 0, one_view(resolution, Crop("inception"))
+    )

@@ -13,8 +13,8 @@ from benchmarks.compare import Row, alternate, publish
 from tests.jobs.local import alone
 from vitrail.model.families import describe
 from vitrail.model.families.networks import initial_tensors
-from vitrail.model.objectives.classify import Classify
-from vitrail.model.training.parallel import place
+from vitrail.model.objectives.classification.loss import ClassificationLoss
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
 
@@ -28,11 +28,13 @@ def random_batch(architecture, count, device):
 
 def our_step(architecture, count, world, compiled=False, **options):
     """A function that takes one step on a fixed batch: by default in bf16 on a GPU, and in fp32 on a CPU."""
-    replica = place(architecture, initial_tensors(architecture, 0), Execution(compile=compiled, **options), world)
-    learner, steps = Learner(replica, OPTIMIZATION, Classify(), count * world.size), itertools.count(1)
+    replica = load_replica(
+        architecture, initial_tensors(architecture, 0), Execution(compile=compiled, **options), world
+    )
+    learner, steps = Learner(replica, OPTIMIZATION, ClassificationLoss(), count * world.size), itertools.count(1)
     images, targets = random_batch(architecture, count, world.device)
     weights = torch.ones(count, device=world.device)
-    return lambda: learner.step(next(steps), images, targets, weights)
+    return lambda: learner.step(next(steps), {"image": images, "targets": targets, "weights": weights})
 
 
 def timm_step(architecture, count, world, compiled=False):

@@ -98,7 +98,7 @@ def side_by_side(sampler, folder, streams, seconds, readers=3):
     warm, done = threading.Semaphore(0), threading.Event()
 
     def consume(log):
-        slow = SlowFeed(sampler.datasets, sampler.weights, BATCH_SIZE, 0, sampler.resolution, sampler.crop, str(log))
+        slow = SlowFeed(sampler.datasets, sampler.weights, BATCH_SIZE, 0, sampler.spec, log=str(log))
         with endless(slow, buffer_mb=2, readers=readers) as batches:
             try:
                 deque(islice(batches, 2 * readers), 0)

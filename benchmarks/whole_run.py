@@ -74,8 +74,9 @@ class Bench:
 
         def bare():
             with bare_learner(size, "ViT-Ti/16", classes=10) as learner:
-                batch = torch.randn(size, 3, 224, 224), torch.eye(10)[torch.arange(size) % 10], torch.ones(size)
-                times = [(learner.step(step, *batch), time.time())[1] for step in range(1, steps // 2 + 3)][2:]
+                images, targets = torch.randn(size, 3, 224, 224), torch.eye(10)[torch.arange(size) % 10]
+                batch = {"image": images, "targets": targets, "weights": torch.ones(size)}
+                times = [(learner.step(step, batch), time.time())[1] for step in range(1, steps // 2 + 3)][2:]
             return size * (len(times) - 1) / (times[-1] - times[0])
 
         def ours():

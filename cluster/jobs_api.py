@@ -16,7 +16,7 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.errors import RunError, UserError
 
 GREETING_SECONDS = 10
 ANSWER_SECONDS = 120

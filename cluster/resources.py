@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from vitrail.cluster.errors import RunError, UserError, counted
 from vitrail.cluster.nodes import Node
 from vitrail.cluster.ray import autoscaler
+from vitrail.errors import RunError, UserError, counted
 
 log = logging.getLogger(__name__)
 

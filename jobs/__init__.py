@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.errors import RunError, UserError
 
 __all__ = ["RunError", "UserError", "run"]
 

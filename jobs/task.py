@@ -4,24 +4,22 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
-from vitrail.cluster.errors import RunError
-from vitrail.cluster.fields import INCIDENTAL, Count, Positive
-from vitrail.model import families
-from vitrail.model.families.architecture import Cost
-from vitrail.model.objectives.classify import Classify, Supervised
-from vitrail.model.objectives.objective import Objective, Work
+from vitrail.errors import RunError
+from vitrail.job_keys import INCIDENTAL, Count, Positive
+from vitrail.model import cost
+from vitrail.model.cost.footprint import Cost, Work
+from vitrail.model.objectives.base import Objective
+from vitrail.model.objectives.classification.loss import ClassificationLoss
+from vitrail.model.objectives.classification.objective import Classification
 from vitrail.model.training.settings import Execution, Optimization
+from vitrail.model.training.setup import Setup
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import Weights
 from vitrail.pipeline.batch import Batch
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.sampling.sampler import EvalSampler, TrainSampler
-from vitrail.pipeline.transforms.settings import Augmentation
-
-if TYPE_CHECKING:
-    from vitrail.jobs.worker.scoring import Scorer
 
 MOST_UNDECODABLE = 0.05  # the share of a scored dataset that may fail to decode, unless `max_bad_samples` is given
 
@@ -38,7 +36,7 @@ class Scoring:
     # By dataset, the metrics that count its images which were trained on. They are known before it runs.
     seen: Mapping[str, Mapping[str, int]] = field(default_factory=dict, kw_only=True, hash=False)
 
-    def decided_by(self, task: "Task") -> list[Any]:
+    def cache_key(self, task: "Task") -> list[Any]:
         """Return the settings that identify a stored score, beside the dataset and how its images are resized."""
         raise NotImplementedError
 
@@ -70,8 +68,8 @@ class Scoring:
         """What it holds on a device beside the network, for features of this width and so many images a pass."""
         return 0
 
-    def run(self, scorer: "Scorer") -> Iterator[dict[str, float]]:
-        """Every worker runs this to its end. On rank 0 it yields the metrics of each query in turn."""
+    def run(self, scorer: Any) -> Iterator[dict[str, float]]:
+        """Yield each query's metrics in turn, on rank 0. Every worker runs this to its end, with its own `Scorer`."""
         raise NotImplementedError
 
 
@@ -96,13 +94,13 @@ class KeepBest:
 @dataclass(frozen=True)
 class Training:
     sampler: TrainSampler
-    augmentation: Augmentation
     optimization: Optimization
     cadence: Cadence = field(default_factory=Cadence)
     peek: str = "vitrail peek JOB --stage STAGE"  # the command that shows a batch, less its --step
     keep_best: KeepBest | None = None
     keep_head: bool = False
-    objective: Objective = field(default_factory=Supervised)
+    objective: Objective = field(default_factory=Classification)
+    source_cards: Mapping[str, Card] = field(default_factory=dict)  # of the objective's sources, as they are run
     needs_whole_batch: bool = False  # in one pass, as batch normalisation does while it learns its statistics
 
 
@@ -115,13 +113,15 @@ class Task:
     seed: int = 0
     source: Weights | None = None  # None: random weights
     training: Training | None = None
-    objective: Classify = field(default_factory=Classify)  # the loss on labels, wherever they are used
+    loss_fn: ClassificationLoss = field(
+        default_factory=ClassificationLoss
+    )  # the loss on labels, wherever they are used
     scorings: tuple[Scoring, ...] = ()
     steps: int = 0  # the step that final scores are logged at
     wanted: tuple[str, ...] = ()  # metrics that it is judged by: stored scores that lack one are measured again
     max_bad_samples: int | None = None
     execution: Execution = field(default_factory=Execution)
-    teacher: Weights | None = None
+    sources: Mapping[str, Weights] = field(default_factory=dict)  # the objective's, by name
     features_folder: str | None = None  # the job's, for the features of frozen networks; None keeps none
 
     @property
@@ -139,22 +139,24 @@ class Task:
     @property
     def label_classes(self) -> int:
         """The width of training's targets: 0 where labels are not needed."""
-        return self.card.architecture.classes if self.training and self.training.objective.needs_labels else 0
+        return self.setup.label_classes if self.training else 0
+
+    @property
+    def setup(self) -> Setup:
+        """What it trains."""
+        assert self.training
+        sources = {name: card.architecture for name, card in self.training.source_cards.items()}
+        return Setup(self.card.architecture, self.training.objective, self.training.sampler.spec, self.loss_fn, sources)
 
     @cached_property
     def work(self) -> Work:
-        """What training costs for one image."""
-        assert self.training
-        return self.training.objective.work(self.card.architecture)
+        """What training costs for one image. Counting it takes torch."""
+        return cost.training_work(self.setup)
 
     @cached_property
-    def cost(self) -> Cost:
-        """The network's sizes, and what one image costs in inference."""
-        return families.cost(self.card.architecture)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Send the costs along: to count them for a library's network, each worker would build and try a copy."""
-        return vars(self) | {"cost": self.cost} | ({"work": self.work} if self.training else {})
+    def inference_cost(self) -> Cost:
+        """What scoring costs for one image. Counting it takes torch."""
+        return cost.inference_cost(self.card.architecture)
 
     def with_execution(self, **changes: Any) -> "Task":
         """Return a copy with these fields of `execution` changed. Unlike `replace`, it keeps the counted costs."""
@@ -184,8 +186,9 @@ class Task:
         return [pair for each in self.scorings for query in each.queries for pair in self.metrics_of(each, query)]
 
     def metrics_of(self, scoring: Scoring, query: Dataset) -> list[tuple[str, int]]:
-        given = (metric for metric in scoring.metrics().items() if scoring.gives(self, query, metric[0]))
-        return [(f"{query.name}/{name}", sign) for name, sign in given]
+        """Return the full name and the sign of each metric that a scoring gives on a dataset."""
+        signs = scoring.metrics()
+        return [(f"{query.name}/{name}", signs[name]) for name in signs if scoring.gives(self, query, name)]
 
 
 @dataclass(frozen=True)
@@ -201,6 +204,7 @@ class Progress:
     lr: float | None = None
     scores: dict[str, float] | None = None  # as an evaluation ends
     step_seconds: float | None = None  # spent on all the steps so far, less any that were taken again
+    flops_per_image: int | None = None  # of training, as papers count them
 
 
 Doing = Literal["own", "data", "storage", "peers"]  # its own work, or what it waits for

@@ -1,4 +1,4 @@
-"""Networks, weights and the training step. `create` and `load` are the public interface."""
+"""Networks, weights and the training step. `create`, `load` and `Objective` are the public interface."""
 
 from __future__ import annotations
 
@@ -10,7 +10,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["create", "load"]
+    from vitrail.model.objectives.base import Objective
+
+__all__ = ["Objective", "create", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    """`Objective` is imported on first use, so that the command line starts quickly."""
+    if name != "Objective":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from vitrail.model.objectives.base import Objective
+
+    return Objective
 
 
 def create(
@@ -33,7 +44,7 @@ def load(weights: str | os.PathLike[str], *, resolution: int | None = None, clas
     `classes` puts a new, zero head on it. Without that, weights that have no head give features in place of logits.
     """
     from vitrail.model.families import retarget
-    from vitrail.model.families.networks import adapted_tensors, assemble
+    from vitrail.model.families.networks import assemble
     from vitrail.model.weights.store import adaptation_notes, open_weights
 
     source, new_head = open_weights(os.fspath(weights)), classes is not None
@@ -41,7 +52,7 @@ def load(weights: str | os.PathLike[str], *, resolution: int | None = None, clas
     target = retarget(stored, resolution=stored.resolution if resolution is None else resolution, classes=classes)
     for level, note in adaptation_notes(source, target, new_head):
         logging.getLogger(__name__).log(level, note)
-    network: Any = assemble(target, adapted_tensors(source, target, new_head)).public
+    network: Any = assemble(target, source.adapted_to(target, new_head)).public
     names = None if new_head else source.card.class_names
     network.card = dataclasses.replace(source.card, architecture=target, class_names=names)
     loaded: nn.Module = network.eval()

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.numbering import Names, label_map, union_of_names
 from vitrail.pipeline.sampling.left_out import LeftOut
-from vitrail.pipeline.sampling.slices import CHUNK, POSITION, Blocks, Hashed
+from vitrail.pipeline.sampling.listed import Listed, SampleList
+from vitrail.pipeline.sampling.slices import CHUNK, POSITION, Blocks, Chosen, Hashed
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Dataset:
     numbering: tuple[int, Names] | None = None  # the class count and names, where they are not the index's
     slice_by: str = POSITION
     limit: int | None = None
+    only: SampleList | None = None
+    without: SampleList | None = None  # a job's `except`
     keep_seen: bool = False  # whether images that the network was trained on are scored all the same
     bit_depth: int | None = None  # the bits that deep images really use; None takes the file's
     left_out: LeftOut | None = None  # the samples of the slice that are not scored, since they were trained on
@@ -41,7 +44,10 @@ class Dataset:
         try:
             samples = self.samples
         except UserError as error:
-            raise UserError(f"datasets.{self.name}.slice_by: {error}") from None
+            key = "" if self.only or self.without else ".slice_by"
+            raise UserError(f"datasets.{self.name}{key}: {error}") from None
+        if not samples and (self.only or self.without):
+            raise UserError(f"datasets.{self.name}: its `only` or `except` leaves no sample of its slice.")
         if not samples:
             groups = "" if self.slice_by == POSITION else ", or slice by something that takes more values"
             raise UserError(
@@ -50,15 +56,21 @@ class Dataset:
             )
 
     @functools.cached_property
-    def kept(self) -> Blocks | Hashed:
-        if self.slice_by == POSITION or (self.slice == (0, 1) and not self.limit):
-            return Blocks.of(self.index.samples, self._bounds)
-        return Hashed(self.index, self.index.manifest["check"], self.slice_by, self.slice, self.limit)
+    def kept(self) -> Blocks | Chosen:
+        """The subset of the index: its slice, less what a list leaves out."""
+        version, is_listed = self.index.manifest["check"], self.only or self.without
+        limit = None if is_listed else self.limit  # it counts the listed samples
+        sliced: Blocks | Chosen
+        if self.slice_by == POSITION or (self.slice == (0, 1) and not limit):
+            sliced = Blocks.of(self.index.samples, self._bounds)
+        else:
+            sliced = Hashed(self.index, version, limit, self.slice_by, self.slice)
+        return Listed(self.index, version, self.limit, sliced, self.only, self.without) if is_listed else sliced
 
     @property
     def _bounds(self) -> tuple[float, float]:
         (start, end), total = self.slice, self.index.samples
-        if self.limit and self.slice_by == POSITION:
+        if self.limit and self.slice_by == POSITION and not (self.only or self.without):
             end = min(end, (round(start * total) + self.limit) / total)
         return start, end
 
@@ -119,8 +131,12 @@ class Dataset:
     def identity(self) -> dict[str, Any]:
         """What decides which samples and labels this is: no name and no location."""
         mapped = self.label_map and hashlib.sha256(",".join(map(str, self.label_map)).encode()).hexdigest()
-        identity = {"digest": self.index.digest, "slice": list(map(float, self._bounds)), "label_map": mapped}
-        if isinstance(self.kept, Hashed):  # names are no part of the digest, and decide this slice
+        identity: dict[str, Any] = {
+            "digest": self.index.digest,
+            "slice": list(map(float, self._bounds)),
+            "label_map": mapped,
+        }
+        if isinstance(self.kept, Chosen):  # names are no part of the digest, and decide this slice
             identity |= {"slice_by": self.slice_by, "kept": self.kept.digest}
         if self.bit_depth:
             identity["bit_depth"] = self.bit_depth

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import counted
+from vitrail.errors import counted
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import DOUBT, BadImage, decode, open_image
 from vitrail.pipeline.decoding.depth import DEEP_EXTENSIONS, check_bit_depth

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline import imagenet
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.sources.account import some

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from vitrail.cluster.fields import After, Count, Listed, Share, Text, Within
+from vitrail.job_keys import After, Count, Key, Listed, Share, Text, Within
 from vitrail.pipeline.sampling.slices import check_slice_by
 
 
@@ -21,9 +21,9 @@ class DatasetSettings:
     skip_bad_shards: bool = False
     allow_left_out: bool = False
     slice: tuple[Share, Share] = (0, 1)
-    slice_by: Annotated[str, After(check_slice_by)] | None = (
-        None  # None is `key` for `images`, and `position` for `shards`
-    )
+    slice_by: Annotated[str, After(check_slice_by)] | None = None  # `key` for `images`, and `position` for `shards`
+    only: Text | None = None
+    without: Annotated[Text | None, Key("except")] = None
     limit: Count | None = None
     read_run: Annotated[int, Within(ge=1, le=2**16)] | None = None
     keep_seen: bool = False

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.errors import RunError, UserError
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -13,6 +13,7 @@ from tests import not_run, servers, wheels
 REAL_DATA = Path(os.environ.get("VITRAIL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")).resolve()
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("LIGHTLY_DID_VERSION_CHECK", "True")  # or importing it asks its makers' server
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
@@ -75,6 +76,16 @@ def cifar_folders(tmp_path_factory):
     with tarfile.open(real_data("cifar10-subset.tar.gz")) as archive:
         archive.extractall(folder, filter="data")
     return next(folder.glob("**/train")).parent
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    """The demo's shards: train/ has 1,400 digits and test/ has 397."""
+    from vitrail.jobs.demo import write_digits
+
+    folder = tmp_path_factory.mktemp("digits")
+    write_digits(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

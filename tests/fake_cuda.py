@@ -2,7 +2,7 @@
 
     def peak(architecture):  # at the top of a module, so that it can be sent to the other process
         with fake_cuda.world() as world:
-            replica = place(architecture, [], Execution(compile=False), world)
+            replica = load_replica(architecture, [], Execution(compile=False), world)
             ...
 
     def test_it(on_fake_cuda):
@@ -30,7 +30,7 @@ from torch.distributed import device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from vitrail.model.training import parallel
+from vitrail.model.training import building
 from vitrail.model.training.distributed import Distributed
 from vitrail.pipeline.loading import transfer
 
@@ -90,7 +90,7 @@ def _pretend(library):
     torch.cuda.current_device = lambda: 0
     torch.nn.Module._apply = _replace_tensors
     torch.nn.functional.scaled_dot_product_attention = _attention
-    parallel.build = _with_values(parallel.build)  # someone else's network is tried out on the CPU as it is built
+    building.build = _with_values(building.build)  # someone else's network is tried out on the CPU as it is built
     device_mesh.init_device_mesh = _with_values(device_mesh.init_device_mesh)
     transfer.send_joined = _send
     torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = torch.cuda.CUDAGraph = Idle

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from tests import servers
-from vitrail.jobs.tracking import store
+from vitrail.jobs.output import mlflow_store
 
 
 @contextlib.contextmanager
@@ -17,7 +17,14 @@ def mlflow_server(folder, port=None, host="127.0.0.1"):
     folder, port = Path(folder), port or servers.free_port()
     folder.mkdir(parents=True, exist_ok=True)
     url, log = f"http://{host}:{port}", folder / "server.log"
-    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", store.sqlite_uri(folder / "mlflow.db")]
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        "--backend-store-uri",
+        mlflow_store.sqlite_uri(folder / "mlflow.db"),
+    ]
     command += ["--host", host, "--port", str(port), "--allowed-hosts", f"{host}:*,localhost:*", "--workers", "1"]
     command += ["--uvicorn-opts", "--log-level warning --lifespan off"]
     with (
@@ -25,7 +32,7 @@ def mlflow_server(folder, port=None, host="127.0.0.1"):
         subprocess.Popen(
             command,
             cwd=folder,
-            env=os.environ | store.SERVER_ENVIRONMENT,
+            env=os.environ | mlflow_store.SERVER_ENVIRONMENT,
             stdout=output,
             stderr=output,
             process_group=0,

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from vitrail.cluster import fields
+from vitrail import job_keys, job_schema
 from vitrail.jobs.commands.main import app
-from vitrail.jobs.settings import schema
 from vitrail.jobs.settings.job import JobSettings
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.stages import KINDS
@@ -30,7 +29,7 @@ def test_a_job_example_loads(block, tmp_path):
     given = yaml.safe_load(block)
     if not {"name", "datasets", "stages"} <= given.keys():
         plain = {"kind": "pretrain", "model": "ViT-B/16", "train": "train", "steps": 1}
-        if not given.keys() <= set(schema.known_keys(JobSettings)):
+        if not given.keys() <= set(job_schema.known_keys(JobSettings)):
             given = {"stages": {"pretrain": plain | given}}
         given = {"name": "example", "stages": {"pretrain": plain}} | given
         stages = list(given["stages"].values())
@@ -49,7 +48,7 @@ def listed(value):
 def keys_of(annotation, prefix=""):
     """The full paths of the keys under a type. What lies under a name of the user's choosing starts afresh."""
     for mark in typing.get_args(annotation):
-        if isinstance(mark, fields.ByKind):
+        if isinstance(mark, job_keys.ByKind):
             return {key for section in mark.sections.values() for key in keys_of(section, prefix)}
     if not dataclasses.is_dataclass(annotation):
         prefix = "" if typing.get_origin(annotation) is dict else prefix
@@ -57,7 +56,7 @@ def keys_of(annotation, prefix=""):
         return {key for each in inner for key in keys_of(each, prefix)}
     return {
         path
-        for key, field, _ in fields.keys(annotation)
+        for key, field, _ in job_keys.keys(annotation)
         for path in keys_of(field.type, f"{prefix}{key}.") or [prefix + key]
     }
 

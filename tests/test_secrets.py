@@ -23,7 +23,7 @@ from vitrail.cluster import storage
 from vitrail.cluster.ray import logging as ray_logging
 from vitrail.cluster.storage import redaction
 from vitrail.jobs.commands.main import main
-from vitrail.jobs.tracking import store
+from vitrail.jobs.output import mlflow_store
 
 MARK = "zq7x"
 VARIABLES = (
@@ -203,7 +203,7 @@ def test_a_job_leaves_no_secret_in_its_log_its_output_or_the_cache(shards, tmp_p
 
 
 def test_a_job_leaves_no_secret_in_mlflow(shards, tmp_path, caplog):
-    uri = store.sqlite_uri(tmp_path / "mlflow/mlflow.db") + f"?password={MARK}/{MARK}"
+    uri = mlflow_store.sqlite_uri(tmp_path / "mlflow/mlflow.db") + f"?password={MARK}/{MARK}"
     summary = run_with_secrets(shards, tmp_path, f"{MARK}/@ {MARK}", uri, tracked=True)
     assert summary["stages"]["score"]["mlflow_run_id"].encode() in (tmp_path / "mlflow/mlflow.db").read_bytes()
     assert not files_with_a_secret(tmp_path, os.environ["VITRAIL_HOME"]) and MARK not in caplog.text

@@ -12,7 +12,7 @@ import torch
 import vitrail.model
 from tests.jobs.conftest import local_run  # noqa: F401
 from tests.jobs.samples import curve
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.commands.job import plan
 from vitrail.jobs.output.summary import Summary
 from vitrail.pipeline.index.indexing import open_index

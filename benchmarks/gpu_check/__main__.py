@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.compare import RESULTS, Row, table
 from benchmarks.gpu_check.parts import PARTS, run_part
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.worker.devices import check_card
 
 MINUTES = 8.5

@@ -21,6 +21,7 @@ from vitrail.model.families import describe
 from vitrail.model.training import checkpoint_store
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.weights.card import Card
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling.sampler import TrainSampler
 
@@ -64,9 +65,11 @@ def rows(deterministic, device):
     architecture = describe("ViT-S/16", stochastic_depth=0.1, dropout=0.1, **sizes)
     with tempfile.TemporaryDirectory() as folder:
         _, dataset = jpeg_dataset(folder, 4 * batch_size, architecture.classes)
-        sampler = TrainSampler((dataset,), (1,), batch_size, 0, architecture.resolution, Crop("inception"))
+        sampler = TrainSampler(
+            (dataset,), (1,), batch_size, 0, one_view(architecture.resolution, Crop("inception"), AUGMENTATION)
+        )
         cadence = Cadence(log_every=1, checkpoint_every=steps // 2)
-        training = Training(sampler, AUGMENTATION, Optimization(steps), cadence)
+        training = Training(sampler, Optimization(steps), cadence)
         settings = {"training": training, "steps": steps, "execution": Execution(deterministic=deterministic)}
         unbroken, broken = (Task(f"{folder}/{name}", Card(architecture), **settings) for name in ("unbroken", "broken"))
         train_in_a_process(unbroken, device)

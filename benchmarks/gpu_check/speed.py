@@ -28,11 +28,13 @@ from vitrail.jobs.task import Cadence, Task, Training
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.meter import peak_flops
 from vitrail.jobs.worker.run import run_task
-from vitrail.model.families import cost, describe
+from vitrail.model.cost import inference_cost
+from vitrail.model.families import describe
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.replay import WARM_UP
 from vitrail.model.weights.card import Card
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
@@ -99,7 +101,7 @@ def step_rows(case, world, compiled):
     work = f"{case.architecture.name}, {case.count} images, {'compiled' if compiled else 'eager'}"
     rows = [Row(work, "timm, likewise", rates["ours"], rates["timm"], "images/s", 1.15 if compiled else None)]
     if peak := peak_flops(world.device):
-        ceiling = peak / (6 * cost(case.architecture).macs_done)
+        ceiling = peak / (6 * inference_cost(case.architecture).macs)
         peer, target = "the card's peak, on the work really done", case.mfu if compiled else None
         rows.append(Row(f"{work}: MFU", peer, rates["ours"], ceiling, "images/s", target))
     if memory["ours"]:
@@ -192,9 +194,11 @@ def loop_rows(case, world, step_rate):
     architecture, steps = case.architecture, 24 * case.calls
     with tempfile.TemporaryDirectory() as folder:
         kind, dataset = jpeg_dataset(folder, 4 * case.count, architecture.classes)
-        sampler = TrainSampler((dataset,), (1,), case.count, 0, architecture.resolution, Crop("inception"))
+        sampler = TrainSampler(
+            (dataset,), (1,), case.count, 0, one_view(architecture.resolution, Crop("inception"), AUGMENTATION)
+        )
         optimization = dataclasses.replace(OPTIMIZATION, steps=steps)
-        training = Training(sampler, AUGMENTATION, optimization, Cadence(log_every=2 * case.calls))
+        training = Training(sampler, optimization, Cadence(log_every=2 * case.calls))
         task = Task(f"{folder}/run", Card(architecture), training=training, steps=steps)
         run_task(task, WorkerContext(world, read_in_threads, Reporter()))
         logged = history(task.folder)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, TypeVar
 
-from vitrail.cluster.errors import RunError
 from vitrail.cluster.nodes import Node
 from vitrail.cluster.ray import autoscaler
+from vitrail.errors import RunError
 
 T = TypeVar("T")
 

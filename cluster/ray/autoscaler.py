@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
-from vitrail.cluster.errors import WorkersLost
 from vitrail.cluster.nodes import Node
 from vitrail.cluster.ray import health
+from vitrail.errors import WorkersLost
 
 STALE_SECONDS = 1.5  # the head asks the nodes what they have free once a second
 ANSWER_SECONDS = 2

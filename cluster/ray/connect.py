@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
 from vitrail.cluster.ray.forkserver import ForkServer
+from vitrail.errors import UserError
 
 PATIENCE_SECONDS = 10
 TOKEN_ADVICE = "Set RAY_AUTH_MODE=token, and put the cluster's token in RAY_AUTH_TOKEN or in ~/.ray/auth_token."

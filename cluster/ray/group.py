@@ -8,10 +8,10 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from vitrail.cluster.errors import WorkersLost
 from vitrail.cluster.ray import autoscaler, health, trainer
 from vitrail.cluster.ray.mailbox import NEWS, PAUSE, Mailbox
 from vitrail.cluster.resources import Grant
+from vitrail.errors import WorkersLost
 
 CLOSING_SECONDS = 20
 POLL_SECONDS = 0.5

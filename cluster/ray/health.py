@@ -9,8 +9,8 @@ from subprocess import Popen
 
 import psutil
 
-from vitrail.cluster.errors import WorkersLost
 from vitrail.cluster.ray.forkserver import ForkServer
+from vitrail.errors import WorkersLost
 
 logger = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig  # `
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.placement_group import PlacementGroup
 
-from vitrail.cluster.errors import NotPlaced, WorkersLost
 from vitrail.cluster.ray import termination
 from vitrail.cluster.resources import SHORT_SPIN, Grant
+from vitrail.errors import NotPlaced, WorkersLost
 
 _SETTINGS = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",  # to find room; then the supervisor looks at the cluster again

@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 
 def preferred_cache_folder() -> Path:

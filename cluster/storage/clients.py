@@ -13,11 +13,11 @@ from typing import TypeVar
 import fsspec
 from fsspec import asyn
 
-from vitrail.cluster.errors import Outage, UserError
 from vitrail.cluster.storage import retries
 from vitrail.cluster.storage.locations import AZURE, GOOGLE, HTTP, S3, check_credentials, is_remote, scheme
 from vitrail.cluster.storage.redaction import redact, redact_url
 from vitrail.cluster.storage.retries import Failure
+from vitrail.errors import Outage, UserError
 
 T = TypeVar("T")
 

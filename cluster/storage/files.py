@@ -16,13 +16,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from vitrail.cluster.errors import Outage, UserError
 from vitrail.cluster.storage.cache import cache_folder
 from vitrail.cluster.storage.clients import begin, filesystem, read_range, retry, wait_for
 from vitrail.cluster.storage.locations import is_remote
 from vitrail.cluster.storage.permissions import EVERYONE, Readers, make_empty_file, readers_of, restrict
 from vitrail.cluster.storage.redaction import redact_url
 from vitrail.cluster.storage.retries import CONNECTIONS
+from vitrail.errors import Outage, UserError
 
 BLOCK_BYTES = 8 * 2**20
 # What a bucket that is mounted as a folder says to a hard link or a rename.

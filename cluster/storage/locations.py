@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from vitrail.cluster.errors import UserError
 from vitrail.cluster.storage.redaction import redact_url
+from vitrail.errors import UserError
 
 S3 = ("s3", "s3a")
 HTTP = ("http", "https")

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vitrail.cluster.errors import Outage, UserError
 from vitrail.cluster.storage import files
 from vitrail.cluster.storage.locations import HTTP, is_remote, join, scheme
 from vitrail.cluster.storage.redaction import redact_url
 from vitrail.cluster.storage.retries import describe, patience
+from vitrail.errors import Outage, UserError
 
 
 def answers(location: str, seconds: float) -> bool:

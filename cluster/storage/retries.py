@@ -17,8 +17,8 @@ from contextvars import ContextVar
 from enum import Enum, auto
 from typing import TypeVar
 
-from vitrail.cluster.errors import Outage, UserError
 from vitrail.cluster.storage.redaction import redact
+from vitrail.errors import Outage, UserError
 
 T = TypeVar("T")
 

@@ -11,11 +11,11 @@ from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 from s3fs import S3FileSystem
 
-from vitrail.cluster.errors import Outage, UserError
 from vitrail.cluster.storage import retries
 from vitrail.cluster.storage.locations import LENT
 from vitrail.cluster.storage.redaction import redact
 from vitrail.cluster.storage.retries import Failure
+from vitrail.errors import Outage, UserError
 
 PART_BYTES = 16 * 2**20
 _KEYS = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}

@@ -10,10 +10,10 @@ import aiohttp
 from fsspec.asyn import sync_wrapper
 from fsspec.implementations.http import HTTPFileSystem
 
-from vitrail.cluster.errors import Outage, UserError
 from vitrail.cluster.storage import retries
 from vitrail.cluster.storage.redaction import redact, redact_url
 from vitrail.cluster.storage.retries import Failure
+from vitrail.errors import Outage, UserError
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vitrail.cluster.errors import UserError, counted
+from vitrail.errors import UserError, counted
 
 if TYPE_CHECKING:
     from vitrail.pipeline.index.reader import Index

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.errors import RunError, UserError
 from vitrail.jobs.commands.job import Overrides
 from vitrail.jobs.commands.tables import printable
 
 if TYPE_CHECKING:
-    from vitrail.jobs.doctor.checks import Check
+    from vitrail.jobs.preflight.checks import Check
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
 
@@ -50,7 +50,7 @@ def doctor(
 
 def _checks(path: str | None, overrides: list[str], address: str | None) -> Iterator["Check"]:
     from vitrail.cluster import storage
-    from vitrail.jobs.doctor.checks import Check, cause
+    from vitrail.jobs.preflight.checks import Check, cause
     from vitrail.jobs.settings.jobfile import load_job
 
     try:

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from vitrail.cluster.errors import counted
+from vitrail.errors import counted
 from vitrail.jobs.commands.tables import print_row, printable
 from vitrail.pipeline.pack.survey import Survey
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.commands import data
 
 if TYPE_CHECKING:

@@ -51,10 +51,10 @@ def plan(
 ) -> None:
     """Check a job without training, and show its steps, FLOPs, memory, reads and likely speed."""
     from vitrail.cluster import storage
-    from vitrail.jobs import plan as planning
     from vitrail.jobs.commands.tables import print_plan
     from vitrail.jobs.driver.changed_defaults import advice
-    from vitrail.jobs.scaling import Hardware
+    from vitrail.jobs.planning import plan as planning
+    from vitrail.jobs.planning.scaling import Hardware
 
     hardware = Hardware().assuming(assume or ())
     figures = planning.plan(*_resolved(job, overrides), hardware)
@@ -76,7 +76,7 @@ def peek(
 ) -> None:
     """List a step's batch, one `shard<TAB>key<TAB>label` line a sample."""
     from vitrail.jobs.commands.tables import print_row
-    from vitrail.jobs.peek import choose, save_picture
+    from vitrail.jobs.planning.peek import choose, save_picture
 
     _, trials = _resolved(job, overrides, upto=stage)
     task = choose(trials, stage, trial, step)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import vitrail
-from vitrail.cluster.errors import exit_status, explained
+from vitrail.errors import exit_status, explained
 from vitrail.jobs.commands import data, doctor, init, job, recipes, remote, report, tracking, weights
 from vitrail.jobs.commands.encoding import use_utf8
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vitrail.cluster.errors import UserError, nearest
+from vitrail.errors import UserError, nearest
 
 FOLDER = Path(__file__).parents[1] / "recipes"
 

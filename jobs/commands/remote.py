@@ -72,9 +72,9 @@ def logs(
 
 def stop(id: Id, address: KnownAddress = None) -> None:
     """Stop a submitted job at a checkpoint. Submitting it again resumes it."""
-    from vitrail.cluster.errors import RunError
     from vitrail.cluster.jobs_api import ENDED
     from vitrail.cluster.ray.entrypoint import STOP_SECONDS
+    from vitrail.errors import RunError
     from vitrail.jobs.submission import progress
 
     api = progress.cluster_of(id, address)

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from vitrail.cluster.errors import UserError
-from vitrail.jobs.tracking import UI_PORT
+from vitrail.errors import UserError
+from vitrail.jobs.output.mlflow_store import UI_PORT
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +25,17 @@ def sync(output: Annotated[str, typer.Argument(help="A job's output: a folder or
 
 def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on loopback.")] = UI_PORT) -> None:
     """Serve the MLflow UI for the embedded store, until Ctrl-C. Only the printed link opens it."""
-    from vitrail.jobs.tracking import store
+    from vitrail.jobs.output import mlflow_store
     from vitrail.jobs.tracking.ui import serve
 
-    file = store.embedded_file()
+    file = mlflow_store.embedded_file()
     if not file.exists():
         raise UserError(f"There is no embedded store at {file} yet. Run a job first, such as `vitrail demo`.")
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
         raise UserError(f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Try --port.") from None
-    store.close_embedded_artifacts()
+    mlflow_store.close_embedded_artifacts()
     token = secrets.token_urlsafe(32)
     print(f"http://127.0.0.1:{port}/?token={token}", flush=True)
     logger.info("Serving %s. It starts in some seconds, with the runs under Model training. Ctrl-C ends it.", file)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vitrail.cluster.errors import UserError, counted
+from vitrail.errors import UserError, counted
 from vitrail.jobs.commands.data import BitDepth
 
 IMAGES_A_PASS = 16
@@ -67,13 +67,13 @@ def predict(
         raise UserError(f"{weights} has no classification head. Fine-tune it, or take embeddings with a predict stage.")
 
     from vitrail.jobs.commands.tables import print_row
-    from vitrail.model.evaluation import prediction
-    from vitrail.model.families.networks import adapted_tensors, assemble
+    from vitrail.model.families.networks import assemble
+    from vitrail.model.weights import prediction
     from vitrail.pipeline.decoding.crop import Crop
     from vitrail.pipeline.decoding.decode import BadImage, decode
 
     card, side = source.card, source.card.architecture.resolution
-    network = assemble(card.architecture, adapted_tensors(source, card.architecture, new_head=False))
+    network = assemble(card.architecture, source.adapted_to(card.architecture, new_head=False))
     files, unread = list(_listed(images)), []
     bit_depth = bit_depth or card.bit_depth
     _check_bit_depth([image for image, _ in files], bit_depth)

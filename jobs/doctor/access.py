@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError, counted
-from vitrail.jobs.doctor.asking import Agent, ask
-from vitrail.jobs.doctor.checks import Check, Finding, by_node, cause, combined
+from vitrail.errors import UserError, counted
+from vitrail.jobs.preflight.asking import Agent, ask
+from vitrail.jobs.preflight.checks import Check, Finding, by_node, cause, combined
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.loading.ranges import fetch
 

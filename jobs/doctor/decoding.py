@@ -16,8 +16,9 @@ from vitrail.cluster import storage
 from vitrail.cluster.cores import usable_cores
 from vitrail.cluster.ray.agents import Machine
 from vitrail.jobs.doctor.access import STORAGE_SECONDS
-from vitrail.jobs.doctor.asking import failures
-from vitrail.jobs.doctor.checks import Check, Finding, by_node, combined, slower, span
+from vitrail.jobs.preflight.asking import failures
+from vitrail.jobs.preflight.checks import Check, Finding, by_node, combined, slower, span
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import CROP_DRAWS, BadImage, decode_crops
 from vitrail.pipeline.loading.ranges import fetch
@@ -46,17 +47,20 @@ def measure(sampler: TrainSampler | None) -> Rate:
     """On images of the first batch, or with no job on a made-up photograph."""
     with storage.patience(STORAGE_SECONDS):
         images = _first_images(sampler) if sampler else [_photograph()]
-    side, crop = (sampler.resolution, sampler.crop) if sampler else (224, Crop("inception"))
-    out = np.empty((sampler.crops_per_image if sampler else 1, side, side, 3), np.uint8)
-    draws = np.random.default_rng(0).random((SAMPLES, len(out), CROP_DRAWS))
+    spec = sampler.spec if sampler else one_view(224, Crop("inception"))
+    repeats = sampler.crops_per_image if sampler else 1
+    views = [view for view in spec.views.values() for _ in range(view.count * repeats)]
+    outs = [np.empty((*view.size, 3), np.uint8) for view in views]
+    draws = np.random.default_rng(0).random((SAMPLES, len(views), CROP_DRAWS)).tolist()
+    cuts = [tuple((view.size, view.crop, own) for view, own in zip(views, row, strict=True)) for row in draws]
     rates, done = [], 0
     for _ in range(ROUNDS):
         started, before = time.perf_counter(), done
         while (spent := time.perf_counter() - started) < ROUND_SECONDS or done == before:
             with suppress(BadImage):  # a job counts these, and `inspect` lists them
-                decode_crops(images[done % len(images)], out, crop, draws[done % SAMPLES])
+                decode_crops(images[done % len(images)], outs, cuts[done % SAMPLES])
             done += 1
-        rates.append((done - before) * len(out) / spent)
+        rates.append((done - before) * repeats / spent)
     usable = usable_cores()
     lacks = tuple(name for name in ("turbojpeg", "cykooz_resizer") if not importlib.util.find_spec(name))
     return Rate(statistics.median(rates), min(usable, psutil.cpu_count(logical=False) or usable), lacks)

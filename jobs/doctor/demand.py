@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from vitrail.cluster import resources
-from vitrail.cluster.errors import counted
 from vitrail.cluster.ray.agents import Machine
 from vitrail.cluster.resources import Request
-from vitrail.jobs import scaling
-from vitrail.jobs.doctor.checks import Check, Finding, combined
+from vitrail.errors import counted
 from vitrail.jobs.doctor.decoding import Need
+from vitrail.jobs.planning import scaling
+from vitrail.jobs.preflight.checks import Check, Finding, combined
 from vitrail.jobs.settings.job import Resources
 from vitrail.jobs.settings.trials import Trial
 from vitrail.pipeline.sampling.sampler import STORE_SHARES
@@ -66,7 +66,7 @@ def need(trial: Trial, wanted: Resources, machines: Sequence[Machine], tflops: f
     rates = {name: count * each for name, count in seats.items()}
     if tflops and not on_gpus:
         cores = {machine.name: machine.node.resources.get("CPU", 0) for machine in machines}
-        rates = {name: min(r, cores[name] * tflops * 1e12 / task.work.flops_done) for name, r in rates.items()}
+        rates = {name: min(r, cores[name] * tflops * 1e12 / task.work.flops) for name, r in rates.items()}
     if wanted.decode_nodes:  # not every place gets a worker
         rates = {name: rate * min(1, workers / sum(seats.values())) for name, rate in rates.items()}
     return Need(trial.title, rates, elsewhere=bool(wanted.decode_nodes))

@@ -8,14 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from vitrail.cluster.errors import RunError, UserError, counted
 from vitrail.cluster.ray import agents as ray_agents
 from vitrail.cluster.ray.agents import Machine
 from vitrail.cluster.ray.connect import connect
-from vitrail.jobs.doctor import access, decoding, demand, facts, gpus, kernels, network, software, tracking
-from vitrail.jobs.doctor.asking import Agent, ask, failures
-from vitrail.jobs.doctor.checks import Check, by_node, cause, combined
+from vitrail.errors import RunError, UserError, counted
+from vitrail.jobs.doctor import access, decoding, demand, gpus, kernels, network, tracking
 from vitrail.jobs.doctor.preparation import Prepared, prepare
+from vitrail.jobs.preflight import facts, software
+from vitrail.jobs.preflight.asking import Agent, ask, failures
+from vitrail.jobs.preflight.checks import Check, by_node, cause, combined
 from vitrail.jobs.settings.job import Resources, Tracking
 from vitrail.jobs.settings.jobfile import Job
 

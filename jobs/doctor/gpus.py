@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from vitrail.cluster.errors import counted
 from vitrail.cluster.ray.agents import Machine
+from vitrail.errors import counted
 from vitrail.jobs.doctor import kernels
-from vitrail.jobs.doctor.asking import Agent, ask, failures
-from vitrail.jobs.doctor.checks import Check, Finding, by_node, combined, slower, span
+from vitrail.jobs.preflight.asking import Agent, ask, failures
+from vitrail.jobs.preflight.checks import Check, Finding, by_node, combined, slower, span
 
 SLOW_SHARE = 0.85  # healthy cards of one kind are within a tenth of each other
 MOST_ERROR = 0.03  # bf16's own rounding gives about 0.005

@@ -10,8 +10,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vitrail.cluster.errors import RunError
 from vitrail.cluster.interfaces import choose_interface
+from vitrail.errors import RunError
 
 if TYPE_CHECKING:
     import torch

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from vitrail.cluster.errors import counted
+from vitrail.errors import counted
 from vitrail.jobs.doctor import kernels
-from vitrail.jobs.doctor.asking import Agent, ask, failures
-from vitrail.jobs.doctor.checks import Check, Finding, combined, slower
+from vitrail.jobs.preflight.asking import Agent, ask, failures
+from vitrail.jobs.preflight.checks import Check, Finding, combined, slower
 
 SLOW_SHARE = 0.6
 PATIENCE = {"cpu": 20, "cuda": 60}  # seconds; NCCL takes long to connect hundreds of GPUs

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage, RunError, UserError, counted
+from vitrail.errors import Outage, RunError, UserError, counted
 from vitrail.jobs.doctor import access
-from vitrail.jobs.doctor.checks import Check, Finding, cause
+from vitrail.jobs.preflight.checks import Check, Finding, cause
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.settings.trials import Trial, resolve

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vitrail.cluster import jobs_api
 from vitrail.cluster.ray import entrypoint
-from vitrail.jobs.doctor.checks import Check
+from vitrail.jobs.preflight.checks import Check
 from vitrail.jobs.settings.jobfile import Job, load_job
 from vitrail.jobs.submission import send, upload
 

@@ -8,16 +8,16 @@ import tempfile
 from pathlib import Path
 
 from vitrail.cluster import storage
-from vitrail.jobs.doctor.checks import Check, Status, cause
+from vitrail.jobs.output import mlflow_store
+from vitrail.jobs.preflight.checks import Check, Status, cause
 from vitrail.jobs.settings.job import Tracking
-from vitrail.jobs.tracking import store
 
 REQUEST_SECONDS = 10
 CHILD_SECONDS = 50  # with MLflow's import
 
 
 def check(settings: Tracking) -> Check:
-    uri = store.tracking_uri(settings.uri)
+    uri = mlflow_store.tracking_uri(settings.uri)
     remedy = (
         "Start the server, or correct tracking.uri or MLFLOW_TRACKING_URI, and the credentials in MLFLOW_TRACKING_*."
     )
@@ -25,7 +25,7 @@ def check(settings: Tracking) -> Check:
     def result(status: Status, text: str) -> Check:
         return Check("mlflow", status, f"{storage.redact(uri)} {text}")
 
-    if file := store.sqlite_file(uri):
+    if file := mlflow_store.sqlite_file(uri):
         remedy = "Set VITRAIL_HOME or tracking.uri to another place."
         if problem := _unwritable(file):
             return result("failed", f"cannot be written: {problem} {remedy}")
@@ -52,7 +52,7 @@ def _ask_child(uri: str, experiment: str) -> str | None:
         child = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
             input=json.dumps([uri, experiment]),  # the URI may hold a password, so it stays off the command line
-            env=os.environ | store.QUIET | variables,
+            env=os.environ | mlflow_store.QUIET | variables,
             capture_output=True,
             text=True,
             timeout=CHILD_SECONDS,

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import WorkersLost
 from vitrail.cluster.nodes import Node
 from vitrail.cluster.ray import autoscaler, embedded, health, usage
 from vitrail.cluster.ray.connect import connect, is_connected
 from vitrail.cluster.ray.forkserver import ForkServer
 from vitrail.cluster.resources import Grant
+from vitrail.errors import WorkersLost
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.task import Task, WorkerConfig
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import vitrail
-from vitrail.cluster import fields, storage
-from vitrail.cluster.errors import UserError
+from vitrail import job_keys
+from vitrail.cluster import storage
+from vitrail.errors import UserError
 from vitrail.jobs.driver import extension
 from vitrail.jobs.driver.identity import DEFAULTS, Identity, differences, stored_identity
 from vitrail.jobs.output import best_file, journal, scores, trial_file
@@ -132,7 +133,7 @@ class StageFolders:
 
     def describe(self, trial: Trial, task: Task, identity: Identity) -> None:
         """Record what a trial is, for reuse, MLflow and reports."""
-        settings = fields.plain(trial.settings) | trial.settings.resolved(task)
+        settings = job_keys.plain(trial.settings) | trial.settings.resolved(task)
         source = task.source and task.source.location
         if source and trial.parent:
             source = source.removeprefix(f"{self._output}/").removesuffix("/weights")
@@ -148,15 +149,20 @@ class StageFolders:
             settings=settings,
             data={dataset.name: dataset.index.digest for dataset in task.datasets},
             versions=self._records.get(task.folder, {}).get("versions") or _versions(),
-            model={"name": architecture.name, "family": architecture.family, "parameters": trial.cost.parameters},
+            model={"name": architecture.name, "family": architecture.family, "parameters": trial.parameters},
             steps=task.steps,
             train_samples=task.training.sampler.samples if task.training else 0,
             images_seen=trial.images_seen,
-            flops=trial.flops,
+            flops=self._records.get(task.folder, {}).get("flops", 0),  # see `note_flops`
             source=source,
             log_model=bool(settings.get("log_model") or settings.get("register")),
             register=settings.get("register"),
         )
+
+    def note_flops(self, trial: Trial, folder: str, per_image: int | None = None) -> None:
+        """Record a trial's FLOPs, once. A worker reports them, since counting here would take importing torch."""
+        if trial.images_seen and not self._records[folder]["flops"]:
+            self.note(folder, flops=per_image * trial.images_seen if per_image else trial.flops)
 
     def _is_unfinished(self, folder: str) -> bool:
         """Whether it holds training that could be carried on."""

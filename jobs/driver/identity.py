@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from vitrail.cluster import fields
+from vitrail import job_keys
 from vitrail.jobs.settings.document import flattened
 from vitrail.jobs.stages.stage import Stage
 from vitrail.jobs.task import Task
@@ -31,7 +31,7 @@ _WORKED_OUT = re.compile(
 
 
 def identify(stage: Stage, task: Task) -> Identity:
-    """Return a trial's identity. It is complete only once the task's source and teacher are filled in."""
+    """Return a trial's identity. It is complete only once all the weights that the task takes are filled in."""
     model = task.card.architecture.to_dict() | {"classes": task.card.architecture.classes or 1}  # no head counts as 1
     settings = {
         "kind": stage.kind,
@@ -39,7 +39,7 @@ def identify(stage: Stage, task: Task) -> Identity:
         "resolution": model.pop("resolution"),
         "model": model | {"mean": task.card.mean, "std": task.card.std},
         "precision": task.execution.precision,
-        "loss": task.objective.name,
+        "loss": task.loss_fn.name,
     }
     later = {key: value for key, value in _off_default(stage) if not _WORKED_OUT.match(key)}
     identity: Identity = json.loads(json.dumps(later | flattened(settings | stage.identity(task))))
@@ -72,9 +72,9 @@ def differences(old: Identity, new: Identity) -> dict[str, tuple[Any, Any]]:
 
 
 def _off_default(settings: Any, default: Any = None, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, field, marks in fields.keys(settings):
+    for key, field, marks in job_keys.keys(settings):
         value, usual = getattr(settings, field.name), getattr(default, field.name, field.default)
-        if fields.INCIDENTAL in marks or value == usual:
+        if job_keys.INCIDENTAL in marks or value == usual:
             continue
         if dataclasses.is_dataclass(value):
             yield from _off_default(value, usual, f"{prefix}{key}.")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from vitrail.jobs.driver.folders import StageFolders
 from vitrail.jobs.driver.identity import Identity, identify
-from vitrail.jobs.settings.trials import Trial
+from vitrail.jobs.settings.trials import Trial, of_objective
 from vitrail.jobs.task import Task
 from vitrail.model.weights.store import Weights
 
@@ -16,7 +16,7 @@ Results = dict[Trial, Weights]  # of the trials that later stages follow
 def place(
     candidates: list[Trial], results: Results, folders: StageFolders, *, restart: bool = False, refuse: bool = True
 ) -> list[tuple[Trial, Task, Identity]]:
-    """The trials whose source and teacher are there, each with those and its folder filled in."""
+    """Return the trials whose earlier trials have finished, each with their weights and its folder filled in."""
     trials = [trial for trial in candidates if all(each in results for each in trial.follows.values())]
     tasks = [_with_weights(trial.task, {key: results[each] for key, each in trial.follows.items()}) for trial in trials]
     identities = [identify(trial.settings, task) for trial, task in zip(trials, tasks, strict=True)]
@@ -27,7 +27,7 @@ def place(
 
 def _with_weights(task: Task, made: Mapping[str, Weights]) -> Task:
     return dataclasses.replace(
-        task, source=made.get("from", task.source), teacher=made.get("objective.teacher", task.teacher)
+        task, source=made.get("from", task.source), sources={**task.sources, **of_objective(made)}
     )
 
 

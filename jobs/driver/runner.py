@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage, RunError, UserError, nearest
-from vitrail.jobs.doctor.instant import check_nodes
+from vitrail.errors import Outage, RunError, UserError, nearest
 from vitrail.jobs.driver.changed_defaults import warn_of_changed_defaults
 from vitrail.jobs.driver.executor import Executor, RayExecutor
 from vitrail.jobs.driver.folders import StageFolders, remaining, weights_of
@@ -22,14 +21,15 @@ from vitrail.jobs.driver.stopping import Stop, Stopped
 from vitrail.jobs.driver.supervisor import Supervisor
 from vitrail.jobs.output import best_file, breakdown, journal, lease, privacy, saved_job, scores
 from vitrail.jobs.output import summary as summary_file
+from vitrail.jobs.output.mlflow_store import client_problem, tracking_uri
 from vitrail.jobs.output.summary import Entry, Summary, entries, pending
 from vitrail.jobs.output.uptime import Uptime, figures
+from vitrail.jobs.preflight.before_run import check_nodes
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job, SweptStage, dump_job
 from vitrail.jobs.settings.trials import Trial, resolve
 from vitrail.jobs.task import Diverged, Progress, Task
 from vitrail.jobs.tracking.mirror import mirrored
-from vitrail.jobs.tracking.store import client_problem, tracking_uri
 from vitrail.model.weights.store import CARD_FILE, adaptation_notes, open_weights, update_card
 
 logger = logging.getLogger(__name__)
@@ -119,7 +119,7 @@ def _in_turns(trials: Sequence[_Placed]) -> list[list[_Placed]]:
     for each in trials:
         task, a, needs = each.task, each.task.card.architecture, object()
         has_noise = a.dropout or a.stochastic_depth or a.patch_dropout
-        is_random = task.training and (task.training.augmentation.is_random or has_noise)
+        is_random = task.training and (task.training.sampler.spec.is_random or has_noise)
         if task.source and task.only_needs_features and not is_random:
             needs = task.source.digest, a.resolution, a.pool, task.card.cropping, *(d.name for d in task.datasets)
         if first.setdefault(needs, each) is not each:
@@ -171,7 +171,7 @@ class _Run:
                     self._fail(each, folders, message)
                 else:
                     logger.info("%s: reused.", each.trial.title)
-                    self._finish(each, reused=True)
+                    self._finish(each, folders, reused=True)
             for turn in _in_turns(left):
                 self._check_cluster(name)
                 work = [(each.trial.request, functools.partial(self._perform, each, folders)) for each in turn]
@@ -227,6 +227,8 @@ class _Run:
                 def hear(progress: Progress) -> None:
                     show(progress)
                     goodput.hear(progress)
+                    if progress.flops_per_image:
+                        folders.note_flops(trial, task.folder, progress.flops_per_image)
 
                 supervisor.perform(trial.title, trial.request, lambda: remaining(task), hear, goodput.restarted, groups)
             if message := _not_finite(task):
@@ -239,7 +241,7 @@ class _Run:
             self._update(placed, status="pending", stopped=True)
             raise
         else:
-            self._finish(placed, reused=trained_before)
+            self._finish(placed, folders, reused=trained_before)
 
     def _fail(self, placed: _Placed, folders: StageFolders, message: str) -> None:
         """Record that a trial has diverged. That ends the job, unless the trial is one of a sweep."""
@@ -250,7 +252,8 @@ class _Run:
         logger.warning("%s: %s", placed.trial.title, message)
         self._update(placed, status="failed", error=message)
 
-    def _finish(self, placed: _Placed, reused: bool) -> None:
+    def _finish(self, placed: _Placed, folders: StageFolders, reused: bool) -> None:
+        folders.note_flops(placed.trial, placed.task.folder)
         weights: Entry = {"breakdowns": found} if (found := scores.breakdowns(placed.task)) else {}
         if placed.task.training and (location := weights_of(placed.task.folder)):
             weights["weights"] = location

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from vitrail.cluster import resources
-from vitrail.cluster.errors import RunError, WorkersLost
 from vitrail.cluster.resources import Request
+from vitrail.errors import RunError, WorkersLost
 from vitrail.jobs.driver.executor import Executor
 from vitrail.jobs.driver.restarts import Restarts
 from vitrail.jobs.driver.stopping import Stop, Stopped

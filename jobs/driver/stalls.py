@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Collection
 
-from vitrail.cluster.errors import WorkersLost
 from vitrail.cluster.ray.health import naming_seconds
+from vitrail.errors import WorkersLost
 from vitrail.jobs.task import Beat, beat_seconds
 
 START_SECONDS = 300  # the least that workers get to start, and to take their first step

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from vitrail.cluster.errors import RunError
+from vitrail.errors import RunError
 
 GRACE_SECONDS = 300  # for a last checkpoint
 

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from vitrail.cluster import resources, storage
-from vitrail.cluster.errors import NotPlaced, Outage, RunError, WorkersLost, counted
 from vitrail.cluster.nodes import Node
 from vitrail.cluster.ray.autoscaler import NoAnswer
 from vitrail.cluster.resources import Grant, Request
+from vitrail.errors import NotPlaced, Outage, RunError, WorkersLost, counted
 from vitrail.jobs.driver.executor import Executor, Group
 from vitrail.jobs.driver.restarts import Restarts, headway
 from vitrail.jobs.driver.stalls import Stalled, StallWatch

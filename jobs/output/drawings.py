@@ -6,7 +6,7 @@ import os
 from PIL import Image, PngImagePlugin
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 _KEY, _MAKER = "Software", "Vitrail"
 _GAP = 4  # the white margin of a contact sheet, in pixels

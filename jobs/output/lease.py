@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 FORMAT = 1
 HEARTBEAT_SECONDS = 5.0

@@ -16,7 +16,7 @@ FORMAT = 1
 def location_of(task: Task, scoring: Scoring, query: Dataset, folder: str = "scores") -> str:
     """Return where a score is stored, or with another `folder`, a file that goes with it."""
     crop = task.card.resize if task.card.cropping[1:] == (None, "bilinear") else task.card.cropping
-    digest = _hash([scoring.identity_of(query), crop, *scoring.decided_by(task)])
+    digest = _hash([scoring.identity_of(query), crop, *scoring.cache_key(task)])
     return storage.join(task.folder, folder, f"{query.name}-{digest}.json")
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.output import saved_job
 from vitrail.jobs.output.uptime import figures
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vitrail.cluster.errors import counted
-from vitrail.jobs.tracking import UI_PORT, store
+from vitrail.errors import counted
+from vitrail.jobs.output import mlflow_store
 from vitrail.model.evaluation.metrics import METRICS
 
 
@@ -83,6 +83,6 @@ def mlflow_link(summary: Mapping[str, Any]) -> str | None:
     page = f"/#/experiments/{experiment}/runs/{run}"
     if experiment and uri.startswith(("http://", "https://")):
         return f"MLflow: {uri.rstrip('/')}{page}"
-    if experiment and store.sqlite_file(uri) == store.embedded_file():
-        return f"MLflow: http://127.0.0.1:{UI_PORT}{page} (with `vitrail ui` running)"
+    if experiment and mlflow_store.sqlite_file(uri) == mlflow_store.embedded_file():
+        return f"MLflow: http://127.0.0.1:{mlflow_store.UI_PORT}{page} (with `vitrail ui` running)"
     return f"MLflow: run {run} in {uri}"

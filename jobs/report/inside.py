@@ -9,15 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.errors import RunError, UserError
 from vitrail.jobs.report import charts
 from vitrail.jobs.report.naming import grouped
 from vitrail.jobs.report.results import Model
 from vitrail.jobs.report.trials import Output, Trial
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_datasets
-from vitrail.model.families import FAMILIES, cost
+from vitrail.model.cost import inference_cost
+from vitrail.model.families import FAMILIES
 from vitrail.model.weights.card import Card
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.sampling.sampler import EvalSampler
@@ -51,8 +53,8 @@ def inside_views(outputs: Sequence[Output], model_of: Mapping[Trial, Model]) -> 
 def _view(output: Output, trial: Trial, model: Model) -> Inside:
     from vitrail.model import load
     from vitrail.model.evaluation import visualise
-    from vitrail.model.evaluation.prediction import normalised
     from vitrail.model.families.vit.network import VisionTransformer
+    from vitrail.model.weights.prediction import normalised
 
     link = next((link for link in reversed(trial.chain) if link.kind.trains), None)
     location = storage.join(link.folder, "weights") if link else trial.facts["source"]
@@ -83,10 +85,12 @@ def _some_images(output: Output, name: str, card: Card) -> NDArray[np.uint8]:
         raise UserError(f"{name} has changed since the job ran, and is too large to index for a picture.")
 
     dataset = Assets(load_datasets(output.job, output.location), too_large).dataset(name)
-    count = min(dataset.samples, int(np.clip(_MULTIPLY_ADDS / cost(card.architecture).macs, 4, 128)))
+    count = min(dataset.samples, int(np.clip(_MULTIPLY_ADDS / inference_cost(card.architecture).macs, 4, 128)))
     ids = dataset.ids(np.arange(count) * dataset.samples // count)
     [batch] = read(
-        EvalSampler(dataset, count, card.architecture.resolution, Crop(*card.cropping), ids), range(1, 2), range(count)
+        EvalSampler(dataset, count, one_view(card.architecture.resolution, Crop(*card.cropping)), ids),
+        range(1, 2),
+        range(count),
     )
     if not batch.weights.any():
         raise UserError(batch.bad[0])

@@ -1,12 +1,11 @@
-"""Puts the report together, writes it under the first output, and attaches it to that job's MLflow run."""
+"""Puts the report together, and writes it under the first output."""
 
 import logging
 from collections.abc import Sequence
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError
-from vitrail.jobs.output import breakdown, lease, privacy, report_files, wording
-from vitrail.jobs.output.summary import Summary
+from vitrail.errors import UserError
+from vitrail.jobs.output import breakdown, privacy, report_files, wording
 from vitrail.jobs.report import charts, classes, tables, vtab
 from vitrail.jobs.report.curves import curves
 from vitrail.jobs.report.inside import inside_views
@@ -14,8 +13,6 @@ from vitrail.jobs.report.naming import grouped
 from vitrail.jobs.report.results import Model, Result, models, results
 from vitrail.jobs.report.templates import render
 from vitrail.jobs.report.trials import Output, Trial, read_outputs
-from vitrail.jobs.tracking.store import sqlite_file
-from vitrail.jobs.tracking.sync import sync
 
 logger = logging.getLogger(__name__)
 
@@ -43,20 +40,6 @@ def _readers(outputs: Sequence[Output], page: str) -> storage.Readers:
         if breakdowns := [location for trial in output.trials for location in trial.breakdowns.values()]:
             sources += breakdowns + privacy.sources_in(output.job)
     return storage.readers_of(sources, page)
-
-
-def attach_report(output: str) -> None:
-    """The mirror attaches whatever report an output holds. A failure is only a warning, since the report is made."""
-    file = sqlite_file(Summary.open(output).snapshot()["tracking"]["uri"])
-    if lease.is_held(output):
-        logger.info("The job is still running, and will attach the report to its MLflow run itself.")
-    elif file and not file.exists():
-        logger.warning("The report is not attached to MLflow: this machine has no %s.", file)
-    else:
-        try:
-            sync(output)
-        except (RunError, UserError) as error:
-            logger.warning("%s. `vitrail sync` will attach the report.", str(error).rstrip("."))
 
 
 def _render(outputs: Sequence[Output]) -> tuple[str, list[Result]]:

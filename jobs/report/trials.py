@@ -9,7 +9,8 @@ from typing import Any
 
 import yaml
 
-from vitrail.cluster import fields, storage
+from vitrail import job_keys
+from vitrail.cluster import storage
 from vitrail.jobs.output import breakdown, journal, lease, report_files, saved_job, trial_file
 from vitrail.jobs.output.summary import Summary, has_started, trial_folder
 from vitrail.jobs.report.naming import phrase
@@ -20,7 +21,7 @@ from vitrail.jobs.stages.stage import Stage
 
 # Settings that say how a trial is run or what it is scored on, and not what it learns.
 _INCIDENTAL = {"seed", "kind", "from"} | {
-    key for kind in KINDS.values() for key, _, marks in fields.keys(kind) if fields.INCIDENTAL in marks
+    key for kind in KINDS.values() for key, _, marks in job_keys.keys(kind) if job_keys.INCIDENTAL in marks
 } - {"eval_resize", "eval_crop"}
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
-from vitrail.cluster.fields import part
+from vitrail.errors import UserError
+from vitrail.job_keys import part
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.model.weights.store import Weights, open_weights
 from vitrail.pipeline.dataset import Dataset
@@ -14,6 +14,7 @@ from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.inspection import check_depth
 from vitrail.pipeline.pack.options import READING, PackOptions
+from vitrail.pipeline.sampling.listed import SampleList
 from vitrail.pipeline.sampling.slices import KEY, POSITION
 from vitrail.pipeline.settings import DatasetSettings
 from vitrail.pipeline.sources.shards import Source
@@ -55,6 +56,7 @@ class Assets:
             else:
                 index = self._index(part(Source, given))
             self._check_depth(index, given.bit_depth)
+            only, without = (SampleList.at(each) if each else None for each in (given.only, given.without))
         except UserError as error:
             raise UserError(f"datasets.{name}: {error}") from None
         return Dataset(
@@ -64,6 +66,8 @@ class Assets:
             given.read_run,
             slice_by=given.slice_by or (KEY if given.images else POSITION),
             limit=given.limit,
+            only=only,
+            without=without,
             keep_seen=given.keep_seen,
             bit_depth=given.bit_depth,
         )

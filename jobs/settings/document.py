@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 32

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from vitrail.cluster.fields import Amount, Before, Count, Filled, Name, Positive, Text, Whole, short_for
 from vitrail.cluster.resources import Request
+from vitrail.job_keys import Amount, Before, Count, Filled, Name, Positive, Text, Whole, short_for
 from vitrail.jobs.stages.stage import WorkerCount
 from vitrail.pipeline.sampling.sampler import StreamOptions
 from vitrail.pipeline.settings import DatasetSettings

@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vitrail.cluster import fields, storage
-from vitrail.cluster.errors import UserError, nearest
+from vitrail import job_keys, job_schema
+from vitrail.cluster import storage
+from vitrail.errors import UserError, nearest
+from vitrail.jobs.output import mlflow_store
 from vitrail.jobs.output.saved_job import as_yaml
-from vitrail.jobs.settings import document, schema, sweep
+from vitrail.jobs.settings import document, sweep
 from vitrail.jobs.settings.job import FORMAT, JobSettings
 from vitrail.jobs.stages import KINDS
 from vitrail.jobs.stages.stage import Stage
-from vitrail.jobs.tracking import store
+from vitrail.model.objectives import names_weights
 from vitrail.pipeline.sources.files import split_patterns
 
 
@@ -49,7 +51,7 @@ class Job(JobSettings):
         return {key: holder[at] for key, holder, at in _locations(self.resolved)}
 
     def factories(self) -> list[str]:
-        """The import paths of the user's own networks and losses."""
+        """Return the import paths of the user's own networks, losses and objectives."""
         stages = (variant.settings for stage in self.stages.values() for variant in stage.variants)
         return sorted({factory for stage in stages for factory in stage.factories()})
 
@@ -85,7 +87,7 @@ def load_job(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
 def load_datasets(saved: Mapping[str, Any], output: str) -> Job:
     """Return a saved job with only its datasets, so that what a later release refuses in its stages is no matter."""
     content = {key: saved.get(key) for key in ("name", "datasets", "stages")} | {"output": output}
-    top: dict[str, Any] = vars(schema.validate(JobSettings, content, "")) | {"stages": {}}
+    top: dict[str, Any] = vars(job_schema.validate(JobSettings, content, "")) | {"stages": {}}
     return Job(**top, folder=Path.cwd(), relative_keys=(), resolved=content, arguments=())
 
 
@@ -134,8 +136,8 @@ def _redacted(value: Any) -> Any:
 def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) -> Job:
     if isinstance(content.get("format"), int) and content["format"] > FORMAT:
         raise UserError(f"format is {content['format']}, and this Vitrail reads up to {FORMAT}. Upgrade.")
-    top = schema.validate(JobSettings, content, "")
-    resolved = document.unshared(_given(fields.plain(top)) | {"output": top.output or f"runs/{top.name}"})
+    top = job_schema.validate(JobSettings, content, "")
+    resolved = document.unshared(_given(job_keys.plain(top)) | {"output": top.output or f"runs/{top.name}"})
     resolved["stages"] = document.unshared(top.stages)
     relative = []
     for key, holder, at in _locations(resolved):
@@ -147,11 +149,11 @@ def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) ->
     if (uri := top.tracking.uri) and re.match(r"sqlite:///[^/]", uri):
         resolved["tracking"]["uri"] = "sqlite:///" + storage.resolve(uri.removeprefix("sqlite:///"), folder)
     elif uri:
-        resolved["tracking"]["uri"] = store.escaped(uri)
-    top = schema.validate(JobSettings, resolved, "")
-    store_uri = store.tracking_uri(top.tracking.uri)
-    store.check_uri(store_uri, "tracking.uri" if top.tracking.uri else "MLFLOW_TRACKING_URI")
-    store.check_experiment(store_uri, top.tracking.experiment)
+        resolved["tracking"]["uri"] = mlflow_store.escaped(uri)
+    top = job_schema.validate(JobSettings, resolved, "")
+    store_uri = mlflow_store.tracking_uri(top.tracking.uri)
+    mlflow_store.check_uri(store_uri, "tracking.uri" if top.tracking.uri else "MLFLOW_TRACKING_URI")
+    mlflow_store.check_experiment(store_uri, top.tracking.experiment)
     if top.resources.accelerator and top.resources.device == "cpu":
         raise UserError("resources.accelerator names a kind of GPU, and resources.device is cpu. Take one of them out.")
     sweep.check_total(top.stages)
@@ -161,7 +163,7 @@ def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) ->
         for variant in stages[name].variants:
             _check_names(name, variant.settings, top, stages)
             if model_name := getattr(variant.settings, "register_as", None):
-                store.check_model_name(store_uri, model_name, f"stages.{name}.register")
+                mlflow_store.check_model_name(store_uri, model_name, f"stages.{name}.register")
     checked: dict[str, Any] = vars(top) | {"stages": stages}
     return Job(**checked, folder=folder, relative_keys=tuple(relative), resolved=resolved, arguments=arguments)
 
@@ -185,14 +187,24 @@ def _locations(resolved: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     for name, dataset in resolved["datasets"].items():
         for i in range(len(dataset["shards"])):
             yield f"datasets.{name}" + (f".shards[{i}]" if i else ""), dataset["shards"], i
-        yield from ((f"datasets.{name}.{key}", dataset, key) for key in ("images", "labels") if key in dataset)
+        for key in ("images", "labels", "only", "except"):
+            if key in dataset:
+                yield f"datasets.{name}.{key}", dataset, key
     for name, stage in resolved["stages"].items():
         for shown, key, holder, at in _values(stage):
-            if key == "objective" and isinstance(holder[at], dict) and "teacher" in holder[at]:
-                shown, key, holder, at = f"{shown}.teacher", "objective.teacher", holder[at], "teacher"
-            names_weights = key in ("from", "objective.teacher") and isinstance(holder[at], str)
-            if names_weights and holder[at] and not is_stage_name(holder[at]):
-                yield f"stages.{name}.{shown}", holder, at
+            for path, inner, place in _leaves(holder, at):
+                names = key + path == "from" or names_weights((key + path).partition("objective.")[2])
+                if names and isinstance(inner[place], str) and inner[place] and not is_stage_name(inner[place]):
+                    yield f"stages.{name}.{shown}{path}", inner, place
+
+
+def _leaves(holder: Any, at: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yield `holder[at]`, or each value within it if it is a mapping: its path from there, its holder and its place."""
+    if not isinstance(holder[at], dict):
+        yield path, holder, at
+        return
+    for key in holder[at]:
+        yield from _leaves(holder[at], key, f"{path}.{key}")
 
 
 def _values(stage: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
@@ -222,14 +234,16 @@ def _stage(name: str, given: dict[str, Any]) -> SweptStage:
         for key, value in sorted(swept.items(), key=lambda item: item[0].count(".")):  # `model`, then `model.depth`
             document.assign(filled, key, value)
         _check_kind(filled, where)
-        variants.append(Variant(swept, sweep.brief(swept, combinations), schema.validate(KINDS[kind], filled, where)))
+        variants.append(
+            Variant(swept, sweep.brief(swept, combinations), job_schema.validate(KINDS[kind], filled, where))
+        )
     return SweptStage(name, kind, tuple(variants), select)
 
 
 def _check_kind(filled: dict[str, Any], where: str) -> None:
-    keys = [*schema.known_keys(KINDS[filled["kind"]]), "sweep", "select"]
+    keys = [*job_schema.known_keys(KINDS[filled["kind"]]), "sweep", "select"]
     for key in filled.keys() - keys:
-        others = [kind for kind, section in KINDS.items() if key in schema.known_keys(section)]
+        others = [kind for kind, section in KINDS.items() if key in job_schema.known_keys(section)]
         if others:
             raise UserError(f"{where}.{key} is for {' and '.join(others)} stages, and this one is {filled['kind']}.")
         raise UserError(f"{where}: unknown key `{key}`. {nearest(key, keys)}")

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.cluster.errors import UserError, counted
+from vitrail.errors import UserError, counted
 from vitrail.jobs.task import Scoring, Task
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.overlap import shared_bits

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 MAX_TRIALS = 1000  # in one stage
 MAX_JOB_TRIALS, MAX_JOB_VALUES = 10_000, 2_000_000  # each trial has a copy of its stage's values

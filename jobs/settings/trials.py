@@ -1,35 +1,39 @@
 """From a job's settings to its trials. All that can be checked before a worker starts is checked here."""
 
 import itertools
+import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError, nearest
 from vitrail.cluster.resources import Request
+from vitrail.errors import UserError, nearest
 from vitrail.jobs.settings import sweep
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job, SweptStage, Variant, is_stage_name
 from vitrail.jobs.settings.seen import SeenImages
 from vitrail.jobs.stages.stage import Given, Stage
 from vitrail.jobs.task import Task
-from vitrail.model.families import FAMILIES, cost
-from vitrail.model.families.architecture import Cost, Use
+from vitrail.model.cost import published_flops
+from vitrail.model.families import FAMILIES, sizes
+from vitrail.model.families.architecture import Use
 from vitrail.model.families.external import user_code
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """One run of a stage. Its task has no folder yet, and no source or teacher that is an earlier trial's result."""
+    """One run of a stage. Its task has no folder yet, and none of the weights that are an earlier trial's result."""
 
     stage: str
     swept: dict[str, Any]  # its own swept keys, and those of the trial it follows as `<stage>.<key>`
     brief: dict[str, Any]  # the same, as its label has it
     settings: Stage
     task: Task
-    cost: Cost
+    parameters: int
     request: Request
     follows: dict[str, "Trial"]  # the earlier trials whose weights it takes, by the key that names them
 
@@ -39,7 +43,7 @@ class Trial:
 
     @property
     def ancestors(self) -> list["Trial"]:
-        """All that its result depends on, teachers included."""
+        """All the trials that its result depends on."""
         return list(dict.fromkeys(each for trial in self.follows.values() for each in (trial, *trial.ancestors)))
 
     @property
@@ -60,8 +64,8 @@ class Trial:
 
     @property
     def flops(self) -> int:
-        """Of training."""
-        return self.task.work.flops * self.images_seen if self.task.training else 0
+        """Those of its training, as papers count them. Counting takes torch."""
+        return published_flops(self.task.setup) * self.images_seen if self.task.training else 0
 
 
 def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list[Trial]]:
@@ -111,19 +115,16 @@ def _trial(
         cards = {key: each.card for key, each in outside.items()} | {
             key: each.task.card for key, each in follows.items()
         }
-        card, teacher = cards.get("from"), cards.get("objective.teacher")
-        seed = job.seed if settings.seed is None else settings.seed
-        task = settings.task(
-            Given(assets.dataset, seed, card, outside.get("from"), storage.redact(shlex.join(peek)), teacher)
-        )
-        task = replace(task, teacher=outside.get("objective.teacher"))
+        card, seed = cards.get("from"), job.seed if settings.seed is None else settings.seed
+        command = storage.redact(shlex.join(peek))
+        task = settings.task(Given(assets.dataset, seed, card, outside.get("from"), command, of_objective(cards)))
+        task = replace(task, sources=of_objective(outside))
         task = seen.leave_out(task, [each for trial in follows.values() for each in trial.lineage])
         _check_select(stage.select, task)
         task = replace(task, wanted=(*task.wanted, stage.select)) if stage.select else task
-        price = cost(task.card.architecture)
+        parameters = sizes(task.card.architecture).parameters
         _check_use(task, is_trained=card is not None)
-        architecture = task.card.architecture
-        if task.training and card is None and FAMILIES[architecture.family].has_batch_norm(architecture):
+        if task.training and _needs_whole_batch(task, is_trained=card is not None):
             task = replace(task, training=replace(task.training, needs_whole_batch=True))
     except UserError as error:
         if str(error).startswith("datasets."):
@@ -140,7 +141,7 @@ def _trial(
         wait_minutes=wanted.wait_minutes,
         key=f"stages.{stage.name}.workers" if settings.workers else "workers",
     )
-    return Trial(stage.name, swept, brief, settings, task, price, request, follows)
+    return Trial(stage.name, swept, brief, settings, task, parameters, request, follows)
 
 
 def _check_use(task: Task, is_trained: bool) -> None:
@@ -148,9 +149,34 @@ def _check_use(task: Task, is_trained: bool) -> None:
     batch_size = task.training.sampler.batch_size if task.training else 0
     in_parts = (execution.micro_batch_size or batch_size) < batch_size
     FAMILIES[a.family].check_use(a, Use(bool(batch_size), is_trained, in_parts, execution.parallel != "ddp"))
-    if task.training and (teacher := task.training.objective.teacher_card):
-        t = teacher.architecture
-        FAMILIES[t.family].check_use(t, Use(False, True, False, execution.parallel != "ddp"))
+    if not task.training:
+        return
+    for source in task.setup.sources.values():
+        FAMILIES[source.family].check_use(source, Use(False, True, False, execution.parallel != "ddp"))
+    if execution.cuda_graphs and task.training.objective.coupled:
+        raise UserError(f"`cuda_graphs` cannot record `{task.training.objective.name}`, a coupled loss. Turn it off.")
+
+
+def _needs_whole_batch(task: Task, is_trained: bool) -> bool:
+    """Return whether batch normalisation learns its statistics. A user's own objective is tried out for that."""
+    assert task.training
+    a, objective = task.card.architecture, task.training.objective
+    if objective.job_settings is not None:
+        from vitrail.model.training.objective_check import check_objective
+
+        if check_objective(task.setup).has_batch_norm:
+            if (task.execution.micro_batch_size or math.inf) < task.training.sampler.batch_size:
+                raise UserError(
+                    f"{objective.name} has batch normalisation, which needs the whole batch in one pass. Leave out "
+                    "`micro_batch_size`, or use torch.nn.LayerNorm."
+                )
+            return True
+    return not is_trained and FAMILIES[a.family].has_batch_norm(a)
+
+
+def of_objective(by_key: Mapping[str, T]) -> dict[str, T]:
+    """Return the values for an objective's sources by name, given those for all that a stage's `sources` lists."""
+    return {key.removeprefix("objective."): value for key, value in by_key.items() if key != "from"}
 
 
 def _check_select(select: str | None, task: Task) -> None:

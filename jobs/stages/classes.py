@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from vitrail.cluster.errors import UserError, counted
-from vitrail.cluster.fields import After, Off, Rate, keys
+from vitrail.errors import UserError, counted
+from vitrail.job_keys import After, Off, Rate, keys
 from vitrail.jobs.stages.stage import Given
-from vitrail.model.objectives.classify import Classify, Loss
-from vitrail.model.objectives.objective import Objective
+from vitrail.model.objectives.base import Objective
+from vitrail.model.objectives.classification.loss import ClassificationLoss, Loss
 from vitrail.pipeline.dataset import Dataset, shared_numbering
 from vitrail.pipeline.sampling.sampler import TrainSampler
 
@@ -64,7 +64,7 @@ class Classes:
             return shared_numbering(datasets) if objective.needs_labels else (tuple(datasets), 0, None)
         classes, names = head.architecture.classes, head.class_names
         if kept and (kept.architecture.classes != classes or (names and kept.class_names not in (None, names))):
-            raise UserError("`head: keep` cannot be used: the weights' classes are not the teacher's.")
+            raise UserError("`head: keep` cannot be used: the weights' classes are not those that the objective gives.")
         try:
             numbered = (
                 dataset.numbered_as(classes, names) if objective.needs_labels else dataset for dataset in datasets
@@ -73,30 +73,30 @@ class Classes:
         except UserError as error:
             raise UserError(f"{'`head: keep`' if kept else 'The labels'} cannot be used. {error}") from None
 
-    def _loss(self, given: Given, objective: Objective, datasets: Sequence[Dataset]) -> Classify:
+    def _loss(self, given: Given, objective: Objective, datasets: Sequence[Dataset]) -> ClassificationLoss:
         """Return the loss on labels, without its options."""
-        teacher = objective.classes_from
-        if teacher and self.loss not in (None, teacher.loss):
-            raise UserError(f"`loss` cannot be {self.loss}: the network takes the teacher's {teacher.loss} head.")
-        if teacher:
-            usual = teacher.loss
+        head = objective.classes_from
+        if head and self.loss not in (None, head.loss):
+            raise UserError(f"`loss` cannot be {self.loss}: `{objective.name}` gives the network a {head.loss} head.")
+        if head:
+            usual = head.loss
         elif objective.needs_labels and any(dataset.multi_label for dataset in datasets):
             usual = "sigmoid"
         elif given.card and self.head == "keep":
             usual = given.card.loss
         else:
             usual = "softmax"
-        return Classify.named(self.loss or usual, usual)
+        return ClassificationLoss.named(self.loss or usual, usual)
 
-    def _with_options(self, objective: Classify, sampler: TrainSampler) -> Classify:
+    def _with_options(self, loss_fn: ClassificationLoss, sampler: TrainSampler) -> ClassificationLoss:
         """Return the loss with the stage's smoothing, class weights and other options."""
-        objective.check(sampler.datasets[0].classes)
-        if self.mean_over_classes and objective.name != "sigmoid":
+        loss_fn.check(sampler.datasets[0].classes)
+        if self.mean_over_classes and loss_fn.name != "sigmoid":
             raise UserError("`mean_over_classes` is for `loss: sigmoid`.")
-        if self.whole_mixed_labels and objective.name == "softmax":
+        if self.whole_mixed_labels and loss_fn.name == "softmax":
             raise UserError("`whole_mixed_labels` is for `loss: sigmoid`: under the softmax, labels share 1.")
         taken = {key: getattr(self, key) for key in ("label_smoothing", "mean_over_classes", "whole_mixed_labels")}
-        return replace(objective, class_weights=self._weights(sampler), **taken)
+        return replace(loss_fn, class_weights=self._weights(sampler), **taken)
 
     def _weights(self, sampler: TrainSampler) -> tuple[float, ...] | None:
         classes = sampler.datasets[0].classes

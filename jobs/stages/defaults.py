@@ -35,7 +35,7 @@ def learning_rate(optimizer: str, mode: Mode, parameters: int, weight_decay: flo
     """Return the peak learning rate. Large trained networks take a quarter of it, except under SGD."""
     if optimizer == "lamb" and not weight_decay:  # the trust ratio goes with weight decay, so this is plain Adam
         optimizer = "adamw"
-    rate = _LEARNING_RATES[optimizer][mode]
+    rate = _LEARNING_RATES.get(optimizer, _LEARNING_RATES["adamw"])[mode]
     if mode in ("continue", "finetune") and optimizer != "sgd" and parameters >= _LARGE_NETWORK:
         return rate / 4
     return rate

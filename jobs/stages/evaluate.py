@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
-from vitrail.cluster.fields import DERIVED, INCIDENTAL, Filled, Names
+from vitrail.errors import UserError
+from vitrail.job_keys import DERIVED, INCIDENTAL, Filled, Names
 from vitrail.jobs.output import breakdown, privacy, scores
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import MOST_UNDECODABLE, Scoring, Task
 from vitrail.model.evaluation.metrics import METRICS, Outputs, Problem, Score, Tally
 from vitrail.model.families.external import source_digests
-from vitrail.model.objectives.classify import Classify, Loss, own_code
+from vitrail.model.objectives.classification.loss import ClassificationLoss, Loss, own_code
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.image_names import names_digest
@@ -42,9 +42,9 @@ class Evaluate(Stage):
             raise UserError(f"{self.source} has no classifier to evaluate. Use a finetune or a fewshot stage.")
         card = self._card(given)
         evaluation = Evaluation(numbered_for(card, self.eval, given), predictions=self.predictions)
-        objective = Classify.named(self.loss or card.loss, card.loss)
-        objective.check(card.architecture.classes)
-        return self._task(given, card, objective=objective, scorings=(evaluation,))
+        loss_fn = ClassificationLoss.named(self.loss or card.loss, card.loss)
+        loss_fn.check(card.architecture.classes)
+        return self._task(given, card, loss_fn=loss_fn, scorings=(evaluation,))
 
     def factories(self) -> list[str]:
         return own_code(self.loss)
@@ -58,11 +58,11 @@ def numbered_for(card: Card, names: tuple[str, ...], given: Given) -> tuple[Data
 class Evaluation(Scoring):
     predictions: bool = False
 
-    def decided_by(self, task: Task) -> list[Any]:
-        return [task.objective.name, self.predictions, *source_digests(task.objective.own).values()]
+    def cache_key(self, task: Task) -> list[Any]:
+        return [task.loss_fn.name, self.predictions, *source_digests(task.loss_fn.own).values()]
 
     def named_by(self, task: Task, query: Dataset) -> list[Any]:
-        return [names_digest(query.index), query.class_names, task.objective.loss]
+        return [names_digest(query.index), query.class_names, task.loss_fn.loss]
 
     def still_holds(self, task: Task, query: Dataset, content: Mapping[str, Any]) -> bool:
         """Check a score that was stored with no record of its names, or of the images that it lost."""
@@ -113,7 +113,7 @@ class Evaluation(Scoring):
             if scorer.final:
                 mistakes.update(outputs, inputs.batch.ids, inputs.batch.labels)
             if self.predictions and scorer.final:
-                chances = logits.sigmoid() if task.objective.loss == "sigmoid" else logits.softmax(1)
+                chances = logits.sigmoid() if task.loss_fn.loss == "sigmoid" else logits.softmax(1)
                 rows.append(scorer.kept(inputs, outputs.guesses, chances.gather(1, outputs.guesses)))
         again = (_outputs(inputs, logits) for inputs, _, logits in scorer.outputs(dataset))
         if not (found := tally.result(world, again)):
@@ -142,7 +142,7 @@ class Evaluation(Scoring):
 
 def _problem(task: Task, dataset: Dataset, workers: int = 1) -> Problem:
     share = math.ceil(dataset.samples / workers)
-    return Problem(task.objective.for_scoring(), dataset.classes, dataset.multi_label, share)
+    return Problem(task.loss_fn.for_scoring(), dataset.classes, dataset.multi_label, share)
 
 
 def _outputs(inputs: "Inputs", logits: "Tensor") -> Outputs:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.cluster.errors import UserError, counted
-from vitrail.cluster.fields import INCIDENTAL, Count, Filled, Listed, Name, Names, Within
+from vitrail.errors import UserError, counted
+from vitrail.job_keys import INCIDENTAL, Count, Filled, Listed, Name, Names, Within
 from vitrail.jobs.stages.knn import not_finite
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Scoring, Task
 from vitrail.model.evaluation.sizes import ridge_bytes
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.sampling.support import support_sets
 
@@ -70,7 +70,7 @@ class Fewshot(Shots, Stage):
 
     def task(self, given: Given) -> Task:
         card = self._card(given)
-        return self._task(given, card, objective=Classify(card.loss), scorings=(self.scoring(given),))
+        return self._task(given, card, loss_fn=ClassificationLoss(card.loss), scorings=(self.scoring(given),))
 
     def identity(self, task: Task) -> dict[str, Any]:
         [support] = [each.support.identity() for each in task.scorings if each.support]
@@ -82,7 +82,7 @@ class Probe(Scoring):
     shots: tuple[int, ...] = Shots.shots
     repeats: int = Shots.repeats
 
-    def decided_by(self, task: Task) -> list[Any]:
+    def cache_key(self, task: Task) -> list[Any]:
         return [self.support and self.support.identity(), self.shots, self.repeats]
 
     def metrics(self) -> dict[str, int]:
@@ -123,7 +123,8 @@ class Probe(Scoring):
         while True:
             ids = np.unique(drawn[drawn >= 0])
             columns = _finite_features(support, scorer, ids)
-            failed = scorer.context.world.broadcast(np.setdiff1d(ids, columns[0]).tolist() if columns else [])
+            missing: list[int] = np.setdiff1d(ids, columns[0]).tolist() if columns else []
+            failed = scorer.context.world.broadcast(missing)
             if not failed:
                 return drawn, columns
             bad += failed

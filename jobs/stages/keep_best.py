@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from vitrail.cluster.errors import UserError, nearest
+from vitrail.errors import UserError, nearest
 from vitrail.jobs.task import KeepBest, Scoring, Task
 from vitrail.pipeline.dataset import Dataset
 
@@ -30,7 +30,7 @@ def identity(task: Task, metric: str) -> dict[str, Any]:
     """Return the settings of the evaluation that picks the weights, which decides the result as no other does."""
     scoring, query = _source(task, metric)
     settings = {"every": scoring.every, "resize": task.card.cropping, "data": query.identity()}
-    return settings | {"support": scoring.decided_by(task) if scoring.support else None}
+    return settings | {"support": scoring.cache_key(task) if scoring.support else None}
 
 
 def _effective_samples(dataset: Dataset, metric: str) -> float:

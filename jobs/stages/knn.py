@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.cluster.errors import UserError
-from vitrail.cluster.fields import INCIDENTAL, Filled, Name, Names, Positive, Within
+from vitrail.errors import UserError
+from vitrail.job_keys import INCIDENTAL, Filled, Name, Names, Positive, Within
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Scoring, Task
 from vitrail.model.evaluation.sizes import bank_bytes
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.pipeline.batch import Batch
 from vitrail.pipeline.dataset import Dataset
 
@@ -52,7 +52,9 @@ class Knn(Neighbours, Stage):
 
     def task(self, given: Given) -> Task:
         card = self._card(given)
-        return self._task(given, card, objective=Classify(card.loss), scorings=(self.scoring(given, metric="top1"),))
+        return self._task(
+            given, card, loss_fn=ClassificationLoss(card.loss), scorings=(self.scoring(given, metric="top1"),)
+        )
 
     def identity(self, task: Task) -> dict[str, Any]:
         [bank] = [each.support.identity() for each in task.scorings if each.support]
@@ -65,7 +67,7 @@ class Vote(Scoring):
     temperature: float
     metric: str  # while training, `top1` is the head's
 
-    def decided_by(self, task: Task) -> list[Any]:
+    def cache_key(self, task: Task) -> list[Any]:
         return [self.support and self.support.identity(), self.metric, self.k, self.temperature]
 
     def metrics(self) -> dict[str, int]:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from vitrail.cluster.errors import UserError
-from vitrail.cluster.fields import Amount, Before, Count, Off, Positive, Rate, Whole, Within, one_of
+from vitrail.errors import UserError
+from vitrail.job_keys import Amount, Before, Count, Off, Positive, Rate, Whole, Within, one_of
 from vitrail.jobs.stages import defaults
 from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.settings import SCHEDULES, Optimization

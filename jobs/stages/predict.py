@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
-from vitrail.cluster.errors import UserError
-from vitrail.cluster.fields import DERIVED, INCIDENTAL, Filled, Names
+from vitrail.errors import UserError
+from vitrail.job_keys import DERIVED, INCIDENTAL, Filled, Names
 from vitrail.jobs.output import scores
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Scoring, Task
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.image_names import names_digest
@@ -41,7 +41,7 @@ class Predict(Stage):
         datasets = tuple(map(given.dataset, self.data))
         queries = tuple(_numbered_for(card, dataset) for dataset in datasets) if has_head else datasets
         prediction = Prediction(queries, guesses=has_head, embeddings=self.embeddings)
-        return self._task(given, card, objective=Classify(card.loss), scorings=(prediction,))
+        return self._task(given, card, loss_fn=ClassificationLoss(card.loss), scorings=(prediction,))
 
 
 def _numbered_for(card: Card, dataset: Dataset) -> Dataset:
@@ -60,7 +60,7 @@ class Prediction(Scoring):
     guesses: bool = True
     embeddings: bool = False
 
-    def decided_by(self, task: Task) -> list[Any]:
+    def cache_key(self, task: Task) -> list[Any]:
         return ["predict"]
 
     def identity_of(self, query: Dataset) -> dict[str, Any]:

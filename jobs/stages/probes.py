@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from vitrail.cluster.fields import Before, ByKind, Count
+from vitrail.job_keys import Before, ByKind, Count
 from vitrail.jobs.stages.fewshot import Shots
 from vitrail.jobs.stages.knn import Neighbours
 

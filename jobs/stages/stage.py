@@ -1,11 +1,11 @@
 """What every kind of stage takes, beside `sweep` and `select`, and what each kind must provide."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from vitrail.cluster.fields import DERIVED, INCIDENTAL, Count, Key, Names, Text, Whole, Within, part, short_for
+from vitrail.job_keys import DERIVED, INCIDENTAL, Count, Key, Names, Text, Whole, Within, part, short_for
 from vitrail.jobs.task import Task
 from vitrail.model.families import FAMILIES, retarget
 from vitrail.model.families.architecture import Architecture
@@ -40,7 +40,7 @@ class Given:
     card: Card | None  # of the weights that `from` names
     source: Weights | None  # those weights, unless an earlier stage has yet to make them
     peek: str  # the command that shows a batch, less its --step
-    teacher: Card | None = None
+    sources: Mapping[str, Card] = dataclasses.field(default_factory=dict)  # of the objective's other weights
 
     @property
     def has_head(self) -> bool:
@@ -71,7 +71,7 @@ class Stage(Execution):
         return {"eval": list(self.eval)}
 
     def sources(self) -> dict[str, str]:
-        """The weights that it names, by key: `from`, and `objective.teacher`."""
+        """Return the weights that it names, by key: `from`, and `objective.<name>` for each of its objective's."""
         return {"from": self.source} if self.source else {}
 
     def factories(self) -> list[str]:

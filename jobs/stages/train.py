@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar
 
-from vitrail.cluster.errors import UserError
-from vitrail.cluster.fields import (
+from vitrail.errors import UserError
+from vitrail.job_keys import (
     INCIDENTAL,
     MAX_COUNT,
     BatchSize,
@@ -32,19 +32,21 @@ from vitrail.jobs.stages.optimizer import OptimizerSettings
 from vitrail.jobs.stages.probes import ProbeSettings
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Cadence, Scoring, Task, Training
-from vitrail.model.families import cost, describe, retarget
+from vitrail.model.families import describe, retarget, sizes
 from vitrail.model.families.external import source_digests
 from vitrail.model.families.settings import ModelSettings
 from vitrail.model.objectives import ObjectiveSettings
-from vitrail.model.objectives.classify import Classify, Supervised, own_code
-from vitrail.model.objectives.objective import Objective
+from vitrail.model.objectives.base import Objective
+from vitrail.model.objectives.classification.loss import ClassificationLoss, own_code
+from vitrail.model.objectives.classification.objective import Classification
 from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.settings import Optimization
 from vitrail.model.weights.card import Card, new_card
+from vitrail.pipeline.batch import LABELS, BatchSpec, View
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling.sampler import TrainSampler
-from vitrail.pipeline.transforms.settings import Augmentation
+from vitrail.pipeline.transforms.settings import TRAINING_AUGMENTATION, Augmentation
 
 _RANDOMNESS = ("dropout", "stochastic_depth", "uniform_stochastic_depth", "patch_dropout")  # the network takes them
 
@@ -63,7 +65,7 @@ class TrainStage(Stage, Cadence, Classes):
     largest_batch: ClassVar[int]
 
     train: Annotated[dict[Name, Positive | None], Filled, Before(_mix)]
-    objective: ObjectiveSettings = field(default_factory=Supervised)
+    objective: ObjectiveSettings = field(default_factory=Classification)
     epochs: Positive | None = None
     steps: Count | None = None
     batch_size: BatchSize | None = None
@@ -74,7 +76,7 @@ class TrainStage(Stage, Cadence, Classes):
     uniform_stochastic_depth: bool = False
     patch_dropout: Rate = 0
     ema: Annotated[Rate | None, Off] = None
-    augment: Augmentation = Augmentation(flip=True)
+    augment: Augmentation = TRAINING_AUGMENTATION
     activation_checkpointing: Annotated[bool, INCIDENTAL] = False
     cuda_graphs: Annotated[bool, INCIDENTAL] = False
     probes: Annotated[dict[Name, ProbeSettings], INCIDENTAL] = field(default_factory=dict)
@@ -99,10 +101,10 @@ class TrainStage(Stage, Cadence, Classes):
             raise ValueError("`head_bias` is for a new head, and this stage has `head: keep`")
 
     def factories(self) -> list[str]:
-        return own_code(self.loss)
+        return own_code(self.loss) + self.objective.factories()
 
     def sources(self) -> dict[str, str]:
-        return super().sources() | ({"objective.teacher": self.objective.teacher} if self.objective.teacher else {})
+        return super().sources() | {f"objective.{name}": where for name, where in self.objective.sources().items()}
 
     def uses(self) -> dict[str, list[str]]:
         probes = {f"probes.{key}": [probe.train, *probe.eval] for key, probe in self.probes.items()}
@@ -113,55 +115,57 @@ class TrainStage(Stage, Cadence, Classes):
         raise NotImplementedError
 
     def task(self, given: Given) -> Task:
-        objective = self.objective.given(given.card, given.teacher)
+        objective = self.objective.update_from_config(given.card, given.sources)
         self._refuse_unused(objective)
         self._refuse_without_eval()
         datasets, classes, class_names = self._numbered(given, objective, [given.dataset(name) for name in self.train])
         labels = self._loss(given, objective, datasets)
         randomness = {key: getattr(self, key) for key in _RANDOMNESS}
         card = self._network(given, classes, head_bias=self._head_bias(labels, classes, datasets), **randomness)
-        card = dataclasses.replace(card, class_names=class_names, loss=labels.loss, objective=objective.kept())
+        card = dataclasses.replace(card, class_names=class_names, loss=labels.loss, objective=objective.saved_config())
         if self.augment.crop == "none" and not self.eval_resize:  # it learns from whole images, so it scores them whole
             card = dataclasses.replace(card, resize="squash", crop_share=None)
+        objective = objective.for_network(card)
         sampler = self._sampler(given, card, objective, datasets)
         if objective.needs_labels:
             labels = self._with_options(labels, sampler)
         steps = self._steps(sampler)
         training = Training(
             sampler,
-            dataclasses.replace(self.augment, seed=given.seed, mean=card.mean, std=card.std),
             self._optimization(card, steps, given.seed),
             part(Cadence, self),
             given.peek,
             keep_head=self.head == "keep",
-            objective=objective.for_network(card),
+            objective=objective,
+            source_cards={name: objective.source_card(name, each) for name, each in given.sources.items()},
         )
         scorings: list[Scoring] = [probe.scoring(given, probe.every) for probe in self.probes.values()]
         if queries := numbered_for(card, self.eval, given):
             scorings.insert(0, Evaluation(queries, self.eval_every, predictions=self.predictions))
-        task = self._task(given, card, training=training, objective=labels, scorings=tuple(scorings), steps=steps)
+        task = self._task(given, card, training=training, loss_fn=labels, scorings=tuple(scorings), steps=steps)
         return keep_best.watching(task, self.keep_best, self.patience) if self.keep_best else task
 
     def identity(self, task: Task) -> dict[str, Any]:
         assert task.training
         sampler, optimization = task.training.sampler, task.training.optimization
         order = sampler.identity()
-        teacher = {"teacher": task.teacher.digest} if task.teacher else {}
-        augment = self.augment.identity()
-        if sampler.crop.area != Crop.area:
-            augment["crop_area"] = sampler.crop.area
-        if sampler.crop.interpolation != Crop.interpolation:
-            augment["interpolation"] = sampler.crop.interpolation
+        sources = {name: weights.digest for name, weights in task.sources.items()}
+        augment, crop = self.augment.identity(), self._crop(task.card)
+        if crop.area != Crop.area:
+            augment["crop_area"] = crop.area
+        if crop.interpolation != Crop.interpolation:
+            augment["interpolation"] = crop.interpolation
         return {
             **{key: getattr(optimization, key) for key in ("steps", "ema", "freeze_backbone")},
             "seed": task.seed,
             "train": order | {"datasets": dict(enumerate(order["datasets"]))},
-            "objective": task.training.objective.identity() | teacher,
+            "objective": task.training.objective.identity() | sources,
+            "objective_code": {name: source_digests(name) for name in self.objective.factories()},
             "batch_size": sampler.batch_size,
             "label_smoothing": self.label_smoothing,
             "optimizer": optimization.identity(),
             "augment": augment,
-            "loss_code": source_digests(task.objective.own),
+            "loss_code": source_digests(task.loss_fn.own),
             "keep_best_on": keep_best.identity(task, self.keep_best) if self.keep_best else {},
         }
 
@@ -169,14 +173,14 @@ class TrainStage(Stage, Cadence, Classes):
         assert task.training
         sampler, optimization = task.training.sampler, task.training.optimization
         unread = {"betas", "momentum"} - set(OPTIMIZERS[optimization.name].reads)
-        crop = {"crop_area": list(sampler.crop.area), "interpolation": sampler.crop.interpolation}
+        crop = self._crop(task.card)
         return super().resolved(task) | {
             "steps": task.steps,
             "batch_size": sampler.batch_size,
-            "loss": task.objective.name,
+            "loss": task.loss_fn.name,
             "optimizer": {key: value for key, value in plain(optimization).items() if key not in unread},
-            "augment": plain(self.augment) | crop,
-            "objective": plain(task.training.objective),
+            "augment": plain(self.augment) | {"crop_area": list(crop.area), "interpolation": crop.interpolation},
+            "objective": task.training.objective.settings(),
         }
 
     def _refuse_without_eval(self) -> None:
@@ -184,7 +188,7 @@ class TrainStage(Stage, Cadence, Classes):
             if getattr(self, key) and not self.eval:
                 raise UserError(f"`{key}` would do nothing. List a dataset under `eval`, or leave it out.")
 
-    def _head_bias(self, labels: Classify, classes: int, datasets: tuple[Dataset, ...]) -> float:
+    def _head_bias(self, labels: ClassificationLoss, classes: int, datasets: tuple[Dataset, ...]) -> float:
         if self.head_bias is not None:
             return self.head_bias
         return defaults.sigmoid_bias(classes, datasets) if labels.name == "sigmoid" else 0.0
@@ -199,15 +203,33 @@ class TrainStage(Stage, Cadence, Classes):
         changes |= pooling | {"resolution": self.resolution or before.resolution}
         return dataclasses.replace(given.card, architecture=retarget(before, **changes))
 
-    def _sampler(self, given: Given, card: Card, objective: Objective, datasets: tuple[Dataset, ...]) -> TrainSampler:
+    def _crop(self, card: Card) -> Crop:
         augment = self.augment
         area = Crop.area if self.mode == "new" or augment.crop == "none" else defaults.TRAINED_CROP_AREA
-        crop = Crop(augment.crop, None, augment.interpolation or card.interpolation, augment.crop_area or area)
+        return Crop(augment.crop, None, augment.interpolation or card.interpolation, augment.crop_area or area)
+
+    def _batch_spec(self, given: Given, card: Card, objective: Objective) -> BatchSpec:
+        """Return the objective's views, each with the stage's seed and the network's normalisation."""
+        side, keyed = card.architecture.resolution, {"seed": given.seed, "mean": card.mean, "std": card.std}
+        try:
+            spec = objective.batch_spec(View((side, side), self._crop(card), self.augment))
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"{objective.name}.batch_spec fails: {error!r}") from None
+        if not isinstance(spec, BatchSpec):
+            raise UserError(f"{objective.name}.batch_spec must return a BatchSpec, not a {type(spec).__name__}.")
+        replace: Any = dataclasses.replace
+        views = {name: replace(view, transforms=replace(view.transforms, **keyed)) for name, view in spec.views.items()}
+        return BatchSpec(views, tuple(dict.fromkeys((LABELS, *spec.fields))))
+
+    def _sampler(self, given: Given, card: Card, objective: Objective, datasets: tuple[Dataset, ...]) -> TrainSampler:
+        augment = self.augment
         weights = tuple(weight or each.samples for weight, each in zip(self.train.values(), datasets, strict=True))
         suited = defaults.batch_size(sum(each.samples for each in datasets), self.largest_batch)
         batch_size = self.batch_size or max(suited, 2 * augment.repeats)  # a batch holds every crop of two images
-        side = objective.side(card.architecture)
-        return TrainSampler(datasets, weights, batch_size, given.seed, side, crop, augment.repeats)
+        spec = self._batch_spec(given, card, objective)
+        return TrainSampler(datasets, weights, batch_size, given.seed, spec, augment.repeats)
 
     def _steps(self, sampler: TrainSampler) -> int:
         if self.steps:
@@ -218,7 +240,7 @@ class TrainStage(Stage, Cadence, Classes):
         return steps
 
     def _optimization(self, card: Card, steps: int, seed: int) -> Optimization:
-        optimization = self.optimizer.resolved(self.mode, cost(card.architecture).parameters)
+        optimization = self.optimizer.resolved(self.mode, sizes(card.architecture).parameters)
         optimization = optimization.over(steps, self.longest_warmup)
         return dataclasses.replace(optimization, ema=self.ema, precision=self.precision, seed=seed)
 
@@ -237,7 +259,7 @@ class Pretrain(TrainStage):
             raise ValueError("give either `from` or `model`: weights to go on from, or a new network")
         if self.model and self.pool:
             raise ValueError("`pool` is for weights that `from` names. A new network takes `model.pool`")
-        if self.model and self.model.positions == "learned" and "positions" in self.objective.frozen:
+        if self.model and self.model.positions == "learned" and "positions" in self.objective.frozen_parameters:
             raise ValueError(
                 f"`objective: {self.objective.name}` keeps the positions fixed. Leave out `model.positions`"
             )
@@ -255,7 +277,7 @@ class Pretrain(TrainStage):
         changes |= dataclasses.asdict(self.model) | {"head_bias": head_bias}
         changes |= {"resolution": self.resolution or defaults.RESOLUTION, "classes": classes}
         pixels = changes.pop("mean"), changes.pop("std")
-        return new_card(describe(pretraining=isinstance(self.objective, Supervised), **changes), *pixels)
+        return new_card(describe(pretraining=isinstance(self.objective, Classification), **changes), *pixels)
 
 
 @dataclass(frozen=True, kw_only=True)

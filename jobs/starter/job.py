@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from vitrail.cluster.errors import UserError, counted
+from vitrail.errors import UserError, counted
 from vitrail.jobs.stages import defaults
 from vitrail.jobs.starter.recipe import Machine, recipe
 from vitrail.jobs.starter.splits import Splits

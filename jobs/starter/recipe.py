@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from vitrail.cluster.cores import usable_cores
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.stages.optimizer import OptimizerSettings
-from vitrail.model.families import cost, retarget
+from vitrail.model.cost import inference_cost
+from vitrail.model.families import retarget, sizes
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.training.settings import Optimization
 
@@ -51,7 +52,7 @@ def recipe(network: Architecture, classes: int, samples: int, side: int | None, 
     batch_size = min(32 * max(1, 2 * machine.gpus), max(2, samples))
     enough = max(_ENOUGH_EPOCHS * samples, _ENOUGH_STEPS * batch_size)
     for sized in _sizes(network, classes, side):  # the largest that there is time for, or else the smallest
-        price = cost(sized)
+        price = inference_cost(sized)
         rate = machine.flops / (6 * price.macs)  # images a second
         if rate * _SECONDS >= enough:
             break
@@ -65,10 +66,12 @@ def _sizes(network: Architecture, classes: int, side: int | None) -> Iterator[Ar
     """The network at falling resolutions that it allows. Its own, if it allows no other."""
     largest, allowed = min(network.resolution, max(side or math.inf, _RESOLUTIONS[-1])), False
     for resolution in (each for each in _RESOLUTIONS if each <= largest):
-        for near in dict.fromkeys((resolution, 14 * round(resolution / 14))):  # patches have 14, 16 or 32 pixels
+        by_14 = 14 * round(resolution / 14)  # patches have 14, 16 or 32 pixels
+        has_14 = network.args.get("vision_config", network.args).get("patch_size") == 14
+        for near in (by_14,) if has_14 else dict.fromkeys((resolution, by_14)):
             with suppress(UserError):
                 sized = retarget(network, resolution=near, classes=classes)
-                cost(sized)
+                sizes(sized)  # which refuses a size that a library's network cannot take
                 yield sized
                 allowed = True
                 break

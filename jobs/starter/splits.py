@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.survey import Reading, Survey, find, reading
 from vitrail.pipeline.sampling import groups

@@ -12,10 +12,9 @@ from typing import Any
 from urllib.parse import quote
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError
 from vitrail.cluster.jobs_api import ENDED, JobsApi, Submission
-from vitrail.jobs.output import wording
-from vitrail.jobs.tracking import store
+from vitrail.errors import RunError, UserError
+from vitrail.jobs.output import mlflow_store, wording
 
 FORMAT = 1
 DATA_BOUND = 0.1  # the share of time spent waiting for batches past which the data is called the bottleneck
@@ -31,7 +30,7 @@ def report_name(id: str) -> str:
 
 
 def _record(id: str) -> str:
-    return str(store.embedded_file().with_name("submissions") / f"{quote(id, safe='')[:200]}.json")
+    return str(mlflow_store.embedded_file().with_name("submissions") / f"{quote(id, safe='')[:200]}.json")
 
 
 def remember(id: str, url: str) -> None:

@@ -17,16 +17,16 @@ from urllib.parse import urlsplit
 import psutil
 
 from vitrail.cluster import jobs_api, storage
-from vitrail.cluster.errors import RunError, UserError
 from vitrail.cluster.ray import entrypoint
+from vitrail.errors import RunError, UserError
+from vitrail.jobs.output import mlflow_store
 from vitrail.jobs.settings.jobfile import Job, dump_job
 from vitrail.jobs.submission import progress, upload
-from vitrail.jobs.tracking import store
 from vitrail.model.weights.store import CARD_FILE, open_weights
 
 log = logging.getLogger(__name__)
 
-DRIVER = "vitrail.jobs.submission.head"
+DRIVER = "vitrail.jobs.commands.head"
 
 
 def submit(
@@ -37,7 +37,7 @@ def submit(
     `driver` is the module that the head runs.
     """
     url = jobs_api.normalise(address)
-    tracking = store.escaped(job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI", ""))
+    tracking = mlflow_store.escaped(job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI", ""))
     _check_locations(job, tracking)
     code = upload.named_code(job.factories() + _stored_factories(job), job.folder)
     nearby = is_this_machine(urlsplit(url).hostname or "")
@@ -46,7 +46,7 @@ def submit(
 
     api = jobs_api.JobsApi(url)
     if nearby and is_this_machine(api.head_ip()):  # a loopback address may be a tunnel's near end
-        tracking = store.tracking_uri(tracking)
+        tracking = mlflow_store.tracking_uri(tracking)
     else:
         _check_remote_tracking(tracking)
         if not tracking:
@@ -100,7 +100,7 @@ def _check_locations(job: Job, tracking: str | None) -> None:
 
 
 def _check_remote_tracking(uri: str | None) -> None:
-    if uri and store.is_on_this_machine(uri):
+    if uri and mlflow_store.is_on_this_machine(uri):
         raise UserError(
             f"tracking.uri: {uri} is a SQLite or other file store on this machine, and the cluster is elsewhere. "
             "Give the URL of an MLflow server that the head can reach, such as tracking.uri=http://mlflow:5000."

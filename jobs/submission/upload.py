@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import vitrail
-from vitrail.cluster.errors import UserError
 from vitrail.cluster.patching import replaced
+from vitrail.errors import UserError
 
 MOST_BYTES = 50 * 2**20  # Ray takes 100 MiB
 

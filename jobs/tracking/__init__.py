@@ -1,3 +1,1 @@
 """MLflow as a mirror of a job's output folder."""
-
-UI_PORT = 5000

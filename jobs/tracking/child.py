@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import psutil
 
-from vitrail.jobs.tracking.store import QUIET, TIMEOUT, TIMEOUT_VARIABLE
+from vitrail.jobs.output.mlflow_store import QUIET, TIMEOUT, TIMEOUT_VARIABLE
 
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", TIMEOUT_VARIABLE: str(TIMEOUT)}
 _POLL = 0.5

@@ -9,10 +9,10 @@ import numpy as np
 import pandas
 from PIL import Image
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model import load
-from vitrail.model.evaluation.prediction import predict
 from vitrail.model.weights.card import Card
+from vitrail.model.weights.prediction import predict
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import BadImage, decode
 

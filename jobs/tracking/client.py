@@ -15,8 +15,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.entities import PagedList
 
 from vitrail.cluster import storage
-from vitrail.jobs.settings.document import flattened
-from vitrail.jobs.tracking.store import (
+from vitrail.jobs.output.mlflow_store import (
     TIMEOUT,
     TIMEOUT_VARIABLE,
     client_problem,
@@ -26,6 +25,7 @@ from vitrail.jobs.tracking.store import (
     sqlite_file,
     sqlite_uri,
 )
+from vitrail.jobs.settings.document import flattened
 
 T = TypeVar("T")
 

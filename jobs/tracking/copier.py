@@ -17,8 +17,8 @@ import time
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage
-from vitrail.jobs.tracking.store import sqlite_file
+from vitrail.errors import Outage
+from vitrail.jobs.output.mlflow_store import sqlite_file
 
 _PAUSE = 2.0
 _LONGEST_PAUSE = 15.0  # between tries of a sick server

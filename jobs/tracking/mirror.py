@@ -15,11 +15,11 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError
+from vitrail.errors import RunError
 from vitrail.jobs.output import wording
+from vitrail.jobs.output.mlflow_store import sqlite_file
 from vitrail.jobs.output.summary import Summary
 from vitrail.jobs.tracking.child import Child
-from vitrail.jobs.tracking.store import sqlite_file
 
 logger = logging.getLogger(__name__)
 

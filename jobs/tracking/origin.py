@@ -6,7 +6,7 @@ import socket
 from collections.abc import Mapping
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.errors import RunError, UserError
 from vitrail.jobs.output import summary
 from vitrail.jobs.tracking.client import short_text
 

@@ -11,15 +11,15 @@ import requests
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
-from vitrail.cluster.errors import Outage
+from vitrail.errors import Outage
 from vitrail.jobs.output import report_files, trial_file
+from vitrail.jobs.output.mlflow_store import uses_unity_catalog
 from vitrail.jobs.output.summary import entries, trial_folder
 from vitrail.jobs.tracking import origin
 from vitrail.jobs.tracking.client import every, experiment_id, open_client, short_text
 from vitrail.jobs.tracking.layout import Wanted, wanted_runs
 from vitrail.jobs.tracking.logged_model import log_model
 from vitrail.jobs.tracking.run_copy import JOB_TAG, KEY_TAG, PARENT_TAG, SUPERSEDED_TAG, RunCopy
-from vitrail.jobs.tracking.store import uses_unity_catalog
 
 
 class Runs:

@@ -1,12 +1,16 @@
 """Catches MLflow up with an output that no driver is running."""
 
+import logging
 import os
 
 from vitrail.cluster import storage
+from vitrail.errors import RunError, UserError
 from vitrail.jobs.output import lease
+from vitrail.jobs.output.mlflow_store import escaped, sqlite_file
 from vitrail.jobs.output.summary import Summary, entries
 from vitrail.jobs.tracking.mirror import mirror_once
-from vitrail.jobs.tracking.store import escaped
+
+logger = logging.getLogger(__name__)
 
 
 def sync(output: str) -> Summary:
@@ -25,3 +29,17 @@ def _with_secrets(saved: str) -> str:
     """The saved URI has no password. `MLFLOW_TRACKING_URI` supplies it, if it names the same store."""
     given = escaped(os.environ.get("MLFLOW_TRACKING_URI", ""))
     return given if storage.redact(given).rstrip("/") == saved.rstrip("/") else saved
+
+
+def attach_report(output: str) -> None:
+    """Attach an output's report to its MLflow run. A failure is only a warning, since the report is made."""
+    file = sqlite_file(Summary.open(output).snapshot()["tracking"]["uri"])
+    if lease.is_held(output):
+        logger.info("The job is still running, and will attach the report to its MLflow run itself.")
+    elif file and not file.exists():
+        logger.warning("The report is not attached to MLflow: this machine has no %s.", file)
+    else:
+        try:
+            sync(output)
+        except (RunError, UserError) as error:
+            logger.warning("%s. `vitrail sync` will attach the report.", str(error).rstrip("."))

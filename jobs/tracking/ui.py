@@ -16,7 +16,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from vitrail.jobs.tracking import store
+from vitrail.jobs.output import mlflow_store
 
 _REFUSAL = "Open the link that `vitrail ui` printed, with its token. Each start of it prints a new one.\n"
 
@@ -53,7 +53,7 @@ class TokenGate:
 def serve(file: Path, listener: socket.socket, token: str) -> None:
     """Serve the store in `file` on a listening socket, until Ctrl-C."""
     os.chdir(file.parent)  # MLflow keeps artifacts below the working folder
-    os.environ.update(store.SERVER_ENVIRONMENT | _server_settings(store.sqlite_uri(file)))
+    os.environ.update(mlflow_store.SERVER_ENVIRONMENT | _server_settings(mlflow_store.sqlite_uri(file)))
     warnings.simplefilter("ignore")
     with suppress(KeyboardInterrupt):
         from mlflow.server.fastapi_app import app  # it reads the environment as it is imported
@@ -70,7 +70,7 @@ def _server_settings(uri: str) -> dict[str, str]:
         "_MLFLOW_SERVER_FILE_STORE": uri,
         "_MLFLOW_SERVER_REGISTRY_STORE": uri,
         "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/",
-        "_MLFLOW_SERVER_ARTIFACT_DESTINATION": f"./{store.SERVED_ARTIFACTS}",
+        "_MLFLOW_SERVER_ARTIFACT_DESTINATION": f"./{mlflow_store.SERVED_ARTIFACTS}",
         "_MLFLOW_SERVER_SERVE_ARTIFACTS": "true",
         "_MLFLOW_SGI_NAME": "uvicorn",
     }

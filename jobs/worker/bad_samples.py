@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vitrail.cluster.errors import UserError, counted
+from vitrail.errors import UserError, counted
 from vitrail.jobs.task import MOST_UNDECODABLE
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.model.training.distributed import Distributed

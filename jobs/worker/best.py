@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from vitrail.cluster.errors import counted
+from vitrail.errors import counted
 from vitrail.jobs.task import KeepBest
 from vitrail.jobs.worker.context import WorkerContext
 

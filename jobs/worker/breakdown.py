@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vitrail.cluster.errors import counted
+from vitrail.errors import counted
 from vitrail.jobs.output.breakdown import Breakdown, Example
 from vitrail.model.evaluation.metrics import Score
 from vitrail.model.evaluation.mistakes import Mistake

@@ -8,6 +8,9 @@ from typing import Protocol
 
 from vitrail.jobs.task import Progress, Reader, Task
 from vitrail.model.training.distributed import Distributed
+from vitrail.model.weights.card import Card
+from vitrail.pipeline.batch import BatchSpec, one_view
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.prefetch import Inputs, to_device
 from vitrail.pipeline.sampling.order import worker_slots
 from vitrail.pipeline.sampling.sampler import EvalSampler, TrainSampler
@@ -33,12 +36,10 @@ class WorkerContext:
     on_batch: Callable[[], None] = lambda: None
     groups: int = 1  # of workers, side by side on the same nodes
 
-    def inputs(
-        self, sampler: TrainSampler | EvalSampler, steps: range, augmentation: Augmentation, classes: int
-    ) -> Generator[Inputs, None, None]:
-        """This worker's slice of each step, on its device."""
+    def inputs(self, sampler: TrainSampler | EvalSampler, steps: range, classes: int) -> Generator[Inputs, None, None]:
+        """Yield this worker's slice of each step, on its device."""
         slots = worker_slots(sampler.batch_size, self.world.rank, self.world.size)
-        with closing(to_device(self.reader(sampler, steps, slots), augmentation, classes, self.world.device)) as stream:
+        with closing(to_device(self.reader(sampler, steps, slots), sampler.spec, classes, self.world.device)) as stream:
             for each in stream:
                 self.on_batch()
                 yield each
@@ -51,3 +52,9 @@ class WorkerContext:
     def scoring_passes(self, task: Task, batch_size: int) -> int:
         """Return the forward passes that each worker makes of its slice of a scoring batch."""
         return math.ceil(batch_size / self.world.size / task.execution.scoring_batch_size)
+
+
+def scoring_spec(card: Card, crop: Crop | None = None) -> BatchSpec:
+    """Return the batch that scoring gives a network: each image once, cropped and normalised as its card says."""
+    normalise = Augmentation(mean=card.mean, std=card.std)
+    return one_view(card.architecture.resolution, crop or Crop(*card.cropping), normalise)

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from vitrail.cluster.errors import UserError, counted
-from vitrail.jobs import memory
-from vitrail.jobs.doctor.facts import compiler_lacks
+from vitrail.errors import UserError, counted
+from vitrail.jobs.preflight.facts import compiler_lacks
 from vitrail.jobs.task import Task
+from vitrail.jobs.worker import memory
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.model.training import cards
 

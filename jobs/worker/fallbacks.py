@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import torch
 
-from vitrail.cluster.errors import UserError, counted
-from vitrail.jobs import memory
+from vitrail.errors import UserError, counted
 from vitrail.jobs.task import Reconfigure, Task
+from vitrail.jobs.worker import memory
 from vitrail.model.training.distributed import Distributed
 
 # NCCL, cuBLAS and cuDNN allocate outside torch, and each has its own words for it.

@@ -6,7 +6,7 @@ import ray
 import torch.distributed as dist
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage, RunError, UserError, WorkersLost, explained
+from vitrail.errors import Outage, RunError, UserError, WorkersLost, explained
 from vitrail.jobs.task import Reconfigure
 from vitrail.jobs.worker.fallbacks import is_out_of_gpu_memory, is_out_of_host_memory
 

@@ -16,8 +16,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-import vitrail.model
-import vitrail.pipeline
+import vitrail
 from vitrail.cluster import storage
 from vitrail.jobs.task import Task
 from vitrail.model.families import FAMILIES
@@ -45,7 +44,7 @@ def key_of(task: Task, dataset: Dataset, crop: Crop, device: str) -> str:
     card, execution = task.card, task.execution
     # A library may pool in another way, or build other layers, when it is asked for a head.
     apart = ("head_bias",) if FAMILIES[card.architecture.family].library else _APART_FROM_FEATURES
-    decided_by = {
+    cache_key = {
         "format": FORMAT,
         "weights": [task.source.digest, task.source.card.architecture.to_dict()],
         "network": {key: value for key, value in card.architecture.to_dict().items() if key not in apart},
@@ -54,12 +53,12 @@ def key_of(task: Task, dataset: Dataset, crop: Crop, device: str) -> str:
         "precision": [device, execution.uses_bf16(device == "cuda"), execution.bf16_residual, execution.bf16_gather],
         "code": [_code(), source_digests(card.architecture.factory)],
     }
-    return _hash(json.dumps(decided_by, sort_keys=True).encode())
+    return _hash(json.dumps(cache_key, sort_keys=True).encode())
 
 
 @functools.cache
 def _code() -> list[str]:
-    folders = (Path(package.__path__[0]) for package in (vitrail.model, vitrail.pipeline))
+    folders = (Path(vitrail.__path__[0], package) for package in ("model", "pipeline"))
     found = [_hash(b"".join(file.read_bytes() for file in sorted(folder.rglob("*.py")))) for folder in folders]
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):

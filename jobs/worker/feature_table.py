@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.jobs.worker.context import WorkerContext
-from vitrail.pipeline.batch import Batch
+from vitrail.pipeline.batch import IMAGE, LABELS, Batch
 from vitrail.pipeline.loading.prefetch import Inputs
 from vitrail.pipeline.loading.transfer import send
 from vitrail.pipeline.sampling.order import worker_slots
@@ -65,8 +65,9 @@ def inputs_from(
                     labels[own, : own_labels.shape[1]] = own_labels
             bad = tuple(tables[owners[i]].bad[ids[i]] for i in np.flatnonzero((ids >= 0) & (weights == 0)))
             context.on_batch()
-            batch, targets = Batch(step, slots, (), labels, weights, ids, bad), multi_hot(labels, classes, world.device)
-            yield Inputs(batch, send(features, world.device), targets, send(weights, world.device), waited=0)
+            tensors = {IMAGE: send(features, world.device), "targets": multi_hot(labels, classes, world.device)}
+            batch = Batch(step, slots, ids, weights, {LABELS: (labels,)}, bad)
+            yield Inputs(batch, tensors, send(weights, world.device), waited=0)
 
 
 def _windows(steps: range) -> Generator[range, None, None]:

@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage, UserError, counted
+from vitrail.errors import Outage, UserError, counted
 from vitrail.jobs.task import Paused, Progress, Task, Training
 from vitrail.jobs.worker import feature_store
-from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.context import WorkerContext, scoring_spec
 from vitrail.jobs.worker.exchange import Exchange, Row
 from vitrail.jobs.worker.feature_table import Table, drawn_ids, inputs_from
-from vitrail.model.objectives.classify import Supervised
+from vitrail.model.objectives.classification.objective import Classification
 from vitrail.model.training.frozen import examine, head_logits
 from vitrail.model.training.parallel import Replica
 from vitrail.model.training.step import infer
@@ -33,7 +33,6 @@ from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.loading.prefetch import Inputs, to_device
 from vitrail.pipeline.sampling.sampler import EvalSampler
 from vitrail.pipeline.transforms.picture import MOST_IMAGES
-from vitrail.pipeline.transforms.settings import Augmentation
 
 DEFAULT_GB = 2  # in each worker's memory
 STORED_TIMES = 10  # as much in the job's output
@@ -59,7 +58,7 @@ class FeatureCache:
         """Get the features of all that training draws. Whether `inputs` will give those, and not images."""
         if not self._limit:
             return False
-        if training.augmentation.is_random:
+        if training.sampler.spec.is_random:
             remedy = "`augment: {crop: none, flip: false}` would compute them once"
             self._say(logging.INFO, f"Features are computed at every step, since `augment` is random. {remedy}.")
             return False
@@ -69,14 +68,14 @@ class FeatureCache:
             return False
         for number, dataset in enumerate(sampler.datasets):
             ids = _every_id(dataset) if draws[number] >= dataset.samples else drawn_ids(sampler, steps, number)
-            self._for_training.append(self._table(dataset, sampler.crop, ids, may_pause=True))
+            self._for_training.append(self._table(dataset, sampler.spec.first_view.crop, ids, may_pause=True))
         return True
 
     def inputs(self, training: Training, steps: range) -> Generator[Inputs, None, None]:
         classes = self._task.label_classes
         if self._for_training:
             return inputs_from(self._for_training, training.sampler, steps, classes, self._context)
-        return self._context.inputs(training.sampler, steps, training.augmentation, classes)
+        return self._context.inputs(training.sampler, steps, classes)
 
     def with_images(self, training: Training, inputs: Inputs) -> Inputs:
         """One of `inputs`, with as many of its images as a picture shows."""
@@ -84,7 +83,7 @@ class FeatureCache:
             return inputs
         step, slots = inputs.batch.step, inputs.batch.slots[:MOST_IMAGES]
         batches = read(training.sampler, range(step, step + 1), slots)
-        [shown] = to_device(batches, training.augmentation, self._task.label_classes, "cpu")
+        [shown] = to_device(batches, training.sampler.spec, self._task.label_classes, "cpu")
         return shown
 
     def outputs(self, sampler: EvalSampler, may_pause: bool) -> Outputs:
@@ -100,7 +99,7 @@ class FeatureCache:
 
     def _obstacle(self) -> str | None:
         training = self._task.training
-        if training and type(training.objective) is not Supervised:
+        if training and type(training.objective) is not Classification:
             return f"`objective: {training.objective.name}` needs the images"
         if training and self._replica.backbone.noise_draws:
             return "the network has dropout or stochastic depth"
@@ -108,9 +107,8 @@ class FeatureCache:
         return self._world.broadcast(next(filter(None, self._world.gather(found)), None))
 
     def _computed(self, sampler: EvalSampler, classes: int) -> Outputs:
-        card, passes = self._task.card, self._context.scoring_passes(self._task, sampler.batch_size)
-        normalise = Augmentation(mean=card.mean, std=card.std)
-        with closing(self._context.inputs(sampler, range(1, sampler.steps + 1), normalise, classes)) as stream:
+        passes = self._context.scoring_passes(self._task, sampler.batch_size)
+        with closing(self._context.inputs(sampler, range(1, sampler.steps + 1), classes)) as stream:
             for inputs in stream:
                 yield inputs, *infer(self._replica, inputs.images, passes)
 
@@ -121,7 +119,7 @@ class FeatureCache:
             self._for_scoring[asked] = None
             if self._fits(dataset.name, sampler.samples):
                 wanted = _every_id(dataset) if ids is None else ids
-                self._for_scoring[asked] = self._table(dataset, sampler.crop, wanted, may_pause)
+                self._for_scoring[asked] = self._table(dataset, sampler.spec.first_view.crop, wanted, may_pause)
         return self._for_scoring[asked]
 
     def _fits(self, name: str, samples: int) -> bool:
@@ -147,7 +145,7 @@ class FeatureCache:
             self._say(logging.INFO, f"Reusing the features of {counted(found, 'image')} of {dataset.name}.")
         if len(missing := table.ids[~table.has]):  # bad samples too, which are never stored
             batch_size = self._context.scoring_batch_size(self._task, len(missing))
-            sampler = EvalSampler(dataset, batch_size, self._task.card.architecture.resolution, crop, missing)
+            sampler = EvalSampler(dataset, batch_size, scoring_spec(self._task.card, crop), missing)
             self._fill(sampler, functools.partial(self._share, table, key), may_pause)
         return table
 

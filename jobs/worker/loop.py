@@ -4,24 +4,19 @@ import logging
 import time
 from contextlib import closing
 
-import torch
-from torch import Tensor
-
 from vitrail.cluster import storage
-from vitrail.jobs import memory
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Paused, Task, Training
-from vitrail.jobs.worker import pictures, scoring
+from vitrail.jobs.worker import memory, pictures, scoring
 from vitrail.jobs.worker.best import Best
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.fallbacks import Fallbacks
 from vitrail.jobs.worker.features import FeatureCache
 from vitrail.jobs.worker.meter import Meter, Votes
 from vitrail.model.training import checkpoint, checkpoint_load, checkpoint_store
+from vitrail.model.training.passes import default_generator
 from vitrail.model.training.step import Learner
 from vitrail.pipeline import rng
-from vitrail.pipeline.loading.prefetch import Inputs
-from vitrail.pipeline.loading.transfer import send
 from vitrail.pipeline.transforms.picture import picture
 
 
@@ -35,7 +30,7 @@ def train(
     journal: Journal,
     fallbacks: Fallbacks,
 ) -> int:
-    """Returns the last step that was taken."""
+    """Train from the newest checkpoint on, and return the last step that was taken."""
     world, cadence, steps = context.world, training.cadence, training.optimization.steps
     folder = storage.join(task.folder, "checkpoints")
     start = _resume(folder, learner, best, context)
@@ -50,20 +45,21 @@ def train(
 
     with closing(stream), saver.closing(after=Diverged):
         for inputs in stream:
-            step = inputs.batch.step
-            noise, draws = _randomise(task.seed, inputs, learner, world.rank)
-            result = learner.step(step, inputs.images, inputs.targets, inputs.weights, noise, passes, draws)
+            step, batch = inputs.step, inputs.tensors | {"weights": inputs.weights}
+            # torch's own generator is for the layers of a user's network whose randomness cannot be keyed.
+            default_generator(world.device).manual_seed(int(rng.key(task.seed, "dropout", step, world.rank)))
+            result = learner.step(step, batch, passes)
             if step == 1 and world.is_main:
-                png = picture(cache.with_images(training, inputs), training.augmentation, task.card.class_names)
+                png = picture(cache.with_images(training, inputs), training.sampler.spec, task.card.class_names)
                 pictures.write_batch(task.folder, training, png)
             if pictures.is_due(training, step):
                 with meter.aside():
-                    views = learner.picture(inputs.images, inputs.targets, noise, draws, pictures.IMAGES)
+                    views = learner.picture(step, batch, pictures.IMAGES)
                     if world.is_main:
                         pictures.write(task.folder, training, step, views)
 
             overdue = time.monotonic() - saved_at > 60 * cadence.checkpoint_minutes
-            meter.record(inputs, result, Votes(context.reporter.pause_wanted(), overdue))
+            meter.record(inputs, result, learner.part_names, Votes(context.reporter.pause_wanted(), overdue))
             if due := scoring.due(task, step):
                 with meter.aside(), learner.final_weights(), fallbacks.running(training=False):
                     best.consider(step, scoring.Scorer(due, cache, context, final=False).run(step, journal))
@@ -98,16 +94,3 @@ def _resume(folder: str, learner: Learner, best: Best, context: WorkerContext) -
     if context.world.is_main:
         context.reporter.say(logging.INFO, f"Resuming after step {start.step}.")
     return start
-
-
-def _randomise(seed: int, inputs: Inputs, learner: Learner, rank: int) -> list[Tensor | None]:
-    """Draw the network's noise and the objective's by step and slot. torch's own is for layers that cannot be keyed."""
-    step, device = inputs.batch.step, inputs.images.device
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(int(rng.key(seed, "dropout", step, rank)))
-    backbone, objective = learner.replica.backbone, learner.objective
-    counts = {"depth": backbone.noise_draws, objective.name: objective.draws(backbone.architecture)}
-    return [
-        send(rng.uniform(seed, purpose, step, inputs.batch.slots, count).astype("float32"), device) if count else None
-        for purpose, count in counts.items()
-    ]

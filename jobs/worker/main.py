@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from vitrail.cluster import storage
 from vitrail.cluster.cores import usable_cores
-from vitrail.cluster.errors import UserError
 from vitrail.cluster.nodes import Node
 from vitrail.cluster.ray import termination
 from vitrail.cluster.ray.mailbox import NEWS, PAUSE
+from vitrail.errors import UserError
 from vitrail.jobs.task import Diverged, Paused, Progress
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.faults import explain

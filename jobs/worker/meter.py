@@ -3,20 +3,21 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vitrail.jobs import memory
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Progress, Task, Training
+from vitrail.jobs.worker import memory
 from vitrail.jobs.worker.bad_samples import BadSamples
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.distinct import DistinctBadImages
 from vitrail.jobs.worker.exchange import Exchange, Row
+from vitrail.model.cost import published_flops
 from vitrail.pipeline.loading.prefetch import Inputs
 
 LONG_STEP_SECONDS = 5
@@ -58,18 +59,22 @@ class Meter:
         self._started = self._step_ended = time.monotonic()
         self._durations: deque[float] = deque()  # of the steps that have not been reduced
         self._seconds = self._waited = 0.0  # since the last step that was logged
-        self._hours_before, self._step_seconds = counters.get("device_hours", 0), counters.get("step_seconds", 0)
+        self._hours_before: float = counters.get("device_hours", 0)
+        self._step_seconds: float = counters.get("step_seconds", 0)
         self._usual_seconds: float | None = None
         self._latest: dict[str, float] = {}
+        self._part_names: Sequence[str] = ()
+        self._task, self._flops_per_image = task, 0
         size, passes = memory.training_pass(task, context.world.size)
         self._micro_batch_size = size if passes > 1 or context.world.device.type == "cuda" else None
         peak = peak_flops(context.world.device) if task.execution.uses_bf16(gpu=True) else None
         if training.optimization.freeze_backbone:
             peak = None  # the count below assumes a whole backward pass
-        self._mfu_per_image = task.work.flops_done / (peak * context.world.size) if peak else 0
+        self._mfu_per_image = task.work.flops / (peak * context.world.size) if peak else 0
 
-    def record(self, inputs: Inputs, result: Tensor, votes: Votes) -> None:
-        """Take a step's result: its summed loss, its summed weight and the gradient's norm, on the device."""
+    def record(self, inputs: Inputs, result: Tensor, part_names: Sequence[str], votes: Votes) -> None:
+        """Take the result of `Learner.step`, which lies on the device."""
+        self._part_names = part_names
         began, self._step_ended = self._step_ended, time.monotonic()
         self._durations.append(self._step_ended - began)
         self._bad.name(inputs.batch)
@@ -107,7 +112,8 @@ class Meter:
         return self._hours_before + (time.monotonic() - self._started) * self._context.world.size / 3600
 
     def _take(self, sums: Row, maxima: Row) -> None:
-        (bad, total, weight, norms), (waited, *votes) = sums, maxima  # all wait for the worker that waits longest
+        bad, total, weight, norms, *part_sums = sums
+        waited, *votes = maxima  # all wait for the worker that waits longest
         training, world, seconds = self._training, self._context.world, self._durations.popleft()
         self._step, self._votes = self._step + 1, Votes(*map(bool, votes))
         self._seconds += seconds
@@ -126,7 +132,8 @@ class Meter:
             )
         if self._step % training.cadence.log_every == 0 or self._step == training.optimization.steps:
             self._count_bad_images()
-            self._log(loss, norm)
+            parts = {name: each / max(weight, 1) for name, each in zip(self._part_names, part_sums, strict=True)}
+            self._log(loss, norm, parts)
         if world.is_main:
             self._context.reporter.report(self._progress())
 
@@ -146,9 +153,10 @@ class Meter:
         """In images a second, since the last step that was logged."""
         return (self._step - self._logged_step) * self._training.sampler.batch_size / self._seconds
 
-    def _log(self, loss: float, norm: float) -> None:
+    def _log(self, loss: float, norm: float, parts: Mapping[str, float]) -> None:
         self._latest = {
             "train/loss": loss,
+            **{f"train/{name}": value for name, value in parts.items()},
             "train/lr": self._training.optimization.learning_rate(self._step),
             "train/grad_norm": norm,
             "data/bad_samples": self._bad.count,
@@ -169,6 +177,8 @@ class Meter:
         speed = self._latest.get("speed/images_per_second")
         if not speed and step > self._logged_step + 1:  # one step says more of the start-up than of the rest
             speed = self._speed()
+        if not self._flops_per_image and (step > 1 or step == optimization.steps):  # so as not to delay the first
+            self._flops_per_image = published_flops(self._task.setup)
         return Progress(
             "training",
             step,
@@ -180,4 +190,5 @@ class Meter:
             epochs=optimization.steps * sampler.batch_size / sampler.samples,
             lr=optimization.learning_rate(step),
             step_seconds=self._step_seconds,
+            flops_per_image=self._flops_per_image or None,
         )

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from vitrail.cluster import storage
 from vitrail.jobs.worker import predictions
+from vitrail.jobs.worker.context import scoring_spec
 from vitrail.jobs.worker.scoring import Scorer
 from vitrail.pipeline.dataset import Dataset
-from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling.parts import PartSampler, part_size
 
 Rows = dict[str, NDArray[Any]]
@@ -50,8 +50,8 @@ def write_parts(
 
     if len(missing):
         each = min(task.execution.scoring_batch_size, size, dataset.samples)
-        shape = (each + each % 2) * world.size, task.card.architecture.resolution, Crop(*task.card.cropping)
-        sampler = PartSampler(dataset, *shape, parts=missing, workers=world.size)
+        batch_size = (each + each % 2) * world.size
+        sampler = PartSampler(dataset, batch_size, scoring_spec(task.card), parts=missing, workers=world.size)
         # A thread writes, so that the device does not wait for storage.
         with closing(_rows(sampler, scorer, guesses, embeddings)) as rows, ThreadPoolExecutor(1) as writer:
             writing: Future[None] = writer.submit(lambda: None)

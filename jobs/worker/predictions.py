@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.dataset import Dataset
 
 FORMAT = 1

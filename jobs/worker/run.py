@@ -1,4 +1,4 @@
-"""One task from start to end, on each worker: place the network, train it, save it, score it."""
+"""One task from start to end, on each worker: build the network, train it, save it, score it."""
 
 import dataclasses
 from contextlib import nullcontext
@@ -15,12 +15,12 @@ from vitrail.jobs.worker.features import FeatureCache
 from vitrail.jobs.worker.finite import check_finite
 from vitrail.jobs.worker.loop import train
 from vitrail.jobs.worker.scoring import Scorer
-from vitrail.model.families.architecture import Architecture
-from vitrail.model.families.networks import adapted_tensors, initial_tensors
-from vitrail.model.training.frozen import OnFeatures
-from vitrail.model.training.parallel import Replica, place
+from vitrail.model.families.networks import initial_tensors
+from vitrail.model.objectives.classification.objective import HeadOnFeatures
+from vitrail.model.training.building import build_backbone, build_model
+from vitrail.model.training.parallel import Replica, fill, load_replica, parallelize
 from vitrail.model.training.step import Learner
-from vitrail.model.weights.store import Weights, save_weights
+from vitrail.model.weights.store import save_weights
 
 
 def run_task(task: Task, context: WorkerContext) -> None:
@@ -36,7 +36,7 @@ def run_task(task: Task, context: WorkerContext) -> None:
 
 def _score(task: Task, context: WorkerContext, fallbacks: Fallbacks) -> None:
     with fallbacks.placing():
-        replica = _frozen(task.source, task.card.architecture, task, context)
+        replica = _frozen(task, context)
     with Journal(task.folder) as journal, fallbacks.running(training=False):
         Scorer(task, FeatureCache(task, replica, context), context, final=True).run(task.steps, journal)
 
@@ -48,7 +48,7 @@ def _train_and_score(task: Task, training: Training, context: WorkerContext, fal
     with fallbacks.running(training=False):
         cache = FeatureCache(task, learner.replica, context)
         if cache.prepare(training):
-            learner.objective = OnFeatures()
+            learner.objective = HeadOnFeatures()
     replica, scorer = learner.replica, Scorer(task, cache, context, final=True)
     with Journal(task.folder) as journal:
         with fallbacks.running(training=True):
@@ -69,19 +69,24 @@ def _train_and_score(task: Task, training: Training, context: WorkerContext, fal
 
 
 def new_learner(task: Task, training: Training, context: WorkerContext) -> Learner:
-    a, source, objective = task.card.architecture, task.source, training.objective
-    taught_by = objective.teacher_card
-    teacher = _frozen(task.teacher, taught_by.architecture, task, context) if taught_by else None
-    tensors = (
-        adapted_tensors(source, a, task.new_head) if source else objective.initial(a, initial_tensors(a, task.seed))
-    )
-    trainable = "head" if training.optimization.freeze_backbone else "all"
-    own = objective.modules(a, task.seed, source)
-    replica = place(a, tensors, task.execution, context.world, trainable, source is not None, own, objective.frozen)
-    return Learner(replica, training.optimization, task.objective, training.sampler.batch_size, objective, teacher)
+    """Build the task's model on this worker, with its first weights and a new optimiser."""
+    a, start, objective, sources = task.card.architecture, task.source, training.objective, task.setup.sources
+    backbone = build_backbone(a, "head" if training.optimization.freeze_backbone else "all", start is not None)
+    model = build_model(backbone, objective, sources, task.seed)
+    objective.initialise(model.aux_modules, task.seed, start)
+    has_unused_parameters = objective.coupled or not objective.uses_every_parameter
+    replica = parallelize(model, task.execution, context.world, has_unused_parameters)
+    if start:
+        fill(backbone, start.adapted_to(a, task.new_head))
+    else:
+        fill(backbone, objective.initial_tensors(a, initial_tensors(a, task.seed)))
+    for name, architecture in sources.items():
+        fill(model[name], task.sources[name].adapted_to(architecture, new_head=False))
+    return Learner(replica, training.optimization, task.loss_fn, training.sampler.batch_size, objective)
 
 
-def _frozen(weights: Weights | None, a: Architecture, task: Task, context: WorkerContext) -> Replica:
-    tensors = adapted_tensors(weights, a, new_head=False) if weights else initial_tensors(a, task.seed)
+def _frozen(task: Task, context: WorkerContext) -> Replica:
+    a = task.card.architecture
+    tensors = task.source.adapted_to(a, new_head=False) if task.source else initial_tensors(a, task.seed)
     execution = dataclasses.replace(task.execution, activation_checkpointing=False)
-    return place(a, tensors, execution, context.world, "none", is_trained=True)
+    return load_replica(a, tensors, execution, context.world, "none", is_trained=True)

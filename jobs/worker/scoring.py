@@ -10,16 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.output import scores, wording
 from vitrail.jobs.output.journal import Journal, beside_training
 from vitrail.jobs.task import Paused, Progress, Task
 from vitrail.jobs.worker.bad_samples import BadSamples, Losses, describe_excess
-from vitrail.jobs.worker.context import WorkerContext
+from vitrail.jobs.worker.context import WorkerContext, scoring_spec
 from vitrail.jobs.worker.exchange import Exchange, Row
 from vitrail.jobs.worker.features import FeatureCache, Outputs
 from vitrail.pipeline.dataset import Dataset
-from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.prefetch import Inputs
 from vitrail.pipeline.sampling.sampler import EvalSampler
 
@@ -82,7 +81,7 @@ class Scorer:
         """Yield this worker's share of a dataset, or of its `ids`, with the features and logits."""
         task, card = self.task, self.task.card
         batch_size = self.context.scoring_batch_size(task, dataset.samples if ids is None else len(ids))
-        sampler = EvalSampler(dataset, batch_size, card.architecture.resolution, Crop(*card.cropping), ids)
+        sampler = EvalSampler(dataset, batch_size, scoring_spec(card), ids)
         losses = Losses(dataset)
         with closing(self.outputs_of(sampler, task.max_bad_samples)) as stream:
             for inputs, features, logits in stream:

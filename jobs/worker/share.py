@@ -46,7 +46,7 @@ def network_share(task: Task) -> float:
     """
     if not task.training:
         return 1
-    seconds = task.work.flops_done / CORE_FLOPS
+    seconds = task.work.flops / CORE_FLOPS
     return seconds / (seconds + decode_seconds(task.training.sampler, 1))
 
 

@@ -35,7 +35,7 @@ class Mistakes:
         """`labels` is [n, most labels on an image], padded with -1."""
         guess, wrong = outputs.guesses[:, :1], (outputs.labelled & ~outputs.hits[:, 0])[:, None]
         logits = outputs.logits.double()  # many a softmax is 1 in float32
-        score = (logits.log_softmax(1) if self._problem.objective.loss == "softmax" else logits).gather(1, guess)
+        score = (logits.log_softmax(1) if self._problem.loss_fn.loss == "softmax" else logits).gather(1, guess)
         self._found.append(torch.cat([score, guess.where(wrong, -1).double()], 1))
         self._ids.append(torch.tensor(ids))
         self._labels.append(torch.tensor(labels, dtype=torch.int64))
@@ -52,7 +52,7 @@ class Mistakes:
             worst = _most_confident(worst, their_worst)
         commonest = sorted(pairs.items(), key=lambda pair: (-pair[1], pair[0]))[:MOST_PAIRS]
         scores = torch.from_numpy(worst[:, 0])
-        chances = scores.exp() if self._problem.objective.loss == "softmax" else scores.sigmoid()
+        chances = scores.exp() if self._problem.loss_fn.loss == "softmax" else scores.sigmoid()
         return (
             [(*divmod(pair, self._problem.classes), images) for pair, images in commonest],
             [Mistake(int(id), int(guess), p) for (_, id, guess), p in zip(worst, chances.tolist(), strict=True)],

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from vitrail.cluster.errors import UserError, nearest
+from vitrail.errors import UserError, nearest
 from vitrail.model.families import external, resnet, vit
-from vitrail.model.families.architecture import Architecture, Cost, Shapes
+from vitrail.model.families.architecture import Architecture, Shapes, Sizes, count_values
 
 FAMILIES = {
     "vit": vit.VIT,
@@ -47,12 +47,10 @@ def retarget(source: Architecture, *, resolution: int, classes: int | None, **ov
     return target
 
 
-def cost(a: Architecture) -> Cost:
-    return FAMILIES[a.family].cost(a)
-
-
-def training_cost(a: Architecture) -> Cost:
-    return (FAMILIES[a.family].training_cost or cost)(a)
+def sizes(a: Architecture) -> Sizes:
+    """Return a network's sizes. Someone else's is built and tried for that, and refused if it does not work."""
+    family = FAMILIES[a.family]
+    return family.sizes(a) if family.sizes else Sizes(count_values(family.shapes(a)), a.features)
 
 
 def tensor_shapes(a: Architecture) -> Shapes:
@@ -63,7 +61,9 @@ def tensor_shapes(a: Architecture) -> Shapes:
 def checked(a: Architecture) -> Architecture:
     """`a`, if such a network can be built."""
     a.require_choice("family", *FAMILIES)
-    a.require_counts("resolution", *["classes"] * (a.classes != 0))
+    a.require_counts("resolution")
+    if a.classes != 0:
+        a.require_counts("classes")
     for key in ("dropout", "stochastic_depth", "patch_dropout"):
         a.require(0 <= getattr(a, key) < 1, f"`{key}` must be at least 0 and below 1, not {getattr(a, key)}")
     FAMILIES[a.family].check(a)
@@ -75,9 +75,11 @@ def checked(a: Architecture) -> Architecture:
 def _with(base: Architecture, overrides: dict[str, Any]) -> Architecture:
     allowed = FAMILIES[base.family].settings
     changes: dict[str, Any] = {key: tuple(v) if key == "stages" else v for key, v in overrides.items() if v is not None}
-    for key in (key for key, value in changes.items() if key not in allowed and value != getattr(base, key, None)):
+    for key, value in changes.items():
+        if key in allowed or value == getattr(base, key, None):
+            continue
         if key in vit.TRAINING_ONLY:
             raise UserError(f"`{key}` is for plain ViTs and hybrids, and {base.name} is neither. Leave it out.")
-        advice = " Pass the network's own settings under `args`." * ("args" in allowed)
+        advice = " Pass the network's own settings under `args`." if "args" in allowed else ""
         raise UserError(f"{base.name} has no setting `{key}`. It has: {', '.join(allowed)}.{advice}")
     return checked(dataclasses.replace(base, **{key: changes[key] for key in allowed if key in changes}))

@@ -3,13 +3,11 @@
 import dataclasses
 import json
 import math
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vitrail.cluster.errors import UserError
-from vitrail.model.families.footprint import FLOAT, KERNEL, STREAM, Part, Precision
+from vitrail.errors import UserError
 
 Shapes = dict[str, tuple[int, ...]]
 TRAINING = ("head_bias", "dropout", "stochastic_depth")
@@ -117,11 +115,14 @@ class Architecture:
         return cls(**{**stored, "stages": tuple(stored.get("stages", ()))})
 
     def require(self, condition: object, problem: str) -> None:
+        """Raise a UserError that names this network and the problem, unless the condition holds."""
         if not condition:
             raise UserError(f"{self.name}: {problem}.")
 
     def require_counts(self, *keys: str) -> None:
-        for key, value in ((key, getattr(self, key)) for key in keys):
+        """Raise UserError unless each of these settings is a positive whole number."""
+        for key in keys:
+            value = getattr(self, key)
             self.require(type(value) is int and value > 0, f"`{key}` must be a positive whole number, not {value!r}")
 
     def require_choice(self, key: str, *choices: str) -> None:
@@ -129,32 +130,11 @@ class Architecture:
 
 
 @dataclass(frozen=True)
-class Cost:
-    """All but the counts of parameters are for one image."""
+class Sizes:
+    """The sizes of a network that planning needs."""
 
     parameters: int
-    macs: int  # multiply-adds of the full network's forward pass, as papers count them
-    macs_done: int  # those that we do: the last block computes only the class token
-    parts: tuple[Part, ...] = ()  # its memory, in the order of the forward pass
-    block_matrices: int = 0  # the parameters that are in the blocks' matrices
-    features: int = 0  # their width
-
-    def __add__(self, later: "Cost") -> "Cost":
-        return Cost(*map(operator.add, vars(self).values(), vars(later).values()))
-
-    @property
-    def blocks(self) -> int:
-        """With a stem's units."""
-        return sum(part.given is not None for part in self.parts)
-
-    @property
-    def stored(self) -> int:
-        """Values that the backward pass needs."""
-        return self.kept_bytes("fp32") // 4
-
-    def kept_bytes(self, precision: Precision, checkpointing: bool = False) -> int:
-        """At the end of the forward pass."""
-        return sum(part.held(precision, checkpointing) for part in self.parts)
+    features: int  # the width of its pooled features
 
 
 @dataclass(frozen=True)
@@ -173,9 +153,8 @@ class Family:
     backbone: str  # the import path of its Backbone class, which needs torch
     settings: tuple[str, ...]  # the fields of Architecture that a job may set
     check: Callable[[Architecture], None]
-    cost: Callable[[Architecture], Cost]
-    training_cost: Callable[[Architecture], Cost] | None = None  # where training computes less of an image
-    shapes: Callable[[Architecture], Shapes] = lambda _: {}
+    shapes: Callable[[Architecture], Shapes] = lambda _: {}  # of its tensors, unless only building it can tell
+    sizes: Callable[[Architecture], Sizes] | None = None  # None: they follow from `shapes`
     named: Callable[[str], Architecture | None] = lambda _: None  # from a name in lower case, if it is the family's
     check_use: Callable[[Architecture, Use], None] = lambda *_: None  # that it can be done, and exactly
     has_batch_norm: Callable[[Architecture], bool] = lambda _: False  # whose statistics new weights would learn
@@ -185,22 +164,9 @@ class Family:
     is_vit: bool = False  # it pretrains with a pre-logits layer, and reports draw what it has learnt
 
 
-def tally(a: Architecture, shapes: Shapes, macs: int, parts: list[Part], normed: int, saved: int = 0) -> Cost:
-    """A body's cost and its head's. The last norm takes `normed` values, and the parameters that no part has."""
-    macs += a.features * (a.classes + a.features * a.pre_logits)
-    rest = size(shapes) - sum(part.parameters for part in parts)
-    loss, norm = 3 * (a.classes + a.features) * FLOAT, normed * STREAM  # logits, their softmax, and the targets' shares
-    kept = loss + (1 + (not a.width)) * norm  # a ResNet's last ReLU keeps its output
-    head = Part(kept, loss + 2 * norm, loss + 3 * norm, None, rest * KERNEL, rest)
-    return Cost(size(shapes), macs, macs - saved, (*parts, head), block_matrices(shapes), a.features)
-
-
-def size(shapes: Shapes) -> int:
+def count_values(shapes: Shapes) -> int:
+    """Return the number of values in tensors of these shapes."""
     return sum(map(math.prod, shapes.values()))
-
-
-def block_matrices(shapes: Shapes) -> int:
-    return sum(math.prod(s) for name, s in shapes.items() if name.startswith("blocks.") and is_matrix(name, s))
 
 
 def is_matrix(name: str, shape: tuple[int, ...]) -> bool:

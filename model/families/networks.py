@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families import FAMILIES
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Backbone
-from vitrail.model.weights.store import Weights
 
 
 def build(a: Architecture, seed: int = 0) -> Backbone:
@@ -30,18 +29,14 @@ def assemble(a: Architecture, tensors: Iterable[tuple[str, Tensor]]) -> Backbone
     return backbone
 
 
-def adapted_tensors(weights: Weights, target: Architecture, new_head: bool) -> Iterator[tuple[str, Tensor]]:
-    """Every entry of `target`'s state dict. A new head is zero; without `new_head` it is the weights' own."""
-    return fitted_tensors(weights.tensors(), weights.card.architecture, target, new_head, weights.location)
-
-
-def fitted_tensors(
+def adapt_tensors(
     tensors: Iterable[tuple[str, Tensor]], source: Architecture, target: Architecture, new_head: bool, location: str
 ) -> Iterator[tuple[str, Tensor]]:
+    """Yield every entry of `target`'s state dict, from the tensors of `source`. A new head is zero."""
     backbone = build(target)
     wanted = {name: tensor.shape for name, tensor in backbone.network.state_dict().items()}
     head = backbone.head_names() if new_head else set()
-    for name, tensor in backbone.fitted(tensors, source):
+    for name, tensor in backbone.adapt_state_dict(tensors, source):
         if name in head:
             continue
         if (shape := wanted.pop(name, None)) != tensor.shape:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from vitrail.cluster.fields import Count, Off, Positive, Within
+from vitrail.job_keys import Count, Off, Positive, Within
 
 Number = Annotated[float, Within()]
 Resolution = Annotated[int, Within(ge=1, le=4096)]

@@ -1,15 +1,27 @@
 """The table of objectives: what a network is trained to do."""
 
-from typing import Annotated
+import dataclasses
+from typing import Annotated, Any
 
-from vitrail.cluster.fields import ByKind, short_for
-from vitrail.model.objectives import classify, distill, mae
-from vitrail.model.objectives.objective import Objective
+from vitrail.job_keys import Before, ByKind, keys, short_for
+from vitrail.model.objectives.base import WEIGHTS, Objective
+from vitrail.model.objectives.classification.objective import Classification
+from vitrail.model.objectives.custom.objective import Custom
+from vitrail.model.objectives.distillation.objective import Distillation
+from vitrail.model.objectives.mae.objective import Mae
 
 OBJECTIVES: dict[str, type[Objective]] = {
-    "classify": classify.Supervised,
-    "mae": mae.Mae,
-    "distill": distill.Distill,
+    "classify": Classification,
+    "mae": Mae,
+    "distill": Distillation,
+    "custom": Custom,
 }
 
-ObjectiveSettings = Annotated[Objective, ByKind("name", **OBJECTIVES), short_for("name")]
+ObjectiveSettings = Annotated[Objective, ByKind("name", **OBJECTIVES), Before(Custom.expand), short_for("name")]
+
+
+def names_weights(key: str) -> bool:
+    """Return whether a key below a stage's `objective`, such as `teacher`, names weights as `from` does."""
+    sections: list[Any] = [section for section in OBJECTIVES.values() if dataclasses.is_dataclass(section)]
+    marked = {name for section in sections for name, _, marks in keys(section) if WEIGHTS in marks}
+    return key in marked or key.startswith("sources.")

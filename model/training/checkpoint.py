@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage, UserError
+from vitrail.errors import Outage, UserError
 from vitrail.model.training import checkpoint_layout, checkpoint_store
 from vitrail.model.training.checkpoint_store import Commit, Part
 from vitrail.model.training.distributed import Distributed

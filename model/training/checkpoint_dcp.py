@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.training import checkpoint_store
 from vitrail.model.training.checkpoint_layout import Box, overlap
 from vitrail.model.training.checkpoint_store import DCP_METADATA

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vitrail.cluster.errors import RunError
+from vitrail.errors import RunError
 from vitrail.model.training import checkpoint_dcp, checkpoint_layout, checkpoint_store
 from vitrail.model.training.checkpoint_layout import Box
 from vitrail.model.training.checkpoint_store import Commit, Part

@@ -6,25 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vitrail.model.objectives.classify import Supervised
-from vitrail.model.objectives.objective import Pass
 from vitrail.model.training.parallel import Replica
 from vitrail.model.training.step import infer
 
 
-@dataclass(frozen=True, kw_only=True)
-class OnFeatures(Supervised):
-    """Classification where a pass is given features [n, width] in place of images."""
-
-    def image_losses(self, each: Pass) -> Tensor:
-        return each.label_losses(each.replica.forward(each.replica.backbone.head, each.images))
-
-
 @torch.no_grad()
 def head_logits(replica: Replica, features: Tensor) -> Tensor:
-    """In fp32. Every worker must call this."""
+    """Return the head's logits for these features, in fp32. Every worker must call this."""
     with replica.autocast():
-        logits: Tensor = replica.root(replica.backbone.head, features)
+        logits: Tensor = replica.model(replica.backbone.head, features)
     return logits.float()
 
 
@@ -75,7 +65,7 @@ def _given_to_head(replica: Replica, images: Tensor) -> Tensor | None:
 
     replica.module.train()
     with head.register_forward_hook(mark), torch.enable_grad(), replica.autocast():
-        logits = replica.root(replica.backbone, images)
+        logits = replica.model(replica.backbone, images)
     is_plain = len(seen) == 1 and seen[0].ndim == 2 and not seen[0].requires_grad and not head._forward_pre_hooks
     return seen[0] if is_plain and torch.equal(logits.float(), marks[0].float()) and not logits.requires_grad else None
 

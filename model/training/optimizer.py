@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families.architecture import is_matrix
 from vitrail.model.families.backbone import Backbone
 from vitrail.model.training.optimizers import OPTIMIZERS
@@ -19,18 +19,22 @@ from vitrail.model.training.sharding import is_sharded, local, shard_like, whole
 
 
 class Optimizer:
-    def __init__(self, backbone: Backbone, settings: Optimization, beside: nn.Module | None = None) -> None:
+    def __init__(self, backbone: Backbone, settings: Optimization, aux_modules: nn.Module | None = None) -> None:
         self.settings = settings
         self.parameters = {name: p for name, p in backbone.network.named_parameters() if p.requires_grad}
         depths = backbone.layer_depths() if settings.layer_decay < 1 else dict.fromkeys(self.parameters, 0)
         top = max(depths.values())
-        more = {} if beside is None else {n: p for n, p in beside.named_parameters("objective") if p.requires_grad}
+        more = (
+            {}
+            if aux_modules is None
+            else {n: p for n, p in aux_modules.named_parameters("objective") if p.requires_grad}
+        )
         self.parameters, depths = self.parameters | more, depths | dict.fromkeys(more, top)  # as deep as the head
         if OPTIMIZERS[settings.name].relative and settings.weight_decay:
             _draw_zero_head(backbone, settings.seed)
         self._moments: dict[str, dict[str, Tensor]] = {}
         self._alike: dict[_Alike, list[str]] = {}
-        for name, kind in _kinds(backbone, beside or nn.Module(), self.parameters, settings.name).items():
+        for name, kind in _kinds(backbone, aux_modules or nn.Module(), self.parameters, settings.name).items():
             parameter, scale = self.parameters[name], settings.layer_decay ** (top - depths[name])
             decay = settings.weight_decay if parameter.ndim > 1 and name.endswith("weight") else 0.0
             self._alike.setdefault(_Alike(kind, scale, decay, parameter.dtype, is_sharded(parameter)), []).append(name)
@@ -91,15 +95,22 @@ def _draw_zero_head(backbone: Backbone, seed: int) -> None:
         kernel.copy_(shard_like(kernel, torch.where(given.any(), given, drawn.to(given.device))))
 
 
-def _kinds(backbone: Backbone, beside: nn.Module, parameters: dict[str, nn.Parameter], name: str) -> dict[str, str]:
-    """The optimiser of each parameter."""
+def _kinds(
+    backbone: Backbone, aux_modules: nn.Module, parameters: dict[str, nn.Parameter], name: str
+) -> dict[str, str]:
+    """Return the optimiser of each parameter."""
     if not (rest := OPTIMIZERS[name].rest):
         return dict.fromkeys(parameters, name)
-    matrices = backbone.block_matrices()
-    if matrices.isdisjoint(parameters.values()):
+    if backbone.block_matrices().isdisjoint(parameters.values()):
         raise UserError(
             f"optimizer.name: {name} is for the matrices in a network's `blocks`, and this stage trains none: the "
             f"backbone is frozen, or has no `blocks`. Use {rest}."
         )
-    matrices |= {p for key, p in beside.named_parameters() if key.startswith("blocks.") and is_matrix(key, p.shape)}
+    matrices = block_matrices(backbone, aux_modules)
     return {key: name if parameter in matrices else rest for key, parameter in parameters.items()}
+
+
+def block_matrices(backbone: Backbone, aux_modules: nn.Module) -> set[Tensor]:
+    """Return the matrices in the backbone's blocks, and in any `blocks` of the objective's own."""
+    named = aux_modules.named_parameters()
+    return backbone.block_matrices() | {p for key, p in named if key.startswith("blocks.") and is_matrix(key, p.shape)}

@@ -4,44 +4,43 @@ The optimiser stays outside it. It is a few kernels, and its rate changes at eve
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 WARM_UP = 11  # steps: blocks compile in the first, and DDP waits for the device to time each of its first ten
 
-Inputs = Sequence[Tensor | None]
+Learning = Callable[[list[Tensor]], list[Tensor]]
 
 
 class Replay:
-    """Called in place of `passes(inputs)`, which returns a tensor and leaves gradients. Shapes never change."""
+    """Called in place of `passes(inputs)`, which returns tensors and leaves gradients. Shapes never change."""
 
     def __init__(self, parameters: Iterable[Tensor], device: torch.device) -> None:
-        self._parameters, self._device, self._calls = list(parameters), device, 0
+        self._parameters, self._device, self.calls = list(parameters), device, 0
 
-    def __call__(self, passes: Callable[[Inputs], Tensor], inputs: Inputs) -> Tensor:
-        self._calls += 1
-        if self._calls <= WARM_UP:
+    def __call__(self, passes: Learning, inputs: list[Tensor]) -> list[Tensor]:
+        self.calls += 1
+        if self.calls <= WARM_UP:
             with recording_stream(self._device):
                 return passes(inputs)
-        if self._calls == WARM_UP + 1:
+        if self.calls == WARM_UP + 1:
             self._record(passes, inputs)
         for held, given in zip(self._inputs, inputs, strict=True):
-            if held is not None:
-                assert given is not None and given.shape == held.shape, "a graph replays the shapes that it recorded"
-                held.copy_(given)
+            assert given.shape == held.shape, "a graph replays the shapes that it recorded"
+            held.copy_(given)
         self._graph.replay()
         for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
             parameter.grad = gradient
         return self._result
 
-    def _record(self, passes: Callable[[Inputs], Tensor], inputs: Inputs) -> None:
+    def _record(self, passes: Learning, inputs: list[Tensor]) -> None:
         """No parameter has a gradient now, so each replay overwrites the last one's, and does not add to it."""
-        self._inputs = [None if each is None else each.clone() for each in inputs]
+        self._inputs = [each.clone() for each in inputs]
         self._graph = torch.cuda.CUDAGraph()
         try:  # `thread_local`, since other threads go on copying batches and checkpoints
             with torch.cuda.graph(self._graph, stream=_stream(self._device), capture_error_mode="thread_local"):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from vitrail.cluster.errors import UserError
-from vitrail.cluster.fields import (
+from vitrail.errors import UserError
+from vitrail.job_keys import (
     DERIVED,
     INCIDENTAL,
     Before,
@@ -43,7 +43,7 @@ class Optimization:
     freeze_backbone: Annotated[bool, DERIVED] = False
     ema: Annotated[float | None, DERIVED] = None
     precision: Annotated[str, DERIVED] = "auto"
-    seed: Annotated[int, DERIVED] = 0  # of a new head, where the optimiser cannot start from zeros
+    seed: Annotated[int, DERIVED] = 0  # of the step's random numbers, and of a head that cannot start at zero
 
     def __post_init__(self) -> None:
         if self.freeze_backbone and (rest := OPTIMIZERS[self.name].rest):

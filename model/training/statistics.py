@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from vitrail.model.families.backbone import BATCH_NORMS
+from vitrail.model.training.peers import SumOverWorkers
 
 
 class GlobalBatch(TorchFunctionMode):
@@ -44,7 +44,9 @@ class GlobalBatch(TorchFunctionMode):
     ) -> Tensor:
         variance, mean = (each.double() for each in torch.var_mean(x.float(), (0, *range(2, x.ndim)), correction=0))
         share = 0 if self.padding else x.numel() // x.shape[1]
-        count, total, squares = _Sum.apply(share * torch.stack([torch.ones_like(mean), mean, variance + mean**2]))
+        count, total, squares = SumOverWorkers.apply(
+            share * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
+        )
         mean = total / count
         variance = squares / count - mean**2
         if means is not None and variances is not None:
@@ -55,16 +57,3 @@ class GlobalBatch(TorchFunctionMode):
         scale = (variance + eps).rsqrt().float() * (1 if weight is None else weight)
         y: Tensor = (x - mean.float().view(shape)) * scale.view(shape)
         return (y if bias is None else y + bias.view(shape)).to(x.dtype)
-
-
-class _Sum(torch.autograd.Function):
-    """Over the workers. Every worker's loss depends on the sum, so its gradient is summed too."""
-
-    @staticmethod
-    def forward(_: Any, values: Tensor) -> Tensor:
-        dist.all_reduce(summed := values.contiguous().clone())
-        return summed
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Tensor:
-        return _Sum.forward(context, gradients[0])

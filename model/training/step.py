@@ -1,95 +1,118 @@
 """One training step, and one pass of inference. Neither waits for the device."""
 
-from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial, reduce
-from typing import Any, cast
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from vitrail.model.objectives.classify import Classify, Supervised
-from vitrail.model.objectives.objective import Objective, Pass
+from vitrail.model.objectives.base import Objective, Tensors
+from vitrail.model.objectives.classification.loss import ClassificationLoss
+from vitrail.model.objectives.classification.objective import Classification
+from vitrail.model.objectives.context import StepContext
 from vitrail.model.training.ema import MovingAverage
 from vitrail.model.training.optimizer import Optimizer
 from vitrail.model.training.parallel import Replica
-from vitrail.model.training.replay import Inputs, Replay
+from vitrail.model.training.passes import Passes, cut, take
+from vitrail.model.training.peers import WorkerPeers
+from vitrail.model.training.replay import Replay
 from vitrail.model.training.settings import Optimization
 from vitrail.model.weights.store import OBJECTIVE_PREFIX
+from vitrail.pipeline.sampling.order import worker_slots
 
 
 class Learner:
-    """A replica with its optimiser and, if asked for, its moving average."""
+    """A replica with its objective, its optimiser and, if asked for, its moving average."""
 
     def __init__(
         self,
         replica: Replica,
         optimization: Optimization,
-        labels: Classify,
+        loss_fn: ClassificationLoss,
         batch_size: int,
         objective: Objective | None = None,
-        teacher: Replica | None = None,
     ) -> None:
-        self.replica, self.objective = replica, objective or Supervised()
-        self.optimizer = Optimizer(replica.backbone, optimization, replica.root.beside)
+        world = replica.world
+        self.replica, self.objective = replica, objective or Classification()
+        self.optimizer = Optimizer(replica.backbone, optimization, replica.model.aux_modules)
         averaged = self.optimizer.parameters | replica.backbone.averaged_statistics()
         self.average = MovingAverage(averaged, optimization.ema) if optimization.ema else None
-        self._labels, self._teacher = labels, partial(infer, teacher) if teacher else None
-        # Gradients are averaged over workers, so this makes them the mean over the global batch, however it is cut.
-        self._scale = replica.world.size / batch_size
-        device = replica.world.device
-        replays = replica.execution.replays(device.type == "cuda")
-        self._replay = Replay(self.optimizer.parameters.values(), device) if replays else None
+        self.part_names: list[str] = []  # of the loss, once a step has been taken
+        self._peers = WorkerPeers(world, batch_size)
+        slots = worker_slots(batch_size, world.rank, world.size)
+        self._context = StepContext(
+            optimization.seed, None, optimization.steps, batch_size, slots, range(0), world.device, loss_fn.losses
+        )
+        replays = replica.execution.replays(world.device.type == "cuda")
+        self._replay = Replay(self.optimizer.parameters.values(), world.device) if replays else None
+        self._last_draws: list[tuple[str, int]] = []  # what the last step asked of `uniform`
 
-    def step(
-        self,
-        step: int,
-        images: Tensor,
-        targets: Tensor,
-        weights: Tensor,
-        noise: Tensor | None = None,
-        passes: int = 1,
-        draws: Tensor | None = None,
-    ) -> Tensor:
-        """Learn from this worker's slice. Returns its summed loss, its summed weight and the global gradient norm."""
-        inputs, learn = [weights, images, targets, noise, draws], partial(self._learn, passes=passes)
-        total = self._replay(learn, inputs) if self._replay else learn(inputs)
+    def step(self, step: int, batch: Tensors, passes: int = 1) -> Tensor:
+        """Learn from this worker's share of a batch: its views, its `targets` and its `weights`.
+
+        Returns its summed loss, its summed weight, the global gradient norm, and the sum of each of `part_names`.
+        """
+        context = self._context_at(step, len(batch["weights"]))
+        loss, *parts = self._replayed(batch, context, passes) if self._replay else self._learn(batch, context, passes)
         norm = self.optimizer.update(step)
+        with torch.no_grad():
+            self.objective.after_step(self.replica.model, context.for_rows(context.rows, self._peers))
         if self.average:
             self.average.update(step)
-        return torch.stack([total, weights.sum(), norm])
+        return torch.stack([loss, batch["weights"].sum(), norm, *parts])
 
-    def _learn(self, inputs: Inputs, passes: int) -> Tensor:
-        """Leaves the gradients, and returns the summed loss. A graph may replay it, so it does not know the step."""
-        replica, losses = self.replica, list[Tensor]()
-        count = len(cast(Tensor, inputs[0]))
-        for i, (weights, *rest) in enumerate(_micro_batches(inputs, passes)):
-            with replica.accumulating(more_to_come=i < passes - 1, padding=i >= count):
-                loss = (self.objective.image_losses(self._pass(*rest)) * weights).sum()
-                replica.backward(loss * self._scale)
-            losses.append(loss.detach())
-        return reduce(torch.add, losses)
+    def _learn(self, batch: Tensors, context: StepContext, passes: int) -> list[Tensor]:
+        sums = Passes(self.replica, self.objective, self._peers).run(batch, context, passes)
+        self.part_names, self._last_draws = list(sums)[1:], list(context.draws)
+        return list(sums.values())
+
+    def _replayed(self, batch: Tensors, context: StepContext, passes: int) -> list[Tensor]:
+        """A graph does not know the step, so the random numbers that the last step used are drawn as its inputs."""
+        assert self._replay
+        for purpose, count in self._last_draws:
+            context.uniform(purpose, count)
+        keys = list(context.draws)
+        number = None if self._replay.calls else context.number  # the first step finds out what is drawn
+
+        def learn(inputs: list[Tensor]) -> list[Tensor]:
+            draws = dict(zip(keys, inputs[len(batch) :], strict=True))
+            return self._learn(
+                dict(zip(batch, inputs, strict=False)), replace(context, number=number, draws=draws), passes
+            )
+
+        return self._replay(learn, [*batch.values(), *context.draws.values()])
 
     @torch.no_grad()
-    def picture(self, images: Tensor, targets: Tensor, noise: Tensor | None, draws: Tensor | None, most: int) -> Tensor:
-        """The objective's views of the first images. Every worker must call this."""
-        [first] = _micro_batches([None if each is None else each[:most] for each in (images, targets, noise, draws)], 1)
-        with torch.compiler.set_stance("force_eager"):  # too rare to be worth compiling for
-            return self.objective.picture(self._pass(*first))
+    def picture(self, step: int, batch: Tensors, most: int) -> Tensor:
+        """Return the objective's picture of the first images. Every worker must call this."""
+        rows = range(min(most, len(batch["weights"])))
+        shown, context = take(batch, rows), self._context_at(step, len(batch["weights"])).for_rows(rows)
+        passes = Passes(self.replica, self.objective, self._peers)
 
-    def _pass(self, images: Tensor, targets: Tensor, noise: Tensor | None, draws: Tensor | None) -> Pass:
-        return Pass(self.replica, self._teacher, images, partial(self._labels.losses, targets=targets), noise, draws)
+        def draw() -> Tensor:
+            return self.objective.picture(self.replica.model, shown | passes.outputs(shown, context), context)
+
+        with torch.compiler.set_stance("force_eager"):  # too rare to be worth compiling for
+            return self.replica.forward(draw)
+
+    def _context_at(self, step: int, images: int) -> StepContext:
+        first = self._context.worker_slots.start
+        return replace(
+            self._context, number=step, worker_slots=range(first, first + images), rows=range(images), draws={}
+        )
 
     def weights(self) -> dict[str, Tensor]:
-        """The live tensors that a finished stage saves."""
-        kept = self.replica.root.beside.state_dict(prefix=OBJECTIVE_PREFIX) if self.objective.kept() else {}
-        return self.replica.network.state_dict() | kept
+        """Return the live tensors that a finished stage saves."""
+        tensors = self.replica.network.state_dict()
+        if self.objective.saved_config():
+            tensors |= self.replica.model.aux_modules.state_dict(prefix=OBJECTIVE_PREFIX)
+        return tensors
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors that a checkpoint holds. Their names are the same under every strategy."""
+        """Return the live tensors that a checkpoint holds. Their names are the same under every strategy."""
         parts = {
             "network": self.replica.network.state_dict(),
-            "objective": self.replica.root.beside.state_dict(),
+            "objective": self.replica.model.aux_modules.state_dict(),
             "optimizer": self.optimizer.state(),
             "average": self.average.tensors if self.average else {},
         }
@@ -102,18 +125,11 @@ class Learner:
 
 @torch.no_grad()
 def infer(replica: Replica, images: Tensor, passes: int = 1) -> tuple[Tensor, Tensor]:
-    """The features [n, width] and logits [n, classes] of some images, in fp32."""
-    if replica.module.training or replica.root.training:  # a teacher is asked at every step
+    """Return the features [n, width] and logits [n, classes] of some images, in fp32."""
+    if replica.module.training or replica.model.training:
         replica.module.eval()
     with replica.autocast():
-        parts = [replica.root(replica.backbone.outputs, part) for (part,) in _micro_batches([images], passes)]
+        micro_batches = (take({"image": images}, rows)["image"] for rows in cut(len(images), passes))
+        parts = [replica.model(replica.backbone.outputs, each) for each in micro_batches]
     features, logits = (torch.cat(column)[: len(images)].float() for column in zip(*parts, strict=True))
     return features, logits
-
-
-def _micro_batches(columns: Sequence[Tensor | None], passes: int) -> Iterator[list[Any]]:
-    """Cut tensors into `passes` parts of nearly one size. An empty part becomes one row of zeros, of no weight."""
-    for parts in zip(
-        *([None] * passes if each is None else each.tensor_split(passes) for each in columns), strict=True
-    ):
-        yield [part if part is None or len(part) else part.new_zeros((1, *part.shape[1:])) for part in parts]

@@ -5,7 +5,7 @@ import zlib
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 KEY = "checksum"
 

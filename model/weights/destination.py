@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.weights.formats.files import sha256
 
 FORMAT = 1
@@ -24,7 +24,7 @@ def publish(draft: Path, folder: str) -> None:
         digests = {sha256(draft / name)}
         if storage.exists(target := storage.join(folder, name)):
             with storage.open_file(target) as file:
-                found = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+                found = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
             if found not in digests and found not in written.get(name, ()):
                 raise UserError(
                     f"The export would overwrite {storage.redact(target)}, which no export wrote or which has been "

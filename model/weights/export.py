@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families import FAMILIES
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.families.networks import adapted_tensors, assemble
+from vitrail.model.families.networks import assemble
 from vitrail.model.families.vit.plain import plain, plain_tensors
 from vitrail.model.weights import destination, probe
 from vitrail.model.weights.card import Card
@@ -48,7 +48,7 @@ def export(weights: Weights, folder: str, form: str | None = None, backbone_only
 
     a = _exported_architecture(source, form, backbone_only)
     card = dataclasses.replace(weights.card, architecture=a)
-    backbone = assemble(a, adapted_tensors(weights, a, new_head=False)).eval()
+    backbone = assemble(a, weights.adapted_to(a, new_head=False)).eval()
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
         if form == "onnx":

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, cast
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.weights import verdicts
 from vitrail.model.weights.formats import files, timm, transformers
 from vitrail.model.weights.formats.layout import Contents, describing

@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vitrail.model.evaluation.prediction import probabilities
-from vitrail.model.families.networks import assemble, fitted_tensors
+from vitrail.model.families.networks import adapt_tensors, assemble
 from vitrail.model.weights import preprocess
 from vitrail.model.weights.card import Card
+from vitrail.model.weights.prediction import probabilities
 
 PIXEL_TOLERANCE = 2.5 / 255  # of the mean difference. Two resizers differ by about 0.5 / 255.
 OUTPUT_TOLERANCE = 1e-3  # as a share of the largest output, or of 1 if that is more
@@ -74,7 +74,7 @@ def output_difference(card: Card, tensors: Iterable[tuple[str, Tensor]], referen
     a = card.architecture
     pixels = reference.pixels(probe_pictures(a.resolution)[0])
     with torch.random.fork_rng(devices=[]):
-        ours = assemble(a, fitted_tensors(tensors, a, a, False, file)).eval()(_as_rgb(card, pixels)[None])
+        ours = assemble(a, adapt_tensors(tensors, a, a, False, file)).eval()(_as_rgb(card, pixels)[None])
         theirs, their_probabilities = reference.outputs(card, pixels[None])
     if difference := describe_difference(ours, theirs):
         return f"its {'logits' if a.classes else 'features'} {difference}"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families import FAMILIES
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights import checksum, outside
@@ -51,6 +51,12 @@ class Weights:
         """Each tensor, under our name and in our shape: one at a time, unless a library has to load them."""
         stored = self._verified()
         yield from self._contents(stored).read_tensors(stored)
+
+    def adapted_to(self, target: Architecture, new_head: bool) -> Iterator[tuple[str, Tensor]]:
+        """Yield every entry of `target`'s state dict. A new head is zero; without `new_head` it is the weights' own."""
+        from vitrail.model.families.networks import adapt_tensors
+
+        return adapt_tensors(self.tensors(), self.card.architecture, target, new_head, self.location)
 
     def objective_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Those of the modules that `card.objective` describes."""
@@ -193,7 +199,7 @@ def save_weights(folder: str, card: Card, tensors: Mapping[str, Tensor]) -> None
 
 
 def adaptation_notes(weights: Weights, target: Architecture, new_head: bool) -> list[tuple[int, str]]:
-    """What `adapted_tensors` resizes or resets, each with a logging level."""
+    """Return a sentence for each thing that `adapted_to` resizes or resets, with a logging level."""
     source, notes = weights.card.architecture, []
     if source.patch_size and source.grid != target.grid:
         how = f"resized ({source.position_resize})" if source.positions == "learned" else "recomputed"

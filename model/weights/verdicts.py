@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 FORMAT = 1
 _LIBRARIES = ("numpy", "pillow", "timm", "torch", "torchvision", "transformers")

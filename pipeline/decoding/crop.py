@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels
+Size = tuple[int, int]  # height and width, in pixels
 
 _ATTEMPTS = 10
 CROP_DRAWS = 2 * _ATTEMPTS + 2  # an area and an aspect ratio for each attempt, then the position
@@ -15,31 +16,40 @@ _CENTER_SHARE = 0.875
 
 @dataclass(frozen=True)
 class Crop:
-    """How an image becomes a square."""
+    """Which part of an image is kept, and how it is resized."""
 
     mode: str  # none | squash: the whole image; center; inception: a random crop
     share: float | None = None  # of the short side for center (0.875), and of both sides for squash (1)
     interpolation: str = "bilinear"  # or bicubic, lanczos, nearest
     area: tuple[float, float] = (0.05, 1)  # the least and the most of the image that a random crop covers
 
-    def box(self, width: int, height: int, resolution: int, draws: Sequence[float] | None = None) -> Box:
-        """The part of a width x height image that is resized to a square of `resolution`."""
+    @property
+    def is_random(self) -> bool:
+        """Whether it takes random draws."""
+        return self.mode == "inception"
+
+    def box(self, width: int, height: int, size: Size, draws: Sequence[float] | None = None) -> Box:
+        """Return the part of a width x height image that is resized to `size`."""
         if self.mode in ("none", "squash"):
-            side = int(resolution / (self.share or 1))
-            return _middle(width, height, side, side, resolution)
+            high, wide = (int(side / (self.share or 1)) for side in size)
+            return _middle(width, height, wide, high, size)
         if self.mode == "center":
-            short = int(resolution / (self.share or _CENTER_SHARE))
-            wide, high = (int(short * side / min(width, height)) for side in (width, height))
-            return _middle(width, height, wide, high, resolution)
+            # The image keeps its shape, and is resized until it just covers high x wide.
+            high, wide = (int(side / (self.share or _CENTER_SHARE)) for side in size)
+            if width * high >= height * wide:
+                wide = int(high * width / height)
+            else:
+                high = int(wide * height / width)
+            return _middle(width, height, wide, high, size)
         if self.mode == "inception" and draws is not None:
             return _inception(width, height, *self.area, draws)
         raise ValueError(f"the crop must be none, squash, center, or inception with its draws, not {self.mode!r}")
 
 
-def _middle(width: int, height: int, wide: int, high: int, resolution: int) -> Box:
-    """What is left by resizing to wide x high and keeping the middle, rounded as timm does."""
-    left, top = round((wide - resolution) / 2), round((high - resolution) / 2)
-    right, bottom = left + resolution, top + resolution
+def _middle(width: int, height: int, wide: int, high: int, size: Size) -> Box:
+    """Return what is left by resizing to wide x high and keeping the middle, rounded as timm does."""
+    left, top = round((wide - size[1]) / 2), round((high - size[0]) / 2)
+    right, bottom = left + size[1], top + size[0]
     return left * width / wide, top * height / high, right * width / wide, bottom * height / high
 
 

@@ -1,4 +1,4 @@
-"""An image file's bytes to a square of RGB pixels. The crop is chosen from the header, and little else is decoded."""
+"""An image file's bytes to crops of RGB pixels. The crops are chosen from the header, and little else is decoded."""
 
 import functools
 import io
@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.decoding import jpeg, metadata, pixels, png
-from vitrail.pipeline.decoding.crop import CROP_DRAWS, Box, Crop
+from vitrail.pipeline.decoding.crop import CROP_DRAWS, Box, Crop, Size
 from vitrail.pipeline.decoding.pixels import DOUBT
 from vitrail.pipeline.decoding.resize import RADII, resize
 from vitrail.pipeline.sources.kinds import UNDECODED
@@ -53,6 +53,10 @@ _TURNS = {
 }
 
 
+# A crop to cut: its size, how it is chosen, and its CROP_DRAWS numbers if it is random.
+Cut = tuple[Size, Crop, Sequence[float] | None]
+
+
 class BadImage(Exception):
     """Bytes that are not a whole image within the limits. The message says why."""
 
@@ -64,46 +68,43 @@ def decode(
     draws: NDArray[np.float64] | None = None,
     bit_depth: int | None = None,
 ) -> None:
-    """Write what `crop` and `draws` choose into `out`: [resolution, resolution, 3], contiguous.
+    """Write what `crop` and `draws` choose into `out`: [H, W, 3], contiguous.
 
     `bit_depth` is the number of bits that an image with more than 8 really uses. Images of 8 bits ignore it.
     Raises BadImage, and then leaves `out` as it was. Threads may call this at once, and mostly run without the GIL.
     """
-    decode_crops(data, out[None], crop, None if draws is None else draws[None], bit_depth)
+    size = out.shape[0], out.shape[1]
+    decode_crops(data, [out], ((size, crop, None if draws is None else draws.tolist()),), bit_depth)
 
 
 def decode_crops(
-    data: bytes | memoryview,
-    outs: NDArray[np.uint8],
-    crop: Crop,
-    draws: NDArray[np.float64] | None = None,
-    bit_depth: int | None = None,
+    data: bytes | memoryview, outs: Sequence[NDArray[np.uint8]], cuts: tuple[Cut, ...], bit_depth: int | None = None
 ) -> None:
-    """The same for several crops, a row of `outs` and of `draws` each, from one decode of what they cover together."""
-    data, side = bytes(data), outs.shape[1]
-    plan, numbers = (_fixed_plan, (None,) * len(outs)) if draws is None else (_plan, draws.tolist())
+    """Write each cut into its array of `outs`, as `decode` does, from one decode of what they cover together."""
+    data = bytes(data)
+    plan = _plan if any(draws for _, _, draws in cuts) else _fixed_plan
     rgb = None
     header = jpeg.plain_header(data)
     if header and metadata.is_upright(header.exif, header.xmp):
         _check_size(header.width, header.height)
-        shrink, window, boxes = plan(header.width, header.height, side, crop, numbers, can_shrink=True)
+        shrink, window, boxes = plan(header.width, header.height, cuts, can_shrink=True)
         rgb = jpeg.read_window(data, shrink, window)
     elif small := png.read_plain(data):
         rgb, width, height = small
-        _, window, boxes = plan(width, height, side, crop, numbers, can_shrink=False)
+        _, window, boxes = plan(width, height, cuts, can_shrink=False)
         if window != (0, 0, width, height):
             left, top, right, bottom = window
             rgb = np.ndarray((height, width, 3), np.uint8, rgb)[top:bottom, left:right].tobytes()
     if rgb is None:
         image, orientation = _open(data)
         width, height = image.size[::-1] if orientation >= 5 else image.size
-        shrink, window, boxes = plan(width, height, side, crop, numbers, can_shrink=image.format in _JPEGS)
+        shrink, window, boxes = plan(width, height, cuts, can_shrink=image.format in _JPEGS)
         if shrink > 1:
             image.draft(None, (image.width // shrink, image.height // shrink))
         image = _upright_rgb(image, orientation, bit_depth)
         rgb = (image if window == (0, 0, *image.size) else image.crop(window)).tobytes()
-    for number, box in enumerate(boxes):
-        resize(rgb, window[2] - window[0], window[3] - window[1], box, outs[number], crop.interpolation)
+    for out, (_, crop, _), box in zip(outs, cuts, boxes, strict=True):
+        resize(rgb, window[2] - window[0], window[3] - window[1], box, out, crop.interpolation)
 
 
 def open_image(data: bytes | memoryview, bit_depth: int | None = None) -> Image.Image:
@@ -136,22 +137,24 @@ def doubt_about(data: bytes) -> str | None:
         return f"is a bad sample: {error}"
 
 
-def _plan(
-    width: int, height: int, side: int, crop: Crop, draws: Sequence[Sequence[float] | None], can_shrink: bool
-) -> tuple[int, jpeg.Window, list[Box]]:
-    """How many times smaller to decode, the window of that smaller image to decode, and the crops inside it."""
-    boxes = [crop.box(width, height, side, each) for each in draws]
-    # Shrinking in the decoder filters differently. Whole images are scored against published figures, so they leave
-    # the resize a factor of two, which hides the difference. Random crops take all the speed that there is.
-    shortest = min([min(right - left, bottom - top) for left, top, right, bottom in boxes])
-    room = shortest / (side if crop.mode == "inception" else 2 * side)
+def _plan(width: int, height: int, cuts: tuple[Cut, ...], can_shrink: bool) -> tuple[int, jpeg.Window, list[Box]]:
+    """Return how many times smaller to decode, the window of that smaller image to decode, and the crops inside it."""
+    boxes, room = [], math.inf  # room: how many times smaller every crop could be, and still fill its size
+    for size, crop, draws in cuts:
+        left, top, right, bottom = box = crop.box(width, height, size, draws)
+        boxes.append(box)
+        # Shrinking in the decoder filters differently. Whole images are scored against published figures, so they
+        # leave the resize a factor of two, which hides the difference. Random crops take all the speed that there is.
+        spare = 1 if crop.mode == "inception" else 2
+        room = min(room, (right - left) / (spare * size[1]), (bottom - top) / (spare * size[0]))
     shrink = 1 if room < 2 or not can_shrink else 2 if room < 4 else 4 if room < 8 else 8
     if shrink > 1:
         width, height = math.ceil(width / shrink), math.ceil(height / shrink)
         boxes = [(left / shrink, top / shrink, right / shrink, bottom / shrink) for left, top, right, bottom in boxes]
-    x0, y0, x1, y1, radius = width, height, 0, 0, RADII[crop.interpolation]
-    for left, top, right, bottom in boxes:
-        across, down = _reach(left, right, width, side, radius), _reach(top, bottom, height, side, radius)
+    x0, y0, x1, y1 = width, height, 0, 0
+    for ((high, wide), crop, _), (left, top, right, bottom) in zip(cuts, boxes, strict=True):
+        radius = RADII[crop.interpolation]
+        across, down = _reach(left, right, width, wide, radius), _reach(top, bottom, height, high, radius)
         x0, y0, x1, y1 = min(x0, across[0]), min(y0, down[0]), max(x1, across[1]), max(y1, down[1])
     x0 -= x0 % jpeg.ALIGNMENT
     inside = [(left - x0, top - y0, right - x0, bottom - y0) for left, top, right, bottom in boxes]
@@ -200,7 +203,7 @@ def _open_heif(data: bytes) -> Image.Image:
     except ImportError:  # not a BadImage, since another machine must not get a different batch
         raise UserError("HEIC images need the package pillow-heif. Install it on every node.") from None
     with _as_bad_image():
-        image = HeifImageFile(io.BytesIO(data))
+        image = HeifImageFile(io.BytesIO(data))  # type: ignore[no-untyped-call]
     _check_size(*image.size)
     return image
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.decoding.decode import BadImage, measure_depth
 from vitrail.pipeline.decoding.pixels import Depth
 

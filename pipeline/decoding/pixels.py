@@ -121,7 +121,7 @@ def _scaled(values: NDArray[Any], bits: int) -> NDArray[np.uint8]:
         raise ValueError(f"it holds values up to {values.max():g}, and `bit_depth: {bits}` ends at {2**bits - 1}")
     whole = values.astype(np.uint32)
     if bits < 7:
-        return (whole * 255 // (2**bits - 1)).astype(np.uint8)
+        return np.asarray(whole * 255 // (2**bits - 1), np.uint8)
     return (whole >> (bits - 8) if bits >= 8 else whole << 1).astype(np.uint8)
 
 
@@ -153,4 +153,4 @@ def _colour_values(image: Any) -> NDArray[np.uint16]:
     low = np.asarray(again)
     if grey_with_alpha:  # that reading gave all four bytes: grey high and low, then alpha high and low
         low = low[..., [1, 1, 1, 3]]
-    return np.asarray(image).astype(np.uint16) << 8 | low
+    return np.asarray(np.asarray(image).astype(np.uint16) << 8 | low)

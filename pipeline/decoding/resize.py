@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vitrail.pipeline.decoding.crop import Box
+from vitrail.pipeline.decoding.crop import Box, Size
 
 RADII = {"nearest": 0.5, "bilinear": 1, "bicubic": 2, "lanczos": 3}  # of each filter, in pixels of the result
 _SIMD_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}  # by the resizer's names
@@ -30,15 +30,15 @@ class _Resizer(threading.local):
         }
         self.target = rust_lib.Image(1, 1, _RGB, None)
 
-    def __call__(self, pixels: bytes, width: int, height: int, box: Box, side: int, interpolation: str) -> bytes:
-        left, top, right, bottom = box
+    def __call__(self, pixels: bytes, width: int, height: int, box: Box, size: Size, interpolation: str) -> bytes:
+        (left, top, right, bottom), (high, wide) = box, size
         source, target, options = rust_lib.Image(width, height, _RGB, pixels), self.target, self.options[interpolation]
-        if target.width() != side:
-            target = self.target = rust_lib.Image(side, side, _RGB, None)
-        if _is_across_first(height, side):
-            rows = rust_lib.Image(side, height, _RGB, None)
+        if target.width() != wide or target.height() != high:
+            target = self.target = rust_lib.Image(wide, high, _RGB, None)
+        if _is_across_first(height, high):
+            rows = rust_lib.Image(wide, height, _RGB, None)
             self.rust.resize(source, rows, options.set_crop_box(left, 0, right - left, height))
-            source, left, right = rows, 0, side
+            source, left, right = rows, 0, wide
         self.rust.resize(source, target, options.set_crop_box(left, top, right - left, bottom - top))
         resized: bytes = target.buffer()
         return resized
@@ -47,22 +47,22 @@ class _Resizer(threading.local):
 _RESIZER = _Resizer() if _SIMD else None
 
 
-def _is_across_first(height: int, side: int) -> bool:
-    return height + 16 < side  # the pass along the rows is the slow one, so do it while they are few
+def _is_across_first(height: int, new_height: int) -> bool:
+    return height + 16 < new_height  # the pass along the rows is the slow one, so do it while they are few
 
 
 def resize(pixels: bytes, width: int, height: int, box: Box, out: NDArray[np.uint8], interpolation: str) -> None:
-    """Fill `out`, which is [side, side, 3] and contiguous, with that box of an RGB image."""
-    side = len(out)
-    if width == height == side and box == (0, 0, side, side):
+    """Fill `out`, which is [H, W, 3] and contiguous, with that box of an RGB image."""
+    high, wide, _ = out.shape
+    if (height, width) == (high, wide) and box == (0, 0, wide, high):
         resized = pixels
     elif _RESIZER is None or interpolation not in _SIMD_FILTERS:
         image, kind = Image.frombytes("RGB", (width, height), pixels), Image.Resampling[interpolation.upper()]
         # Values are rounded and clipped between the passes, so keep the other resizer's order. Pillow starts across.
-        if interpolation in _SIMD_FILTERS and not _is_across_first(height, side):
+        if interpolation in _SIMD_FILTERS and not _is_across_first(height, high):
             left, top, right, bottom = box
-            image, box = image.resize((width, side), kind, (0, top, width, bottom)), (left, 0, right, side)
-        resized = image.resize((side, side), kind, box).tobytes()
+            image, box = image.resize((width, high), kind, (0, top, width, bottom)), (left, 0, right, high)
+        resized = image.resize((wide, high), kind, box).tobytes()
     else:
-        resized = _RESIZER(pixels, width, height, box, side, interpolation)
+        resized = _RESIZER(pixels, width, height, box, (high, wide), interpolation)
     out.data.cast("B")[:] = resized

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.index.layout import RECORD
 from vitrail.pipeline.index.scans import LABEL_COLUMNS, Scan, label_columns, rows_of
 from vitrail.pipeline.index.writer import IndexWriter, Numbering

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError, counted
+from vitrail.errors import UserError, counted
 from vitrail.pipeline.index import freshness
 from vitrail.pipeline.index.files import DamagedIndex
 from vitrail.pipeline.index.layout import FORMAT

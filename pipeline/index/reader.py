@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage
+from vitrail.errors import Outage
 from vitrail.pipeline.index.files import IndexFiles
 from vitrail.pipeline.index.layout import KEYS_A_GROUP, RECORD, label_seals, seals
 from vitrail.pipeline.sources import shards

@@ -46,7 +46,7 @@ class Chunking:
 
 
 def chunking(sampler: Sampler, slots: range, options: StreamOptions) -> Chunking:
-    buffer, image, width = options.buffer_mb * 2**20, 3 * sampler.resolution**2, max(1, len(slots))
+    buffer, image, width = options.buffer_mb * 2**20, sampler.spec.pixel_bytes, max(1, len(slots))
     stored = max(1, *(dataset.index.mean_bytes for dataset in sampler.datasets))
     # Room for each reader to have a chunk done and another begun, for the one in use, and for one that Ray adds.
     count = 2 * options.readers + 2

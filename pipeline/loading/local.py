@@ -1,14 +1,15 @@
 """Batches read and decoded in this process. The stream runs the same functions in Ray tasks."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.pipeline.batch import Batch
-from vitrail.pipeline.decoding.decode import CROP_DRAWS, BadImage, decode_crops
+from vitrail.pipeline.batch import Batch, View, draw_purpose
+from vitrail.pipeline.decoding.decode import CROP_DRAWS, BadImage, Cut, decode_crops
+from vitrail.pipeline.fields import FIELDS
 from vitrail.pipeline.loading.chunks import Chunk, chunking
 from vitrail.pipeline.loading.ranges import fetch
 from vitrail.pipeline.rng import uniform
@@ -20,53 +21,50 @@ class Decoded:
     """A chunk's samples. The arrays are a `Batch`'s, with the steps as a first axis."""
 
     chunk: Chunk
-    images: NDArray[np.uint8]
-    labels: NDArray[np.int32]
-    weights: NDArray[np.float32]
     ids: NDArray[np.int64]
+    weights: NDArray[np.float32]
+    arrays: Mapping[str, NDArray[Any]]
     bad: Sequence[tuple[int, str]]  # step and message, in the order of the slots
 
 
 def read(sampler: Sampler, steps: range, slots: range) -> Generator[Batch, None, None]:
-    """A batch for each of `steps`, which count from 1."""
+    """Yield a batch for each of `steps`, which count from 1."""
     plan = chunking(sampler, slots, StreamOptions(buffer_mb=256, readers=1)).chunks(steps)
     return batches((read_chunk(sampler, chunk) for chunk in plan), slots)
 
 
 def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
-    slots, crops = chunk.slots, np.ones(len(chunk.slots), np.int64)
+    """Read and decode a chunk's samples. One that does not decode is all zeros, and has no weight."""
+    slots, repeats = chunk.slots, np.ones(len(chunk.slots), np.int64)
     if isinstance(sampler, TrainSampler):
         slots = sampler.repeats.widened(slots)
-        crops = sampler.repeats.crops(slots)
-    crops = np.tile(crops, len(chunk.steps))
+        repeats = sampler.repeats.crops(slots)
+    repeats = np.tile(repeats, len(chunk.steps))  # from here on, each array has a row for each slot of each step
     owners, ids = (picked.ravel() for picked in sampler.picks(chunk.steps, slots))
-    images = np.empty((len(ids), sampler.resolution, sampler.resolution, 3), dtype=np.uint8)
-    width = max(dataset.labels(np.zeros(1, np.int64)).shape[1] for dataset in sampler.datasets)
-    labels = np.full((len(ids), width), -1, dtype=np.int32)
+    views = {name: _ViewRows(sampler, name, view, chunk.steps, slots) for name, view in sampler.spec.views.items()}
     weights = (ids >= 0).astype(np.float32)
-    draws = None
-    if isinstance(sampler, TrainSampler) and sampler.crop.mode == "inception":
-        draws = np.concatenate([uniform(sampler.seed, "crop", step, slots, CROP_DRAWS) for step in chunk.steps])
     bad: dict[int, str] = {}
     for number, dataset in enumerate(sampler.datasets):
-        rows = np.flatnonzero(owners == number)
-        if not rows.size:
+        first_rows = np.flatnonzero((owners == number) & (repeats > 0))
+        if not first_rows.size:
             continue
-        own = dataset.labels(ids[rows])
-        labels[rows, : own.shape[1]] = own
-        rows = rows[crops[rows] > 0]
-        places, ends = rows.tolist(), (rows + 2 * crops[rows]).tolist()
-        for i, data in fetch(dataset.index, ids[rows], cached=True):
-            alike = slice(places[i], ends[i], 2)
+        starts, stops = first_rows.tolist(), (first_rows + 2 * repeats[first_rows]).tolist()
+        for i, data in fetch(dataset.index, ids[first_rows], cached=True):
+            rows = range(starts[i], stops[i], 2)  # those that hold this image
+            outs: list[NDArray[np.uint8]] = []
+            cuts: list[Cut] = []
+            for view in views.values():
+                view.add_crops(rows, outs, cuts)
             try:
-                decode_crops(
-                    data, images[alike], sampler.crop, None if draws is None else draws[alike], dataset.bit_depth
-                )
+                decode_crops(data, outs, tuple(cuts), dataset.bit_depth)
             except BadImage as fault:
-                shard, key = dataset.index.origin(int(ids[places[i]]))
-                bad |= dict.fromkeys(range(len(ids))[alike], f"{shard}: sample {key}: {fault}")
-                weights[alike] = 0
-    images[weights == 0] = 0
+                shard, key = dataset.index.origin(int(ids[rows.start]))
+                bad |= dict.fromkeys(rows, f"{shard}: sample {key}: {fault}")
+                weights[list(rows)] = 0
+    arrays: dict[str, NDArray[Any]] = {name: view.pixels for name, view in views.items()}
+    for pixels in arrays.values():
+        pixels[weights == 0] = 0
+    arrays |= {name: FIELDS[name](sampler.datasets, owners, ids) for name in sampler.spec.fields}
     wanted = slice(chunk.slots.start - slots.start, chunk.slots.stop - slots.start)
 
     def by_step(array: NDArray[Any]) -> NDArray[Any]:
@@ -75,11 +73,33 @@ def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
     faults = [
         (chunk.steps[row // len(slots)], bad[row]) for row in sorted(bad) if slots[row % len(slots)] in chunk.slots
     ]
-    return Decoded(chunk, by_step(images), by_step(labels), by_step(weights), by_step(ids), faults)
+    return Decoded(
+        chunk, by_step(ids), by_step(weights), {name: by_step(each) for name, each in arrays.items()}, faults
+    )
+
+
+class _ViewRows:
+    """One view's pixels for the rows of a chunk, and the crops that are to fill them."""
+
+    def __init__(self, sampler: Sampler, name: str, view: View, steps: range, slots: range) -> None:
+        self.pixels = np.empty((len(steps) * len(slots), *view.shape), np.uint8)
+        self._outs, self._count = self.pixels.reshape(-1, *view.size, 3), view.count
+        self._cuts: list[Cut] = [(view.size, view.crop, None)] * len(self._outs)
+        if isinstance(sampler, TrainSampler) and view.crop.is_random:
+            purpose, count = draw_purpose("crop", name), view.count * CROP_DRAWS
+            draws = np.concatenate([uniform(sampler.seed, purpose, step, slots, count) for step in steps])
+            self._cuts = [(view.size, view.crop, each) for each in draws.reshape(-1, CROP_DRAWS).tolist()]
+
+    def add_crops(self, rows: range, outs: list[NDArray[np.uint8]], cuts: list[Cut]) -> None:
+        """Append the crops of these rows to the arguments of `decode_crops`."""
+        for row in rows:
+            for crop in range(row * self._count, (row + 1) * self._count):
+                outs.append(self._outs[crop])
+                cuts.append(self._cuts[crop])
 
 
 def batches(decoded: Iterable[Decoded], slots: range) -> Generator[Batch, None, None]:
-    """Join each window's chunks into batches. Their images are not copied."""
+    """Join each window's chunks into batches. Their views and fields are not copied."""
     window: list[Decoded] = []
     for part in decoded:
         window.append(part)
@@ -89,10 +109,9 @@ def batches(decoded: Iterable[Decoded], slots: range) -> Generator[Batch, None, 
             yield Batch(
                 step,
                 slots,
-                pieces=tuple(each.images[row] for each in window),
-                labels=np.concatenate([each.labels[row] for each in window]),
-                weights=np.concatenate([each.weights[row] for each in window]),
                 ids=np.concatenate([each.ids[row] for each in window]),
+                weights=np.concatenate([each.weights[row] for each in window]),
+                arrays={name: tuple(each.arrays[name][row] for each in window) for name in part.arrays},
                 bad=tuple(message for each in window for at, message in each.bad if at == step),
             )
         window = []

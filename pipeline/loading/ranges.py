@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage, RunError, UserError
+from vitrail.errors import Outage, RunError, UserError
 from vitrail.pipeline.index.reader import Addresses, Index
 from vitrail.pipeline.loading.shard_cache import ShardCache, open_cache
 

@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 DEFAULT_GB = 50
 FREE_SHARE = 0.1  # of the disk, which is left to others

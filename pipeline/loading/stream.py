@@ -31,7 +31,7 @@ def stream(sampler: Sampler, steps: range, slots: range, options: StreamOptions)
 def decode_seconds(sampler: Sampler, samples: int) -> float:
     """Roughly how long one core takes to decode so many samples: a fixed cost, and one for each byte in and out."""
     stored = max(dataset.index.mean_bytes for dataset in sampler.datasets)
-    return samples * (50e-6 + 6e-9 * stored + 1e-9 * 3 * sampler.resolution**2)
+    return samples * (50e-6 + 6e-9 * stored + 1e-9 * sampler.spec.pixel_bytes)
 
 
 class _Pump:

@@ -20,7 +20,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage
+from vitrail.errors import Outage
 from vitrail.pipeline.index import freshness
 from vitrail.pipeline.pack import parquet
 from vitrail.pipeline.pack.inputs import Entry, image_entry, is_label_file

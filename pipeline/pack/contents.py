@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.pack import inputs
 from vitrail.pipeline.pack.containers import catalogue, read_catalogue, read_entries
 from vitrail.pipeline.pack.inputs import Container, Entry, Found

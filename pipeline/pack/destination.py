@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.index.indexing import UNFINISHED
 from vitrail.pipeline.pack.writer import shard_name
 from vitrail.pipeline.sources import files

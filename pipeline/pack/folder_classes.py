@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.pack import folder_names
 from vitrail.pipeline.pack.contents import Contents
 from vitrail.pipeline.sources.account import some

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.index import freshness
 from vitrail.pipeline.sources import files, kinds, series, shards
 from vitrail.pipeline.sources.account import Account, some

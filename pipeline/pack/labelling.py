@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.pack import folder_names, layout
 from vitrail.pipeline.pack.contents import Contents
 from vitrail.pipeline.pack.inputs import Entry

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.pack import folder_names
 from vitrail.pipeline.pack.folder_names import is_placeholder
 from vitrail.pipeline.sources.account import some

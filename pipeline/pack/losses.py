@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from vitrail.cluster.errors import counted
+from vitrail.errors import counted
 from vitrail.pipeline.pack import inputs
 from vitrail.pipeline.pack.contents import Contents
 from vitrail.pipeline.pack.labelling import FOLDERS, Labelling

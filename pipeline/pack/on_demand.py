@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError, counted
+from vitrail.errors import UserError, counted
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.pack import packing
 from vitrail.pipeline.pack.options import PackOptions

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.decoding import depth
 from vitrail.pipeline.decoding.decode import DOUBT, BadImage, open_image
 from vitrail.pipeline.index import freshness

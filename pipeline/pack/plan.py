@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.pack.inputs import Entry
 from vitrail.pipeline.pack.options import SHARD_BYTES
 from vitrail.pipeline.sources import tar

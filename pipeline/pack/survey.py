@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.pack import inputs, layout, losses
 from vitrail.pipeline.pack.contents import Contents, label_member, read_containers, read_tree
 from vitrail.pipeline.pack.folder_classes import folder_classes

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.pack.options import SHARD_BYTES, SHARD_SAMPLES

@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.rng import key, scramble
 from vitrail.pipeline.sources.class_names import folded

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
+from vitrail.pipeline.batch import BatchSpec
 from vitrail.pipeline.dataset import Dataset
-from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling import order
 from vitrail.pipeline.sampling.repeats import Repeats
 
@@ -37,8 +37,7 @@ class TrainSampler:
     weights: tuple[float, ...]
     batch_size: int
     seed: int
-    resolution: int
-    crop: Crop
+    spec: BatchSpec
     crops_per_image: int = 1
 
     def __post_init__(self) -> None:
@@ -124,8 +123,7 @@ class EvalSampler:
 
     dataset: Dataset
     batch_size: int
-    resolution: int
-    crop: Crop
+    spec: BatchSpec
     ids: NDArray[np.int64] | None = None
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.progress import progress
 from vitrail.pipeline.rng import key, scramble
@@ -47,6 +47,7 @@ class Blocks:
         return len(self.kept) * self.size - (self.count * self.size - self.total if last_is_kept else 0)
 
     def holds(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Return which of these ids are kept."""
         rank = permute(ids // self.size, self.count, key("slice"))
         return (self.kept.start <= rank) & (rank < self.kept.stop)
 
@@ -64,29 +65,59 @@ def _stored_order(blocks: Blocks) -> NDArray[np.int32]:
 
 
 @dataclass(frozen=True)
-class Hashed:
-    """The samples that hash into `bounds`; with a `limit`, those of them that hash lowest."""
+class Chosen:
+    """Samples that it takes a pass over the index to find. Each node makes that pass once."""
 
     index: Index
     version: str  # of the index's files, since its digest leaves the names out
-    by: str  # KEY, CONTENT, SUBFOLDER or a regular expression
-    bounds: tuple[float, float]
-    limit: int | None
+    limit: int | None  # with one, only the samples of the lowest ranks are kept
+
+    def candidates(self) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
+        """Yield the samples' ids in stored order, a few at a time, each with its rank."""
+        raise NotImplementedError
+
+    def cache_key(self) -> tuple[object, ...]:
+        """Return all that decides the choice."""
+        raise NotImplementedError
 
     @property
     def samples(self) -> int:
         return len(_kept(self))
 
     def holds(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Return which of these ids are kept."""
         kept = _kept(self)
         return np.asarray(kept.take(np.searchsorted(kept, ids.astype(kept.dtype)), mode="clip") == ids)
 
     def ids(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the ids of the kept samples at these positions."""
         return np.asarray(_kept(self)[positions], np.int64)
 
     @functools.cached_property
     def digest(self) -> str:
         return hashlib.sha256(_kept(self).data).hexdigest()
+
+
+@dataclass(frozen=True)
+class Hashed(Chosen):
+    """The samples that hash into `bounds`."""
+
+    by: str  # KEY, CONTENT, SUBFOLDER or a regular expression
+    bounds: tuple[float, float]
+
+    def cache_key(self) -> tuple[object, ...]:
+        return 1, self.version, self.by, self.bounds, self.limit
+
+    def candidates(self) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
+        index, (low, high) = self.index, self.bounds
+        places = group_places(index, self.by) if self.by in (CONTENT, SUBFOLDER) else None
+        with progress("Slicing", index.samples, "samples") as advance:
+            for start in range(0, index.samples, CHUNK):
+                ids = np.arange(start, min(start + CHUNK, index.samples))
+                shares = as_shares(hash_names(_names(index.names(ids), self.by))) if places is None else places[ids]
+                inside = (low <= shares) & (shares < high)
+                advance(len(ids))
+                yield ids[inside], shares[inside]
 
 
 def check_slice_by(text: str) -> str:
@@ -103,41 +134,34 @@ def check_slice_by(text: str) -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _kept(hashed: Hashed) -> NDArray[np.unsignedinteger[Any]]:
-    """The ids, in stored order."""
-    kind = np.dtype("<u4" if hashed.index.samples < 2**32 else "<u8")
-    if hashed.index.samples <= _HELD_IN_MEMORY:
-        return np.concatenate(list(_chosen(hashed))).astype(kind)
-    name = hashlib.sha256(repr((1, hashed.version, hashed.by, hashed.bounds, hashed.limit)).encode()).hexdigest()[:32]
+def _kept(chosen: Chosen) -> NDArray[np.unsignedinteger[Any]]:
+    """Return the ids, in stored order."""
+    kind = np.dtype("<u4" if chosen.index.samples < 2**32 else "<u8")
+    if chosen.index.samples <= _HELD_IN_MEMORY:
+        return np.concatenate(list(_within_limit(chosen))).astype(kind)
+    name = hashlib.sha256(repr(chosen.cache_key()).encode()).hexdigest()[:32]
     path = storage.cache_folder() / f"slice-{name}"
     if not path.exists():
         with storage.staged(str(path)) as draft, draft.open("wb") as file:
-            file.writelines(ids.astype(kind).tobytes() for ids in _chosen(hashed))
+            file.writelines(ids.astype(kind).tobytes() for ids in _within_limit(chosen))
     return np.memmap(path, kind, "r") if path.stat().st_size else np.empty(0, kind)
 
 
-def _chosen(hashed: Hashed) -> Iterator[NDArray[np.int64]]:
-    index, (low, high) = hashed.index, hashed.bounds
-    lowest, shares = np.empty(0, np.int64), np.empty(0)
-    places = group_places(index, hashed.by) if hashed.by in (CONTENT, SUBFOLDER) else None
-    with progress("Slicing", index.samples, "samples") as advance:
-        for start in range(0, index.samples, CHUNK):
-            ids = np.arange(start, min(start + CHUNK, index.samples))
-            share = _shares(_names(index.names(ids), hashed.by)) if places is None else places[ids]
-            inside = (low <= share) & (share < high)
-            advance(len(ids))
-            if hashed.limit is None:
-                yield ids[inside]
-                continue
-            lowest, shares = np.append(lowest, ids[inside]), np.append(shares, share[inside])
-            if len(shares) > 2 * hashed.limit or ids[-1] == index.samples - 1:
-                best = np.argsort(shares, kind="stable")[: hashed.limit]
-                lowest, shares = lowest[best], shares[best]
-    yield np.sort(lowest)
+def _within_limit(chosen: Chosen) -> Iterator[NDArray[np.int64]]:
+    if chosen.limit is None:
+        yield from (ids for ids, _ in chosen.candidates())
+        return
+    lowest, ranks = np.empty(0, np.int64), np.empty(0)
+    for ids, their_ranks in chosen.candidates():
+        lowest, ranks = np.append(lowest, ids), np.append(ranks, their_ranks)
+        if len(ranks) > 2 * chosen.limit:
+            best = np.argsort(ranks, kind="stable")[: chosen.limit]
+            lowest, ranks = lowest[best], ranks[best]
+    yield np.sort(lowest[np.argsort(ranks, kind="stable")[: chosen.limit]])
 
 
 def _names(table: "pa.Table", by: str) -> "pa.Array":
-    """What is hashed of each sample: its source path, else its key; or a pattern's first group in that."""
+    """Return what is hashed of each sample: its source path, else its key; or a pattern's first group in that."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -154,8 +178,13 @@ def _names(table: "pa.Table", by: str) -> "pa.Array":
     return pa.array(groups, pa.string())
 
 
-def _shares(names: "pa.Array") -> NDArray[np.float64]:
-    """A number in [0, 1) for each name: the sum of a hash of each byte with its place, hashed again.
+def as_shares(hashes: NDArray[np.uint64]) -> NDArray[np.float64]:
+    """Return a number in [0, 1) for each hash."""
+    return np.asarray((hashes >> np.uint64(11)) * 2.0**-53)
+
+
+def hash_names(names: "pa.Array") -> NDArray[np.uint64]:
+    """Return a hash of each name: the sum of a hash of each byte with its place, hashed again.
 
     Slices that users have stored results for follow from this, so it never changes.
     """
@@ -166,4 +195,4 @@ def _shares(names: "pa.Array") -> NDArray[np.float64]:
     places = np.arange(len(data)) - np.repeat(ends[:-1], np.diff(ends))
     terms = scramble((places << 8 | data).view(np.uint64) + key("slice_by"))
     sums = np.diff(np.concatenate([np.zeros(1, np.uint64), terms.cumsum()])[ends])
-    return np.asarray((scramble(sums) >> np.uint64(11)) * 2.0**-53)
+    return scramble(sums)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError, counted
+from vitrail.errors import UserError, counted
 from vitrail.pipeline.sources import kinds
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.sources.splits import role_of
 
 _MISSING = re.compile(r"None|NA|(?i:nan|null|n/a|<na>|undefined|#n/a|#(ref|value|num|null)!|#name\?|#div/0!|-?inf)|\?")

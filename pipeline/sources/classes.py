@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.sources import class_names
 from vitrail.pipeline.sources.account import MOST_LOST, some
 from vitrail.pipeline.sources.labels import MAX_CLASSES

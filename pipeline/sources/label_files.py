@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.sources import labels
 from vitrail.pipeline.sources.account import Account, some
 from vitrail.pipeline.sources.label_keys import ByPath, loosely, parted, path_in_url

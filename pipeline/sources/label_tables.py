@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.sources import files, kinds, split_column, spreadsheets
 from vitrail.pipeline.sources.account import Account, some
 from vitrail.pipeline.sources.labels import LabelSetting, plain_name

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.sources import files
 
 NONE = "none"  # as `label`, that there are no labels; as `label_separator`, that a text is one name

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from vitrail.cluster.errors import counted
+from vitrail.errors import counted
 from vitrail.pipeline.sources import files
 from vitrail.pipeline.sources.account import some
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.sources.account import some
 from vitrail.pipeline.sources.labels import is_null, plain_name
 from vitrail.pipeline.sources.splits import is_split_name, role_of

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import lru_cache
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.sources import files
 from vitrail.pipeline.sources.files import File
 

@@ -2,7 +2,7 @@
 
 import io
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 
 def read_sheets(name: str, data: bytes) -> dict[str, list[list[str]]]:

@@ -13,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vitrail.cluster import fields
-from vitrail.cluster.errors import UserError
-from vitrail.pipeline.batch import Batch
+from vitrail import job_keys
+from vitrail.errors import UserError
+from vitrail.pipeline.batch import IMAGE, Batch, draw_purpose
 from vitrail.pipeline.loading.transfer import empty, send
 from vitrail.pipeline.rng import uniform
 from vitrail.pipeline.transforms.settings import TRANSFORM, Augmentation
@@ -27,18 +27,21 @@ _CACHED_VALUES = 2**19  # floats that stay in a CPU core's cache from one pass t
 
 @dataclass
 class Augmenting:
-    """A batch on its way through the transforms, which change it in place."""
+    """One view of a batch on its way through the transforms, which change it in place. n counts its crops."""
 
     source: Batch
     settings: Augmentation
     images: Tensor  # uint8 [n, 3, H, W]
     targets: Tensor  # float32 [n, classes]
+    view: str = IMAGE
+    count: int = 1  # of each slot's crops, which lie together
     blend: tuple[Tensor, Tensor] | None = None  # each image's partner and its share, mixed in while normalising
     mixed: NDArray[np.bool_] | bool = False  # [n]: the images whose pair has been mixed already
 
     def draws(self, purpose: str, count: int) -> NDArray[np.float64]:
-        """[n, count] numbers in [0, 1)."""
-        return uniform(self.settings.seed, purpose, self.source.step, self.source.slots, count)
+        """Return [n, count] numbers in [0, 1), keyed by the step, the slot and the view."""
+        seed, step, slots = self.settings.seed, self.source.step, self.source.slots
+        return uniform(seed, draw_purpose(purpose, self.view), step, slots, self.count * count).reshape(-1, count)
 
     def apply_one_of(self, choices: Sequence[Choice], draws: NDArray[np.float64]) -> None:
         """Change each image by the choice that its draw picks."""
@@ -75,13 +78,22 @@ class Augmenting:
         return inside
 
 
-def augment(batch: Batch, pixels: Tensor, settings: Augmentation, classes: int) -> tuple[Tensor, Tensor]:
-    """Images [n, 3, H, W] and targets [n, classes] in float32, from `pixels`, which is batch.images on a device."""
-    work = Augmenting(batch, settings, _planar(pixels), multi_hot(batch.labels, classes, pixels.device))
-    for key, _, marks in fields.keys(settings):
+def augment(
+    batch: Batch, pixels: Tensor, settings: Augmentation, classes: int, view: str = IMAGE
+) -> tuple[Tensor, Tensor]:
+    """Return a view's normalised images and the targets [n, classes], in float32. Mixing changes both.
+
+    `pixels` is that view of the batch on a device: [n, H, W, 3] gives [n, 3, H, W], and [n, count, H, W, 3] gives
+    [n, count, 3, H, W].
+    """
+    count = pixels.shape[1] if pixels.ndim == 5 else 1
+    targets = multi_hot(batch.labels, classes, pixels.device)
+    work = Augmenting(batch, settings, _planar(pixels.flatten(0, -4)), targets, view, count)
+    for key, _, marks in job_keys.keys(settings):
         if TRANSFORM in marks and (setting := getattr(settings, key)):
             importlib.import_module(f"{__package__}.{key}").apply(work, setting)
-    return _normalise(work.images, settings, work.blend), work.targets
+    images = _normalise(work.images, settings, work.blend)
+    return images.view(*pixels.shape[:-3], *images.shape[1:]), work.targets
 
 
 def _planar(pixels: Tensor) -> Tensor:

@@ -6,18 +6,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vitrail.pipeline.batch import BatchSpec
 from vitrail.pipeline.loading.prefetch import Inputs
 from vitrail.pipeline.preview import contact_sheet
 from vitrail.pipeline.transforms.settings import Augmentation
 
 MOST_IMAGES = 64
+_ACROSS = 8  # about so many crops in a row, where an image has several
 
 
 def picture(
-    inputs: Inputs, augmentation: Augmentation, class_names: Sequence[str] | None = None, most: int | None = MOST_IMAGES
+    inputs: Inputs, spec: BatchSpec, class_names: Sequence[str] | None = None, most: int | None = MOST_IMAGES
 ) -> bytes:
-    """A PNG grid of the first `most` augmented images, in slot order, with the normalisation undone.
+    """Return a PNG grid of the first `most` augmented images, in slot order, with the normalisation undone.
 
+    An image's views stand side by side, at the size of the first.
     Each is captioned with its own labels, whatever was mixed into it, unless training ignores them.
     """
     labels = inputs.batch.labels[:most, : None if inputs.targets.shape[1] else 0]
@@ -25,7 +28,18 @@ def picture(
         ", ".join(class_names[n] if class_names else str(n) for n in own if n >= 0) if weight else "(bad image)"
         for own, weight in zip(labels.tolist(), inputs.batch.weights, strict=False)
     ]
-    return contact_sheet(as_pixels(inputs.images[:most], augmentation), captions)
+    if spec.crops == 1:
+        return contact_sheet(
+            as_pixels(inputs.tensors[next(iter(spec.views))][:most], spec.first_view.transforms), captions
+        )
+    captions = captions[: most and max(1, most // spec.crops)]
+    tiles, titles = [], []
+    for row, caption in enumerate(captions):
+        for name, view in spec.views.items():
+            crops = inputs.tensors[name][row].reshape(view.count, 3, *view.size)
+            tiles += as_pixels(torch.nn.functional.interpolate(crops, spec.first_view.size), view.transforms)
+            titles += [caption or name] * view.count
+    return contact_sheet(tiles, titles, spec.crops * max(1, _ACROSS // spec.crops))
 
 
 def as_pixels(images: torch.Tensor, augmentation: Augmentation) -> list[NDArray[np.uint8]]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from vitrail.cluster.fields import DERIVED, Before, Off, Positive, Share, Within, keys
+from vitrail.job_keys import DERIVED, Before, Off, Positive, Share, Within, keys
 from vitrail.pipeline.decoding.crop import Crop
 
 TRANSFORM = "transform"  # marks a key that, when it is on, is given to `apply` in the module of its name
@@ -42,11 +42,14 @@ class Augmentation:
 
     @property
     def is_random(self) -> bool:
-        """Whether an image may reach the network in more than one form."""
+        """Whether any transform is on. The crop is not one of them."""
         transforms = (getattr(self, field.name) for _, field, marks in keys(self) if TRANSFORM in marks)
-        return self.crop != "none" or any(transforms)
+        return any(transforms)
 
     def identity(self) -> dict[str, Any]:
         """Return the keys that every identity holds. The others join it when they are on."""
         randaugment = vars(self.randaugment or RandAugment(0, 0))
         return {"crop": self.crop, "flip": self.flip, "randaugment": randaugment, "mixup": self.mixup or 0}
+
+
+TRAINING_AUGMENTATION = Augmentation(flip=True)  # a stage's, where its job gives none

@@ -10,7 +10,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
 
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 FIRST, SECOND = (f"abfss://data@{account}.dfs.core.windows.net" for account in ("first", "second"))
 

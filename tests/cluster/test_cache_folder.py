@@ -9,7 +9,7 @@ from tests.jobs.executor import LocalRun
 from tests.jobs.samples import digits_job
 from tests.pipeline import numbered
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 
 @pytest.fixture

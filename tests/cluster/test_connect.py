@@ -11,10 +11,10 @@ import pytest
 
 from tests import nodes
 from tests.servers import free_port, wait_for
-from vitrail.cluster.errors import UserError
 from vitrail.cluster.ray import connect as connecting
 from vitrail.cluster.ray.connect import connect
 from vitrail.cluster.ray.embedded import logical_cpus
+from vitrail.errors import UserError
 
 
 @pytest.mark.parametrize(

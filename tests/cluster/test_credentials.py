@@ -11,9 +11,9 @@ from tests import servers
 from tests.pipeline import numbered
 from tests.proxy import proxy
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
 from vitrail.cluster.ray import worker_setup
 from vitrail.cluster.storage import retries
+from vitrail.errors import UserError
 from vitrail.jobs.output import lease
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.sources.shards import Source

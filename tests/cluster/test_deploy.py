@@ -18,9 +18,9 @@ from tests import nodes
 from tests.servers import TOOLS, free_port
 from vitrail.cluster.ray.entrypoint import STOP_SECONDS
 from vitrail.jobs.driver.stopping import GRACE_SECONDS
+from vitrail.jobs.output import mlflow_store
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.submission import evict
-from vitrail.jobs.tracking import store
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "cluster" / "deploy"
@@ -90,7 +90,7 @@ def test_the_ray_job_keeps_its_output_and_its_runs_outside_its_cluster():
     assert first == "exec" and options["address"] == "auto"
     stage = {"kind": "pretrain", "model": "ViT-B/16", "train": "d", "steps": 1}
     job = load_job({"name": "j", "datasets": {"d": "s3://data"}, "stages": {"s": stage}}, options["overrides"])
-    assert job.output.startswith("s3://") and not store.is_on_this_machine(job.tracking.uri)
+    assert job.output.startswith("s3://") and not mlflow_store.is_on_this_machine(job.tracking.uri)
     assert RuntimeEnv(**yaml.safe_load(spec["runtimeEnvYAML"])).env_vars()
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from tests.servers import wait_for
 from vitrail.cluster import resources
-from vitrail.cluster.errors import NotPlaced
 from vitrail.cluster.ray.autoscaler import nodes
 from vitrail.cluster.ray.mailbox import NEWS
+from vitrail.errors import NotPlaced
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_cluster")]
 

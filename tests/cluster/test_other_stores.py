@@ -19,7 +19,7 @@ from tests.jobs.samples import curve, digits_job, trial_of
 from tests.pipeline import numbered
 from tests.proxy import proxy
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage, UserError
+from vitrail.errors import Outage, UserError
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.model.training import checkpoint_store
 

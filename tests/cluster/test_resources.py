@@ -115,7 +115,7 @@ DRIVER = """
 import logging, sys, time
 from pathlib import Path
 from vitrail.cluster.ray.connect import connect
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.cluster.ray.autoscaler import nodes
 from vitrail.cluster.resources import Request, capacity, grant
 

@@ -11,8 +11,8 @@ import pytest
 from tests import servers
 from tests.proxy import FAULTS, proxy
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage, UserError
 from vitrail.cluster.storage import retries, s3
+from vitrail.errors import Outage, UserError
 
 
 @pytest.fixture(autouse=True)

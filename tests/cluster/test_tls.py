@@ -9,8 +9,8 @@ from tests import servers, tls
 from tests.jobs.executor import LocalRun
 from tests.jobs.samples import augmented_job, curve
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
 from vitrail.cluster.storage import s3
+from vitrail.errors import UserError
 from vitrail.jobs.driver.stopping import Stopped
 
 

@@ -10,10 +10,9 @@ import torch
 from tests.jobs.local import Reporter, together
 from tests.jobs.local import run as run_task
 from tests.pipeline.pictures import saved, scene
-from vitrail.cluster.errors import UserError
-from vitrail.jobs import memory
+from vitrail.errors import UserError
 from vitrail.jobs.task import Paused, Reconfigure, Task, Training
-from vitrail.jobs.worker import devices
+from vitrail.jobs.worker import devices, memory
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.fallbacks import Fallbacks
 from vitrail.model.families import describe
@@ -21,11 +20,11 @@ from vitrail.model.training.cards import has_kernels_for
 from vitrail.model.training.host_buffer import HostBuffer
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.weights.card import Card
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.pack.writer import write_shards
 from vitrail.pipeline.sampling.sampler import TrainSampler
-from vitrail.pipeline.transforms.settings import Augmentation
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 H100 = SimpleNamespace(name="H100", major=9, minor=0, total_memory=80 * 2**30)
@@ -37,12 +36,12 @@ P100 = SimpleNamespace(name="P100", major=6, minor=0, total_memory=16 * 2**30)
 def task(tmp_path_factory):
     samples = ((f"{i}", saved(scene(32, 32, seed=i)), "jpg", i % 4) for i in range(32))
     dataset = Dataset("scenes", write_shards(samples, str(tmp_path_factory.mktemp("shards"))))
-    training = Training(TrainSampler((dataset,), (1,), 1024, 0, 224, Crop("none")), Augmentation(), Optimization(6))
+    training = Training(TrainSampler((dataset,), (1,), 1024, 0, one_view(224, Crop("none"))), Optimization(6))
     return Task("", Card(describe("ViT-B/16", classes=4)), training=training, steps=6)
 
 
 @pytest.fixture
-def fitted(task, monkeypatch):
+def adapt_state_dict(task, monkeypatch):
     """Return the task as workers with these cards settle it, and what they say."""
 
     def fit(*cards, **execution):
@@ -157,7 +156,7 @@ def unbroken_and_resumed(world, whole, broken):
 
 
 def test_with_deterministic_three_workers_resume_bit_for_bit(task, tmp_path):
-    sampler = dataclasses.replace(task.training.sampler, batch_size=12, resolution=32)
+    sampler = dataclasses.replace(task.training.sampler, batch_size=12, spec=one_view(32, Crop("none")))
     card = Card(describe("ViT-Ti/8", classes=4, resolution=32, depth=2))
     training, execution = dataclasses.replace(task.training, sampler=sampler), Execution(deterministic=True)
     small = dataclasses.replace(task, card=card, training=training, execution=execution)

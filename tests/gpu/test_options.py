@@ -12,12 +12,12 @@ from tests import fake_cuda
 from tests.gpu.test_scale import NODE, SMALL, WORKERS, stepper
 from tests.jobs import local
 from tests.traffic import Traffic
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families import describe
 from vitrail.model.families.networks import initial_tensors
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.training import replay
-from vitrail.model.training.parallel import place
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
 
@@ -28,13 +28,13 @@ TINY = describe(
 
 def trained(world, execution, steps, a=TINY):
     """Each step's results, and the last weights. Every step has other images and another rate."""
-    replica = place(a, initial_tensors(a, 0), execution, world)
-    learner = Learner(replica, Optimization(steps, lr=0.01, ema=0.5), Classify(), 6 * world.size)
+    replica = load_replica(a, initial_tensors(a, 0), execution, world)
+    learner = Learner(replica, Optimization(steps, lr=0.01, ema=0.5), ClassificationLoss(), 6 * world.size)
     generator, results = torch.Generator().manual_seed(world.rank), []
     for step in range(1, steps + 1):
-        shapes = (3, 8, 8), (5,), (), (replica.backbone.noise_draws,)
-        inputs = [torch.rand(6, *shape, generator=generator) for shape in shapes]
-        results.append(learner.step(step, *inputs, execution.passes(6)))
+        shapes = {"image": (3, 8, 8), "targets": (5,), "weights": ()}
+        batch = {name: torch.rand(6, *shape, generator=generator) for name, shape in shapes.items()}
+        results.append(learner.step(step, batch, execution.passes(6)))
     return torch.stack(results), replica.whole_tensors()
 
 

@@ -18,13 +18,14 @@ from vitrail.jobs.output.journal import history
 from vitrail.jobs.task import Cadence, Task, Training
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.run import run_task
-from vitrail.model.families import cost, describe
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.families import describe, sizes
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.training.optimizers import OPTIMIZERS
-from vitrail.model.training.parallel import place
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
 from vitrail.model.weights.card import Card
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
@@ -42,11 +43,11 @@ HYBRID = describe("R26+ViT-Ti/8", classes=10, resolution=32, width=256, depth=1,
 
 def stepper(world, a, execution, optimizer="adamw", images=5):
     """A function that takes a step of a new network."""
-    replica = place(a, [], execution, world)
-    learner = Learner(replica, Optimization(100, optimizer, ema=0.9), Classify(), images * world.size)
-    shapes = (3, a.resolution, a.resolution), (a.classes,), (), (replica.backbone.noise_draws,)
-    *inputs, noise = (torch.empty(images, *shape, device=world.device) for shape in shapes)
-    return lambda step: learner.step(step, *inputs, noise if noise.numel() else None, execution.passes(images))
+    replica = load_replica(a, [], execution, world)
+    learner = Learner(replica, Optimization(100, optimizer, ema=0.9), ClassificationLoss(), images * world.size)
+    shapes = {"image": (3, a.resolution, a.resolution), "targets": (a.classes,), "weights": ()}
+    batch = {name: torch.empty(images, *shape, device=world.device) for name, shape in shapes.items()}
+    return lambda step: learner.step(step, batch, execution.passes(images))
 
 
 def traffic_of(a, execution, optimizer="adamw"):
@@ -66,7 +67,7 @@ def test_a_step_sends_the_least_that_its_strategy_needs_and_waits_for_nothing(on
     assert not waits and {each.device for each in collectives} == {"cuda"}
 
     # Shards are gathered for the forward pass and again for the backward pass; replicas then average their shard.
-    values, shards = cost(BASE).parameters, {"ddp": 1, "hsdp": NODE, "fsdp": WORKERS}[parallel]
+    values, shards = sizes(BASE).parameters, {"ddp": 1, "hsdp": NODE, "fsdp": WORKERS}[parallel]
     among_shards = (2 * (2 if bf16_gather else 4) + 4) * values * (1 - 1 / shards)
     among_replicas = 2 * 4 * values / shards * (1 - shards / WORKERS)
     assert sum(each.bytes_sent for each in collectives) == pytest.approx(among_shards + among_replicas, rel=0.02)
@@ -114,8 +115,8 @@ def test_after_its_first_step_the_real_loop_waits_for_no_exchange_between_hosts(
     """With tensors on the CPU, since the loop logs their values."""
     samples = ((f"{i}", saved(scene(16, 16, seed=i)), "jpg", i) for i in range(4))
     dataset = Dataset("scenes", write_shards(samples, str(tmp_path / "shards")))
-    sampler = TrainSampler((dataset,), (1,), 2 * WORKERS, 0, 16, Crop("none"))
-    training = Training(sampler, Augmentation(flip=True), Optimization(8, "sgd", lr=0), Cadence(log_every=1))
+    sampler = TrainSampler((dataset,), (1,), 2 * WORKERS, 0, one_view(16, Crop("none"), Augmentation(flip=True)))
+    training = Training(sampler, Optimization(8, "sgd", lr=0), Cadence(log_every=1))
     card, execution = Card(dataclasses.replace(SMALL, depth=1)), Execution(parallel=parallel)
     task = Task(str(tmp_path / "run"), card, training=training, steps=8, execution=execution)
     (first, *later), hosts, logged = on_fake_cuda(traffic_of_the_loop, task)
@@ -143,7 +144,7 @@ def groups_after_each_stage():
     with fake_cuda.world(WORKERS, NODE) as world:
         counts = []
         for _ in range(3):
-            place(SMALL, [], Execution(parallel="hsdp", compile=False), world)
+            load_replica(SMALL, [], Execution(parallel="hsdp", compile=False), world)
             counts.append(dist.get_pg_count())
     return counts
 

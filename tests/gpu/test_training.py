@@ -20,6 +20,7 @@ from vitrail.model.families import describe
 from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.weights.card import Card
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
@@ -55,9 +56,9 @@ def dataset(tmp_path_factory):
 
 def task_for(dataset, folder, execution, optimizer="adamw", log_every=1):
     architecture = describe("ViT-Ti/8", classes=4, resolution=32, width=64, depth=2, heads=2, stochastic_depth=0.1)
+    transforms = Augmentation(flip=True, randaugment=RandAugment(1, 2), mixup=0.2)
     training = Training(
-        TrainSampler((dataset,), (1,), 16, 0, 32, Crop("none")),
-        Augmentation(flip=True, randaugment=RandAugment(1, 2), mixup=0.2),
+        TrainSampler((dataset,), (1,), 16, 0, one_view(32, Crop("none"), transforms)),
         Optimization(STEPS, optimizer, lr=2e-3 if optimizer == "adamw" else 0.05, ema=0.5),
         Cadence(log_every=log_every),
     )

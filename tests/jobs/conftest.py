@@ -4,16 +4,6 @@ import pytest
 
 
 @pytest.fixture(scope="session")
-def digits(tmp_path_factory):
-    """The demo's shards: train/ has 1,400 digits and test/ has 397."""
-    from vitrail.jobs.demo import write_digits
-
-    folder = tmp_path_factory.mktemp("digits")
-    write_digits(folder)
-    return folder
-
-
-@pytest.fixture(scope="session")
 def cifar(tmp_path_factory, cifar_folders):
     """Real colour images in shards: train/ has 600, and test/ has 101."""
     from vitrail.pipeline.pack.writer import write_shards

@@ -84,5 +84,5 @@ def first_inputs(task):
 
     sampler = task.training.sampler
     batches = read(sampler, range(1, 2), range(sampler.batch_size))
-    [inputs] = to_device(batches, task.training.augmentation, task.label_classes, "cpu")
+    [inputs] = to_device(batches, sampler.spec, task.label_classes, "cpu")
     return inputs

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.jobs.samples import digits_job, trial_of
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.driver.identity import differences, identify
 
 
@@ -17,9 +17,9 @@ def identity_with(digits, **augment):
 
 
 def test_crop_area_bounds_the_crops(digits):
-    crop = trial_with(digits, crop_area=[0.5, 0.6]).task.training.sampler.crop
+    crop = trial_with(digits, crop_area=[0.5, 0.6]).task.training.sampler.spec.first_view.crop
     for draw in (0, 0.5, 0.999):
-        left, top, right, bottom = crop.box(1000, 1000, 8, [draw] * 22)
+        left, top, right, bottom = crop.box(1000, 1000, (8, 8), [draw] * 22)
         assert (right - left) * (bottom - top) / 1e6 == pytest.approx(0.5 + 0.1 * draw, abs=0.002)
 
 

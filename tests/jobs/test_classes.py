@@ -9,8 +9,8 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch.nn import functional
 
 from tests.jobs.samples import curve, digits_job, finetune, save, task_of
-from vitrail.cluster.errors import UserError
-from vitrail.model.objectives.classify import Classify
+from vitrail.errors import UserError
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 
 LOSSES = """
 import torch
@@ -51,16 +51,18 @@ def test_balanced_weights_are_scikit_learns_for_the_slice_that_trains(digits, tm
     [dataset] = task.training.sampler.datasets
     labels = dataset.labels(dataset.ids(np.arange(60)))[:, 0]
     expected = compute_class_weight("balanced", classes=np.unique(labels), y=labels)
-    assert np.array(task.objective.class_weights)[np.unique(labels)] == pytest.approx(expected) and expected.std() > 0.1
+    assert np.array(task.loss_fn.class_weights)[np.unique(labels)] == pytest.approx(expected) and expected.std() > 0.1
 
 
 def test_class_weights_scale_an_images_loss():
     logits, labels = torch.randn(6, 3, generator=torch.Generator().manual_seed(0)), torch.arange(6) % 3
     targets, weights = functional.one_hot(labels).float(), torch.tensor([1.0, 2, 5])
-    plain = Classify().losses(logits, targets)
-    torch.testing.assert_close(Classify(class_weights=(1, 2, 5)).losses(logits, targets), plain * weights[labels])
+    plain = ClassificationLoss().losses(logits, targets)
+    torch.testing.assert_close(
+        ClassificationLoss(class_weights=(1, 2, 5)).losses(logits, targets), plain * weights[labels]
+    )
     by_hand = -(weights * targets * functional.logsigmoid(logits) + (1 - targets) * functional.logsigmoid(-logits))
-    torch.testing.assert_close(Classify("sigmoid", 0, (1, 2, 5)).losses(logits, targets), by_hand.sum(1))
+    torch.testing.assert_close(ClassificationLoss("sigmoid", 0, (1, 2, 5)).losses(logits, targets), by_hand.sum(1))
 
 
 def test_weights_change_training_and_not_the_scores(local_run, digits, tmp_path):

@@ -10,7 +10,7 @@ from tests.jobs.samples import digits_job, finetune
 from tests.jobs.test_extension import first_step, job
 from tests.model.test_checkpoint import failing, flip
 from tests.outputs import data_files
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.training import checkpoint, checkpoint_store
 from vitrail.model.weights.store import open_weights
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from tests.pipeline.archives import pack, picture, put, tree, write_tar
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import dump_job, load_job
 from vitrail.jobs.settings.trials import resolve
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.loading.prefetch import to_device
@@ -95,8 +96,8 @@ def test_images_with_no_labels_flow_through_the_loaders_and_are_refused_where_la
     datasets = {"train": sliced(0, 1), "web": {"images": "photos", "label": "none"}}
     web = Assets(job_of(datasets)).dataset("web")
     assert (web.labelled, web.multi_label, web.classes, web.class_counts().tolist()) == (False, False, 0, [])
-    sampler = TrainSampler((web,), (1,), 4, 0, 16, Crop("inception"))
-    [inputs] = to_device(read(sampler, range(1, 2), range(4)), Augmentation(flip=True, mixup=0.5), 0, "cpu")
+    sampler = TrainSampler((web,), (1,), 4, 0, one_view(16, Crop("inception"), Augmentation(flip=True, mixup=0.5)))
+    [inputs] = to_device(read(sampler, range(1, 2), range(4)), sampler.spec, 0, "cpu")
     assert (inputs.images.shape, inputs.targets.shape, inputs.weights.sum()) == ((4, 3, 16, 16), (4, 0), 4)
     assert [labels for _, _, labels in sampler.describe(1)] == [[]] * 4
     few = {"kind": "fewshot", "from": "fit", "train": "web", "eval": "train"}

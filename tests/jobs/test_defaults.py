@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from tests.jobs.samples import TINY, digits_job, trial_of
 from tests.model.miniatures import saved
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.demo import prepare
 from vitrail.jobs.driver.identity import identify
 from vitrail.jobs.stages import defaults
@@ -41,7 +41,8 @@ def bare(digits, weights, tmp_path):
 def test_finetune_takes_the_weights_preprocessing_and_a_recipe_for_little_data(bare):
     task = trial_of(bare()).task
     sampler, o = task.training.sampler, task.training.optimization
-    assert (sampler.resolution, sampler.crop.interpolation, sampler.crop.area) == (12, "bicubic", (0.6, 1))
+    view = sampler.spec.first_view
+    assert (view.size, view.crop.interpolation, view.crop.area) == ((12, 12), "bicubic", (0.6, 1))
     assert (sampler.batch_size, task.steps, task.card.cropping) == (32, 175, ("center", 0.9, "bicubic"))
     assert (o.name, o.lr, o.weight_decay, o.layer_decay, o.schedule) == ("adamw", 4e-4, 0.05, 0.85, "cosine")
 

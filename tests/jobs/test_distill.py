@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.jobs.samples import TINY, curve, digits_job, first_inputs, save, trial_of
 from tests.model.miniatures import miniature, saved
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
@@ -75,7 +75,7 @@ def test_a_student_learns_its_teachers_classes_with_no_labels(local_run, digits,
     )
     small = student("big", eval=["test"], steps=60, batch_size=32, optimizer={"lr": 1e-2}, checkpoint_every=60)
     stages = local_run(job_of(digits, tmp_path, big=teacher["stages"]["pre"], small=small))["stages"]
-    assert len(local_run.tasks) == 3 and local_run.tasks[2].teacher.location == stages["big"]["weights"]
+    assert len(local_run.tasks) == 3 and local_run.tasks[2].sources["teacher"].location == stages["big"]["weights"]
     assert stages["small"]["metrics"]["test/top1"] > 0.7 * stages["big"]["metrics"]["test/top1"] > 0.3
     big, small = (open_weights(stage["weights"]).card for stage in stages.values())
     assert small.class_names == big.class_names and not small.architecture.pre_logits
@@ -126,7 +126,7 @@ def test_the_teacher_counts_by_its_content_and_not_its_place(local_run, digits, 
         (0, {"temperature": 2}, {}, "softens logits"),
         (0, {}, {"eval": ["test"]}, "`eval` needs a head"),
         (10, {}, {"label_smoothing": 0.1}, "`label_smoothing` would do nothing"),
-        (10, {}, {"loss": "sigmoid"}, "takes the teacher's softmax head"),
+        (10, {}, {"loss": "sigmoid"}, "gives the network a softmax head"),
         (10, {"label_weight": 0.5}, {}, "web has no labels"),
         (5, {"label_weight": 0.5}, {"train": "train"}, "The labels cannot be used"),
         (10, {"teacher": "later"}, {}, "objective.teacher: no pretrain or finetune stage `later`"),

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from tests.model.miniatures import miniature, saved
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.commands.weights import export, predict
 
 NAMES = ("ant", "bee", "cat\tor\nkitten", "dog", "eel")

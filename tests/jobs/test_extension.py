@@ -7,7 +7,7 @@ import pytest
 
 from tests.jobs.samples import digits_job, trial_of
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.driver.outlook import outlook
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.jobs.output import journal

@@ -19,7 +19,7 @@ from tests.jobs.driver import Driver, saved_step, vitrail
 from tests.jobs.samples import assert_same_curve, augmented_job, curve, save, summary_of, task_of
 from tests.proxy import proxy
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.output.summary import Summary
 from vitrail.model.training import checkpoint_store
 

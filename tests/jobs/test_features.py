@@ -12,7 +12,7 @@ from torch import nn
 from tests.jobs import local
 from tests.jobs.executor import LocalRun
 from tests.jobs.samples import TINY, curve, digits_job, finetune, task_of
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.output import scores
 from vitrail.jobs.task import Paused
 from vitrail.jobs.worker import feature_store, features

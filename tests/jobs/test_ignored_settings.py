@@ -3,7 +3,7 @@
 import pytest
 
 from tests.jobs.samples import digits_job
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.settings.jobfile import load_datasets, load_job
 
 

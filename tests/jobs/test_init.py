@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.commands.init import init
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.jobs.samples import digits_job, trial_of
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.settings.jobfile import dump_job, load_job
 
 CLEAN = """\

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.jobs import local
 from tests.jobs.samples import curve, digits_job, task_of
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.jobs.output import best_file, journal, scores
 from vitrail.jobs.task import KeepBest

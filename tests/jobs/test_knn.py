@@ -11,13 +11,14 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from tests.jobs import local
 from tests.jobs.samples import digits_job, trial_of
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.output import journal, scores
 from vitrail.model import create, load
 from vitrail.model.evaluation import knn
 from vitrail.model.training.settings import Execution
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import save_weights
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.sampling.sampler import EvalSampler
@@ -66,7 +67,9 @@ def test_a_stage_and_a_probe_give_scikit_learns_score_on_any_number_of_workers(d
     task, network = local_run.tasks[-1], load(stages["pre"]["weights"])
 
     def features_and_labels(dataset):
-        [batch] = read(EvalSampler(dataset, dataset.samples, 8, Crop("squash")), range(1, 2), range(dataset.samples))
+        [batch] = read(
+            EvalSampler(dataset, dataset.samples, one_view(8, Crop("squash"))), range(1, 2), range(dataset.samples)
+        )
         with torch.no_grad():
             features = network.features(torch.tensor(batch.images).permute(0, 3, 1, 2) / 127.5 - 1)
         return features.numpy(), batch.labels[:, 0]

@@ -11,7 +11,7 @@ import pytest
 from tests.proxy import proxy
 from tests.servers import wait_for
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.output import lease
 
 

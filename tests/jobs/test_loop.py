@@ -14,13 +14,13 @@ from safetensors.torch import load_file
 from tests import drawings
 from tests.jobs import local
 from tests.jobs.samples import TINY, assert_same_curve, augmented_job, curve, digits_job, task_of
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.output import journal, scores
 from vitrail.jobs.task import Diverged, Paused
 from vitrail.jobs.worker import loop
 from vitrail.model.families.networks import initial_tensors
 from vitrail.model.training import checkpoint_load, checkpoint_store, sharding
-from vitrail.model.training.parallel import place
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.settings import Execution
 from vitrail.model.training.step import Learner
 from vitrail.pipeline.pack.writer import write_shards
@@ -85,8 +85,8 @@ def test_every_strategy_gives_one_curve(unbroken, tmp_path, workers, choices):
 
 def held_and_whole(world, task):
     architecture = task.card.architecture
-    replica = place(architecture, initial_tensors(architecture, 0), Execution(parallel="fsdp"), world)
-    state = Learner(replica, task.training.optimization, task.objective, 2).state().values()
+    replica = load_replica(architecture, initial_tensors(architecture, 0), Execution(parallel="fsdp"), world)
+    state = Learner(replica, task.training.optimization, task.loss_fn, 2).state().values()
     share = sum(sharding.local(tensor).numel() for tensor in state) / sum(tensor.numel() for tensor in state)
     return share, replica.whole_tensors()
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.jobs.samples import TINY, curve, finetune, first_inputs, mae_job, trial_of
 from tests.model.miniatures import assert_same_logits, images, miniature, randomised, saved
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.output import journal, privacy
 from vitrail.model import load
 from vitrail.model.evaluation import knn

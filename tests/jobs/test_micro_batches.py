@@ -9,10 +9,9 @@ import torch
 
 from tests.jobs.driver import vitrail
 from tests.jobs.samples import assert_same_curve, curve, digits_job, save, summary_of, trial_of
-from vitrail.cluster.errors import UserError
-from vitrail.jobs import memory
+from vitrail.errors import UserError
 from vitrail.jobs.output import journal
-from vitrail.jobs.worker import devices
+from vitrail.jobs.worker import devices, memory
 from vitrail.model.training.step import Learner
 
 GIB = 2**30

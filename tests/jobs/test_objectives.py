@@ -18,6 +18,7 @@ from tests.jobs.samples import MAE, TINY, augmented_job, curve, task_of, trial_o
 from tests.model.miniatures import miniature, saved
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.run import new_learner, run_task
+from vitrail.model.cost import published_flops
 from vitrail.model.training import checkpoint_store
 from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.settings import Execution
@@ -118,23 +119,22 @@ def test_the_planned_cost_is_what_a_step_does(objectives, cifar, tmp_path, kind)
     a, training, work = task.card.architecture, task.training, task.work
     with local.alone() as world:
         learner = new_learner(task, training, WorkerContext(world, read, local.Reporter()))
-        images = torch.randn(count, 3, training.sampler.resolution, training.sampler.resolution)
-        noise, draws = torch.rand(count, learner.replica.backbone.noise_draws), torch.rand(count, a.grid**2)
-        step = (images, torch.rand(count, task.label_classes), torch.ones(count), noise, 1, draws)
+        batch = {"image": torch.randn(count, 3, *training.sampler.spec.first_view.size), "weights": torch.ones(count)}
+        batch["targets"] = torch.rand(count, task.label_classes)
 
         def keep(tensor):
             stored[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            learner.step(1, *step)
+            learner.step(1, batch)
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            learner.step(2, *step)
-    parameters = list(learner.replica.root.parameters())
-    assert sum(parameter.numel() for parameter in parameters) == work.trained.parameters
+            learner.step(2, batch)
+    parameters = list(learner.replica.model.parameters())
+    assert sum(parameter.numel() for parameter in parameters) == work.trained.parameters + work.frozen.parameters
     patches = int(a.kept_patches * (0.25 if kind == "mae" else 1))
     to_pixels = 2 * patches * 3 * a.patch_size**2 * a.width  # a gradient that is counted, and that nothing needs
-    assert counter.get_total_flops() / count == work.flops_done - to_pixels
-    assert trial.flops == work.flops * 40 * 22
+    assert counter.get_total_flops() / count == work.flops - to_pixels
+    assert trial.flops == published_flops(task.setup) * 40 * 22 >= work.flops * 40 * 22
     held = sum(stored.values()) - sum(stored.get(parameter.untyped_storage().data_ptr(), 0) for parameter in parameters)
     assert held / count == pytest.approx(work.trained.kept_bytes("fp32"), rel=0.3)

@@ -10,10 +10,10 @@ import yaml
 from PIL import Image
 
 from tests.jobs.samples import MAE, digits_job, save, summary_of, task_of
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.commands.recipes import recipes
 from vitrail.jobs.output import saved_job
-from vitrail.jobs.peek import draw, save_picture
+from vitrail.jobs.planning.peek import draw, save_picture
 from vitrail.jobs.report.page import write_report
 from vitrail.jobs.tracking.layout import wanted_runs
 

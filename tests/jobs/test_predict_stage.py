@@ -15,7 +15,7 @@ import vitrail.model
 from tests.jobs import local
 from tests.jobs.executor import LocalRun
 from tests.jobs.samples import digits_job, task_of
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.model.training.settings import Execution
 

@@ -15,16 +15,15 @@ from PIL import Image
 
 from tests.jobs.samples import curve, digits_job, save
 from tests.jobs.test_submission import submitted
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.commands.job import peek
 from vitrail.jobs.commands.results import print_results
 from vitrail.jobs.driver import progress
 from vitrail.jobs.driver.runner import run_job
-from vitrail.jobs.output import journal, wording
+from vitrail.jobs.output import journal, mlflow_store, wording
 from vitrail.jobs.output.summary import pending
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.submission.progress import describe
-from vitrail.jobs.tracking import store
 from vitrail.model.evaluation.metrics import average_precision
 
 
@@ -89,7 +88,9 @@ def test_the_link_to_mlflow():
         return wording.mlflow_link({"mlflow_run_id": "ab", "mlflow_experiment_id": "7", "tracking": {"uri": uri}})
 
     assert link("https://mlflow.test/") == "MLflow: https://mlflow.test/#/experiments/7/runs/ab"
-    assert "http://127.0.0.1:5000/#/experiments/7/runs/ab" in link(store.sqlite_uri(store.embedded_file()))
+    assert "http://127.0.0.1:5000/#/experiments/7/runs/ab" in link(
+        mlflow_store.sqlite_uri(mlflow_store.embedded_file())
+    )
     assert link("sqlite:////runs.db") == "MLflow: run ab in sqlite:////runs.db"
 
 

@@ -9,7 +9,7 @@ import yaml
 from PIL import Image
 
 from tests.model.miniatures import miniature, saved
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.commands.recipes import FOLDER, recipes
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from tests.jobs.executor import LocalRun
 from tests.jobs.samples import digits_job, summary_of
-from vitrail.cluster.errors import Outage, RunError, UserError, WorkersLost
+from vitrail.errors import Outage, RunError, UserError, WorkersLost
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.jobs.worker.faults import explain
 from vitrail.model.training import checkpoint_store

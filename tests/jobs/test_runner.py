@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests.jobs.samples import TINY, curve, digits_job, finetune, summary_of
-from vitrail.cluster.errors import RunError, UserError
-from vitrail.cluster.fields import INCIDENTAL
+from vitrail.errors import RunError, UserError
+from vitrail.job_keys import INCIDENTAL
 from vitrail.jobs.driver.identity import differences, identify
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.jobs.output import journal

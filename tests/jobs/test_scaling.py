@@ -8,10 +8,10 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.jobs.samples import digits_job, save, trial_of
-from vitrail.cluster.errors import UserError
-from vitrail.jobs import scaling
+from vitrail.errors import UserError
 from vitrail.jobs.commands.main import app
-from vitrail.jobs.scaling import Hardware
+from vitrail.jobs.planning import scaling
+from vitrail.jobs.planning.scaling import Hardware
 from vitrail.jobs.settings.job import Resources
 from vitrail.pipeline.dataset import Dataset
 

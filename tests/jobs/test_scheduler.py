@@ -11,8 +11,8 @@ import torch
 from tests.jobs.executor import LocalRun, small_nodes
 from tests.jobs.samples import assert_same_curve, curve, digits_job, finetune, summary_of
 from tests.servers import wait_for
-from vitrail.cluster.errors import NotPlaced, RunError, UserError, WorkersLost
 from vitrail.cluster.nodes import Node
+from vitrail.errors import NotPlaced, RunError, UserError, WorkersLost
 from vitrail.jobs.driver.stopping import Stopped
 
 GPUS = Node({"CPU": 16, "GPU": 8}, id="gpus")

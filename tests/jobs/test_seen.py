@@ -16,7 +16,7 @@ import vitrail.model
 from tests.jobs import local
 from tests.jobs.samples import MAE, TINY, trial_of
 from tests.pipeline.archives import picture, tree
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.output import scores
 from vitrail.model.evaluation import fewshot
 from vitrail.model.weights.card import Card

@@ -174,7 +174,7 @@ def test_the_heartbeat_tells_computing_from_waiting_for_images(digits, tmp_path,
             done.wait()
             yield from read(training.sampler, range(1, 2), range(2))
 
-        list(to_device(batches(), training.augmentation, 10, "cpu"))
+        list(to_device(batches(), training.sampler.spec, 10, "cpu"))
 
     beat = beats_during(compute, lambda beat: beat.busy)
     assert (beat.doing, beat.busy, beat.own_share) == ("own", True, 1)

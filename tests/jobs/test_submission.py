@@ -14,7 +14,7 @@ import pytest
 
 from tests.servers import free_port
 from vitrail.cluster import jobs_api
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.errors import RunError, UserError
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.submission import evict, progress, send, upload
 

@@ -14,28 +14,29 @@ from torch.utils._pytree import tree_leaves
 from tests import fake_cuda
 from vitrail.jobs.worker import run
 from vitrail.jobs.worker.best import Best
-from vitrail.model.families import cost
 from vitrail.model.families.external.foreign import Foreign
 from vitrail.model.training.step import infer
-from vitrail.pipeline.batch import Batch
+from vitrail.model.weights.store import Weights
+from vitrail.pipeline.batch import Batch, one_view
+from vitrail.pipeline.decoding.crop import Crop
+from vitrail.pipeline.loading.prefetch import augmented
 from vitrail.pipeline.sampling.order import worker_slots
-from vitrail.pipeline.transforms.augment import augment
-from vitrail.pipeline.transforms.settings import Augmentation
 
 
-def inputs(slots, side, augmentation, classes):
-    """Images and targets, and what the loader holds beside them: this batch's pixels and the next one's."""
+def inputs(slots, spec, classes):
+    """A step's tensors, and what the loader holds beside them: this batch's pixels and the next one's."""
     count = len(slots)
-    batch = Batch(1, slots, (), np.zeros((count, 1), np.int32), np.ones(count, np.float32), np.arange(count))
-    pixels = [torch.empty(count, side, side, 3, dtype=torch.uint8, device="cuda") for _ in range(2)]
-    return *augment(batch, pixels[0], augmentation, classes), pixels
+    batch = Batch(1, slots, np.arange(count), np.ones(count, np.float32), {"labels": (np.zeros((count, 1), np.int32),)})
+    pixels = [
+        {name: torch.empty(count, *view.shape, dtype=torch.uint8, device="cuda") for name, view in spec.views.items()}
+        for _ in range(2)
+    ]
+    return augmented(batch, pixels[0], spec, classes) | {"weights": torch.ones(count, device="cuda")}, pixels
 
 
 @contextlib.contextmanager
 def worker(task, workers=1):
     """Networks are given no tensors, and someone else's is still tried out on real ones."""
-    if task.training and (teacher := task.training.objective.teacher_card):
-        cost(teacher.architecture)  # which is remembered
     prepare = Foreign.prepare
 
     def with_values(backbone):
@@ -43,20 +44,18 @@ def worker(task, workers=1):
             prepare(backbone)
         backbone._apply(lambda real: torch.empty(real.shape, dtype=real.dtype))
 
-    no_tensors = mock.patch.multiple(run, initial_tensors=lambda *_: [], adapted_tensors=lambda *_, **__: [])
-    with no_tensors, mock.patch.object(Foreign, "prepare", with_values), fake_cuda.world(workers) as world:
+    no_tensors = mock.patch.object(run, "initial_tensors", lambda *_: [])
+    no_weights = mock.patch.object(Weights, "adapted_to", lambda *_, **__: [])
+    with no_tensors, no_weights, mock.patch.object(Foreign, "prepare", with_values), fake_cuda.world(workers) as world:
         yield SimpleNamespace(world=world)
 
 
 def step(task, learner, number):
     """Returns the step's result and its inputs."""
-    training, backbone, world = task.training, learner.replica.backbone, learner.replica.world
-    slots = worker_slots(training.sampler.batch_size, 0, world.size)
-    images, targets, _ = given = inputs(slots, training.sampler.resolution, training.augmentation, task.label_classes)
-    counts = backbone.noise_draws, learner.objective.draws(backbone.architecture)
-    noise, draws = (torch.rand(len(slots), count, device="cuda") if count else None for count in counts)
-    weights, passes = torch.ones(len(slots), device="cuda"), task.execution.passes(len(slots))
-    return learner.step(number, images, targets, weights, noise, passes, draws), given
+    sampler = task.training.sampler
+    slots = worker_slots(sampler.batch_size, 0, learner.replica.world.size)
+    given = inputs(slots, sampler.spec, task.label_classes)
+    return learner.step(number, given[0], task.execution.passes(len(slots))), given
 
 
 def observed(task):
@@ -74,7 +73,7 @@ def observed(task):
         replica, waiting = learner.replica, set(learner.optimizer.parameters)
         for name, parameter in learner.optimizer.parameters.items():
             parameter.register_post_accumulate_grad_hook(functools.partial(on_gradient, name))
-        for unit in (*replica.backbone.units(), *getattr(replica.root.beside, "blocks", ())):
+        for unit in (*replica.backbone.units(), *getattr(replica.model.aux_modules, "blocks", ())):
             unit.register_forward_hook(lambda _, __, output: note("stream", tree_leaves(output)[0]))
         for number in (1, 2):
             result, _ = step(task, learner, number)
@@ -94,14 +93,14 @@ def peak(task, workers=1):
         if training:
             learner = run.new_learner(task, training, context)
             replica, held = learner.replica, [Best(training.keep_best, learner.weights, None)]
-            images = step(task, learner, 1)[1][0]
-            held += inputs(range(len(images)), images.shape[-1], training.augmentation, task.label_classes)
-            del images
+            batch = step(task, learner, 1)[1][0]
+            held += inputs(range(len(batch["weights"])), training.sampler.spec, task.label_classes)
+            del batch
         else:
-            replica = run.place(task.card.architecture, [], task.execution, context.world, "none")
+            replica = run.load_replica(task.card.architecture, [], task.execution, context.world, "none")
         if task.scorings:
-            scored = inputs(range(task.execution.scoring_batch_size), side, Augmentation(), 0)
-            infer(replica, scored[0])
+            scored = inputs(range(task.execution.scoring_batch_size), one_view(side, Crop("none")), 0)
+            infer(replica, scored[0]["image"])
     return tracker.get_tracker_snapshot("peak")[context.world.device]["Total"]
 
 

@@ -2,10 +2,15 @@
 
 import torch
 
+from vitrail.model.cost import training_work
 from vitrail.model.families import describe, tensor_shapes
 from vitrail.model.families.networks import assemble
+from vitrail.model.objectives.classification.objective import Classification
+from vitrail.model.training.setup import Setup
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import save_weights
+from vitrail.pipeline.batch import one_view
+from vitrail.pipeline.decoding.crop import Crop
 
 TRANSFORMER = {"width": 32, "depth": 2, "heads": 4, "mlp": 48}
 MINIATURES = {
@@ -56,3 +61,12 @@ def images(side=32, count=3):
 def assert_same_logits(ours, theirs, tolerance=1e-4):
     assert ours.std() > 0.05
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+
+
+def classifying(architecture):
+    """Return the setup of a stage that trains this network on labels."""
+    return Setup(architecture, Classification(), one_view(architecture.resolution, Crop("none")))
+
+
+def training_cost(architecture):
+    return training_work(classifying(architecture)).trained

@@ -3,8 +3,10 @@ import sys
 
 import pytest
 
-from vitrail.cluster.errors import UserError
-from vitrail.model.families import cost, describe, retarget
+from tests.model.miniatures import classifying
+from vitrail.errors import UserError
+from vitrail.model.cost import published_flops
+from vitrail.model.families import describe, retarget, sizes
 from vitrail.model.families.architecture import Architecture
 
 # name: parameters at 224 px with 1,000 classes, GMACs, and the paper's epochs and exaFLOPs on 303M images
@@ -29,12 +31,11 @@ PAPER = {
 @pytest.mark.parametrize("name", PAPER)
 def test_sizes_are_the_papers(name):
     parameters, gmacs, epochs, exaflops = PAPER[name]
-    found = cost(describe(name))
-    assert found.parameters == parameters
-    assert found.macs / 1e9 == pytest.approx(gmacs, abs=0.006)
-    assert found.kept_bytes("bf16", checkpointing=True) < found.kept_bytes("bf16")
+    flops = published_flops(classifying(describe(name)))
+    assert sizes(describe(name)).parameters == parameters
+    assert flops / 6e9 == pytest.approx(gmacs, abs=0.006)
     if epochs:
-        assert 6 * found.macs * 303e6 * epochs / 1e18 == pytest.approx(exaflops, rel=0.05)
+        assert flops * 303e6 * epochs / 1e18 == pytest.approx(exaflops, rel=0.05)
 
 
 def test_names_ignore_case():

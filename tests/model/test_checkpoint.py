@@ -20,7 +20,7 @@ from tests.jobs import local
 from tests.outputs import data_files
 from tests.proxy import proxy
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage, RunError, UserError
+from vitrail.errors import Outage, RunError, UserError
 from vitrail.model.families import describe
 from vitrail.model.families.networks import build
 from vitrail.model.training import checkpoint, checkpoint_layout, checkpoint_load, checkpoint_store

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.model.miniatures import assert_same_logits, images, miniature, random_network, saved
-from vitrail.cluster.errors import UserError
+from tests.model.miniatures import assert_same_logits, images, miniature, random_network, saved, training_cost
+from vitrail.errors import UserError
 from vitrail.model import create, load
-from vitrail.model.families import cost, describe, tensor_shapes, training_cost
+from vitrail.model.cost import inference_cost
+from vitrail.model.families import describe, sizes, tensor_shapes
 from vitrail.model.families.backbone import branch_scales
 from vitrail.model.families.networks import initial_tensors
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.weights.export import export
 from vitrail.model.weights.store import open_weights
 
@@ -41,7 +42,7 @@ def test_layer_scale_and_no_class_position_make_timms_deit_iii():
     a = miniature("vit", **DEIT3)
     network = random_network(a)
     assert_same_logits(network(images()), as_timms(network)(images()))
-    assert cost(describe("ViT-S/16", **DEIT3)).parameters == 22_059_496
+    assert sizes(describe("ViT-S/16", **DEIT3)).parameters == 22_059_496
     new = dict(initial_tensors(a, 0))
     assert [(name, tensor.shape) for name, tensor in new.items()] == list(tensor_shapes(a).items())
     assert all((new[f"blocks.{i}.scale{j}"] == 1e-4).all() for i in (0, 1) for j in (1, 2))
@@ -73,7 +74,7 @@ def test_a_dropped_patch_has_no_effect_and_no_cost(kind):
     noise[:, :4] = 1  # no branch is skipped
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         logits = network(pictures, noise)
-    assert counter.get_total_flops() == 2 * 3 * training_cost(a).macs_done < 0.3 * 2 * 3 * cost(a).macs_done
+    assert counter.get_total_flops() == 2 * 3 * training_cost(a).macs < 0.3 * 2 * 3 * inference_cost(a).macs
     logits.sum().backward()
     seen = F.max_pool2d(pictures.grad.abs().sum(1), 4).flatten(1) > 0
     assert torch.equal(seen, noise[:, 4:] <= noise[:, 4:].kthvalue(16, keepdim=True).values)
@@ -105,5 +106,5 @@ def test_what_a_network_cannot_do_is_refused(name, settings, message):
 def test_the_sigmoid_loss_of_deit_iii():
     logits, mixed = images().flatten(1)[:, :4], torch.tensor([[0.9, 0.1, 0, 0], [0, 1, 0, 0], [0, 0, 0.5, 0.5]])
     theirs = timm.loss.BinaryCrossEntropy(smoothing=0, target_threshold=0.0)(logits, mixed)
-    ours = Classify("sigmoid", mean_over_classes=True, whole_mixed_labels=True).losses(logits, mixed)
+    ours = ClassificationLoss("sigmoid", mean_over_classes=True, whole_mixed_labels=True).losses(logits, mixed)
     assert ours.mean().item() == pytest.approx(theirs.item())

@@ -1,6 +1,7 @@
 """Dropout's masks are as good as independent draws, and depend on an image's keys alone."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from vitrail.model.families.architecture import Use
 from vitrail.model.families.dropout import KEYS, dropout, keys_of
 from vitrail.model.families.networks import build, initial_tensors
 from vitrail.model.training.distributed import Distributed
-from vitrail.model.training.parallel import place
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.settings import Execution
 from vitrail.pipeline import rng
 
@@ -127,10 +128,10 @@ def test_dropout_that_cannot_be_keyed_is_warned_of(caplog, flaw, warning):
 def test_a_users_dropout_compiles_whole_and_is_recomputed_alike(graphs):
     a, world, found = dropping(), Distributed(0, 1, 1, torch.device("cpu"), None, None), []
     for on in (False, True):
-        replica = place(a, initial_tensors(a, 0), Execution(compile=on, activation_checkpointing=on), world)
+        replica = load_replica(a, initial_tensors(a, 0), Execution(compile=on, activation_checkpointing=on), world)
         for step in (1, 2):
             noise = torch.from_numpy(rng.uniform(0, "depth", step, range(3), replica.backbone.noise_draws)).float()
-            replica.backward(replica.forward(replica.backbone, images(), noise).square().sum())
+            replica.backward(replica.forward(functools.partial(replica.backbone, images(), noise)).square().sum())
         found.append([parameter.grad for parameter in replica.network.parameters()])
     torch.testing.assert_close(*found)
     assert len(graphs) == 1

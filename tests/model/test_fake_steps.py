@@ -6,7 +6,7 @@ from tests import pins
 from tests.jobs.samples import MAE, TINY, trial_of
 from tests.model import fake_steps, libraries
 from tests.model.miniatures import miniature, saved
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families import FAMILIES
 from vitrail.model.objectives import OBJECTIVES
 

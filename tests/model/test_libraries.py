@@ -12,14 +12,14 @@ from PIL import Image
 
 import vitrail.model
 from tests.model import libraries
-from tests.model.miniatures import assert_same_logits, images, miniature, saved
+from tests.model.miniatures import assert_same_logits, images, miniature, saved, training_cost
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
-from vitrail.model.evaluation.prediction import normalised
-from vitrail.model.families import cost, describe, retarget
+from vitrail.errors import UserError
+from vitrail.model.families import describe, retarget
 from vitrail.model.families.networks import build
 from vitrail.model.weights.card import new_card
 from vitrail.model.weights.export import export
+from vitrail.model.weights.prediction import normalised
 from vitrail.model.weights.store import open_weights, save_weights
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import decode
@@ -169,7 +169,7 @@ def test_a_new_timm_model_is_seeded_measured_and_cut_into_blocks():
     a = describe("timm/resnet18", resolution=64)
     depths = build(a).layer_depths()
     assert [depths[f"{name}.weight"] for name in ("conv1", "layer1.0.bn1", "layer4.1.conv2", "fc")] == [0, 1, 8, 9]
-    found = cost(a)
+    found = training_cost(a)
     assert (found.parameters, found.macs / 1e9) == (11_689_512, pytest.approx(1.814 * (64 / 224) ** 2, rel=0.01))
     assert found.blocks == 8 and found.kept_bytes("fp32", checkpointing=True) < found.kept_bytes("fp32")
     card = new_card(first.architecture)

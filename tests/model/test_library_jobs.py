@@ -1,6 +1,7 @@
 """The libraries' models through jobs: one result on any number of workers, and every kind of stage."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -12,15 +13,13 @@ from tests.jobs.conftest import digits, local_run  # noqa: F401
 from tests.jobs.samples import curve, digits_job, finetune, task_of, trial_of
 from tests.model import libraries
 from tests.model.miniatures import images, miniature, random_network
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.task import Paused
 from vitrail.model.families import describe
 from vitrail.model.families.networks import initial_tensors
-from vitrail.model.objectives.classify import Classify
 from vitrail.model.training.distributed import Distributed
-from vitrail.model.training.parallel import place
-from vitrail.model.training.settings import Execution, Optimization
-from vitrail.model.training.step import Learner
+from vitrail.model.training.parallel import load_replica
+from vitrail.model.training.settings import Execution
 
 NEW = {"model": {"name": "timm/resnet10t", "args": libraries.RESNET}, "resolution": 64}
 SHORT = {"steps": 4, "batch_size": 14, "log_every": 1, "eval": [], "ema": 0.5, "dropout": 0.2, "stochastic_depth": 0.3}
@@ -73,9 +72,9 @@ def test_blocks_compile_with_their_keyed_randomness_and_recomputation(graphs):
     a = describe("timm/test_vit", classes=3, resolution=32, stochastic_depth=0.5, args={"depth": 4})
     world, found = Distributed(0, 1, 1, torch.device("cpu"), None, None), []
     for on in (False, True):
-        replica = place(a, initial_tensors(a, 0), Execution(compile=on, activation_checkpointing=on), world)
+        replica = load_replica(a, initial_tensors(a, 0), Execution(compile=on, activation_checkpointing=on), world)
         noise = torch.linspace(0, 1, 3)[:, None].expand(3, replica.backbone.noise_draws)
-        replica.backward(replica.forward(replica.backbone, images(), noise).square().sum())
+        replica.backward(replica.forward(functools.partial(replica.backbone, images(), noise)).square().sum())
         found.append([parameter.grad for parameter in replica.network.parameters()])
     torch.testing.assert_close(*found)
     assert 0 < len(graphs) < 4
@@ -140,29 +139,3 @@ def test_our_vit_gives_its_tokens_and_computes_only_chosen_patches(kind):
     )
     top, blanked = torch.arange(32).expand(3, -1), images().index_fill(2, torch.arange(16, 32), 0)
     assert torch.equal(network.features(images(), keep=top), network.features(blanked, keep=top))
-
-
-def train_beside(world, parallel):
-    torch.manual_seed(0)
-    a, beside = miniature("vit", classes=0), nn.Linear(32, 2)
-    replica = place(a, initial_tensors(a, 0), Execution(parallel=parallel), world, beside=beside)
-    learner = Learner(replica, Optimization(steps=2, name="sgd", lr=0.1), Classify(), 4)
-    for step in (1, 2):
-        errors = replica.forward(
-            lambda x: beside(replica.backbone.tokens(x)), images(count=4).chunk(world.size)[world.rank]
-        )
-        replica.backward(errors.square().mean())
-        learner.optimizer.update(step)
-    return {name: getattr(t, "full_tensor", t.clone)().detach() for name, t in learner.state().items()}
-
-
-def train_beside_both_ways(world):
-    return [train_beside(world, parallel) for parallel in ("ddp", "fsdp")]
-
-
-def test_a_module_is_trained_beside_a_network_with_no_head():
-    with local.alone() as world:
-        expected = train_beside(world, "ddp")
-    assert expected["optimizer.objective.weight.momentum_buffer"].any() and "objective.weight" in expected
-    for found in local.together(2, train_beside_both_ways):
-        torch.testing.assert_close(found, expected)

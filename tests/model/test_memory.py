@@ -6,11 +6,11 @@ import torch
 
 from tests.jobs.samples import trial_of
 from tests.model import fake_steps
-from vitrail.jobs.memory import worker_bytes
-from vitrail.jobs.plan import plan
+from vitrail.jobs.planning.plan import plan
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.settings.trials import resolve
+from vitrail.jobs.worker.memory import worker_bytes
 from vitrail.model.evaluation import knn
 from vitrail.model.evaluation.sizes import bank_bytes
 from vitrail.pipeline.pack.writer import write_shards

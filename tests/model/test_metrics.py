@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.jobs import local
 from vitrail.model.evaluation import mistakes
 from vitrail.model.evaluation.metrics import Outputs, Problem, Tally, average_precision
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 
 CLASSES, IMAGES = 9, 101
 CASES = [
@@ -43,7 +43,9 @@ def drawn(multi_label, tied):
 def measure(world, loss, multi_label, tied, second_pass):
     logits, labels, targets, decoded = drawn(multi_label, tied)
     own = np.arange(IMAGES)[world.rank :: world.size]
-    problem = Problem(Classify(loss), CLASSES, multi_label, average_precision.MOST_KEPT if second_pass else IMAGES)
+    problem = Problem(
+        ClassificationLoss(loss), CLASSES, multi_label, average_precision.MOST_KEPT if second_pass else IMAGES
+    )
     passes = []
 
     def batches():
@@ -132,7 +134,7 @@ def test_a_guess_is_right_if_it_is_among_the_labels():
     targets = torch.zeros(5, 7)
     for row, labels in enumerate([[0, 6], [2], [1], [], [6]]):
         targets[row, labels] = 1
-    tally = Tally(Problem(Classify(), 7, True, 5))
+    tally = Tally(Problem(ClassificationLoss(), 7, True, 5))
     tally.update(Outputs(logits, targets, torch.tensor([1.0, 1, 1, 1, 0]), most_labels=2))
     with local.alone() as world:
         found = tally.result(world, ())
@@ -149,7 +151,7 @@ class Largest(TorchDispatchMode):
 
 
 def test_at_21843_classes_no_batch_is_read_back_and_nothing_is_larger_than_one():
-    problem = Problem(Classify("sigmoid"), 21_843, True, 50_000)
+    problem = Problem(ClassificationLoss("sigmoid"), 21_843, True, 50_000)
     tally, wrong = Tally(problem), mistakes.Mistakes(problem)
     shapes = (128, 21_843), (128, 21_843), (128,)
     outputs = Outputs(*(torch.empty(shape, device="meta") for shape in shapes), most_labels=3)  # they hold no values

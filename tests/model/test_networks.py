@@ -7,7 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import vitrail.model
 from tests.model.miniatures import MINIATURES, images, miniature, random_network
-from vitrail.model.families import cost, describe, tensor_shapes
+from vitrail.model.cost import inference_cost
+from vitrail.model.families import describe, tensor_shapes
 from vitrail.model.families.backbone import branch_scales
 from vitrail.model.families.networks import assemble, build, initial_tensors
 from vitrail.model.families.vit.network import sincos_positions
@@ -21,7 +22,7 @@ def test_the_arithmetic_describes_the_real_network(name):
         with sdpa_kernel(SDPBackend.MATH):
             network(torch.empty(1, 3, 224, 224))
     assert {name: tensor.shape for name, tensor in network.state_dict().items()} == tensor_shapes(architecture)
-    assert counter.get_total_flops() == 2 * cost(architecture).macs_done
+    assert counter.get_total_flops() == 2 * inference_cost(architecture).macs
 
 
 @pytest.mark.parametrize("kind", MINIATURES)

@@ -10,7 +10,7 @@ from timm.models import resnetv2, vision_transformer, vision_transformer_hybrid
 
 import vitrail.model
 from tests.model.miniatures import assert_same_logits, images
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.weights.store import open_weights
 
 WIDTH, HEADS, MLP, DEPTH, CLASSES = 32, 4, 64, 2, 5

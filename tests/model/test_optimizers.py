@@ -7,9 +7,10 @@ import pytest
 import torch
 from timm.optim import Lamb
 
+from tests.model.miniatures import training_cost
 from tests.model.test_training import TINY, batch, learner
-from vitrail.cluster.errors import UserError
-from vitrail.model.families import cost, describe
+from vitrail.errors import UserError
+from vitrail.model.families import describe
 from vitrail.model.training.optimizer import Optimizer
 from vitrail.model.training.optimizers import OPTIMIZERS, muon
 from vitrail.model.training.settings import Optimization
@@ -85,7 +86,7 @@ def test_the_iteration_keeps_the_singular_vectors_and_puts_the_values_through_th
 @pytest.mark.parametrize("architecture", [TINY, RESNET], ids=["vit", "resnet"])
 def test_the_plan_counts_the_state_that_is_held(name, architecture):
     held = learner(Optimization(steps=1, name=name), architecture).optimizer.state()
-    price = cost(architecture)
+    price = training_cost(architecture)
     assert OPTIMIZERS[name].state_values(price.parameters, price.block_matrices) == sum(map(torch.numel, held.values()))
 
 

@@ -16,7 +16,7 @@ from PIL import Image
 import vitrail.model
 from tests.model import libraries
 from tests.model.miniatures import assert_same_logits, images, miniature, randomised, saved
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.commands.weights import predict
 from vitrail.model.weights import checksum, probe
 from vitrail.model.weights.export import export

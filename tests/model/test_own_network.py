@@ -1,3 +1,4 @@
+import functools
 import json
 import sys
 from collections import OrderedDict
@@ -8,15 +9,15 @@ from torch import nn
 
 import vitrail.model
 from tests.jobs.conftest import local_run  # noqa: F401
-from tests.model.miniatures import images
+from tests.model.miniatures import images, training_cost
 from tests.pins import write_data
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.submission import send
-from vitrail.model.families import cost, describe
+from vitrail.model.families import describe, sizes
 from vitrail.model.families.networks import build, initial_tensors
 from vitrail.model.training.distributed import Distributed
-from vitrail.model.training.parallel import place
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.settings import Execution
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import save_weights
@@ -62,7 +63,7 @@ def create(seed=0):
 
 
 def test_its_cost_is_measured():
-    found = cost(own(width=6))
+    found = training_cost(own(width=6))
     assert found.parameters == 193 * 6 + 36 + 2 * 6 + 7 * 5
     assert found.macs == 192 * 6 + 2 * 36 + 6 * 5
     assert found.kept_bytes("bf16") >= 2 * 192
@@ -82,8 +83,8 @@ class Unusual(nn.Module):
 
 
 def test_what_is_made_from_weights_alone_is_not_counted_for_each_image():
-    found = cost(describe(None, classes=5, resolution=8, factory=f"{__name__}:Unusual"))
-    assert 0 < found.kept_bytes("bf16") < 1000 and sum(part.kernels.bf16 for part in found.parts) >= 4 * 300_000
+    found = training_cost(describe(None, classes=5, resolution=8, factory=f"{__name__}:Unusual"))
+    assert 0 < found.kept_bytes("bf16") < 1000 and sum(each.kernels.bf16 for each in found.segments) >= 4 * 300_000
 
 
 def test_the_seed_decides_its_weights_and_leaves_torchs_generator_alone():
@@ -122,7 +123,7 @@ def test_it_is_saved_loaded_and_given_a_new_head(tmp_path):
 )
 def test_a_break_of_the_protocol_is_named(architecture, message):
     with pytest.raises(UserError, match=message):
-        cost(architecture)
+        sizes(architecture)
 
 
 def test_code_that_lies_beside_weights_is_not_imported(tmp_path):
@@ -155,10 +156,10 @@ def test_layer_depths_come_from_the_modules():
 
 def test_a_frozen_backbone_keeps_its_statistics():
     world = Distributed(0, 1, 1, torch.device("cpu"), None, None)
-    replica = place(own("Wrapper"), initial_tensors(own("Wrapper"), 0), Execution(), world, trainable="head")
+    replica = load_replica(own("Wrapper"), initial_tensors(own("Wrapper"), 0), Execution(), world, trainable="head")
     before = replica.whole_tensors()
     replica.module.eval()
-    replica.forward(replica.backbone, images(8))
+    replica.forward(functools.partial(replica.backbone, images(8)))
     torch.testing.assert_close(replica.whole_tensors(), before, atol=0, rtol=0)
 
 

@@ -7,7 +7,7 @@ from timm.models._hub import save_for_hf
 
 import vitrail.model
 from tests.model.miniatures import TRANSFORMER, assert_same_logits, images, miniature, randomised, saved
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families import describe
 from vitrail.model.weights.export import export
 from vitrail.model.weights.store import open_weights

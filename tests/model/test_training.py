@@ -12,9 +12,9 @@ from torch.nn import functional
 from vitrail.model.evaluation import fewshot
 from vitrail.model.families import describe
 from vitrail.model.families.networks import initial_tensors
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.training.distributed import Distributed
-from vitrail.model.training.parallel import place
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner, infer
 
@@ -23,14 +23,15 @@ TINY = describe("ViT-Ti/4", classes=5, resolution=8, width=16, depth=3, heads=2,
 
 def learner(optimization, architecture=TINY, device="cpu", **execution):
     world = Distributed(0, 1, 1, torch.device(device), None, None)
-    replica = place(architecture, initial_tensors(architecture, 0), Execution(**execution), world)
-    return Learner(replica, optimization, Classify(), batch_size=6)
+    replica = load_replica(architecture, initial_tensors(architecture, 0), Execution(**execution), world)
+    return Learner(replica, optimization, ClassificationLoss(), batch_size=6)
 
 
 def batch(seed):
     generator = torch.Generator().manual_seed(seed)
     labels = torch.randint(5, (6,), generator=generator)
-    return torch.randn(6, 3, 8, 8, generator=generator), functional.one_hot(labels, 5).float(), torch.ones(6)
+    images, targets = torch.randn(6, 3, 8, 8, generator=generator), functional.one_hot(labels, 5).float()
+    return {"image": images, "targets": targets, "weights": torch.ones(6)}
 
 
 @pytest.mark.parametrize("name", ["adamw", "sgd"])
@@ -44,8 +45,8 @@ def test_steps_equal_a_plain_torch_loop(name):
     groups = [{"params": kernels, "weight_decay": 0.3}, {"params": others, "weight_decay": 0}]
     optimizer = torch.optim.AdamW(groups) if name == "adamw" else torch.optim.SGD(groups, momentum=0.9)
     for step in range(1, 7):
-        images, targets, weights = batch(step)
-        total, count, norm = ours.step(step, images, targets, weights, passes=4)
+        images, targets, weights = batch(step).values()
+        total, count, norm = ours.step(step, {"image": images, "targets": targets, "weights": weights}, passes=4)
         loss = functional.cross_entropy(plain(images), targets.argmax(1))
         optimizer.zero_grad()
         loss.backward()
@@ -68,7 +69,7 @@ def changes(settings):
     trained = learner(settings)
     trained.replica.network.head.weight.data.normal_(generator=torch.Generator().manual_seed(0))
     before = copy.deepcopy(trained.replica.network.state_dict())
-    trained.step(1, *batch(0))
+    trained.step(1, batch(0))
     return {name: tensor - before[name] for name, tensor in trained.replica.network.state_dict().items()}
 
 
@@ -84,7 +85,7 @@ def test_the_average_weighs_each_step_by_its_age_and_the_start_not_at_all():
     trained, history = learner(Optimization(steps=3, lr=0.1, ema=0.5)), []
     head = trained.replica.network.head.weight
     for step in (1, 2, 3):
-        trained.step(step, *batch(step))
+        trained.step(step, batch(step))
         history.append(head.detach().clone())
     with trained.final_weights():
         torch.testing.assert_close(head.detach(), (history[0] + 2 * history[1] + 4 * history[2]) / 7)
@@ -92,11 +93,11 @@ def test_the_average_weighs_each_step_by_its_age_and_the_start_not_at_all():
 
 
 def test_losses_match_their_definitions():
-    logits, targets = torch.randn(6, 5, generator=torch.Generator().manual_seed(0)), batch(0)[1]
+    logits, targets = torch.randn(6, 5, generator=torch.Generator().manual_seed(0)), batch(0)["targets"]
     smoothed = functional.cross_entropy(logits, targets.argmax(1), reduction="none", label_smoothing=0.1)
-    torch.testing.assert_close(Classify(label_smoothing=0.1).losses(logits, targets), smoothed)
+    torch.testing.assert_close(ClassificationLoss(label_smoothing=0.1).losses(logits, targets), smoothed)
     summed = -(targets * functional.logsigmoid(logits) + (1 - targets) * functional.logsigmoid(-logits)).sum(1)
-    torch.testing.assert_close(Classify("sigmoid").losses(logits, targets), summed)
+    torch.testing.assert_close(ClassificationLoss("sigmoid").losses(logits, targets), summed)
 
 
 @pytest.mark.parametrize(("samples", "width"), [(12, 40), (90, 8)])

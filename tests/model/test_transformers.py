@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 import vitrail.model
 from tests.model.miniatures import assert_same_logits, images, miniature, randomised, saved
-from vitrail.cluster.errors import UserError
-from vitrail.model.evaluation.prediction import predict
+from vitrail.errors import UserError
 from vitrail.model.weights.export import export
+from vitrail.model.weights.prediction import predict
 from vitrail.model.weights.store import open_weights
 
 NAMES = ("a", "b", "c", "d", "e")

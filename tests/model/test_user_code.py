@@ -20,9 +20,9 @@ from tests.pins import write_data
 from vitrail.model.families import describe
 from vitrail.model.families.external import user_code
 from vitrail.model.families.networks import initial_tensors
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.training import checkpoint_load
-from vitrail.model.training.parallel import place
+from vitrail.model.training.parallel import load_replica
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.step import Learner
 from vitrail.model.weights.card import new_card
@@ -152,10 +152,10 @@ def test_a_factorys_timm_model_brings_its_mean(factory):
 def test_the_moving_average_takes_in_a_factorys_batch_norm():
     a = describe(None, classes=3, resolution=32, factory=f"{__name__}:AroundTimm")
     with alone() as world:
-        replica = place(a, initial_tensors(a, 0), Execution(), world)
-        learner, seen = Learner(replica, Optimization(steps=2, ema=0.5), Classify(), 3), []
+        replica = load_replica(a, initial_tensors(a, 0), Execution(), world)
+        learner, seen = Learner(replica, Optimization(steps=2, ema=0.5), ClassificationLoss(), 3), []
         for step in (1, 2):
-            learner.step(step, step * images(), torch.eye(3), torch.ones(3))
+            learner.step(step, {"image": step * images(), "targets": torch.eye(3), "weights": torch.ones(3)})
             seen.append(replica.network.norm.running_mean.clone())
         with learner.final_weights():
             torch.testing.assert_close(replica.network.norm.running_mean, (seen[0] + 2 * seen[1]) / 3)

@@ -17,9 +17,8 @@ from safetensors.torch import load_file, save_file
 import vitrail.model
 from tests.model.miniatures import MINIATURES, images, miniature, saved
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families import describe, retarget
-from vitrail.model.families.networks import adapted_tensors
 from vitrail.model.families.vit.network import resize_positions
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.export import export
@@ -68,7 +67,7 @@ def test_fine_tuning_starts_from_a_zero_head_at_the_new_resolution(tmp_path, kin
 def test_a_new_head_takes_its_bias(tmp_path):
     saved(tmp_path, miniature("vit"))
     target = retarget(miniature("vit"), resolution=32, classes=5, head_bias=-10)
-    tensors = dict(adapted_tensors(open_weights(str(tmp_path)), target, new_head=True))
+    tensors = dict(open_weights(str(tmp_path)).adapted_to(target, new_head=True))
     assert tensors["head.bias"].tolist() == [-10] * 5
     assert not tensors["head.weight"].any()
 
@@ -77,7 +76,7 @@ def test_our_positions_are_resized_as_the_authors_do():
     from scipy.ndimage import zoom
 
     positions = torch.randn(1, 65, 32)
-    resized = resize_positions(positions, miniature("vit"), 12)
+    resized = resize_positions(positions, miniature("vit"), (12, 12))
     expected = zoom(positions[0, 1:].reshape(8, 8, 32).numpy(), (1.5, 1.5, 1), order=1)
     np.testing.assert_allclose(resized[0, 1:], expected.reshape(144, 32), atol=1e-5)
     assert torch.equal(resized[0, 0], positions[0, 0])

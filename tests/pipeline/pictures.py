@@ -7,7 +7,8 @@ import tarfile
 import numpy as np
 from PIL import Image
 
-from vitrail.pipeline.batch import Batch
+from vitrail.pipeline.batch import Batch, one_view
+from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.transforms.settings import Augmentation, RandAugment
 
 EVERYTHING = Augmentation(seed=3, flip=True, randaugment=RandAugment(2, 7), mixup=0.4)
@@ -33,9 +34,19 @@ def image_files(shard):
 def batch_of(count, side=32, step=1, classes=10):
     images = np.array([scene(side, side, seed) for seed in range(count)], np.uint8).reshape(count, side, side, 3)
     labels = (np.arange(count, dtype=np.int32) % classes)[:, None]
-    return Batch(step, range(count), (images,), labels, np.ones(count, np.float32), np.arange(count))
+    arrays = {"image": (images,), "labels": (labels,)}
+    return Batch(step, range(count), np.arange(count), np.ones(count, np.float32), arrays)
+
+
+def with_arrays(batch, **pieces):
+    return dataclasses.replace(batch, arrays=batch.arrays | pieces)
 
 
 def part_of(batch, start, stop):
-    fields = {name: getattr(batch, name)[start:stop] for name in ("slots", "labels", "weights", "ids")}
-    return dataclasses.replace(batch, pieces=(batch.images[start:stop],), **fields)
+    fields = {name: getattr(batch, name)[start:stop] for name in ("slots", "weights", "ids")}
+    return dataclasses.replace(batch, arrays={name: (batch[name][start:stop],) for name in batch.arrays}, **fields)
+
+
+def spec_of(transforms):
+    """A plain batch's spec, for batches that are decoded already."""
+    return one_view(32, Crop("none"), transforms)

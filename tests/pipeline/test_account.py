@@ -19,7 +19,7 @@ from tests.pipeline.archives import (
     write_tar,
     zip_bytes,
 )
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.pack.inputs import images_in
 from vitrail.pipeline.sources import series
 from vitrail.pipeline.sources.account import Account

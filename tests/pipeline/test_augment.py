@@ -11,8 +11,8 @@ from PIL import Image
 from scipy import stats
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.pipeline.pictures import EVERYTHING, batch_of, part_of, saved, scene
-from vitrail.cluster.errors import RunError, UserError
+from tests.pipeline.pictures import EVERYTHING, batch_of, part_of, saved, scene, spec_of, with_arrays
+from vitrail.errors import RunError, UserError
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import CROP_DRAWS, decode
 from vitrail.pipeline.loading.prefetch import to_device
@@ -24,7 +24,7 @@ from vitrail.pipeline.transforms.settings import Augmentation, RandAugment
 
 
 def inputs_of(batch, augmentation, device="cpu"):
-    (inputs,) = to_device([batch], augmentation, 10, device)
+    (inputs,) = to_device([batch], spec_of(augmentation), 10, device)
     return inputs
 
 
@@ -43,7 +43,7 @@ def test_evaluation_only_normalises():
 
 def test_targets_take_several_labels_a_repeated_one_or_none():
     labels = np.array([[0, 7, -1], [3, 3, -1], [-1, -1, -1]], np.int32)
-    targets = inputs_of(dataclasses.replace(batch_of(3), labels=labels), Augmentation()).targets
+    targets = inputs_of(with_arrays(batch_of(3), labels=(labels,)), Augmentation()).targets
     assert targets.nonzero().tolist() == [[0, 0], [0, 7], [1, 3]]
     assert targets.sum() == 3
 
@@ -166,7 +166,7 @@ def test_batches_come_in_order_and_then_their_sources_error():
         yield from (batch_of(2, step=step) for step in (1, 2, 3))
         raise RunError("the store is gone")
 
-    inputs = to_device(failing(), Augmentation(), 10, "cpu")
+    inputs = to_device(failing(), spec_of(Augmentation()), 10, "cpu")
     assert [next(inputs).batch.step for _ in range(3)] == [1, 2, 3]
     with pytest.raises(RunError, match="the store is gone"):
         next(inputs)
@@ -179,7 +179,7 @@ def test_closing_closes_the_source_and_ends_the_thread():
             yield batch_of(2)
 
     source, threads = slow(), set(threading.enumerate())
-    inputs = to_device(source, Augmentation(), 10, "cpu")
+    inputs = to_device(source, spec_of(Augmentation()), 10, "cpu")
     assert next(inputs).waited > 0
     inputs.close()
     assert next(source, None) is None
@@ -188,15 +188,15 @@ def test_closing_closes_the_source_and_ends_the_thread():
 
 def test_the_picture_shows_the_pixels_before_normalisation():
     batch, settings = batch_of(9, side=96), Augmentation(mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.4))
-    sheet = np.asarray(Image.open(io.BytesIO(picture(inputs_of(batch, settings), settings, most=4))))
+    sheet = np.asarray(Image.open(io.BytesIO(picture(inputs_of(batch, settings), spec_of(settings), most=4))))
     assert sheet.shape == (236, 204, 3)
     assert np.array_equal(sheet[120:216, 4:100], batch.images[2])
-    assert Image.open(io.BytesIO(picture(inputs_of(batch_of(0), settings), settings))).format == "PNG"
+    assert Image.open(io.BytesIO(picture(inputs_of(batch_of(0), settings), spec_of(settings)))).format == "PNG"
 
 
 def test_a_batch_in_pieces_gives_what_a_whole_one_does():
     batch, settings = batch_of(7), Augmentation(flip=True, mixup=0.2)
-    cut = dataclasses.replace(batch, pieces=tuple(np.split(batch.images, [3, 3])))
+    cut = with_arrays(batch, image=tuple(np.split(batch.images, [3, 3])))
     assert torch.equal(inputs_of(cut, settings).images, inputs_of(batch, settings).images)
 
 
@@ -204,4 +204,4 @@ def test_the_picture_is_captioned_with_class_names_in_any_script():
     settings = Augmentation()
     inputs = inputs_of(batch_of(1, side=96), settings)
     names = ("cat", "кот", "猫", "犬", "long " * 99)
-    assert len({picture(inputs, settings, [name] * 10) for name in names}) == len(names)
+    assert len({picture(inputs, spec_of(settings), [name] * 10) for name in names}) == len(names)

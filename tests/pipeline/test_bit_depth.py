@@ -13,8 +13,9 @@ from PIL import Image
 
 from tests.pipeline.archives import pack, tree
 from tests.pipeline.pictures import saved, scene
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline import inspection
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import BadImage, decode, open_image
@@ -75,8 +76,10 @@ def test_deep_images_are_refused_until_bit_depth_gives_their_pixels(tmp_path, ki
     with pytest.raises(UserError, match=f"`bit_depth: {bits}`"):
         inspection.check_depth(index, None)
     inspection.check_depth(index, bits)
-    [batch] = read(EvalSampler(Dataset("val", index, bit_depth=bits), 2, 16, Crop("squash")), range(1, 2), range(2))
-    assert (batch.pieces[0][0] == np.atleast_3d(pixels)).all()
+    [batch] = read(
+        EvalSampler(Dataset("val", index, bit_depth=bits), 2, one_view(16, Crop("squash"))), range(1, 2), range(2)
+    )
+    assert (batch.arrays["image"][0][0] == np.atleast_3d(pixels)).all()
     assert inspection.verify(index, bit_depth=bits) == []
 
 

@@ -14,7 +14,7 @@ from vitrail.pipeline.rng import uniform
 
 def inception_boxes(width, height, count):
     draws = uniform(0, "crop", 1, range(count), CROP_DRAWS).tolist()
-    return np.array([Crop("inception").box(width, height, 224, row) for row in draws])
+    return np.array([Crop("inception").box(width, height, (224, 224), row) for row in draws])
 
 
 @pytest.mark.parametrize("size", [(500, 375), (300, 900)])
@@ -29,18 +29,18 @@ def test_inception_crops_are_distributed_as_torchvisions(size):
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 5000), (5000, 1), (2, 3), (32, 32)])
 def test_a_crop_is_never_empty_and_never_outside_the_image(size):
-    boxes = np.vstack([inception_boxes(*size, 300), Crop("center").box(*size, 224)])
+    boxes = np.vstack([inception_boxes(*size, 300), Crop("center").box(*size, (224, 224))])
     assert (boxes[:, :2] >= 0).all() and (boxes[:, :2] < boxes[:, 2:]).all() and (boxes[:, 2:] <= size).all()
 
 
 def test_an_unknown_mode_is_not_taken_for_a_known_one():
     with pytest.raises(ValueError, match="centre"):
-        Crop("centre").box(10, 10, 8)
+        Crop("centre").box(10, 10, (8, 8))
 
 
 def test_a_random_crop_keeps_to_its_area():
     draws = np.random.default_rng(0).random((300, CROP_DRAWS))
-    boxes = np.array([Crop("inception", area=(0.5, 0.7)).box(400, 400, 224, row) for row in draws])
+    boxes = np.array([Crop("inception", area=(0.5, 0.7)).box(400, 400, (224, 224), row) for row in draws])
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(1) / 400**2
     assert (areas.min(), areas.max()) == pytest.approx((0.5, 0.7), abs=0.01)
 

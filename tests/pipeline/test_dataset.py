@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.pipeline import numbered
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.dataset import Dataset, shared_numbering
 from vitrail.pipeline.sampling.support import support_sets
 

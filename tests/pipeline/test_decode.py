@@ -88,7 +88,7 @@ def test_every_kind_of_image_gives_the_rgb_that_pillow_gives_over_white(kind):
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     assert np.array_equal(open_image(data), image)
     for mode, draws in (("squash", None), ("center", None), ("inception", DRAWS[0]), ("inception", DRAWS[1])):
-        expected = by_pillow(image, 48, Crop(mode).box(*image.size, 48, draws))
+        expected = by_pillow(image, 48, Crop(mode).box(*image.size, (48, 48), draws))
         assert distance(decoded(memoryview(data), 48, mode, draws), expected).max() <= 1
 
 
@@ -107,7 +107,7 @@ def test_exif_orientation_is_applied(format, endian):
         data = saved(scene(320, 240), format, exif=exif(orientation, endian))
         upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         assert np.array_equal(open_image(data), upright)
-        expected = by_pillow(upright, 32, Crop("inception").box(*upright.size, 32, DRAWS[orientation]))
+        expected = by_pillow(upright, 32, Crop("inception").box(*upright.size, (32, 32), DRAWS[orientation]))
         assert distance(decoded(data, 32, "inception", DRAWS[orientation]), expected).mean() < 1.5
 
 
@@ -136,7 +136,7 @@ def test_random_crops_of_real_photographs_are_close_to_pillows(photos, side, mea
     differences = []
     for data, draws in zip(image_files(photos), DRAWS, strict=True):
         image = open_image(data)
-        expected = by_pillow(image, side, Crop("inception").box(*image.size, side, draws))
+        expected = by_pillow(image, side, Crop("inception").box(*image.size, (side, side), draws))
         differences.append(distance(decoded(data, side, "inception", draws), expected).mean())
     assert np.mean(differences) < mean_limit
 

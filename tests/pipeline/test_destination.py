@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from tests.pipeline.archives import named_labels, pack, put, tree
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.pack.on_demand import pack_under
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.sources.files import file_at

@@ -15,7 +15,7 @@ import pytest
 
 from tests.pipeline.archives import contents, index_of, labels_of, plain, put, tar_bytes, write_tar
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.index import freshness, indexing, scans, writer
 from vitrail.pipeline.index.layout import KEYS_A_GROUP, RECORD
 from vitrail.pipeline.index.reader import Index

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.pipeline.archives import index_of, labels_of, named_labels, pack, put, surveyed, tree, write_tar, zip_bytes
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 SHOT = "Screenshot 2024-05-01 at 10.11.22"
 IMAGES = ["img/a.jpg", "img/007.png", f"img/{SHOT}.jpg"]

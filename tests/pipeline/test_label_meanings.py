@@ -7,7 +7,7 @@ import openpyxl
 import pytest
 
 from tests.pipeline.archives import index_of, named_labels, pack, put, tree, write_tar
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 
 def table(tmp_path, header, cells, names=None, keys=None):

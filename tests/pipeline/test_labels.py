@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.pipeline.archives import index_of, keys_of, labels_of, npy, plain, put, write_tar
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 
 
 def shard_with(folder, field, values):

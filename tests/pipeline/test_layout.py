@@ -20,7 +20,7 @@ from tests.pipeline.archives import (
     write_tar,
     zip_bytes,
 )
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.sources.files import expand_braces
 
 

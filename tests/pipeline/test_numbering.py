@@ -4,7 +4,7 @@ import pytest
 from timm.data import ImageNetInfo
 
 from tests.pipeline.test_dataset import Counted, named
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.dataset import Dataset
 
 SYNSETS = tuple(ImageNetInfo().label_names())

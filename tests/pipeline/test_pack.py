@@ -30,7 +30,7 @@ from tests.pipeline.archives import (
     zip_bytes,
 )
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline import inspection
 from vitrail.pipeline.index import indexing
 from vitrail.pipeline.pack import packing

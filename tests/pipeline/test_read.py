@@ -13,7 +13,8 @@ from tests.pipeline import numbered
 from tests.pipeline.numbered import assert_same, numbers, train_sampler
 from tests.proxy import FAULTS, proxy
 from vitrail.cluster import storage
-from vitrail.cluster.errors import Outage, RunError, UserError
+from vitrail.errors import Outage, RunError, UserError
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import CROP_DRAWS, decode
@@ -84,7 +85,7 @@ def test_shards_that_each_hold_one_class_give_mixed_batches(tmp_path):
 
 @pytest.mark.parametrize(("samples", "workers"), [(101, 1), (101, 2), (101, 3), (5, 8)])
 def test_evaluation_counts_each_sample_once(tmp_path, samples, workers):
-    sampler = EvalSampler(numbered.dataset(tmp_path, [samples]), 12, 8, Crop("squash"))
+    sampler = EvalSampler(numbered.dataset(tmp_path, [samples]), 12, one_view(8, Crop("squash")))
     steps = on_workers(sampler, range(1, sampler.steps + 1), workers)
     ids, weights, images = (joined(steps, name) for name in ("ids", "weights", "images"))
     assert ids.tolist() == [*range(samples), *[-1] * (sampler.steps * 12 - samples)]
@@ -95,7 +96,7 @@ def test_evaluation_counts_each_sample_once(tmp_path, samples, workers):
 
 
 def test_evaluation_of_chosen_ids_keeps_their_order(uneven):
-    (batch,) = read(EvalSampler(uneven, 4, 8, Crop("center"), np.array([149, 7, 101])), range(1, 2), range(4))
+    (batch,) = read(EvalSampler(uneven, 4, one_view(8, Crop("center")), np.array([149, 7, 101])), range(1, 2), range(4))
     assert numbers(batch.images[:3]).tolist() == [149, 7, 101]
     assert batch.weights.tolist() == [1, 1, 1, 0]
 
@@ -103,7 +104,7 @@ def test_evaluation_of_chosen_ids_keeps_their_order(uneven):
 def test_training_never_sees_its_holdout(uneven):
     train, holdout = replace(uneven, slice=(0, 0.8)), replace(uneven, slice=(0.8, 1))
     seen = numbers(joined(on_workers(train_sampler(train), range(1, 25), 1), "images"))
-    held = numbers(next(read(EvalSampler(holdout, 30, 8, Crop("squash")), range(1, 2), range(30))).images)
+    held = numbers(next(read(EvalSampler(holdout, 30, one_view(8, Crop("squash"))), range(1, 2), range(30))).images)
     assert sorted([*set(seen), *held]) == list(range(150))
 
 
@@ -125,7 +126,7 @@ def test_a_mix_gives_each_datasets_images_and_labels(uneven, tmp_path):
 def test_bad_images_keep_their_slots_with_weight_zero_and_are_named(tmp_path):
     broken = {2: b"", 5: numbered.image(5)[:50], 6: b"<html>404</html>"}
     dataset = numbered.dataset(tmp_path, [8], image=lambda n: broken.get(n, numbered.image(n)))
-    first, second = read(EvalSampler(dataset, 4, 8, Crop("squash")), range(1, 3), range(4))
+    first, second = read(EvalSampler(dataset, 4, one_view(8, Crop("squash"))), range(1, 3), range(4))
     assert (first.weights.tolist(), second.weights.tolist()) == ([1, 1, 0, 1], [1, 0, 0, 1])
     assert numbers(second.images).tolist() == [4, 0, 0, 7]
     names = [[message.split(": ")[:2] for message in batch.bad] for batch in (first, second)]
@@ -140,7 +141,7 @@ def folder(request, tmp_path):
 
 @pytest.mark.parametrize("change", ["replaced", "cut", "emptied", "removed"])
 def test_a_shard_that_changed_after_indexing_is_named(folder, change):
-    sampler, shard = EvalSampler(numbered.dataset(folder, [6, 6]), 6, 8, Crop("squash")), f"{folder}/1.tar"
+    sampler, shard = EvalSampler(numbered.dataset(folder, [6, 6]), 6, one_view(8, Crop("squash"))), f"{folder}/1.tar"
     if change == "replaced":  # with sound images at the very same offsets
         write_shard(shard, [(f"s{n}", numbered.image(n + 1), "png", 0) for n in range(6, 12)])
     elif change == "removed":

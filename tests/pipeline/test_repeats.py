@@ -65,7 +65,7 @@ def test_each_image_is_fetched_once_and_each_slot_has_the_crop_that_its_draws_gi
 def test_crops_of_a_jpeg_that_are_decoded_together_are_those_decoded_alone():
     data, crop, draws = saved(scene(400, 300)), Crop("inception"), uniform(0, "crop", 1, range(3), decode.CROP_DRAWS)
     together, alone = np.empty((2, 3, 160, 160, 3), np.uint8)
-    decode.decode_crops(data, together, crop, draws)
+    decode.decode_crops(data, together, tuple(((160, 160), crop, own) for own in draws.tolist()))
     for out, own in zip(alone, draws, strict=True):
         decode.decode(data, out, crop, own)
     np.testing.assert_allclose(together.astype(int), alone, atol=1)

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from tests.pipeline.archives import contents, index_of, keys_of, labels_of, plain, put, tar_bytes, write_tar
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.sources import tar
 from vitrail.pipeline.sources.samples import Fields, samples_of
 

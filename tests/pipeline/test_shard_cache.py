@@ -14,7 +14,7 @@ import pytest
 from tests import servers
 from tests.pipeline import numbered
 from tests.pipeline.numbered import assert_same, train_sampler
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.loading import shard_cache

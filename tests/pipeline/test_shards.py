@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.pipeline.archives import contents, index_of, keys_of, labels_of, npy, picture, plain, put, write_tar
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline.sources import files
 from vitrail.pipeline.sources.shards import Source, list_shards
 

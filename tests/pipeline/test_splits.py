@@ -10,7 +10,7 @@ import pytest
 
 from tests.pipeline.archives import index_of, pack, tree, write_tar
 from tests.pipeline.test_dataset import Counted
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.pipeline import overlap
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.sampling import slices

@@ -11,7 +11,8 @@ from tests.nodes import is_alive
 from tests.pipeline import numbered
 from tests.pipeline.numbered import assert_same, train_sampler
 from tests.servers import wait_for
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.errors import RunError, UserError
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.loading.stream import stream
@@ -80,7 +81,7 @@ def test_a_mix_from_s3_and_disk_gives_what_disks_give(sampler, bucket, tmp_path)
 def test_a_paused_stream_fills_its_buffer_and_lets_an_evaluation_run(sampler, delivered):
     from vitrail.pipeline.loading.ray_data import loader
 
-    evaluation = EvalSampler(sampler.datasets[0], 64, 16, Crop("center"))
+    evaluation = EvalSampler(sampler.datasets[0], 64, one_view(16, Crop("center")))
     with closing(stream(sampler, ENDLESS, range(8), ON_RAY)) as training:
         first = next(training)
         (segment,) = loader._segments.values()
@@ -139,7 +140,7 @@ def test_reads_go_to_the_nodes_that_are_named(sampler):
 
 
 def test_failures_leave_the_stream_as_plain_errors_that_name_the_shard(tmp_path, capfd):
-    sampler = EvalSampler(numbered.dataset(tmp_path, [8, 8]), 8, 128, Crop("squash"))
+    sampler = EvalSampler(numbered.dataset(tmp_path, [8, 8]), 8, one_view(128, Crop("squash")))
     write_shard(f"{tmp_path}/1.tar", [(f"s{n}", numbered.image(n + 1), "png", 0) for n in range(8, 16)])
     batches = stream(sampler, range(1, 3), range(8), ON_RAY)
     assert next(batches).ids.tolist() == list(range(8))
@@ -159,6 +160,6 @@ def test_a_batchs_images_are_never_copied_on_their_way_from_the_object_store(sam
     blocks, from_block = [], loader.from_block
     monkeypatch.setattr(loader, "from_block", lambda block, *rest: blocks.append(block) or from_block(block, *rest))
     (batch,) = stream(sampler, range(1, 2), range(64), ON_RAY)
-    assert len(batch.pieces) == len(blocks) > 1
-    for piece, block in zip(batch.pieces, blocks, strict=True):
+    assert len(batch.arrays["image"]) == len(blocks) > 1
+    for piece, block in zip(batch.arrays["image"], blocks, strict=True):
         assert piece.ctypes.data == block["images"].chunk(0).buffers()[2].address

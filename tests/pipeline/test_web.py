@@ -8,8 +8,8 @@ import pytest
 from tests import servers
 from tests.pipeline import numbered
 from tests.pipeline.numbered import assert_same, train_sampler
-from vitrail.cluster.errors import Outage, UserError
 from vitrail.cluster.storage import retries, web
+from vitrail.errors import Outage, UserError
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.loading.local import read

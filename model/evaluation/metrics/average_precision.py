@@ -23,7 +23,7 @@ MOST_KEPT = 2**26  # scores on one worker, of 5 bytes each
 
 
 def applies(problem: Problem) -> bool:
-    return problem.multi_label or problem.objective.loss == "sigmoid"
+    return problem.multi_label or problem.loss_fn.loss == "sigmoid"
 
 
 class MeanAveragePrecision(Accumulator):

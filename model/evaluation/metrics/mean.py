@@ -44,4 +44,4 @@ class Top5(Mean):
 
 class Loss(Mean):
     def values(self, outputs: Outputs) -> Tensor:
-        return self.problem.objective.losses(outputs.logits, outputs.targets)
+        return self.problem.loss_fn.losses(outputs.logits, outputs.targets)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.model.objectives.classify import Classify
+from vitrail.model.objectives.classification.loss import ClassificationLoss
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +25,7 @@ _MOST_REDUCED = 2**20  # values in one message
 class Problem:
     """What is known of an evaluation before it starts. It is the same on every worker."""
 
-    objective: Classify
+    loss_fn: ClassificationLoss
     classes: int
     multi_label: bool
     images_per_worker: int
@@ -33,7 +33,7 @@ class Problem:
     @property
     def thresholded(self) -> bool:
         """Whether the network predicts every class whose probability is above a half, and not just its best guess."""
-        return self.multi_label and self.objective.loss != "softmax"
+        return self.multi_label and self.loss_fn.loss != "softmax"
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Outputs:
 
     def scores(self, problem: Problem) -> Tensor:
         """[n, classes], in the order of the probabilities, but without the ties that rounding gives those near 1."""
-        return self.logits.log_softmax(1) if problem.objective.loss == "softmax" else self.logits
+        return self.logits.log_softmax(1) if problem.loss_fn.loss == "softmax" else self.logits
 
 
 @dataclass(frozen=True)

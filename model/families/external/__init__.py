@@ -21,8 +21,10 @@ def _check_factory(a: Architecture) -> None:
 def _check_timm(a: Architecture) -> None:
     a.require(re.fullmatch(r"timm/[\w.]+", a.name), "a name of timm's looks like timm/resnet18")
     a.require("num_classes" not in a.args, "the stage sets `num_classes`, not `args`")
-    for key in filter(RANDOMNESS.search, a.args):
-        a.require(False, f"give the stage `dropout` or `stochastic_depth`, in place of `{key}` in `args`")
+    for key in a.args:
+        a.require(
+            not RANDOMNESS.search(key), f"give the stage `dropout` or `stochastic_depth`, in place of `{key}` in `args`"
+        )
 
 
 def _named_timm(text: str) -> Architecture | None:
@@ -33,7 +35,9 @@ def _planning(name: str) -> Callable[..., Any]:
     return lambda *arguments: getattr(importlib.import_module(f"{__name__}.planning"), name)(*arguments)
 
 
-_BUILT: dict[str, Any] = {name: _planning(name) for name in ("cost", "check_use", "has_batch_norm", "check_resolution")}
+_BUILT: dict[str, Any] = {
+    name: _planning(name) for name in ("sizes", "check_use", "has_batch_norm", "check_resolution")
+}
 FACTORY = Family(
     "Custom",
     f"{__name__}.factory:Factory",

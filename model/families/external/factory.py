@@ -7,10 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families.architecture import Architecture
+from vitrail.model.families.backbone import Features, PatchMask
 from vitrail.model.families.external import user_code
 from vitrail.model.families.external.foreign import Foreign, timm_head_parts, timm_outputs
+from vitrail.model.families.external.patches import timm_features, timm_patch_size
 
 
 class Factory(Foreign):
@@ -21,7 +23,7 @@ class Factory(Foreign):
     def __init__(self, a: Architecture) -> None:
         super().__init__(a)
         # A factory may load trained weights itself.
-        self.keeps_statistics = any((norm.running_var != 1).any() for norm in self.normalisers().values())
+        self.keeps_statistics = any((norm.running_var != 1).any() for norm in self.norm_layers().values())
 
     @property
     def public(self) -> nn.Module:
@@ -61,7 +63,18 @@ class Factory(Foreign):
             return timm_outputs(self.wrapped, images)
         return super().features_and_logits(images)
 
-    def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
+    def features_and_patches(self, images: Tensor, mask: PatchMask | None) -> Features:
+        if self._is_timms:
+            return timm_features(self.wrapped, images, mask)
+        return super().features_and_patches(images, mask)
+
+    @property
+    def patch_size(self) -> int | None:
+        return timm_patch_size(self.wrapped) if self._is_timms else None
+
+    def adapt_state_dict(
+        self, tensors: Iterable[tuple[str, Tensor]], source: Architecture
+    ) -> Iterator[tuple[str, Tensor]]:
         if self._is_timms:
             from timm.models import get_model_args
 
@@ -70,7 +83,7 @@ class Factory(Foreign):
             name, arguments = self.wrapped.pretrained_cfg.get("architecture"), get_model_args(self.wrapped)
             plain = dataclasses.replace(self.architecture, name=f"timm/{name}", args=arguments)
             tensors = resized(self, plain, dict(tensors), source).items()
-        return super().fitted(tensors, source)
+        return super().adapt_state_dict(tensors, source)
 
 
 def call_factory(a: Architecture) -> nn.Module:

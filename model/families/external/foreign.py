@@ -1,19 +1,19 @@
 """Someone else's module as a Backbone. It keeps its own forward pass, head and tensor names."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.families.backbone import Backbone
+from vitrail.model.families.backbone import Backbone, Features, PatchMask
 from vitrail.model.families.dropout import KEYS
+from vitrail.model.families.external.dry_run import DryRun, try_out, trying
 from vitrail.model.families.external.randomness import Drop, KeyedDropout, dropout_sites
-from vitrail.model.families.external.trial import Trial, try_out, trying
 
 _HEAD_PARTS = re.compile(r"pooler|head|classifier|fc|last_linear|last_conv")
 
@@ -38,9 +38,11 @@ class Foreign(Backbone):
         head = self.classifiers[0] if len(self.classifiers) == 1 else nn.ModuleList(self.classifiers)
         vars(self).update(head=head, blocks=self.find_blocks())  # not registered, since `wrapped` holds them
         self._drops: list[Drop | KeyedDropout] = []
-        self._quiet: list[nn.Module] = []
+        self._quiet: list[nn.Module] = []  # a library's own random layers, which stay in evaluation mode
+        self._noise: Tensor | None = None  # of the current pass
 
     def make(self) -> nn.Module:
+        """Build the wrapped module, on the CPU."""
         raise NotImplementedError
 
     def head_parts(self) -> Iterable[nn.Module]:
@@ -78,7 +80,18 @@ class Foreign(Backbone):
         self._deal(images, noise)
         return self.features_and_logits(images)
 
-    def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
+    def forward_features(self, images: Tensor, *, patches: bool = True, mask: PatchMask | None = None) -> Features:
+        self.architecture.require(mask is None or self.patch_size, "it is no plain ViT, so it has no patches to mask")
+        self._deal(images, None)
+        return self.features_and_patches(images, mask)
+
+    def features_and_patches(self, images: Tensor, mask: PatchMask | None) -> Features:
+        """Return what `forward_features` does. Only a library says where a network's patches are."""
+        return Features(self.features_and_logits(images)[0] if self.classifiers else self.logits(images))
+
+    def adapt_state_dict(
+        self, tensors: Iterable[tuple[str, Tensor]], source: Architecture
+    ) -> Iterator[tuple[str, Tensor]]:
         """Libraries build more than the last layer for a head: a pooler or a norm may come or go with it."""
         found, own = dict(tensors), self.network.state_dict()
         if bool(source.classes) != bool(self.architecture.classes):
@@ -86,30 +99,30 @@ class Foreign(Backbone):
             found = {name: found[name] for name in found.keys() - either} | {n: own[n] for n in either & own.keys()}
         return iter(found.items())
 
-    def prepare(self) -> Trial:
+    def prepare(self) -> DryRun:
         """Freeze what the forward pass never uses, and leave only the randomness that was asked for, keyed by image."""
         a = self.architecture
-        for parent in list(self.wrapped.modules()) if a.stochastic_depth or self.is_users else ():
-            for name, module in parent.named_children():
-                if type(module).__name__.endswith("DropPath") and (rate := getattr(module, "drop_prob", 0)):
-                    setattr(parent, name, self._drop(rate, 1, 0))
+        if a.stochastic_depth or self.is_users:
+            self._key_drop_paths()
         a.require(self._drops or not a.stochastic_depth, "it has no layers for `stochastic_depth`. Leave that out")
         a.require(self.classifiers or not a.dropout, "`dropout` acts on the head's input, and it has no head")
-        for layer in self.classifiers if a.dropout else ():
-            drop = self._drop(a.dropout, layer.weight.shape[1], -1 if isinstance(layer, nn.Linear) else 1)
-            layer.register_forward_pre_hook(partial(lambda drop, _, inputs: drop(inputs[0]), drop))
+        if a.dropout:
+            for layer in self.classifiers:
+                drop = self._drop(a.dropout, layer.weight.shape[1], -1 if isinstance(layer, nn.Linear) else 1)
+                layer.register_forward_pre_hook(partial(lambda drop, _, inputs: drop(inputs[0]), drop))
         if self.is_users:
             with trying(self):
                 sites = dropout_sites(self, list(self.blocks), a.resolution)
             self._drops += [KeyedDropout(site, self._draws(KEYS * len(site.axes))) for site in sites]
 
-        trial = try_out(self)
+        dry_run = try_out(self)
         modules = dict(self.wrapped.named_modules())
-        self._quiet = [] if self.is_users else [modules[name] for name in trial.random]
-        vars(self)["blocks"] = [modules[name] for name in trial.blocks]
+        self._quiet = [] if self.is_users else [modules[name] for name in dry_run.random]
+        vars(self)["blocks"] = [modules[name] for name in dry_run.blocks]
         for name, parameter in self.wrapped.named_parameters():
-            parameter.requires_grad &= name not in trial.unused
-        return trial
+            parameter.requires_grad &= name not in dry_run.unused
+        self.width = dry_run.sizes.features
+        return dry_run
 
     def train(self, mode: bool = True) -> Self:
         super().train()  # some networks cache their attention biases for evaluation, and forget them only here
@@ -119,9 +132,15 @@ class Foreign(Backbone):
             module.training = False
         return self
 
+    def _key_drop_paths(self) -> None:
+        for parent in list(self.wrapped.modules()):
+            for name, module in parent.named_children():
+                if type(module).__name__.endswith("DropPath") and (rate := getattr(module, "drop_prob", 0)):
+                    setattr(parent, name, self._drop(rate, 1, 0))
+
     def _as_asked(self) -> str:
         a = self.architecture
-        return f"at {a.resolution} px" + " with `stochastic_depth`" * bool(a.stochastic_depth)
+        return f"at {a.resolution} px" + (" with `stochastic_depth`" if a.stochastic_depth else "")
 
     def _draws(self, count: int) -> slice:
         self.noise_draws += count
@@ -132,10 +151,28 @@ class Foreign(Backbone):
         return drop
 
     def _deal(self, images: Tensor, noise: Tensor | None) -> None:
-        if noise is None and self._drops and self.training:
+        """Hand each random layer its columns of the images' noise, before a pass."""
+        if not self.training:
+            noise = None
+        elif noise is None and self._drops and self.draw_noise:
+            noise = self.draw_noise(images.shape[0], self.noise_draws)
+        elif noise is None and self._drops:
             noise = images.new_ones(images.shape[0], self.noise_draws)  # no branch is skipped without draws
+        self._hold(noise)
+
+    def _hold(self, noise: Tensor | None) -> None:
+        self._noise = noise
         for drop in self._drops:
-            drop.deal(noise if self.training else None)
+            drop.deal(noise)
+
+    def remember_noise(self) -> Callable[[], None] | None:
+        noise = self._noise
+
+        def restore() -> None:
+            if self._noise is not noise:
+                self._hold(noise)
+
+        return restore if self._drops else None
 
 
 def timm_head_parts(model: Any) -> list[nn.Module]:

@@ -3,16 +3,17 @@
 import functools
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import torch
 
-from vitrail.cluster.errors import UserError
-from vitrail.model.families.architecture import Architecture, Cost, Use
+from vitrail.errors import UserError
+from vitrail.model.families.architecture import Architecture, Sizes, Use
 from vitrail.model.families.backbone import BATCH_NORMS
+from vitrail.model.families.external.dry_run import DryRun
 from vitrail.model.families.external.foreign import Foreign
-from vitrail.model.families.external.trial import Trial
-from vitrail.model.families.networks import build, fitted_tensors
+from vitrail.model.families.networks import adapt_tensors, build
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ def _remembered(answer: Callable[..., T]) -> Callable[..., T]:
 
 
 @torch.inference_mode(False)
-def _tried(a: Architecture) -> tuple[Foreign, Trial]:
+def _tried(a: Architecture) -> tuple[Foreign, DryRun]:
     backbone = cast(Foreign, build(a))
     try:
         return backbone, backbone.prepare()
@@ -34,34 +35,46 @@ def _tried(a: Architecture) -> tuple[Foreign, Trial]:
         raise
     except Exception as error:
         shape = [2, 3, a.resolution, a.resolution]
-        remedy = " It may need another `resolution`, or inputs other than images." * (not a.factory)
+        remedy = "" if a.factory else " It may need another `resolution`, or inputs other than images."
         raise UserError(f"The network {a.name} fails on images {shape}: {error!r}.{remedy}") from None
 
 
+@dataclass(frozen=True)
+class _Facts:
+    """Layers and parameters are given by name."""
+
+    dry_run: DryRun
+    new_norms: list[str]  # the layers that would learn running statistics
+    other_norms: list[str]  # those among them that are not torch's batch norms
+    scalars: list[str]
+
+
 @_remembered
-def _facts(a: Architecture) -> tuple[Trial, list[str], list[str], list[str]]:
-    """Its trial, the batch norms whose statistics are new, other layers of that sort, and its scalar parameters."""
-    backbone, trial = _tried(a)
-    normalisers = {} if backbone.keeps_statistics else backbone.normalisers()
-    new = {name: module for name, module in normalisers.items() if "Frozen" not in type(module).__name__}
+def _facts(a: Architecture) -> _Facts:
+    backbone, dry_run = _tried(a)
+    norms = {} if backbone.keeps_statistics else backbone.norm_layers()
+    new = {name: module for name, module in norms.items() if "Frozen" not in type(module).__name__}
     others = [name for name, module in new.items() if not isinstance(module, BATCH_NORMS)]
-    return trial, list(new), others, [name for name, p in backbone.network.named_parameters() if not p.ndim]
+    return _Facts(dry_run, list(new), others, [name for name, p in backbone.network.named_parameters() if not p.ndim])
 
 
-def cost(a: Architecture) -> Cost:
-    trial: Trial = _facts(a)[0]
-    if trial.always_random and not a.factory:
+def sizes(a: Architecture) -> Sizes:
+    """Return the network's sizes, or raise UserError if it cannot be used."""
+    dry_run: DryRun = _facts(a).dry_run
+    if dry_run.always_random and not a.factory:
         raise UserError(f"{a.name} draws random numbers even in evaluation, so no result of it could be repeated.")
-    return trial.cost
+    return dry_run.sizes
 
 
 def has_batch_norm(a: Architecture) -> bool:
     """Return whether training from new weights would take statistics over the batch."""
-    return bool(_facts(a)[1])
+    return bool(_facts(a).new_norms)
 
 
 def check_use(a: Architecture, use: Use) -> None:
-    trial, norms, others, scalars = _facts(a)
+    """Refuse a use whose result would depend on how the work is split."""
+    facts = _facts(a)
+    dry_run, norms, others, scalars = facts.dry_run, facts.new_norms, facts.other_norms, facts.scalars
     if use.sharded and scalars:
         raise UserError(f"FSDP cannot split the scalar parameter {scalars[0]} of {a.name}. Use `parallel: ddp`.")
     if not use.trains:
@@ -76,24 +89,24 @@ def check_use(a: Architecture, use: Use) -> None:
             "`micro_batch_size`, and save memory with `activation_checkpointing` or more workers."
         )
     varies = f"Runs of {a.name} will differ as runs with other seeds do, when the workers change or a run resumes"
-    if a.factory and trial.random:
-        culprit = f"layer {trial.random[0]}" if trial.random[0] else "own `forward`"
+    if a.factory and dry_run.random:
+        culprit = f"layer {dry_run.random[0]}" if dry_run.random[0] else "own `forward`"
         _warn_once(f"{varies}: its {culprit} draws random numbers by worker, and not by image as `nn.Dropout` does.")
-    if trial.by_place:
+    if dry_run.by_place:
         _warn_once(f"{varies}: its dropout is given rows of several images in turn. Keep images on their own axis.")
-    if a.factory and trial.unused:
-        _warn_once(f"{a.name} does not use its parameters {', '.join(trial.unused[:5])}, so they are not trained.")
+    if a.factory and dry_run.unused:
+        _warn_once(f"{a.name} does not use its parameters {', '.join(dry_run.unused[:5])}, so they are not trained.")
 
 
 @_remembered
 def check_resolution(source: Architecture, target: Architecture) -> None:
     """Fit new tensors of the one to the other, as the trained ones will be."""
-    cost(target)
+    sizes(target)
     patch = target.args.get("vision_config", target.args).get("patch_size")
     if isinstance(patch, int) and target.resolution % patch:
         spare = f"the last {target.resolution % patch} of {target.resolution} rows and columns"
         _warn_once(f"{target.name} cuts patches of {patch} px, so {spare} fill no whole patch.")
-    for _ in fitted_tensors(build(source).network.state_dict().items(), source, target, True, source.name):
+    for _ in adapt_tensors(build(source).network.state_dict().items(), source, target, True, source.name):
         pass
 
 

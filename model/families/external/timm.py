@@ -6,9 +6,11 @@ from typing import Any
 import timm
 from torch import Tensor, nn
 
-from vitrail.cluster.errors import UserError, nearest
+from vitrail.errors import UserError, nearest
 from vitrail.model.families.architecture import Architecture
+from vitrail.model.families.backbone import Features, PatchMask
 from vitrail.model.families.external.foreign import Foreign, timm_head_parts, timm_outputs
+from vitrail.model.families.external.patches import timm_features, timm_patch_size
 
 # These would make timm read a file, which may be a pickle, or build something other than one backbone.
 _REFUSED = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir", "features_only"}
@@ -24,8 +26,17 @@ class Timm(Foreign):
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
         return timm_outputs(self.wrapped, images)
 
-    def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
-        return super().fitted(resized(self, self.architecture, dict(tensors), source).items(), source)
+    def features_and_patches(self, images: Tensor, mask: PatchMask | None) -> Features:
+        return timm_features(self.wrapped, images, mask)
+
+    @property
+    def patch_size(self) -> int | None:
+        return timm_patch_size(self.wrapped)
+
+    def adapt_state_dict(
+        self, tensors: Iterable[tuple[str, Tensor]], source: Architecture
+    ) -> Iterator[tuple[str, Tensor]]:
+        return super().adapt_state_dict(resized(self, self.architecture, dict(tensors), source).items(), source)
 
 
 def resized(backbone: Foreign, a: Architecture, tensors: dict[str, Tensor], source: Architecture) -> dict[str, Tensor]:

@@ -12,9 +12,11 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families.architecture import Architecture
+from vitrail.model.families.backbone import Features, PatchMask
 from vitrail.model.families.external.foreign import Foreign
+from vitrail.model.families.external.patches import masking, with_patches
 
 CLASSIFIERS: Mapping[str, Any] = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 POOLER = "add_pooling_layer"  # the one key of `args` that is an argument of the model, and not of its configuration
@@ -55,7 +57,31 @@ class Transformers(Foreign):
             return logits
         return cast(Tensor, self.wrapped(pixel_values=images, **self.options)[0])  # not all of them name it `logits`
 
-    def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
+    def features_and_patches(self, images: Tensor, mask: PatchMask | None) -> Features:
+        body = self._body()
+        images = images.flip(1) if self.architecture.blue_first else images
+        trained_token = getattr(getattr(body, "embeddings", None), "mask_token", None)
+        if mask and trained_token is not None:  # what is learnt now is added to what the authors' model learnt
+            mask = mask._replace(token=mask.token + trained_token.flatten())
+        options = resolution_options(body, images.shape[2]) | resolution_options(body, images.shape[3])
+        with masking(_patch_embedding(body), mask):
+            output = body(pixel_values=images, **options)
+        last = output["feature_maps"][-1] if "feature_maps" in output else output.get("last_hidden_state")
+        return with_patches(pooled(body, output), last, images, self.patch_size)
+
+    @property
+    def patch_size(self) -> int | None:
+        body = self._body()
+        side = getattr(body.config, "patch_size", None)
+        is_plain = isinstance(side, int) and not hasattr(body.config, "depths") and _patch_embedding(body) is not None
+        return side if is_plain else None
+
+    def _body(self) -> Any:
+        return self.wrapped["body"] if isinstance(self.wrapped, nn.ModuleDict) else body_of(self.wrapped)
+
+    def adapt_state_dict(
+        self, tensors: Iterable[tuple[str, Tensor]], source: Architecture
+    ) -> Iterator[tuple[str, Tensor]]:
         """A classifier holds its body under a name, which most of its tensors' names start with."""
         found = dict(tensors)
         if source.classes and not self.architecture.classes:
@@ -67,7 +93,7 @@ class Transformers(Foreign):
             found = {name: own[name] for name in own if not name.startswith(start)} | {
                 start + name: found[name] for name in found
             }
-        return super().fitted(found.items(), source)
+        return super().adapt_state_dict(found.items(), source)
 
     def _pooled(self, body: nn.Module, images: Tensor) -> Tensor:
         return pooled(body, body(pixel_values=images, **self.options))
@@ -158,6 +184,12 @@ def _classifier(config: Any, classes: int) -> nn.Module | None:
         config
     )
     return model
+
+
+def _patch_embedding(body: nn.Module) -> nn.Module | None:
+    """Return the convolution that cuts a ViT's patches."""
+    found = (module for name, module in body.named_modules() if "embeddings.patch_embedding" in name)
+    return next((module for module in found if isinstance(module, nn.Conv2d)), None)
 
 
 def _commonest_start(names: Iterable[str]) -> str:

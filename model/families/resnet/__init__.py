@@ -1,10 +1,8 @@
-"""The paper's ResNets in numbers: BiT, and the convolutions that the hybrids' stem shares with it."""
+"""The names, limits and tensors of the paper's ResNets: BiT, and the units that the hybrids' stem shares with it."""
 
-import math
 import re
 
-from vitrail.model.families.architecture import TRAINING, Architecture, Cost, Family, Shapes, layer, size, tally
-from vitrail.model.families.footprint import COPY, FLOAT, INDEX, PRODUCT, STREAM, Bytes, Part
+from vitrail.model.families.architecture import TRAINING, Architecture, Family, Shapes, layer
 
 STAGES = {26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
 DEPTHS = "|".join(map(str, STAGES))
@@ -40,51 +38,5 @@ def shapes(a: Architecture) -> Shapes:
     return found | layer("norm", a.stem_channels) | a.head_shapes()
 
 
-# For each weight: its difference from the filter's mean, and the standardised kernel.
-_STANDARDISED = FLOAT + PRODUCT
-_NORMED = 2 * STREAM + COPY  # a norm's input, its ReLU's output, and that as a convolution reads it
-_PADDED = Bytes(4, 0, 2)  # a hybrid pads before a stride. Under autocast that is the convolution's own copy
-
-
-def convolution_cost(a: Architecture) -> tuple[int, list[Part], int]:
-    """Multiply-adds, the root and the units, and the values in the last map."""
-    side, weights = math.ceil(a.resolution / 2), a.stem_width * 3 * 7 * 7
-    macs, convolved, side = side**2 * weights, (side + 2) ** 2 * a.stem_width, math.ceil(side / 2)  # with its padding
-    each, kept = (STREAM, 2 * STREAM) if a.family == "hybrid" else (PRODUCT, PRODUCT)
-    kept = 3 * (a.resolution + 5) ** 2 * PRODUCT + convolved * kept + side**2 * a.stem_width * INDEX
-    parts = [Part(kept, 2 * convolved * each, kept + convolved * PRODUCT, None, weights * _STANDARDISED, weights)]
-    for inputs, middle, stride in a.units():
-        before, side, has_shortcut = side**2, math.ceil(side / stride), inputs != 4 * middle
-        macs += before * inputs * middle + side**2 * ((9 + 4) * middle**2 + inputs * 4 * middle * has_shortcut)
-        weights = size(unit_shapes("", inputs, middle, ()))
-        unit = _post_activation if a.family == "hybrid" else _pre_activation
-        maps = before * inputs, (before + side**2) * middle, side**2 * 4 * middle
-        kept, working, passing, given = unit(*maps, has_shortcut)
-        kept += (a.family == "hybrid" and stride > 1) * (2 * side + 1) ** 2 * middle * _PADDED
-        parts.append(Part(kept, working, passing, given, weights * _STANDARDISED, weights))
-    return macs, parts, side**2 * a.stem_channels
-
-
-def _pre_activation(inputs: int, middles: int, outputs: int, has_shortcut: bool) -> tuple[Bytes, Bytes, Bytes, Bytes]:
-    """A unit's sizes as `Part` has them, from the values in its maps."""
-    given, shortcut = inputs * PRODUCT, outputs * has_shortcut * PRODUCT
-    kept = (inputs + middles) * _NORMED + inputs * has_shortcut * COPY
-    passing = inputs * (STREAM + 2 * COPY) | inputs * STREAM + shortcut + middles * _NORMED
-    passing |= 3 * outputs * PRODUCT + middles * STREAM
-    return kept, inputs * COPY + 2 * outputs * PRODUCT + shortcut + middles * STREAM, given + passing, given
-
-
-def _post_activation(inputs: int, middles: int, outputs: int, has_shortcut: bool) -> tuple[Bytes, Bytes, Bytes, Bytes]:
-    """The last ReLU keeps its output, which is the next part's input, and is counted there."""
-    given = inputs * STREAM
-    kept = given + inputs * (1 + has_shortcut) * COPY + middles * _NORMED + outputs * (1 + has_shortcut) * STREAM
-    passing = outputs * (PRODUCT + (2 + has_shortcut) * STREAM) + middles * STREAM
-    return kept, (3 + has_shortcut) * outputs * STREAM, given + passing, given
-
-
-def cost(a: Architecture) -> Cost:
-    return tally(a, shapes(a), *convolution_cost(a))
-
-
 _SETTINGS = ("stages", "stem_width", "pre_logits", *TRAINING)
-RESNET = Family("ResNet", f"{__name__}.network:BigTransferResNet", _SETTINGS, check, cost, shapes=shapes, named=named)
+RESNET = Family("ResNet", f"{__name__}.network:BigTransferResNet", _SETTINGS, check, shapes, named=named)

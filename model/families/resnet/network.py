@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.families.backbone import Backbone, add_branch, branch_scales
+from vitrail.model.families.backbone import Backbone, Features, PatchMask, add_branch, branch_scales
 from vitrail.model.families.dropout import KEYS, dropout, keys_of
 from vitrail.model.families.norms import GroupNorm
 
@@ -13,8 +13,8 @@ from vitrail.model.families.norms import GroupNorm
 class BigTransferResNet(Backbone):
     def __init__(self, a: Architecture) -> None:
         super().__init__(a)
-        self._draws = [sum(a.stages) * bool(a.stochastic_depth), KEYS * bool(a.dropout)]
-        self.noise_draws = sum(self._draws)
+        self._noise_counts = [sum(a.stages) if a.stochastic_depth else 0, KEYS if a.dropout else 0]
+        self.noise_draws = sum(self._noise_counts)
         self.root = StandardisedConv(a, 3, a.stem_width, 7, stride=2)
         self.blocks = nn.ModuleList(PreActivationUnit(a, *unit) for unit in a.units())
         self.norm = group_norm(a, a.features)
@@ -22,14 +22,23 @@ class BigTransferResNet(Backbone):
         self.head = nn.Linear(a.features, a.classes) if a.classes else nn.Identity()
 
     def features(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
+        return self._pooled_and_map(images, noise)[0]
+
+    def forward_features(self, images: Tensor, *, patches: bool = True, mask: PatchMask | None = None) -> Features:
+        self.architecture.require(mask is None, "it is no ViT, so it has no patches to mask")
+        return Features.from_map(*self._pooled_and_map(images, None))
+
+    def _pooled_and_map(self, images: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        a = self.architecture
+        drop_path_rand, dropout_rand = self.split_noise(images, noise, self._noise_counts)
         # BiT pads with zeros, which can win the maximum; max_pool2d's own padding cannot.
         x = F.max_pool2d(F.pad(self.root(images), (1, 1, 1, 1)), 3, stride=2)
-        a, (branches, mask) = self.architecture, self.drawn(images, noise, self._draws)
-        kept = branch_scales(branches, a.stochastic_depth, len(self.blocks), 1)
-        for block, scales in zip(self.blocks, kept, strict=True):
+        every_scale = branch_scales(drop_path_rand, a.stochastic_depth, len(self.blocks), 1)
+        for block, scales in zip(self.blocks, every_scale, strict=True):
             x = block(x, scales)
-        y = dropout(self.norm(x).relu_().mean((2, 3)), a.dropout, None if mask is None else keys_of(mask)[:, 0])
-        return y if self.pre_logits is None else torch.tanh(self.pre_logits(y))
+        x = self.norm(x).relu_()
+        y = dropout(x.mean((2, 3)), a.dropout, None if dropout_rand is None else keys_of(dropout_rand)[:, 0])
+        return (y if self.pre_logits is None else torch.tanh(self.pre_logits(y))), x
 
 
 class HybridStem(nn.Module):

@@ -1,11 +1,10 @@
-"""ViTs and hybrids in numbers: their names, limits, tensors and cost."""
+"""ViTs and hybrids in numbers: their names, limits and tensors."""
 
 import dataclasses
 import re
 
 from vitrail.model.families import resnet
-from vitrail.model.families.architecture import TRAINING, Architecture, Cost, Family, Shapes, layer, size, tally
-from vitrail.model.families.footprint import FLOAT, KERNEL, MASK, PRODUCT, STREAM, Part
+from vitrail.model.families.architecture import TRAINING, Architecture, Family, Shapes, layer
 
 SIZES = {  # depth, width, MLP, heads
     "Ti": (12, 192, 768, 3),
@@ -84,42 +83,6 @@ def block_shapes(a: Architecture) -> Shapes:
     return found
 
 
-def cost(a: Architecture, patches: int | None = None, every_token: bool = False) -> Cost:
-    """Of all patches, or of only so many. `every_token`: more than the class token is read from the last block."""
-    macs, parts, mapped = resnet.convolution_cost(a) if a.family == "hybrid" else (0, [], 0)
-    patches, values = patches or a.grid**2, a.stem_channels * (a.patch_size // a.stem_stride) ** 2  # in a patch
-    tokens, width = patches + a.has_class_token, a.width
-    block_macs, block = block_cost(a, tokens)
-    macs += patches * values * width + a.depth * block_macs
-    kept = mapped * STREAM + patches * values * PRODUCT + tokens * width * bool(a.dropout) * MASK
-    working = a.grid**2 * values * FLOAT + 3 * tokens * width * FLOAT  # the positions are added in fp32
-    parts += [Part(kept, working, kept + working, None, values * width * KERNEL, values * width), *[block] * a.depth]
-    if a.pool != "token" or every_token:
-        return tally(a, shapes(a), macs, parts, tokens * width)
-    saved = block_macs - 4 * width**2 - 2 * width * a.mlp - 2 * tokens * a.heads * width
-    scores = a.heads * (tokens * (FLOAT + PRODUCT) + 2 * width * PRODUCT)
-    kept = tokens * (width * (STREAM + PRODUCT) + 2 * FLOAT) + scores + block_cost(a, 1)[1].kept
-    working = 2 * tokens * width * STREAM
-    parts[-1] = dataclasses.replace(block, kept=kept, working=working, passing=kept + working)
-    return tally(a, shapes(a), macs, parts, width, saved)
-
-
-def block_cost(a: Architecture, tokens: int) -> tuple[int, Part]:
-    """One block's multiply-adds and memory."""
-    width, mlp, dropout = a.width, a.mlp, bool(a.dropout)
-    # The norms' inputs and statistics; their outputs, q, k, v and the heads' outputs; both sides of the GELU.
-    kept = 2 * width * STREAM + (4 + a.heads) * FLOAT + (6 * width + 2 * mlp) * PRODUCT
-    kept += 2 * width * bool(a.layer_scale) * PRODUCT + (2 * width + mlp) * dropout * MASK
-    masking = mlp * dropout * FLOAT  # the words that a mask is made from
-    working = width * (STREAM + PRODUCT) + mlp * PRODUCT + masking  # the gradients at the MLP's last layer
-    passing = 3 * width * STREAM + 2 * mlp * PRODUCT + masking + mlp * dropout * MASK
-    passing |= width * (2 * STREAM + 5 * PRODUCT)
-    parameters = size(block_shapes(dataclasses.replace(a, depth=1)))
-    sizes = tokens * kept, tokens * working, tokens * passing, tokens * width * STREAM
-    macs = tokens * (4 * width**2 + 2 * width * mlp + 2 * tokens * width)
-    return macs, Part(*sizes, parameters * KERNEL, parameters)
-
-
 TRAINING_ONLY = ("uniform_stochastic_depth", "patch_dropout")  # no other family has them
 _SIZES = ("width", "depth", "heads", "mlp")
 _SETTINGS = (*_SIZES, "pool", "positions", "class_position", "layer_scale", "pre_logits", *TRAINING, *TRAINING_ONLY)
@@ -128,10 +91,8 @@ VIT = Family(
     f"{__name__}.network:VisionTransformer",
     _SETTINGS,
     check,
-    cost,
-    lambda a: cost(a, a.kept_patches),
     shapes,
-    named,
+    named=named,
     is_vit=True,
 )
 HYBRID = dataclasses.replace(VIT, title="Hybrid", settings=(*_SETTINGS, "stages", "stem_width"))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.families.backbone import Backbone, add_branch, branch_scales
+from vitrail.model.families.backbone import Backbone, Features, PatchMask, add_branch, branch_scales
 from vitrail.model.families.dropout import KEYS, dropout, keys_of
 from vitrail.model.families.norms import LayerNorm
 from vitrail.model.families.resnet.network import HybridStem
@@ -19,12 +19,8 @@ class VisionTransformer(Backbone):
 
     def __init__(self, a: Architecture) -> None:
         super().__init__(a)
-        self._draws = [  # of an image's noise, in this order
-            2 * a.depth * bool(a.stochastic_depth),
-            a.grid**2 * bool(a.patch_dropout),
-            KEYS * (1 + 3 * a.depth) * bool(a.dropout),
-        ]
-        self.noise_draws = sum(self._draws)
+        self.noise_draws = sum(self._noise_counts(a.grid**2))
+        self.skips_unread = a.pool == "token"  # the last block computes only the class token
         self.class_token = nn.Parameter(torch.empty(1, 1, a.width)) if a.has_class_token else None
         rows = a.tokens if a.class_position else a.grid**2
         self.positions = nn.Parameter(torch.empty(1, rows, a.width)) if a.positions == "learned" else None
@@ -37,49 +33,98 @@ class VisionTransformer(Backbone):
 
     def features(self, images: Tensor, noise: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
         """With `keep` [n, K], of those patches alone, numbered row by row. The others cost nothing."""
-        z = self._encode(images, noise, keep, every_token=False)  # it may be just the class token
-        y = (z[:, 1:] if self.architecture.pool == "patches" else z).mean(1)  # (4)
-        return y if self.pre_logits is None else torch.tanh(self.pre_logits(y))
+        return self._pool(self._encode(self._at_own_size(images), noise, keep, every_token=False))
 
     def tokens(self, images: Tensor, noise: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
         """[n, T, D] after the last norm: the class token if there is one, then the patches, in the order of `keep`."""
-        return self._encode(images, noise, keep, every_token=True)
+        return self._encode(self._at_own_size(images), noise, keep, every_token=True)
 
-    def _encode(self, images: Tensor, noise: Tensor | None, keep: Tensor | None, every_token: bool) -> Tensor:
+    def forward_features(self, images: Tensor, *, patches: bool = True, mask: PatchMask | None = None) -> Features:
         a = self.architecture
-        branches, patches, masks = self.drawn(images, noise, self._draws)
-        if patches is not None and keep is None:
-            keep = patches.argsort(dim=1, stable=True)[:, : a.kept_patches]
-        keys = [None] * (1 + 3 * a.depth) if masks is None else keys_of(masks).unbind(1)
-        z = dropout(self.norm.stream(self.embed(images, keep)), a.dropout, keys[0])
-        kept = branch_scales(branches, a.stochastic_depth, a.depth, 2, a.uniform_stochastic_depth)
+        if patches or mask:
+            a.require(not (self.training and a.patch_dropout), "every patch is needed. Leave out `patch_dropout`")
+        z = self._encode(images, None, None, every_token=patches, mask=mask)
+        if not patches:
+            return Features(self._pool(z))
+        return Features(self._pool(z), z[:, 1:] if a.has_class_token else z, self._grid(images))
+
+    @property
+    def patch_size(self) -> int | None:
+        return self.architecture.patch_size if self.architecture.family == "vit" else None
+
+    def _pool(self, z: Tensor) -> Tensor:
+        pool = self.architecture.pool
+        y = (z[:, :1] if pool == "token" else z[:, 1:] if pool == "patches" else z).mean(1)  # (4)
+        return y if self.pre_logits is None else torch.tanh(self.pre_logits(y))
+
+    def _encode(
+        self,
+        images: Tensor,
+        noise: Tensor | None,
+        keep: Tensor | None,
+        every_token: bool,
+        mask: PatchMask | None = None,
+    ) -> Tensor:
+        """Return [n, T, D] after the last norm. Without `every_token` that may be just the class token."""
+        a, patches = self.architecture, math.prod(self._grid(images))
+        drop_path_rand, patch_rand, dropout_rand = self.split_noise(images, noise, self._noise_counts(patches))
+        if patch_rand is not None and keep is None:
+            keep = patch_rand.argsort(dim=1, stable=True)[:, : max(1, int(patches * (1 - a.patch_dropout)))]
+        keys = [None] * (1 + 3 * a.depth) if dropout_rand is None else keys_of(dropout_rand).unbind(1)
+        z = dropout(self.norm.stream(self.embed(images, keep, mask)), a.dropout, keys[0])
+        scales = branch_scales(drop_path_rand, a.stochastic_depth, a.depth, 2, a.uniform_stochastic_depth)
         for i, block in enumerate(self.blocks):
-            z = block(z, kept[i], every_token, keys[3 * i + 1 : 3 * i + 4])
+            z = block(z, scales[i], every_token or not self.skips_unread, keys[3 * i + 1 : 3 * i + 4])
         normed: Tensor = self.norm(z)
         return normed
 
-    def embed(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
+    def embed(self, images: Tensor, keep: Tensor | None = None, mask: PatchMask | None = None) -> Tensor:
         """z0 = [class; patches E] + E_pos (1), as [n, T, D]."""
-        a = self.architecture
-        if images.shape[1:] != (3, a.resolution, a.resolution):
-            raise ValueError(f"{a.name} takes images [n, 3, {a.resolution}, {a.resolution}], not {list(images.shape)}")
+        a, grid = self.architecture, self._grid(images)
         z: Tensor = self.embedding(self.stem(images), keep)
-        table = (
-            sincos_positions(a, z.device).to(self.embedding.bias.dtype) if self.positions is None else self.positions[0]
-        )
-        class_slot, table = table.split([len(table) - a.grid**2, a.grid**2])
+        if mask:
+            z = mask.apply(z)
+        if self.positions is None:
+            table = sincos_positions(a, z.device, grid=grid).to(self.embedding.bias.dtype)
+        else:
+            table = resize_positions(self.positions, a, grid)[0]
+        class_slot, table = table.split([table.shape[0] - grid[0] * grid[1], grid[0] * grid[1]])
         z = z + (table if keep is None else F.embedding(keep, table))
         if self.class_token is None:
             return z
         first = self.class_token + class_slot if len(class_slot) else self.class_token
         return torch.cat([first.expand(z.shape[0], -1, -1), z], 1)
 
+    def _noise_counts(self, patches: int) -> list[int]:
+        """Return the columns of an image's noise for stochastic depth, for patch dropout and for dropout."""
+        a = self.architecture
+        return [
+            2 * a.depth if a.stochastic_depth else 0,
+            patches if a.patch_dropout else 0,
+            KEYS * (1 + 3 * a.depth) if a.dropout else 0,
+        ]
+
+    def _at_own_size(self, images: Tensor) -> Tensor:
+        a = self.architecture
+        if images.shape[1:] != (3, a.resolution, a.resolution):
+            raise ValueError(f"{a.name} takes images [n, 3, {a.resolution}, {a.resolution}], not {list(images.shape)}")
+        return images
+
+    def _grid(self, images: Tensor) -> tuple[int, int]:
+        a, (height, width) = self.architecture, images.shape[2:]
+        fits = height % a.patch_size == 0 and width % a.patch_size == 0
+        a.require(fits, f"patches of {a.patch_size} px do not fill a view of {height} x {width}")
+        return height // a.patch_size, width // a.patch_size
+
     def units(self) -> list[nn.Module]:
         return [*getattr(self.stem, "units", ()), *self.blocks]
 
-    def fitted(self, tensors: Iterable[tuple[str, Tensor]], source: Architecture) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in super().fitted(tensors, source):
-            yield name, resize_positions(tensor, source, self.architecture.grid) if name == "positions" else tensor
+    def adapt_state_dict(
+        self, tensors: Iterable[tuple[str, Tensor]], source: Architecture
+    ) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in super().adapt_state_dict(tensors, source):
+            grid = self.architecture.grid
+            yield name, resize_positions(tensor, source, (grid, grid)) if name == "positions" else tensor
 
 
 class PatchEmbedding(nn.Module):
@@ -182,27 +227,30 @@ class Mlp(nn.Module):
         return result
 
 
-def sincos_positions(a: Architecture, device: torch.device | None = None, to_the_end: bool = True) -> Tensor:
-    """Fixed 2-D positions [grid x grid, D]: sin and cos of the column, then of the row, at D / 4 frequencies.
+def sincos_positions(
+    a: Architecture, device: torch.device | None = None, to_the_end: bool = True, grid: tuple[int, int] | None = None
+) -> Tensor:
+    """Return fixed 2-D positions [rows x columns, D]: sin and cos of the column, then of the row, at D / 4 frequencies.
 
     big_vision's frequencies go all the way from 1 to 1 / 10,000. MAE's stop one step short.
     """
+    rows, columns = grid or (a.grid, a.grid)
     count = a.width // 4
     frequencies = 10_000 ** -torch.linspace(0, 1 if to_the_end else 1 - 1 / count, count, device=device)
-    angles = torch.arange(a.grid, device=device)[:, None] * frequencies
+    angles = torch.arange(max(rows, columns), device=device)[:, None] * frequencies
     waves = torch.cat([angles.sin(), angles.cos()], 1)  # [grid, D / 2]
-    return torch.cat([waves.repeat(a.grid, 1), waves.repeat_interleave(a.grid, 0)], 1)
+    return torch.cat([waves[:columns].repeat(rows, 1), waves[:rows].repeat_interleave(columns, 0)], 1)
 
 
-def resize_positions(positions: Tensor, source: Architecture, grid: int) -> Tensor:
-    """[1, T, D] interpolated to grid x grid patches, by the rule that the weights came with."""
+def resize_positions(positions: Tensor, source: Architecture, grid: tuple[int, int]) -> Tensor:
+    """Return [1, T, D] interpolated to so many rows and columns, by the rule that the weights came with."""
     stored_grid = math.isqrt(positions.shape[1])  # not `source.grid`, if the weights' processor has another size
-    if grid == stored_grid:
+    if grid == (stored_grid, stored_grid):
         return positions
     class_slot, patches = positions.split([positions.shape[1] - stored_grid**2, stored_grid**2], 1)
     resized = F.interpolate(
         patches.unflatten(1, (stored_grid, stored_grid)).permute(0, 3, 1, 2),
-        size=(grid, grid),
+        size=grid,
         mode="bilinear" if source.position_resize == "bilinear" else "bicubic",
         align_corners=source.position_resize == "bilinear",
         antialias=source.position_resize == "antialiased",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.errors import RunError, UserError
 
 
 def snapshot(location: str, revision: str | None, files: Sequence[str]) -> Path:

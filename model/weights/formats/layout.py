@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from vitrail.cluster.errors import RunError, UserError
+from vitrail.errors import RunError, UserError
 from vitrail.model.families import checked, tensor_shapes, vit
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families import tensor_shapes
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families.backbone import Backbone
 from vitrail.model.weights import preprocess
 from vitrail.model.weights.card import Card

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families import resnet
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card, stated_card

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.model.families import checked
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import INTERPOLATIONS, Card, channels

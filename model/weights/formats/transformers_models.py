@@ -15,7 +15,7 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from vitrail.cluster.errors import UserError, counted
+from vitrail.errors import UserError, counted
 from vitrail.model.families import checked
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Backbone

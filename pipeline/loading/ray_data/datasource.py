@@ -1,6 +1,7 @@
 """Chunks as Ray Data read tasks: what runs in a decoding process, and the blocks that it sends back."""
 
 import functools
+import json
 import pickle
 import threading
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import ray
 from ray.data import Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from vitrail.cluster.errors import Outage, RunError, UserError
+from vitrail.errors import Outage, RunError, UserError
 from vitrail.pipeline.loading.chunks import Chunk
 from vitrail.pipeline.loading.local import Decoded, read_chunk
 from vitrail.pipeline.sampling.sampler import Sampler
@@ -20,7 +21,6 @@ from vitrail.pipeline.sampling.sampler import Sampler
 WARM_SECONDS = 600
 
 _ERRORS = UserError, RunError, Outage
-_ARRAYS = {"images": np.uint8, "labels": np.int32, "weights": np.float32, "ids": np.int64}
 
 
 class ChunkSource(Datasource):
@@ -46,9 +46,10 @@ def _read_block(sampler: "ray.ObjectRef[bytes]", chunk: Chunk) -> Iterator[pa.Ta
     except _ERRORS as error:  # as data, so that it comes in its turn and Ray does not wrap it
         yield pa.table({"error": [str(error)], "kind": [[isinstance(error, each) for each in _ERRORS].index(True)]})
         return
-    columns = {name: _cell(getattr(part, name)) for name in _ARRAYS}
-    bad = {"bad_steps": [[step for step, _ in part.bad]], "bad": [[message for _, message in part.bad]]}
-    yield pa.table(columns | bad)
+    arrays: dict[str, Any] = {"ids": part.ids, "weights": part.weights, **part.arrays}
+    layout = {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
+    cells = {f"array {name}": _cell(array) for name, array in arrays.items()}
+    yield pa.table(cells | {"layout": [json.dumps(layout)], "bad": [json.dumps(part.bad)]})
 
 
 def _cell(array: Any) -> pa.Array:
@@ -56,27 +57,21 @@ def _cell(array: Any) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(ends), pa.py_buffer(array.reshape(-1))])
 
 
-def _view(column: pa.ChunkedArray, kind: type) -> Any:
+def _view(column: pa.ChunkedArray, dtype: str) -> Any:
     """The inverse of `_cell`. Taking the cell as a scalar would copy it."""
     _, ends, data = column.chunk(0).buffers()
     start, end = np.frombuffer(ends, np.int64, 2)
-    return np.frombuffer(data.slice(start, end - start), kind)
+    return np.frombuffer(data.slice(start, end - start), dtype)
 
 
-def from_block(block: pa.Table, chunk: Chunk, resolution: int) -> Decoded:
-    """The arrays are read-only views of the object store."""
+def from_block(block: pa.Table, chunk: Chunk) -> Decoded:
+    """Return the chunk that a block holds. Its arrays are read-only views of the object store."""
     if "error" in block.column_names:
         raise _ERRORS[block["kind"][0].as_py()](block["error"][0].as_py())
-    shape = len(chunk.steps), len(chunk.slots)
-    images, labels, weights, ids = (_view(block[name], kind) for name, kind in _ARRAYS.items())
-    return Decoded(
-        chunk,
-        images.reshape(*shape, resolution, resolution, 3),
-        labels.reshape(*shape, -1),
-        weights.reshape(shape),
-        ids.reshape(shape),
-        list(zip(block["bad_steps"][0].as_py(), block["bad"][0].as_py(), strict=True)),
-    )
+    layout = json.loads(block["layout"][0].as_py())
+    arrays = {name: _view(block[f"array {name}"], dtype).reshape(shape) for name, (dtype, shape) in layout.items()}
+    bad = [(step, message) for step, message in json.loads(block["bad"][0].as_py())]
+    return Decoded(chunk, arrays.pop("ids"), arrays.pop("weights"), arrays, bad)
 
 
 @functools.lru_cache(maxsize=16)

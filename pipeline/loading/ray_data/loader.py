@@ -57,7 +57,7 @@ def run_chunks(
                 pace.wait_for(chunk)
                 if pace.stopped:
                     return
-                deliver(from_block(ray.get(next(segment.bundles).block_refs[0]), chunk, sampler.resolution))
+                deliver(from_block(ray.get(next(segment.bundles).block_refs[0]), chunk))
             segments.popleft().close()
     finally:
         for segment in segments:

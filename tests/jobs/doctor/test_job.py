@@ -11,11 +11,11 @@ from tests.jobs.doctor.machines import Here, machine, raising
 from tests.jobs.samples import digits_job, save
 from tests.servers import free_port
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError
+from vitrail.errors import RunError
 from vitrail.jobs.commands.main import app
 from vitrail.jobs.doctor import access, decoding, examine, remote, tracking
-from vitrail.jobs.doctor.checks import Check
 from vitrail.jobs.doctor.preparation import prepare
+from vitrail.jobs.preflight.checks import Check
 from vitrail.jobs.settings.job import Tracking
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.pipeline.index import indexing

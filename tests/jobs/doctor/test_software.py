@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tests.jobs.doctor.machines import GIB, facts, machine
-from vitrail.cluster.errors import UserError
 from vitrail.cluster.resources import Request
-from vitrail.jobs.doctor import instant, software
-from vitrail.jobs.doctor.facts import facts as real_facts
+from vitrail.errors import UserError
+from vitrail.jobs.preflight import before_run, software
+from vitrail.jobs.preflight.facts import facts as real_facts
 
 
 def test_the_facts_are_this_environments():
@@ -99,11 +99,11 @@ def test_shared_memory(gpus, size, buffers, status, words):
 def test_run_refuses_only_a_job_that_no_gpu_could_run(caplog):
     old, machines = facts(driver_cuda=12040), [machine("a"), machine("b", gpus=8), machine("c", gpus=8)]
     with pytest.raises(UserError, match=r"b, c: .* Install NVIDIA driver 580"):
-        instant.judge(machines, facts(), {"b": old, "c": old}, [Request(None, None)])
-    instant.judge(machines, facts(), {"b": old, "c": old}, [Request(None, None, device="cpu")])
-    instant.judge(machines, facts(), {"b": facts({"rich": "1"}), "c": facts()}, [Request(None, None)])
+        before_run.judge(machines, facts(), {"b": old, "c": old}, [Request(None, None)])
+    before_run.judge(machines, facts(), {"b": old, "c": old}, [Request(None, None, device="cpu")])
+    before_run.judge(machines, facts(), {"b": facts({"rich": "1"}), "c": facts()}, [Request(None, None)])
     assert not caplog.messages
-    instant.judge(machines, facts(), {"b": facts({"numpy": "2.0"}), "c": old}, [Request(None, None)])
+    before_run.judge(machines, facts(), {"b": facts({"numpy": "2.0"}), "c": old}, [Request(None, None)])
     assert [message.split()[:2] for message in caplog.messages] == [["versions:", "b:"], ["driver:", "c:"]]
 
 
@@ -111,7 +111,7 @@ def test_the_cards_and_torchs_kernels_are_asked_of_the_programs_that_know(tmp_pa
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Tesla V100-SXM2-16GB, 7.0'\necho 'NVIDIA L4, 8.9'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr("vitrail.jobs.doctor.facts.ANSWER_SECONDS", 300)
+    monkeypatch.setattr("vitrail.jobs.preflight.facts.ANSWER_SECONDS", 300)
     found = real_facts()
     assert found["cards"] == [("Tesla V100-SXM2-16GB", (7, 0)), ("NVIDIA L4", (8, 9))]
     assert found["torch_architectures"] == (torch._C._cuda_getArchFlags().split() if torch.version.cuda else [])
@@ -121,6 +121,6 @@ def test_run_refuses_a_card_that_torch_cannot_drive_unless_the_job_cannot_get_it
     old = facts(cards=[("V100", (7, 0)), ("L4", (8, 9))], torch_architectures=["sm_75", "sm_80"])
     machines = [machine("a", gpus=8), machine("b", gpus=2)]
     with pytest.raises(UserError, match=r"b: torch 2.14.1\+cu130 has no kernels for the V100 .* CUDA 12.6"):
-        instant.judge(machines, facts(), {"b": old}, [Request(None, None)])
-    instant.judge(machines, facts(), {"b": old}, [Request(None, None, device="cpu")])
-    instant.judge([machine("b", gpus=1)], facts(), {"b": old}, [Request(None, None)])  # Ray sees only the L4
+        before_run.judge(machines, facts(), {"b": old}, [Request(None, None)])
+    before_run.judge(machines, facts(), {"b": old}, [Request(None, None, device="cpu")])
+    before_run.judge([machine("b", gpus=1)], facts(), {"b": old}, [Request(None, None)])  # Ray sees only the L4

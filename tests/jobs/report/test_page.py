@@ -12,9 +12,10 @@ from tests.browser import chromium
 from tests.jobs.report.test_results import CLIP_BENCHMARK, finish, vtab_output
 from tests.outputs import EPOCH, Output, log_losses
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.output import journal
-from vitrail.jobs.report.page import attach_report, write_report
+from vitrail.jobs.report.page import write_report
+from vitrail.jobs.tracking.sync import attach_report
 from vitrail.model import create
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import save_weights

@@ -5,7 +5,7 @@ import pytest
 
 from tests.mlflow_server import mlflow_server
 from tests.outputs import Output
-from vitrail.jobs.tracking import store
+from vitrail.jobs.output import mlflow_store
 from vitrail.jobs.tracking.client import open_client
 from vitrail.jobs.tracking.mirror import mirror_once
 
@@ -14,7 +14,7 @@ from vitrail.jobs.tracking.mirror import mirror_once
 def first_use(tmp_path_factory):
     """An output that was mirrored to a SQLite store that did not exist before, from another working folder."""
     folder = tmp_path_factory.mktemp("first use")
-    output = Output(folder / "out", {}, store.sqlite_uri(folder / "new 100% home" / "mlflow.db"), "first")
+    output = Output(folder / "out", {}, mlflow_store.sqlite_uri(folder / "new 100% home" / "mlflow.db"), "first")
     output.end()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(output.location)
@@ -26,7 +26,7 @@ def first_use(tmp_path_factory):
 @pytest.fixture(scope="package")
 def served_home(first_use, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served 100% home")
-    shutil.copy(store.sqlite_file(first_use.uri), folder)  # saves the migrations
+    shutil.copy(mlflow_store.sqlite_file(first_use.uri), folder)  # saves the migrations
     return folder
 
 

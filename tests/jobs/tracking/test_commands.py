@@ -13,9 +13,9 @@ from mlflow import MlflowClient
 from tests.browser import chromium
 from tests.outputs import Output, log_losses
 from tests.screenshot import show_job, vitrail_ui
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.commands.tracking import sync, ui
-from vitrail.jobs.tracking import store
+from vitrail.jobs.output import mlflow_store
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def test_the_ui_admits_only_those_who_have_its_link(link, monkeypatch):
 def test_the_ui_shows_the_job_its_stages_and_a_loss_chart(served_home, link, experiment, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("VITRAIL_HOME", str(served_home))
     kinds = {"pretrain": "pretrain", "pets": "finetune"}
-    output = Output(tmp_path, kinds, store.tracking_uri(None), experiment, name="b16")
+    output = Output(tmp_path, kinds, mlflow_store.tracking_uri(None), experiment, name="b16")
     for shift, stage in enumerate(kinds):
         log_losses(output.start(stage), range(1, 50), shift)
     sync(output.location)

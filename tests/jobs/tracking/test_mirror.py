@@ -22,9 +22,9 @@ from tests.jobs.tracking.test_logged_model import finish
 from tests.jobs.tracking.test_runs import all_runs, copy, expected, losses, run_of
 from tests.outputs import Output, log_losses
 from vitrail.cluster import storage
-from vitrail.cluster.errors import RunError, UserError
-from vitrail.jobs.output import lease
-from vitrail.jobs.tracking import logged_model, mirror, store
+from vitrail.errors import RunError, UserError
+from vitrail.jobs.output import lease, mlflow_store
+from vitrail.jobs.tracking import logged_model, mirror
 from vitrail.jobs.tracking.sync import sync
 
 
@@ -169,9 +169,9 @@ def test_an_upload_has_longer_than_other_requests(tmp_path, front, server, exper
     output, packed = Output(tmp_path, {"pretrain": "pretrain"}, front.url, experiment), logged_model.log_model
 
     def log_model(*arguments):
-        monkeypatch.setenv(store.TIMEOUT_VARIABLE, "1")
+        monkeypatch.setenv(mlflow_store.TIMEOUT_VARIABLE, "1")
         packed(*arguments)
-        assert os.environ.pop(store.TIMEOUT_VARIABLE) == "1"
+        assert os.environ.pop(mlflow_store.TIMEOUT_VARIABLE) == "1"
 
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     monkeypatch.setattr("vitrail.jobs.tracking.runs.log_model", log_model)
@@ -250,7 +250,7 @@ def test_the_driver_imports_no_mlflow_and_its_copier_dies_with_it_even_if_frozen
 def test_the_uri_is_the_jobs_then_the_environments_then_the_embedded_store(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VITRAIL_HOME", "home")
-    assert store.tracking_uri(None) == f"sqlite:///{storage.resolve('home')}/mlflow.db"
+    assert mlflow_store.tracking_uri(None) == f"sqlite:///{storage.resolve('home')}/mlflow.db"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///runs.db?timeout=5")
-    assert store.tracking_uri(None) == f"sqlite:///{tmp_path}/runs.db?timeout=5"
-    assert store.tracking_uri("http://127.0.0.1:5000") == "http://127.0.0.1:5000"
+    assert mlflow_store.tracking_uri(None) == f"sqlite:///{tmp_path}/runs.db?timeout=5"
+    assert mlflow_store.tracking_uri("http://127.0.0.1:5000") == "http://127.0.0.1:5000"

@@ -10,9 +10,8 @@ from mlflow import MlflowClient
 
 from tests.jobs.report.test_classes import even
 from tests.outputs import EPOCH, Output, log_losses
-from vitrail.jobs.output import breakdown, journal
+from vitrail.jobs.output import breakdown, journal, mlflow_store
 from vitrail.jobs.output.summary import Summary
-from vitrail.jobs.tracking import store
 from vitrail.jobs.tracking.runs import Runs
 
 pytestmark = pytest.mark.usefixtures("keep_working_folder")
@@ -63,7 +62,7 @@ def expected(steps):
 
 
 def test_a_new_store_keeps_its_artifacts_beside_it(first_use, client):
-    home = store.sqlite_file(first_use.uri).parent
+    home = mlflow_store.sqlite_file(first_use.uri).parent
     assert [path.read_text() for path in home.glob("mlruns/**/job.yaml")][:1] == ["name: job\n"]
     assert sorted(path.name for path in home.iterdir()) == ["mlflow.db", "mlruns"]
     assert not Path(first_use.location, "mlruns").exists()

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 
 from tests.jobs.test_submission import job, web_server
 from vitrail.cluster import storage
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
+from vitrail.jobs.output import mlflow_store
 from vitrail.jobs.output.summary import Summary
 from vitrail.jobs.settings.jobfile import dump_job
 from vitrail.jobs.submission import send
-from vitrail.jobs.tracking import copier, store
+from vitrail.jobs.tracking import copier
 from vitrail.jobs.tracking.runs import Runs
 
 WORD = r"Zq[0-9]{4}"  # any piece of a password can be found by this
@@ -40,7 +41,7 @@ def test_no_piece_of_a_password_is_saved_or_said(failing, tmp_path_factory, form
     heard.clear()
     uri, folder = form.replace("HOST", host).format(password), tmp_path_factory.mktemp("out")
     loaded = job(f'tracking.uri="{uri}"')
-    used = store.tracking_uri(loaded.tracking.uri)
+    used = mlflow_store.tracking_uri(loaded.tracking.uri)
     summary = Summary.begin(str(folder), "j", {}, used, "e")
     with pytest.raises(Exception, match=r"500|cannot send a URL's query") as failure:
         Runs(str(folder), used, "e", lambda **_: None).update(summary.snapshot())
@@ -60,4 +61,4 @@ def test_no_piece_of_a_password_is_saved_or_said(failing, tmp_path_factory, form
 
 def test_an_at_sign_in_a_servers_path_is_no_password():
     uri = "https://hub.example.org:8443/user/ann@example.org/proxy/5000"
-    assert store.tracking_uri(uri) == uri
+    assert mlflow_store.tracking_uri(uri) == uri

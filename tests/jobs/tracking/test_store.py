@@ -8,7 +8,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.model_registry.dbmodels.models import SqlRegisteredModel
 
 from tests.jobs.test_submission import job
-from vitrail.cluster.errors import UserError
+from vitrail.errors import UserError
 from vitrail.jobs.tracking.client import open_client
 
 NAMES = ("team-vit", "a b", "it's", "a.b.c", ".vit", "模型", "x" * 256, "team/vit", "vit:1", ".", "..", "..vit", " ")

@@ -11,8 +11,8 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 
 from tests.jobs.tracking.test_runs import all_runs, copy, run_of
 from tests.outputs import EPOCH, Output, log_losses
+from vitrail.jobs.output import mlflow_store
 from vitrail.jobs.report.page import write_report
-from vitrail.jobs.tracking import store
 from vitrail.jobs.tracking.client import open_client
 
 pytestmark = pytest.mark.usefixtures("keep_working_folder")
@@ -113,7 +113,7 @@ def test_a_runs_artifacts_are_closed_if_its_pictures_are(begin, client):
 
 def test_the_embedded_stores_artifacts_are_closed(first_use, tmp_path, monkeypatch):
     monkeypatch.setenv("VITRAIL_HOME", str(tmp_path))
-    (tmp_path / "mlflow.db").write_bytes(store.sqlite_file(first_use.uri).read_bytes())
+    (tmp_path / "mlflow.db").write_bytes(mlflow_store.sqlite_file(first_use.uri).read_bytes())
     (tmp_path / "mlruns").mkdir(0o755)
-    open_client(store.tracking_uri(None))
+    open_client(mlflow_store.tracking_uri(None))
     assert stat.S_IMODE((tmp_path / "mlruns").stat().st_mode) == 0o700

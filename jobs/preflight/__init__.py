@@ -1,0 +1,1 @@
+"""The checks of a node's software and cards, which both `run` and `doctor` make."""

@@ -1,0 +1,1 @@
+"""Classification: a loss on each image's labels."""

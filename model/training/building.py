@@ -1,0 +1,46 @@
+"""Building the networks that a stage trains, before they are laid out on the workers."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from torch import nn
+
+from vitrail.errors import UserError
+from vitrail.model.families.architecture import Architecture
+from vitrail.model.families.backbone import Backbone
+from vitrail.model.families.networks import build
+from vitrail.model.objectives.base import Objective
+from vitrail.model.objectives.model import Model
+from vitrail.pipeline import rng
+
+Trainable = Literal["all", "head", "none"]
+
+
+def build_backbone(architecture: Architecture, trainable: Trainable = "all", is_trained: bool = False) -> Backbone:
+    """Return a network whose tensors are yet to be filled. One that is trained already keeps its batch statistics."""
+    backbone = build(architecture)
+    backbone.prepare()
+    backbone.keeps_statistics |= is_trained or trainable != "all"
+    if trainable != "all":
+        backbone.requires_grad_(False).head.requires_grad_(trainable == "head")
+    return backbone
+
+
+def build_model(backbone: Backbone, objective: Objective, sources: Mapping[str, Architecture], seed: int) -> Model:
+    """Return the backbone with the objective's own modules, drawn from the seed, and with its frozen sources."""
+    for name, parameter in backbone.network.named_parameters():
+        if name in objective.frozen_parameters:
+            parameter.requires_grad = False
+    frozen = {name: build_backbone(architecture).freeze() for name, architecture in sources.items()}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(rng.key(seed, "objective")))
+        aux_modules = objective.build(backbone, frozen)
+    if aux_modules is not None:
+        if not isinstance(aux_modules, nn.Module):
+            raise UserError(f"`build` must return a torch.nn.ModuleDict or None, not {type(aux_modules).__name__}.")
+        if not {backbone, *frozen.values()}.isdisjoint(aux_modules.modules()):
+            raise UserError(
+                "`build` must return only new modules. The backbone and the sources are in `model` already."
+            )
+    return Model(backbone, aux_modules, frozen)

@@ -1,0 +1,56 @@
+"""A stage's networks and batches with made-up values, in one process: for counting a step's cost, and checking it."""
+
+import torch
+from torch import Tensor
+
+from vitrail.model.families.networks import initial_tensors
+from vitrail.model.objectives.base import Tensors
+from vitrail.model.objectives.context import Peers, StepContext
+from vitrail.model.objectives.model import Model
+from vitrail.model.training.building import build_backbone, build_model
+from vitrail.model.training.parallel import fill
+from vitrail.model.training.setup import Setup
+
+
+def made_up_model(setup: Setup, device: torch.device) -> Model:
+    """Return the stage's model in training mode, on the meta device, or with new weights on the CPU."""
+    model = build_model(build_backbone(setup.architecture, is_trained=True), setup.objective, setup.sources, seed=0)
+    if device.type != "meta":
+        setup.objective.initialise(model.aux_modules, 0, None)
+        for backbone in model.backbones():
+            if next(backbone.parameters()).is_meta:
+                fill(backbone.to_empty(device=device), initial_tensors(backbone.architecture, seed=0))
+    return model.to(device).train()
+
+
+def made_up_batch(setup: Setup, images: int, device: torch.device) -> Tensors:
+    """Return a batch of random images."""
+    generator, batch = torch.Generator().manual_seed(0), {}
+    for name, view in setup.spec.views.items():
+        shape = (images, *view.shape[:-3], 3, *view.size)
+        batch[name] = (
+            torch.empty(shape, device=device) if device.type == "meta" else torch.randn(shape, generator=generator)
+        )
+    targets = torch.arange(images)[:, None] % max(1, setup.label_classes) == torch.arange(setup.label_classes)
+    return batch | {"targets": targets.float().to(device), "weights": torch.ones(images, device=device)}
+
+
+def made_up_context(
+    setup: Setup, images: int, batch_size: int, device: torch.device, peers: Peers | None
+) -> StepContext:
+    """Return the context of the first of two steps, for a worker that has the batch's first images."""
+    rows = range(images)
+    return StepContext(0, 1, 2, batch_size, rows, rows, device, setup.loss_fn.losses, peers)
+
+
+class LikePeers:
+    """Other workers, whose images are this one's again."""
+
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size = batch_size
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        return rows[torch.arange(self._batch_size, device=rows.device) % len(rows)]
+
+    def all_reduce(self, values: Tensor) -> Tensor:
+        return values

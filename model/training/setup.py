@@ -1,0 +1,33 @@
+"""What a stage trains, as plain values: enough to build its networks and to run a step on them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from vitrail.model.families.architecture import Architecture
+from vitrail.model.families.external import source_digests
+from vitrail.model.objectives.base import Objective
+from vitrail.model.objectives.classification.loss import ClassificationLoss
+from vitrail.pipeline.batch import BatchSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    architecture: Architecture
+    objective: Objective
+    spec: BatchSpec
+    loss_fn: ClassificationLoss = field(default_factory=ClassificationLoss)
+    sources: Mapping[str, Architecture] = field(default_factory=dict)  # the frozen networks, by name
+
+    @property
+    def label_classes(self) -> int:
+        """The width of the batch's targets: 0 where labels are not needed."""
+        return self.architecture.classes if self.objective.needs_labels else 0
+
+    def cache_key(self) -> str:
+        """Return a text that two setups share only if a step does the same work in both."""
+        networks = [self.architecture, *self.sources.values()]
+        code = [each.factory for each in networks] + [self.objective.settings().get("factory"), self.loss_fn.own]
+        views = {name: view.shape for name, view in self.spec.views.items()}
+        parts = [[each.to_dict() for each in networks], self.objective.settings(), views, self.loss_fn.name]
+        return json.dumps([*parts, [source_digests(each) for each in code]], default=repr)
