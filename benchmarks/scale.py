@@ -45,7 +45,7 @@ stages:
 def synthetic_index(folder: Path, samples: int, seed: int = 0) -> Index:
     import pyarrow as pa
 
-    from vitrail.pipeline.index.indexing import FOLDER, Wanted
+    from vitrail.pipeline.index.indexing import FOLDER, IndexRequest
     from vitrail.pipeline.index.writer import IndexWriter, Numbering
     from vitrail.pipeline.sources.account import Account
     from vitrail.pipeline.sources.shards import Source, list_shards
@@ -59,7 +59,7 @@ def synthetic_index(folder: Path, samples: int, seed: int = 0) -> Index:
         else:
             Path(path).touch()
     source = Source((str(folder),))
-    wanted = Wanted(source, list_shards(source))
+    wanted = IndexRequest(source, list_shards(source))
     rng = np.random.default_rng(seed)
     chunk = 100 * SHARD_SAMPLES
     records = np.zeros(chunk, RECORD)

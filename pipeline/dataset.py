@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from vitrail.errors import UserError
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.numbering import Names, label_map, union_of_names
-from vitrail.pipeline.sampling.left_out import LeftOut
+from vitrail.pipeline.sampling.left_out import SkippedPositions
 from vitrail.pipeline.sampling.listed import Listed, SampleList
 from vitrail.pipeline.sampling.slices import CHUNK, POSITION, Blocks, Chosen, Hashed
 
@@ -33,7 +33,7 @@ class Dataset:
     without: SampleList | None = None  # a job's `except`
     keep_seen: bool = False  # whether images that the network was trained on are scored all the same
     bit_depth: int | None = None  # the bits that deep images really use; None takes the file's
-    left_out: LeftOut | None = None  # the samples of the slice that are not scored, since they were trained on
+    left_out: SkippedPositions | None = None  # the samples of the slice that are not scored, since they were trained on
     leave_one_out: bool = False  # whether a probe is fitted to some of these images, and must not use one on itself
 
     def __post_init__(self) -> None:

@@ -57,7 +57,7 @@ def _caller() -> Any:
     return ray.remote(Caller)
 
 
-class Agent:
+class RayAgent:
     """It holds no CPU, so it starts beside a running job. Its process starts at the first call."""
 
     def __init__(self, machine: Machine, gpu: bool = False) -> None:

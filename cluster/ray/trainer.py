@@ -29,7 +29,7 @@ _SETTINGS = {
 }
 
 
-class Run:
+class TrainRun:
     """A Ray Train run that has been started."""
 
     error = None  # `fit` looks for one in what it returns
@@ -68,7 +68,7 @@ class Run:
                     ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(room.placement_group_id)))
 
 
-def start(grant: Grant, main: str, mailbox: Any, scratch: str) -> Run:
+def start(grant: Grant, main: str, mailbox: Any, scratch: str) -> TrainRun:
     """Start workers that serve `mailbox`, until it is closed or one of them fails."""
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
@@ -85,7 +85,7 @@ def start(grant: Grant, main: str, mailbox: Any, scratch: str) -> Run:
     trainer = _Trainer(
         _serve, train_loop_config=config, backend_config=_Config(), scaling_config=scaling, run_config=run
     )
-    return cast(Run, trainer.fit())
+    return cast(TrainRun, trainer.fit())
 
 
 class _Backend(Backend):
@@ -132,7 +132,7 @@ class _Trainer(DataParallelTrainer):
         controller: Any = ray.remote(num_cpus=0, label_selector=here, runtime_env={"env_vars": variables})(
             TrainController
         )
-        return Run(controller.remote(**arguments | {"scaling_policy": _AsGranted(cast(Any, self.scaling_config))}))
+        return TrainRun(controller.remote(**arguments | {"scaling_policy": _AsGranted(cast(Any, self.scaling_config))}))
 
     def _create_default_callbacks(self) -> list[Any]:
         """Each of these starts a process. Workers build their own Datasets, and the group removes its own room."""

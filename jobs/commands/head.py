@@ -19,7 +19,7 @@ from vitrail.jobs.submission import progress
 log = logging.getLogger("vitrail.jobs.commands.head")
 
 
-class Reporter(logging.Handler):
+class StatusReporter(logging.Handler):
     """Keeps the report that `vitrail status` reads. As a log handler, it passes on the wait for nodes."""
 
     def __init__(self, file: Path) -> None:
@@ -44,7 +44,7 @@ class Reporter(logging.Handler):
         self.update(accepted=summary["status"] != "failed", summary=summary)
 
 
-def run(folder: Path, reporter: Reporter) -> None:
+def run(folder: Path, reporter: StatusReporter) -> None:
     from vitrail.jobs.commands.results import print_results
     from vitrail.jobs.driver.runner import run_job
     from vitrail.jobs.settings.jobfile import load_job
@@ -60,7 +60,7 @@ def main() -> int:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("vitrail").setLevel(logging.INFO)
     folder = Path.cwd()
-    reporter = Reporter(entrypoint.log_folder(folder) / progress.report_name(entrypoint.enter()))
+    reporter = StatusReporter(entrypoint.log_folder(folder) / progress.report_name(entrypoint.enter()))
     resources.log.addHandler(reporter)
     try:
         run(folder, reporter)

@@ -41,7 +41,7 @@ def examine(job: Job | None, address: str | None) -> Iterator[Check]:
             yield from _storage(prepared, {}, {})
         else:
             ray_agents.send_whole(facts)
-            yield from on_nodes(prepared, ray_agents.machines(), ray_agents.Agent)
+            yield from on_nodes(prepared, ray_agents.machines(), ray_agents.RayAgent)
         yield mlflow.result()
 
 

@@ -28,7 +28,7 @@ WORKER = "vitrail.jobs.worker.main"
 _PRELOADED = WORKER, "vitrail.cluster.ray.trainer", "vitrail.pipeline.loading.ray_data.loader"
 
 
-class Group(Protocol):
+class RunningWorkers(Protocol):
     grant: Grant
     nodes: dict[int, str]  # of the workers that have arrived, by rank
 
@@ -47,7 +47,7 @@ class Executor(Protocol):
     def nodes(self, patient: bool = True) -> list[Node]:
         """Raises `WorkersLost` if the cluster does not answer: in `stall_seconds`, or else in a moment."""
 
-    def group(self, grant: Grant) -> Group: ...
+    def group(self, grant: Grant) -> RunningWorkers: ...
 
     def usage(self) -> dict[str, float]: ...
 
@@ -85,7 +85,7 @@ class RayExecutor(Executor):
             raise WorkersLost(*self._mending.args)
         return autoscaler.nodes(self._patience * patient)
 
-    def group(self, grant: Grant) -> Group:
+    def group(self, grant: Grant) -> RunningWorkers:
         from vitrail.cluster.ray.group import WorkerGroup
 
         with self._starting:

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class EarlierRun:
     """Another folder of the stage, as a trial sees it."""
 
     folder: str
@@ -39,7 +39,7 @@ def takes_over(identity: Identity, folder: str, other: Identity) -> bool:
 
 
 def start(
-    folder: str, identity: Identity, others: Sequence[Run], warn: Callable[[str], None] | None = None
+    folder: str, identity: Identity, others: Sequence[EarlierRun], warn: Callable[[str], None] | None = None
 ) -> tuple[str, Commit] | None:
     """The run that begins alike and has the furthest checkpoint of use, and that checkpoint, if it beats our own."""
     found = []
@@ -51,7 +51,7 @@ def start(
     return best if best and not ((own := _latest(folder)) and own.step >= best[1].step) else None
 
 
-def extend(title: str, folder: str, identity: Identity, others: Sequence[Run]) -> int | None:
+def extend(title: str, folder: str, identity: Identity, others: Sequence[EarlierRun]) -> int | None:
     """Bring a folder as far as another run takes it, and return that step. Say so if only a default prevents it."""
 
     def warn(message: str) -> None:

@@ -79,12 +79,12 @@ class StageFolders:
         self._assigned = [found[i] for i in range(len(wanted))]
         return self._assigned
 
-    def other_runs(self, trial: Trial, identity: Identity, folder: str) -> list[extension.Run]:
+    def other_runs(self, trial: Trial, identity: Identity, folder: str) -> list[extension.EarlierRun]:
         """Those that a trial may go on from. It does so once: a copy that was deleted as damaged stays deleted."""
         if not extension.begins_alike(identity, ()) or "extends_from_step" in self._records.get(folder, {}):
             return []
         return [
-            extension.Run(other, record["identity"], _changes(record, trial, identity), other in self._assigned)
+            extension.EarlierRun(other, record["identity"], _changes(record, trial, identity), other in self._assigned)
             for other, record in self._records.items()
             if other != folder and not record.get("retired") and record.get("extendable", True)
         ]

@@ -14,7 +14,7 @@ from vitrail.cluster.nodes import Node
 from vitrail.cluster.ray.autoscaler import NoAnswer
 from vitrail.cluster.resources import Grant, Request
 from vitrail.errors import NotPlaced, Outage, RunError, WorkersLost, counted
-from vitrail.jobs.driver.executor import Executor, Group
+from vitrail.jobs.driver.executor import Executor, RunningWorkers
 from vitrail.jobs.driver.restarts import Restarts, headway
 from vitrail.jobs.driver.stalls import Stalled, StallWatch
 from vitrail.jobs.driver.stopping import Stop
@@ -36,7 +36,7 @@ def silent_storage(task: Task) -> str | None:
 class Supervisor:
     def __init__(self, job: Job, executor: Executor, stop: Stop, restarts: Restarts) -> None:
         self._job, self._executor, self._stop, self._restarts = job, executor, stop, restarts
-        self._group: Group | None = None
+        self._group: RunningWorkers | None = None
         self._recovering = False
 
     def perform(
@@ -124,7 +124,7 @@ class Supervisor:
 
     def _reporter(
         self,
-        group: Group,
+        group: RunningWorkers,
         task: Task,
         request: Request,
         say: Callable[[int, str], None],
@@ -163,7 +163,7 @@ class Supervisor:
         bundle, homes = (self._group.grant.resources, [*self._group.nodes.values()]) if self._group else ({}, [])
         return [node.without(bundle, homes.count(node.id)) for node in self._executor.nodes(patient)]
 
-    def _group_for(self, grant: Grant) -> Group:
+    def _group_for(self, grant: Grant) -> RunningWorkers:
         if self._group and (self._group.grant.workers, self._group.grant.resources) != (grant.workers, grant.resources):
             self.close()
         if not self._group:
@@ -171,7 +171,7 @@ class Supervisor:
             self._group = self._executor.group(grant)
         return self._group
 
-    def _pauses(self, group: Group, request: Request, say: Callable[[int, str], None]) -> Iterator[bool]:
+    def _pauses(self, group: RunningWorkers, request: Request, say: Callable[[int, str], None]) -> Iterator[bool]:
         """Whether the workers are to save and end their task, each time that they ask."""
         surveyed = no_room_at = time.monotonic()
         pausing = False

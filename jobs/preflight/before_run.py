@@ -23,7 +23,9 @@ def check_nodes(requests: Sequence[Request]) -> None:
         return
     agents.send_whole(facts)
     with ExitStack() as stack:
-        others = {each.name: stack.enter_context(closing(agents.Agent(each))) for each in machines if not each.is_here}
+        others = {
+            each.name: stack.enter_context(closing(agents.RayAgent(each))) for each in machines if not each.is_here
+        }
         found, errors = ask(others, facts.facts, seconds=ANSWER_SECONDS)
     if errors:
         logger.warning("%s could not be checked: %s Try `vitrail doctor`.", listed(errors), next(iter(errors.values())))

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from vitrail.jobs.output import wording
 from vitrail.jobs.report.naming import grouped
-from vitrail.jobs.report.results import Model, Result
+from vitrail.jobs.report.results import ComparedModel, Result
 from vitrail.jobs.report.tables import scientific, short_number
 from vitrail.jobs.stages import KINDS
 from vitrail.model.families import FAMILIES
@@ -119,27 +119,27 @@ def _log_scale(axes: Axes, which: str, show: Callable[[float], str]) -> None:
 
 
 @dataclass(frozen=True)
-class Cost:
+class CostAxis:
     """What accuracy is plotted against."""
 
     label: str
-    of: Callable[[Model], float | None]
+    of: Callable[[ComparedModel], float | None]
     show: Callable[[float], str]
 
 
-IMAGES = Cost("Images in the pretraining set", lambda model: model.images, short_number)
-FLOPS = Cost("Pretraining FLOPs", lambda model: model.flops, scientific)
-HOURS = Cost("Pretraining device-hours", lambda model: model.device_hours, "{:g}".format)
+IMAGES = CostAxis("Images in the pretraining set", lambda model: model.images, short_number)
+FLOPS = CostAxis("Pretraining FLOPs", lambda model: model.flops, scientific)
+HOURS = CostAxis("Pretraining device-hours", lambda model: model.device_hours, "{:g}".format)
 
 
-def frontier(cost: Cost, results: Sequence[Result]) -> NDArray[np.float64]:
+def frontier(cost: CostAxis, results: Sequence[Result]) -> NDArray[np.float64]:
     """[points, 2]: the cost and accuracy of the best result at each cost. Equal FLOPs count as equal hours."""
     budget = FLOPS if cost is HOURS else cost
     best = (max(alike, key=lambda r: r.mean) for alike in grouped(results, lambda r: budget.of(r.model)))
     return np.array(sorted((cost.of(result.model) or 0, 100 * result.mean) for result in best))
 
 
-def accuracy_against(cost: Cost, results: Sequence[Result], models: Sequence[Model]) -> Picture:
+def accuracy_against(cost: CostAxis, results: Sequence[Result], models: Sequence[ComparedModel]) -> Picture:
     """One dataset's results. A colour is a family, a marker a network; a line joins a network's best at each cost."""
     markers = {
         network: _MARKERS[i % len(_MARKERS)]

@@ -14,7 +14,7 @@ _TITLES = {"top1": "Top-1", "f1": "F1"}
 
 
 @dataclass(frozen=True)
-class Row:
+class ClassRow:
     name: str
     images: int
     predicted: int
@@ -31,18 +31,18 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Classes:
+class ClassScores:
     title: str
     scores: str
     breakdown: Breakdown
     columns: Sequence[str]
-    rows: Sequence[Row]  # of the classes present, the worst first
+    rows: Sequence[ClassRow]  # of the classes present, the worst first
     absent: int  # classes that were predicted and have no image
     matrix: Sequence[Sequence[Pair]]  # empty where there are too many classes, or several labels on an image
     pairs: Sequence[Pair]
 
 
-def view(title: str, scores: str, breakdown: Breakdown) -> Classes:
+def view(title: str, scores: str, breakdown: Breakdown) -> ClassScores:
     by_class = breakdown.by_class
     images, predicted = by_class["images"], by_class["predicted"]
     columns = [name for name in by_class if name not in ("images", "predicted")]
@@ -59,12 +59,15 @@ def view(title: str, scores: str, breakdown: Breakdown) -> Classes:
 
     involved = [number for number in range(len(images)) if images[number] or predicted[number]]
     has_matrix = len(involved) <= MOST_IN_MATRIX and not breakdown.multi_label
-    return Classes(
+    return ClassScores(
         title,
         scores,
         breakdown,
         [_TITLES.get(name, name.replace("_", " ").capitalize()) for name in columns],
-        [Row(breakdown.name(n), images[n], predicted[n], [by_class[name][n] for name in columns]) for n in worst_first],
+        [
+            ClassRow(breakdown.name(n), images[n], predicted[n], [by_class[name][n] for name in columns])
+            for n in worst_first
+        ],
         len(involved) - len(worst_first),
         [[pair(label, guess) for guess in involved] for label in breakdown.present] if has_matrix else [],
         [] if has_matrix else [pair(*each) for each in list(counts)[: min(MOST_ROWS, max(10, len(worst_first)))]],

@@ -9,12 +9,12 @@ from vitrail.jobs.output import journal, wording
 from vitrail.jobs.report import charts
 from vitrail.jobs.report.charts import Curve, Picture
 from vitrail.jobs.report.naming import grouped, phrase
-from vitrail.jobs.report.trials import Trial
+from vitrail.jobs.report.trials import StoredTrial
 
 MOST_PANELS = 24
 
 Plot = tuple[str, dict[str, list[Curve]], str]  # its caption, its curves by label, and what they measure
-Histories = Mapping[str, Sequence[tuple[Trial, dict[str, dict[int, float]]]]]  # by label, a trial for each seed
+Histories = Mapping[str, Sequence[tuple[StoredTrial, dict[str, dict[int, float]]]]]  # by label, a trial for each seed
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Curves:
     validation_left_out: int
 
 
-def curves(trials: Sequence[Trial], *, with_output: bool) -> Curves:
-    def label(trial: Trial) -> str:
+def curves(trials: Sequence[StoredTrial], *, with_output: bool) -> Curves:
+    def label(trial: StoredTrial) -> str:
         keys = [key for key in trial.swept if key.rpartition(".")[2] != "seed"]
         return ": ".join(filter(None, (trial.output if with_output else "", phrase(trial.swept, keys))))
 
@@ -47,7 +47,7 @@ def curves(trials: Sequence[Trial], *, with_output: bool) -> Curves:
     return Curves(losses, validation, len(panels[MOST_PANELS:]), len(wanted[MOST_PANELS:]))
 
 
-def _panels(settings: list[list[Trial]]) -> Iterator[tuple[str, list[list[Trial]]]]:
+def _panels(settings: list[list[StoredTrial]]) -> Iterator[tuple[str, list[list[StoredTrial]]]]:
     """A stage's trials, split by model and then by count where one plot would be crowded."""
     by_model = grouped(settings, lambda seeds: seeds[0].facts["model"]["name"])
     for part in by_model if len(settings) >= 3 * len(by_model) else [settings]:

@@ -12,8 +12,8 @@ from vitrail.cluster import storage
 from vitrail.errors import RunError, UserError
 from vitrail.jobs.report import charts
 from vitrail.jobs.report.naming import grouped
-from vitrail.jobs.report.results import Model
-from vitrail.jobs.report.trials import Output, Trial
+from vitrail.jobs.report.results import ComparedModel
+from vitrail.jobs.report.trials import Output, StoredTrial
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_datasets
 from vitrail.model.cost import inference_cost
@@ -38,7 +38,7 @@ class Inside:
     note: str = ""
 
 
-def inside_views(outputs: Sequence[Output], model_of: Mapping[Trial, Model]) -> list[Inside]:
+def inside_views(outputs: Sequence[Output], model_of: Mapping[StoredTrial, ComparedModel]) -> list[Inside]:
     """Of each ViT or hybrid network, the weights that had the most pretraining; the largest networks first."""
     trained = [
         trial
@@ -50,7 +50,7 @@ def inside_views(outputs: Sequence[Output], model_of: Mapping[Trial, Model]) -> 
     return [_view(next(o for o in outputs if trial in o.trials), trial, model_of[trial]) for trial in chosen]
 
 
-def _view(output: Output, trial: Trial, model: Model) -> Inside:
+def _view(output: Output, trial: StoredTrial, model: ComparedModel) -> Inside:
     from vitrail.model import load
     from vitrail.model.evaluation import visualise
     from vitrail.model.families.vit.network import VisionTransformer

@@ -10,9 +10,9 @@ from vitrail.jobs.report import charts, classes, tables, vtab
 from vitrail.jobs.report.curves import curves
 from vitrail.jobs.report.inside import inside_views
 from vitrail.jobs.report.naming import grouped
-from vitrail.jobs.report.results import Model, Result, models, results
+from vitrail.jobs.report.results import ComparedModel, Result, models, results
 from vitrail.jobs.report.templates import render
-from vitrail.jobs.report.trials import Output, Trial, read_outputs
+from vitrail.jobs.report.trials import Output, StoredTrial, read_outputs
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def _render(outputs: Sequence[Output]) -> tuple[str, list[Result]]:
 
 
 def _against(
-    costs: Sequence[charts.Cost], columns: Sequence[Sequence[Result]], every_model: Sequence[Model]
+    costs: Sequence[charts.CostAxis], columns: Sequence[Sequence[Result]], every_model: Sequence[ComparedModel]
 ) -> tuple[list[charts.Picture], int]:
     """Plots for the datasets whose models differ in the first cost, and the number of plots left out."""
     wanted = [
@@ -90,13 +90,13 @@ def _against(
     return [charts.accuracy_against(*pair, every_model) for pair in wanted[:MOST_PLOTS]], len(wanted[MOST_PLOTS:])
 
 
-def _evaluations(outputs: Sequence[Output]) -> list[tuple[Trial, str]]:
+def _evaluations(outputs: Sequence[Output]) -> list[tuple[StoredTrial, str]]:
     """The trials and datasets that have a breakdown, but for a sweep's losers. Later stages come first."""
     stages = [stage for output in outputs for stage in grouped(output.trials, lambda trial: trial.stage)[::-1]]
     return [(t, dataset) for stage in stages for t in stage if t.selected is not False for dataset in t.breakdowns]
 
 
-def _view(trial: Trial, dataset: str, *, with_output: bool) -> classes.Classes:
+def _view(trial: StoredTrial, dataset: str, *, with_output: bool) -> classes.ClassScores:
     title = (f"{trial.output} / " if with_output else "") + trial.stage + (f" ({trial.label})" if trial.swept else "")
     scores = wording.by_dataset(trial.metrics)[dataset]
     return classes.view(f"{title}: {dataset}", scores, breakdown.read(trial.breakdowns[dataset]))

@@ -8,12 +8,12 @@ from typing import Any
 from vitrail.cluster import storage
 from vitrail.jobs.output import wording
 from vitrail.jobs.report.naming import fingerprint, grouped, phrase, telling_keys
-from vitrail.jobs.report.trials import Trial
+from vitrail.jobs.report.trials import StoredTrial
 from vitrail.jobs.stages import KINDS
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class ComparedModel:
     """One way to pretrain, over its seeds; or weights that came from outside, of which the cost is not known."""
 
     name: str
@@ -21,7 +21,7 @@ class Model:
     family: str
     parameters: int
     network: str  # the name, with what tells its architecture from others of that name
-    trials: tuple[Trial, ...]  # none, for weights from outside
+    trials: tuple[StoredTrial, ...]  # none, for weights from outside
     images: int | None = None  # the size of the pretraining set
     images_seen: int | None = None
     flops: float | None = None
@@ -31,7 +31,7 @@ class Model:
 @dataclass(frozen=True)
 class Result:
     kind: str
-    model: Model
+    model: ComparedModel
     variant: str  # what tells it from other results of this model on this dataset
     dataset: str
     metric: str  # top1, macro_f1, 5shot and the like
@@ -57,7 +57,7 @@ class Result:
         return ", ".join(filter(None, (self.model.settings, self.variant)))
 
 
-def models(trials: Iterable[Trial]) -> dict[Trial, Model]:
+def models(trials: Iterable[StoredTrial]) -> dict[StoredTrial, ComparedModel]:
     """The model of each finished trial."""
     finished = [trial for trial in trials if trial.status == "finished"]
     roots = list(dict.fromkeys(trial.chain[0] for trial in finished))
@@ -65,11 +65,11 @@ def models(trials: Iterable[Trial]) -> dict[Trial, Model]:
     by_name = grouped(roots, lambda root: root.facts["model"]["name"])
     swept = [key for root in roots if root.kind.pretrains for key in root.swept]
 
-    def differ(group: Sequence[Trial]) -> bool:
+    def differ(group: Sequence[StoredTrial]) -> bool:
         return len({fingerprint(recipes[root]) for root in group}) > 1
 
     keys = telling_keys(by_name, recipes.__getitem__, swept, differ)
-    found: dict[Trial, Model] = {}
+    found: dict[StoredTrial, ComparedModel] = {}
     for group in grouped(roots, lambda root: fingerprint(recipes[root])):
         first, facts = group[0], group[0].facts
         name, own = facts["model"]["name"], first.kind.pretrains
@@ -81,7 +81,7 @@ def models(trials: Iterable[Trial]) -> dict[Trial, Model]:
             facts["flops"],
             statistics.fmean(hours) if hours else None,
         )
-        model = Model(
+        model = ComparedModel(
             name,
             phrase(recipes[first], keys if own else ["from"]),
             facts["model"]["family"],
@@ -94,14 +94,14 @@ def models(trials: Iterable[Trial]) -> dict[Trial, Model]:
     return {trial: found[trial.chain[0]] for trial in finished}
 
 
-def _origin(root: Trial) -> dict[str, Any]:
+def _origin(root: StoredTrial) -> dict[str, Any]:
     source = {"from": storage.redact(location)} if (location := root.facts.get("source")) else {}
     return root.recipe() | source if root.kind.pretrains else source
 
 
 @dataclass(frozen=True)
 class _Score:
-    trial: Trial
+    trial: StoredTrial
     dataset: str
     metric: str
     value: float
@@ -113,13 +113,13 @@ class _Score:
         return own if own in self.trial.metrics else f"{self.dataset}/seen"
 
 
-def results(model_of: Mapping[Trial, Model]) -> list[Result]:
+def results(model_of: Mapping[StoredTrial, ComparedModel]) -> list[Result]:
     """Of a stage that selects, only the winner counts; but every pretrained model is shown."""
     shown = [trial for trial in model_of if trial.selected is not False or trial.kind.pretrains]
     return [result for kind in KINDS.values() for result in _of_kind([t for t in shown if t.kind == kind], model_of)]
 
 
-def _of_kind(trials: list[Trial], model_of: Mapping[Trial, Model]) -> list[Result]:
+def _of_kind(trials: list[StoredTrial], model_of: Mapping[StoredTrial, ComparedModel]) -> list[Result]:
     scores = [
         _Score(trial, name.partition("/")[0], name.partition("/")[2], value)
         for trial in trials
@@ -128,7 +128,7 @@ def _of_kind(trials: list[Trial], model_of: Mapping[Trial, Model]) -> list[Resul
     recipes = {trial: _after_pretraining(trial) for trial in trials}
     described = {t: recipes[t] | {"output": t.output, "stage": t.stage, "trial": t.label} for t in trials}
 
-    def cell(score: _Score) -> tuple[Model, str, str]:
+    def cell(score: _Score) -> tuple[ComparedModel, str, str]:
         return model_of[score.trial], score.dataset, score.metric
 
     def mixed(group: Sequence[_Score]) -> bool:
@@ -149,7 +149,7 @@ def _of_kind(trials: list[Trial], model_of: Mapping[Trial, Model]) -> list[Resul
     return found
 
 
-def _after_pretraining(trial: Trial) -> dict[str, Any]:
+def _after_pretraining(trial: StoredTrial) -> dict[str, Any]:
     """The settings of what was done to the pretrained model. Those of an earlier stage carry its name."""
     settings: dict[str, Any] = {}
     for link in reversed(trial.chain):

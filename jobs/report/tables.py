@@ -7,9 +7,9 @@ from vitrail.cluster import storage
 from vitrail.jobs.output import wording
 from vitrail.jobs.report import vtab
 from vitrail.jobs.report.naming import grouped, text
-from vitrail.jobs.report.results import Model, Result
+from vitrail.jobs.report.results import ComparedModel, Result
 from vitrail.jobs.report.sheets import as_csv
-from vitrail.jobs.report.trials import Output, Trial
+from vitrail.jobs.report.trials import Output, StoredTrial
 from vitrail.jobs.settings.document import flattened
 from vitrail.jobs.stages import KINDS
 from vitrail.model.families import FAMILIES
@@ -133,7 +133,7 @@ def _any(score: vtab.Vtab) -> Result:
     return next(iter(score.means.values()))
 
 
-def cost_table(models: Iterable[Model]) -> Table:
+def cost_table(models: Iterable[ComparedModel]) -> Table:
     numbers = ("Parameters", "Pretraining images", "Images seen", "FLOPs", "Device-hours")
     rows = [
         [
@@ -154,7 +154,7 @@ def _filled(head: Sequence[Cell], rows: Sequence[Sequence[Cell]]) -> Table:
     return Table([head[i] for i in kept], [[row[i] for i in kept] for row in rows])
 
 
-def trial_table(trials: Iterable[Trial], *, with_output: bool) -> Table:
+def trial_table(trials: Iterable[StoredTrial], *, with_output: bool) -> Table:
     rows = []
     for trial in trials:
         scores = [f"{name} {100 * value:.2f}" for name, value in wording.headline(trial.metrics).items()]

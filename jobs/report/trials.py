@@ -26,7 +26,7 @@ _INCIDENTAL = {"seed", "kind", "from"} | {
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class StoredTrial:
     output: str  # its title
     stage: str
     swept: Mapping[str, Any]  # empty outside a sweep
@@ -39,7 +39,7 @@ class Trial:
     device_hours: float | None
     restarts: int | None
     goodput: float | None
-    upstream: Trial | None
+    upstream: StoredTrial | None
     best_step: int | None  # with `keep_best`
     breakdowns: Mapping[str, str]  # locations, by dataset
     predictions: tuple[str, ...]  # the datasets that have them
@@ -53,7 +53,7 @@ class Trial:
         return phrase(self.swept, self.swept)
 
     @property
-    def chain(self) -> tuple[Trial, ...]:
+    def chain(self) -> tuple[StoredTrial, ...]:
         """From the first trial of this output that led here, to this one."""
         return (*self.upstream.chain, self) if self.upstream else (self,)
 
@@ -84,7 +84,7 @@ class Output:
     title: str
     status: str
     job: Mapping[str, Any]  # as it was last run
-    trials: tuple[Trial, ...]
+    trials: tuple[StoredTrial, ...]
     waiting: tuple[str, ...]  # stages that have not started
     stamp: str  # a digest of its results
 
@@ -114,9 +114,9 @@ def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
     folders = [trial_folder(location, entry) for _, _, entry in started]
     with ThreadPoolExecutor(16) as pool:
         stored = list(pool.map(_stored, folders))
-    trials: dict[str, Trial] = {}
+    trials: dict[str, StoredTrial] = {}
     for (name, stage, entry), folder, (facts, hours) in zip(started, folders, stored, strict=True):
-        trials[folder] = Trial(
+        trials[folder] = StoredTrial(
             output=title,
             stage=name,
             swept=sweep.brief(entry.get("settings") or {}, [rival["settings"] for rival in stage.get("trials", ())]),

@@ -12,7 +12,7 @@ from vitrail.errors import UserError, counted
 from vitrail.jobs.task import Scoring, Task
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.overlap import shared_bits
-from vitrail.pipeline.sampling.left_out import LeftOut
+from vitrail.pipeline.sampling.left_out import SkippedPositions
 from vitrail.pipeline.sources.account import some
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ class SeenImages:
                 sources.append(dataset.name)
         if not sources:
             return query, 0
-        seen, names = LeftOut.from_bits(bits), " and ".join(dict.fromkeys(sources))
+        seen, names = SkippedPositions.from_bits(bits), " and ".join(dict.fromkeys(sources))
         if is_kept:
             return query, seen.count
         if seen.count == query.samples:

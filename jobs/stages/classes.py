@@ -31,7 +31,7 @@ def _class_weights(given: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classes:
+class ClassSettings:
     loss: Loss | None = None  # None: sigmoid on multi-label data, else that of a head that is kept, else softmax
     head: Literal["new", "keep"] = "new"
     label_smoothing: Rate = 0

@@ -26,7 +26,7 @@ from vitrail.job_keys import (
     short_for,
 )  # fmt: skip
 from vitrail.jobs.stages import defaults, keep_best
-from vitrail.jobs.stages.classes import Classes
+from vitrail.jobs.stages.classes import ClassSettings
 from vitrail.jobs.stages.evaluate import Evaluation, numbered_for
 from vitrail.jobs.stages.optimizer import OptimizerSettings
 from vitrail.jobs.stages.probes import ProbeSettings
@@ -59,7 +59,7 @@ def _mix(value: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainStage(Stage, Cadence, Classes):
+class TrainStage(Stage, Cadence, ClassSettings):
     trains = True
     longest_warmup: ClassVar[int]  # of those that it chooses itself
     largest_batch: ClassVar[int]

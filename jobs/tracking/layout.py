@@ -12,7 +12,7 @@ TrialReader = Callable[[str], dict[str, Any]]  # a trial's folder -> its trial.j
 
 
 @dataclass(frozen=True)
-class Wanted:
+class RunRecord:
     """What one run should hold."""
 
     key: str  # the same for ever, so that the run can be found again
@@ -37,7 +37,7 @@ class Wanted:
     weights: str | None = None
 
 
-def wanted_runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> list[Wanted]:
+def wanted_runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> list[RunRecord]:
     """Parents come before their children. A stage has a run once it has started."""
     runs = {run.key: run for run in _runs(output, summary, trial_in)}
     for run in reversed(list(runs.values())):  # a run that is created late still starts with its first trial
@@ -47,9 +47,9 @@ def wanted_runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) 
     return list(runs.values())
 
 
-def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Iterator[Wanted]:
+def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Iterator[RunRecord]:
     job = summary["id"]
-    yield Wanted(
+    yield RunRecord(
         key=job,
         parent=None,
         name=summary["name"],
@@ -62,7 +62,7 @@ def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Ite
     for name, stage in summary["stages"].items():
         started = [trial for trial in stage.get("trials") or () if has_started(trial)]
         if started:
-            yield Wanted(
+            yield RunRecord(
                 key=f"{job}/{name}",
                 parent=job,
                 name=name,
@@ -82,14 +82,14 @@ def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Ite
             yield _trial_run(output, name, job, stage, trial_in)
 
 
-def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], trial_in: TrialReader) -> Wanted:
+def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], trial_in: TrialReader) -> RunRecord:
     folder = trial_folder(output, entry)
     trial = trial_in(folder)
     if entry["status"] != "running":
         trial = trial_file.as_run(trial, entry, folder)
     files = [storage.join(folder, name) for name in (trial_file.FILE, privacy.BATCH_PICTURE)] + privacy.pictures(folder)
     facts = {key: trial.get(key) for key in ("kind", "steps", "train_samples", "images_seen", "flops", "source")}
-    return Wanted(
+    return RunRecord(
         key=trial["id"],
         parent=parent,
         name=name,

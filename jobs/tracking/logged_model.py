@@ -19,7 +19,7 @@ from PIL import Image
 import vitrail
 from vitrail.cluster import storage
 from vitrail.jobs.tracking.client import every, uploading
-from vitrail.jobs.tracking.layout import Wanted
+from vitrail.jobs.tracking.layout import RunRecord
 from vitrail.jobs.tracking.run_copy import KEY_TAG, RunCopy
 from vitrail.model.families import FAMILIES
 from vitrail.model.weights.card import Card
@@ -31,7 +31,7 @@ _NEEDS = ("fsspec", "numpy", "pandas", "pillow", "safetensors", "torch")
 _PACKING_SECONDS = 30
 
 
-def log_model(copy: RunCopy, run: Wanted, unity_catalog: bool) -> None:
+def log_model(copy: RunCopy, run: RunRecord, unity_catalog: bool) -> None:
     to_register = run.register if not _is_registered(copy.tags, run.register) else None
     if (weights := run.weights) is None or (_MODEL_TAG in copy.tags and not to_register):
         return

@@ -15,7 +15,7 @@ from vitrail.cluster import storage
 from vitrail.jobs.output import breakdown, journal, report_files, saved_job, trial_file, wording
 from vitrail.jobs.report import artifacts
 from vitrail.jobs.tracking.client import short_text, texts, uploading, valid_name
-from vitrail.jobs.tracking.layout import Wanted
+from vitrail.jobs.tracking.layout import RunRecord
 
 PARENT_TAG, JOB_TAG, KEY_TAG = "mlflow.parentRunId", "vitrail.job", "vitrail.key"
 _JOURNAL_TAG = "vitrail.copied.journal"
@@ -50,11 +50,11 @@ class RunCopy:
         self.steps = steps or {}  # metric -> steps that MLflow has; filled in as needed
         self._parameters: dict[str, str] = dict(run.data.params)
         self._latest: dict[str, float] = dict(run.data.metrics)
-        self._applied: Wanted | None = None
+        self._applied: RunRecord | None = None
         self._sought: set[str] = set()  # files that need no further look
         self._report_state: object = None  # what the report was last attached for
 
-    def update(self, wanted: Wanted, parent_id: str | None) -> None:
+    def update(self, wanted: RunRecord, parent_id: str | None) -> None:
         self._copy_results(wanted.reliability, next_step=True)
         if wanted != self._applied:
             self._sought.clear()
@@ -67,7 +67,7 @@ class RunCopy:
         self.set_status(wanted.status)
         self._applied = wanted
 
-    def withdraw_old_scores(self, wanted: Wanted) -> None:
+    def withdraw_old_scores(self, wanted: RunRecord) -> None:
         """End each score that the run no longer has with a NaN. MLflow cannot delete a metric."""
         now, current = round(1000 * time.time()), {"train/loss", *map(valid_name, wanted.results)}
         old = [key for key, value in self._latest.items() if wording.is_score(key) and not math.isnan(value)]
@@ -151,7 +151,7 @@ class RunCopy:
             self.client.log_batch(self.id, tags=[RunTag(*item) for item in changed.items()], synchronous=True)
             self.tags |= changed
 
-    def _describe(self, wanted: Wanted, parent_id: str | None) -> None:
+    def _describe(self, wanted: RunRecord, parent_id: str | None) -> None:
         parameters = texts(wanted.parameters)
         if new := [Param(key, value) for key, value in parameters.items() if key not in self._parameters]:
             self.client.log_batch(self.id, params=new, synchronous=True)

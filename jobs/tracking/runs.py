@@ -17,7 +17,7 @@ from vitrail.jobs.output.mlflow_store import uses_unity_catalog
 from vitrail.jobs.output.summary import entries, trial_folder
 from vitrail.jobs.tracking import origin
 from vitrail.jobs.tracking.client import every, experiment_id, open_client, short_text
-from vitrail.jobs.tracking.layout import Wanted, wanted_runs
+from vitrail.jobs.tracking.layout import RunRecord, wanted_runs
 from vitrail.jobs.tracking.logged_model import log_model
 from vitrail.jobs.tracking.run_copy import JOB_TAG, KEY_TAG, PARENT_TAG, SUPERSEDED_TAG, RunCopy
 
@@ -101,7 +101,7 @@ class Runs:
         }
         return experiment
 
-    def _create(self, client: MlflowClient, experiment: str, run: Wanted) -> RunCopy:
+    def _create(self, client: MlflowClient, experiment: str, run: RunRecord) -> RunCopy:
         tags = {JOB_TAG: self._job, KEY_TAG: run.key, "mlflow.source.name": "vitrail", "mlflow.source.type": "JOB"}
         tags |= {PARENT_TAG: self._copies[run.parent].id} if run.parent else origin.tags(self._output)
         started = round(1000 * run.started) if run.started else None

@@ -32,7 +32,7 @@ _APART_FROM_FEATURES = (*TRAINING, "classes", "uniform_stochastic_depth", "patch
 
 
 @dataclass(frozen=True)
-class Part:
+class FeatureChunk:
     ids: NDArray[np.int64]  # [n]
     features: NDArray[np.float32]  # [n, width]
     specimen: NDArray[np.float32]  # [width]: what the network that made them gave for a fixed image
@@ -74,18 +74,18 @@ def stored_bytes(folder: str) -> int:
     return sum(int(match[3]) for match in _listed(folder))
 
 
-def write(folder: str, key: str, part: Part) -> None:
+def write(folder: str, key: str, part: FeatureChunk) -> None:
     data = safetensors.numpy.save(vars(part), {"vitrail.format": str(FORMAT)})
     storage.write(storage.join(folder, _name(key, data)), data)
 
 
-def read(location: str, key: str) -> Part | None:
+def read(location: str, key: str) -> FeatureChunk | None:
     """None if it is damaged or gone."""
     try:
         data = storage.read(location)
     except (FileNotFoundError, PermissionError, IsADirectoryError):
         return None
-    return Part(**safetensors.numpy.load(data)) if location.endswith(_name(key, data)) else None
+    return FeatureChunk(**safetensors.numpy.load(data)) if location.endswith(_name(key, data)) else None
 
 
 def _listed(folder: str) -> list[re.Match[str]]:

@@ -16,7 +16,7 @@ from vitrail.pipeline.transforms.augment import multi_hot
 _STEPS_AT_ONCE = 32  # whose samples are worked out in one call
 
 
-class Table:
+class FeatureTable:
     """For some samples of one index. Every worker has the whole of it, since any sample may fall to any worker."""
 
     def __init__(self, ids: NDArray[np.int64], width: int) -> None:
@@ -46,7 +46,7 @@ def drawn_ids(sampler: TrainSampler, steps: int, number: int) -> NDArray[np.int6
 
 
 def inputs_from(
-    tables: Sequence[Table], sampler: Sampler, steps: range, classes: int, context: WorkerContext
+    tables: Sequence[FeatureTable], sampler: Sampler, steps: range, classes: int, context: WorkerContext
 ) -> Generator[Inputs, None, None]:
     """As `WorkerContext.inputs`, with features [n, width] for `images`. There is a table for each dataset."""
     world = context.world

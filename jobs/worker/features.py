@@ -22,7 +22,7 @@ from vitrail.jobs.task import Paused, Progress, Task, Training
 from vitrail.jobs.worker import feature_store
 from vitrail.jobs.worker.context import WorkerContext, scoring_spec
 from vitrail.jobs.worker.exchange import Exchange, Row
-from vitrail.jobs.worker.feature_table import Table, drawn_ids, inputs_from
+from vitrail.jobs.worker.feature_table import FeatureTable, drawn_ids, inputs_from
 from vitrail.model.objectives.classification.objective import Classification
 from vitrail.model.training.frozen import examine, head_logits
 from vitrail.model.training.parallel import Replica
@@ -47,8 +47,8 @@ class FeatureCache:
     def __init__(self, task: Task, replica: Replica, context: WorkerContext) -> None:
         self._task, self._replica, self._context, self._world = task, replica, context, context.world
         self._folder, self._is_storing = task.features_folder or "", True
-        self._for_training: list[Table] = []
-        self._for_scoring: dict[object, Table | None] = {}
+        self._for_training: list[FeatureTable] = []
+        self._for_scoring: dict[object, FeatureTable | None] = {}
         self._limit = self._room = self._world.broadcast(_limit()) if self._folder and task.only_needs_features else 0
         if self._limit and (obstacle := self._obstacle()):
             self._say(logging.INFO, f"Features are computed each time that they are needed: {obstacle}.")
@@ -112,7 +112,7 @@ class FeatureCache:
             for inputs in stream:
                 yield inputs, *infer(self._replica, inputs.images, passes)
 
-    def _scoring_table(self, sampler: EvalSampler, may_pause: bool) -> Table | None:
+    def _scoring_table(self, sampler: EvalSampler, may_pause: bool) -> FeatureTable | None:
         dataset, ids = sampler.dataset, sampler.ids
         asked = dataset.name, dataset.left_out, None if ids is None else ids.tobytes()
         if asked not in self._for_scoring:
@@ -124,7 +124,7 @@ class FeatureCache:
 
     def _fits(self, name: str, samples: int) -> bool:
         """Takes the memory, if it is there."""
-        size = Table.bytes_for(samples, len(self._specimen.features))
+        size = FeatureTable.bytes_for(samples, len(self._specimen.features))
         if size <= self._room:
             self._room -= size
             return True
@@ -135,8 +135,8 @@ class FeatureCache:
         )
         return False
 
-    def _table(self, dataset: Dataset, crop: Crop, ids: NDArray[np.int64], may_pause: bool) -> Table:
-        world, table = self._world, Table(ids, len(self._specimen.features))
+    def _table(self, dataset: Dataset, crop: Crop, ids: NDArray[np.int64], may_pause: bool) -> FeatureTable:
+        world, table = self._world, FeatureTable(ids, len(self._specimen.features))
         key = world.broadcast(
             feature_store.key_of(self._task, dataset, crop, world.device.type) if world.is_main else ""
         )
@@ -149,7 +149,7 @@ class FeatureCache:
             self._fill(sampler, functools.partial(self._share, table, key), may_pause)
         return table
 
-    def _load(self, table: Table, key: str) -> None:
+    def _load(self, table: FeatureTable, key: str) -> None:
         world = self._world
         for location in world.broadcast(feature_store.parts(self._folder, key) if world.is_main else []):
             self._context.on_batch()
@@ -190,10 +190,12 @@ class FeatureCache:
                 share(rows)
             raise
 
-    def _share(self, table: Table, key: str, rows: list[Any]) -> None:
+    def _share(self, table: FeatureTable, key: str, rows: list[Any]) -> None:
         """Put every worker's new rows in every worker's table, and in a part."""
         ids, features, bad = zip(*self._world.broadcast(sum(self._world.gather(rows), list[Any]())), strict=True)
-        part = feature_store.Part(np.concatenate(ids), np.concatenate(features), self._specimen.features.numpy())
+        part = feature_store.FeatureChunk(
+            np.concatenate(ids), np.concatenate(features), self._specimen.features.numpy()
+        )
         table.add(part.ids, part.features)
         for each in bad:
             table.bad |= each
@@ -202,7 +204,7 @@ class FeatureCache:
             where = storage.redact(self._folder)
             self._say(logging.WARNING, f"{where} takes no more features: {obstacle}. Later trials compute their own.")
 
-    def _store(self, key: str, part: feature_store.Part) -> str | None:
+    def _store(self, key: str, part: feature_store.FeatureChunk) -> str | None:
         """Returns why not, if it could not."""
         most = STORED_TIMES * self._limit
         try:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vitrail.model.evaluation.metrics.metric import Outputs, Problem, Rows
+from vitrail.model.evaluation.metrics.metric import GrowingTensor, Outputs, Problem
 from vitrail.model.training.distributed import Distributed
 
 MOST_MISTAKES = 24
@@ -27,7 +27,7 @@ class Mistakes:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._ids, self._labels, self._found = Rows(), Rows(), Rows()
+        self._ids, self._labels, self._found = GrowingTensor(), GrowingTensor(), GrowingTensor()
         self._pairs: Counter[int] = Counter()  # label x classes + guess
         self._worst = np.empty((0, 3))  # score, id and guess
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from vitrail.cluster import storage
 from vitrail.errors import Outage, UserError
 from vitrail.model.training import checkpoint_layout, checkpoint_store
-from vitrail.model.training.checkpoint_store import Commit, Part
+from vitrail.model.training.checkpoint_store import CheckpointFile, Commit
 from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.host_buffer import HostBuffer
 from vitrail.model.training.sharding import local
@@ -48,7 +48,7 @@ class Snapshot:
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 
-    def write(self, location: str) -> list[Part]:
+    def write(self, location: str) -> list[CheckpointFile]:
         """Store the files in the folder `location`, and return them with their checksums."""
         written = []
         for part, buffer in self.files.items():
@@ -137,7 +137,7 @@ class Saver:
 
     def _write(self, step: int, snapshot: Snapshot, counters: dict[str, float]) -> None:
         location = checkpoint_store.new_location(self._folder, step, self._token)
-        outcome: list[Part] | Exception
+        outcome: list[CheckpointFile] | Exception
         try:
             outcome = snapshot.write(location)
         except (OSError, UserError) as error:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vitrail.model.training.checkpoint_store import Part, Stored
+from vitrail.model.training.checkpoint_store import CheckpointFile, Stored
 from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.sharding import is_sharded
 
@@ -67,7 +67,7 @@ def copy_overlap(target: Tensor, target_box: Box, source: Tensor, source_box: Bo
         target.detach()[within(target_box, shared)].copy_(source[within(source_box, shared)])
 
 
-def plan(state: Mapping[str, Tensor], world: Distributed) -> tuple[dict[str, Stored], list[Part]]:
+def plan(state: Mapping[str, Tensor], world: Distributed) -> tuple[dict[str, Stored], list[CheckpointFile]]:
     """The tensors in their stored order, and this worker's files. Replicas divide their shard's bytes evenly."""
     holdings = [(name, holding(tensor, world.rank)) for name, tensor in state.items()]
     holdings.sort(key=lambda each: each[1].stored.shards)
@@ -81,12 +81,12 @@ def plan(state: Mapping[str, Tensor], world: Distributed) -> tuple[dict[str, Sto
         for (replica, _), run in itertools.groupby(zip(places, sizes, strict=True), key=lambda each: each[0]):
             in_part = [size for _, size in run]
             if replica == alike[0].replica and sum(in_part):
-                parts.append(Part(alike[0].shard, start, start + len(in_part), sum(in_part)))
+                parts.append(CheckpointFile(alike[0].shard, start, start + len(in_part), sum(in_part)))
             start += len(in_part)
     return {name: each.stored for name, each in holdings}, parts
 
 
-def offsets(part: Part, tensors: Sequence[tuple[str, Stored]]) -> Iterator[tuple[str, int]]:
+def offsets(part: CheckpointFile, tensors: Sequence[tuple[str, Stored]]) -> Iterator[tuple[str, int]]:
     """Yield the name of each tensor that has values in a file, and the byte at which they start."""
     offset = 0
     for name, stored in tensors[part.start : part.stop]:
@@ -95,7 +95,9 @@ def offsets(part: Part, tensors: Sequence[tuple[str, Stored]]) -> Iterator[tuple
         offset += size
 
 
-def views(data: Tensor, part: Part, tensors: Sequence[tuple[str, Stored]]) -> Iterator[tuple[str, Tensor, Box]]:
+def views(
+    data: Tensor, part: CheckpointFile, tensors: Sequence[tuple[str, Stored]]
+) -> Iterator[tuple[str, Tensor, Box]]:
     """Yield the pieces that lie in a file's bytes, each with its tensor's name and its place in that tensor."""
     by_name = dict(tensors[part.start : part.stop])
     for name, offset in offsets(part, tensors):

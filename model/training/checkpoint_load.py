@@ -12,7 +12,7 @@ from torch import Tensor
 from vitrail.errors import RunError
 from vitrail.model.training import checkpoint_dcp, checkpoint_layout, checkpoint_store
 from vitrail.model.training.checkpoint_layout import Box
-from vitrail.model.training.checkpoint_store import Commit, Part
+from vitrail.model.training.checkpoint_store import CheckpointFile, Commit
 from vitrail.model.training.distributed import Distributed
 from vitrail.model.training.sharding import local
 from vitrail.model.weights.checksum import Damaged
@@ -88,7 +88,7 @@ def _read(commit: Commit, state: Mapping[str, Tensor], boxes: Mapping[str, Box],
     _check_fit(commit, {name: each.shape for name, each in commit.tensors.items()}, state)
     tensors = list(commit.tensors.items())
 
-    def is_needed(part: Part) -> bool:
+    def is_needed(part: CheckpointFile) -> bool:
         distinct = {(stored, boxes[name]) for name, stored in tensors[part.start : part.stop] if name in boxes}
         shared = (checkpoint_layout.overlap(checkpoint_layout.box_of(each, part.shard), own) for each, own in distinct)
         return any(each is not None for each in shared)
@@ -118,7 +118,7 @@ def _read_dcp(commit: Commit, state: Mapping[str, Tensor], boxes: Mapping[str, B
     return list(reader.pieces({name: box for name, box in boxes.items() if name in reader.shapes}))
 
 
-def _data(commit: Commit, part: Part) -> Tensor:
+def _data(commit: Commit, part: CheckpointFile) -> Tensor:
     with warnings.catch_warnings(action="ignore"):  # that the bytes must not be written to, which they are not
         return torch.frombuffer(checkpoint_store.read_part(commit.location, part), dtype=torch.uint8)
 

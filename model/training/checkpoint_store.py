@@ -25,7 +25,7 @@ class Stored(NamedTuple):
     shards: int = 1
 
 
-class Part(NamedTuple):
+class CheckpointFile(NamedTuple):
     """A file that holds one shard of each of the tensors numbered `start` to `stop`, which is excluded."""
 
     shard: int
@@ -46,7 +46,7 @@ class Commit:
     counters: dict[str, float]  # running totals of the loop, such as bad samples
     format: int = FORMAT
     tensors: Mapping[str, Stored] = field(default_factory=dict, repr=False)
-    parts: Sequence[Part] = field(default=(), repr=False)
+    parts: Sequence[CheckpointFile] = field(default=(), repr=False)
 
 
 class Unfinished(Damaged):
@@ -87,7 +87,7 @@ def passing_over(location: str, damage: Damaged) -> str:
     return f"The checkpoint {location} is {kind}, and is not used: {str(damage).removeprefix(f'{location}/')}."
 
 
-def read_part(location: str, part: Part) -> bytes:
+def read_part(location: str, part: CheckpointFile) -> bytes:
     try:
         data = storage.read(storage.join(location, part.name))
     except FileNotFoundError:
@@ -150,7 +150,7 @@ def _open(location: str, step: int) -> Commit:
         return Commit(location, step, content["counters"], format=1)
     if checksum.KEY not in content:
         raise Damaged(f"{MARKER} is not as it was written")
-    parts = [Part(*part) for part in content["parts"]]
+    parts = [CheckpointFile(*part) for part in content["parts"]]
     for part in (part for part in parts if sizes.get(part.name) != part.size):
         found = f"has {sizes[part.name]:,} of its {part.size:,} bytes" if part.name in sizes else "is missing"
         raise Damaged(f"{part.name} {found}")

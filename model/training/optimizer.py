@@ -13,7 +13,7 @@ from vitrail.errors import UserError
 from vitrail.model.families.architecture import is_matrix
 from vitrail.model.families.backbone import Backbone
 from vitrail.model.training.optimizers import OPTIMIZERS
-from vitrail.model.training.optimizers.group import Group
+from vitrail.model.training.optimizers.group import ParamGroup
 from vitrail.model.training.settings import Optimization
 from vitrail.model.training.sharding import is_sharded, local, shard_like, whole, whole_norms
 
@@ -61,11 +61,11 @@ class Optimizer:
             parameter.grad = None
         return norm
 
-    def _group(self, names: list[str], lr: float, weight_decay: float) -> Group:
+    def _group(self, names: list[str], lr: float, weight_decay: float) -> ParamGroup:
         parameters: list[Tensor] = [self.parameters[name] for name in names]
         moments = [[local(self._moments[name][moment]) for name in names] for moment in self._moments[names[0]]]
         weights, gradients = [local(p) for p in parameters], [local(p.grad) for p in parameters]
-        return Group(parameters, weights, gradients, moments, lr, weight_decay)
+        return ParamGroup(parameters, weights, gradients, moments, lr, weight_decay)
 
 
 class _Alike(NamedTuple):

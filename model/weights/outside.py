@@ -14,7 +14,7 @@ from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.model.weights import verdicts
 from vitrail.model.weights.formats import files, timm, transformers
-from vitrail.model.weights.formats.layout import Contents, describing
+from vitrail.model.weights.formats.layout import WeightsHeader, describing
 
 CONFIG_FILE = "config.json"
 ADAPTER_FILE = "adapter_config.json"
@@ -24,7 +24,7 @@ SETTINGS_FILES = (CONFIG_FILE, ADAPTER_FILE, transformers.PREPROCESSOR_FILE, _NE
 
 @dataclass(frozen=True)
 class _Folder:
-    stored: files.Header
+    stored: files.TensorShapes
     library: ModuleType  # `formats.timm` or `formats.transformers`
     settings: tuple[dict[str, Any], ...]  # config.json, and for transformers the image processor's
 
@@ -33,18 +33,18 @@ class _Folder:
         """The module that reads the folder into the library's own model. Importing it imports the library."""
         return importlib.import_module(f"{self.library.__name__}_models")
 
-    def read(self, in_library_model: bool) -> Contents:
+    def read(self, in_library_model: bool) -> WeightsHeader:
         reader = self.library_models if in_library_model else self.library
         with describing(self.stored):
-            return cast(Contents, reader.read(self.stored, *self.settings))
+            return cast(WeightsHeader, reader.read(self.stored, *self.settings))
 
 
-def read(stored: files.Header, in_library_model: bool) -> Contents:
+def read(stored: files.TensorShapes, in_library_model: bool) -> WeightsHeader:
     """Return the contents of weights that `read_verified` has accepted."""
     return _open_folder(stored).read(in_library_model)
 
 
-def read_verified(stored: files.Header, digest: str) -> Contents:
+def read_verified(stored: files.TensorShapes, digest: str) -> WeightsHeader:
     """Return the contents, after comparing them with the library unless this machine has done so before."""
     folder = _open_folder(stored)
     key = verdicts.cache_key(digest, *folder.settings)
@@ -66,7 +66,7 @@ def refuse_adapter(location: str, names: list[str]) -> None:
         )
 
 
-def _compare_with_library(folder: _Folder) -> Contents:
+def _compare_with_library(folder: _Folder) -> WeightsHeader:
     from vitrail.model.weights import probe
 
     stored = folder.stored
@@ -95,7 +95,7 @@ def _compare_with_library(folder: _Folder) -> Contents:
     return theirs
 
 
-def _open_folder(stored: files.Header) -> _Folder:
+def _open_folder(stored: files.TensorShapes) -> _Folder:
     folder = stored.file.rpartition("/")[0]
     config = files.read_config(storage.join(folder, CONFIG_FILE))
     if "architecture" in config:

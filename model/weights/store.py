@@ -20,7 +20,7 @@ from vitrail.model.weights import checksum, outside
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.checksum import Damaged
 from vitrail.model.weights.formats import files, hub, npz
-from vitrail.model.weights.formats.layout import Contents, Layout, describing, lay_out
+from vitrail.model.weights.formats.layout import Layout, WeightsHeader, describing, lay_out
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -66,12 +66,12 @@ class Weights:
             for name, keys in self._contents(stored).objective.items():
                 yield name, torch.cat([read(key).float() for key in keys])
 
-    def _contents(self, stored: files.Header) -> Contents:
+    def _contents(self, stored: files.TensorShapes) -> WeightsHeader:
         if _is_outside(stored):
             return outside.read(stored, in_library_model=bool(FAMILIES[self.card.architecture.family].library))
         return _inspect(stored)[0]
 
-    def _verified(self) -> files.Header:
+    def _verified(self) -> files.TensorShapes:
         stored = files.read_header(_find(self.location, self.revision)[0])
         if stored.digest(trusting=False) != self.digest:
             stored.drop_copies()  # the damage may be this node's alone
@@ -164,7 +164,7 @@ def _find(location: str, revision: str | None) -> tuple[str, str | None]:
     raise UserError(f"{shown} is not weights: give a folder with {TENSOR_FILE}, an .npz file or hf://org/name.")
 
 
-def _is_outside(stored: files.Header) -> bool:
+def _is_outside(stored: files.TensorShapes) -> bool:
     """Return whether timm or transformers saved the file."""
     folder = stored.file.rpartition("/")[0]
     if stored.file.endswith(".npz") or storage.exists(storage.join(folder, CARD_FILE)):
@@ -176,7 +176,7 @@ def _is_outside(stored: files.Header) -> bool:
     return True
 
 
-def _inspect(stored: files.Header) -> tuple[Contents, str]:
+def _inspect(stored: files.TensorShapes) -> tuple[WeightsHeader, str]:
     """Return what an `.npz` file or a file of ours holds, and its digest."""
     with describing(stored):
         if stored.file.endswith(".npz"):
@@ -189,7 +189,7 @@ def _inspect(stored: files.Header) -> tuple[Contents, str]:
             for name in stored
             if card.objective and name.startswith(OBJECTIVE_PREFIX)
         }
-        return Contents(card, layout, objective=objective).check(stored), record["sha256"]
+        return WeightsHeader(card, layout, objective=objective).check(stored), record["sha256"]
 
 
 def save_weights(folder: str, card: Card, tensors: Mapping[str, Tensor]) -> None:

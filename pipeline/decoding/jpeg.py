@@ -23,7 +23,7 @@ _PLAIN_SAMPLING = (b"\x11", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x1
 _DECOMPRESSOR, _RGB = 1, 0  # TJINIT_DECOMPRESS, TJPF_RGB
 
 
-class Header(NamedTuple):
+class JpegHeader(NamedTuple):
     width: int
     height: int
     exif: bytes
@@ -61,7 +61,7 @@ _unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_
 )
 
 
-def plain_header(data: bytes) -> Header | None:
+def plain_header(data: bytes) -> JpegHeader | None:
     """The header of an 8-bit baseline JPEG with one scan and a common subsampling. None for anything else."""
     # Decoding stops at the window's last row, so it would not notice that a file is cut below it.
     if _TURBO is None or not data.startswith(_START) or not data.endswith(_END):
@@ -75,7 +75,7 @@ def plain_header(data: bytes) -> Header | None:
                 break
             if marker == _SCAN:
                 only_scan = data[body] == len(sampling)  # it holds every component
-                return Header(*size, exif, xmp) if size and only_scan else None
+                return JpegHeader(*size, exif, xmp) if size and only_scan else None
             if marker == _BASELINE_FRAME:
                 bits, height, width = _FRAME.unpack_from(data, body)
                 sampling = data[body + 7 : place : 3]

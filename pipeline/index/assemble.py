@@ -33,7 +33,7 @@ from vitrail.pipeline.sources.splits import choose_split, find_split
 
 
 @dataclass(frozen=True)
-class Contents:
+class IndexInputs:
     """All that an index is made from."""
 
     home: str
@@ -91,7 +91,7 @@ def _relabelled(table: pa.Table, labels: list[Label]) -> pa.Table:
     return table
 
 
-def _owner(contents: Contents, label: Value) -> str:
+def _owner(contents: IndexInputs, label: Value) -> str:
     column = "names" if isinstance(label, str) else "numbers"
     found = ((scan, table, _flat(table, column).index(label).as_py()) for scan, table in contents.tables())
     scan, table, place = next(each for each in found if each[2] >= 0)
@@ -103,7 +103,7 @@ def _flat(table: pa.Table, column: str) -> pa.Array:
     return table[column].combine_chunks().flatten()
 
 
-def _count_labels(contents: Contents) -> dict[str, Counter[Value]]:
+def _count_labels(contents: IndexInputs) -> dict[str, Counter[Value]]:
     """Return how often each label occurs in each split of the label file. With no splits, there is the one ""."""
     counts = defaultdict[str, Counter[Value]](Counter)
     tallies = defaultdict[str, NDArray[np.int64]](lambda: np.zeros(0, np.int64))  # class numbers may be very many
@@ -121,7 +121,7 @@ def _count_labels(contents: Contents) -> dict[str, Counter[Value]]:
     return dict(counts)
 
 
-def _chosen_split(contents: Contents, splits: list[str]) -> str | None:
+def _chosen_split(contents: IndexInputs, splits: list[str]) -> str | None:
     """Return the label file's split whose samples are kept, or None to keep all."""
     wanted, side = contents.source.split, contents.side
     if not side or (len(splits) == 1 and (not wanted or contents.shards_are_split)):
@@ -136,7 +136,7 @@ def _chosen_split(contents: Contents, splits: list[str]) -> str | None:
     return names[chosen]
 
 
-def _numbering(contents: Contents, counts: dict[str, Counter[Value]]) -> tuple[Numbering, Classes]:
+def _numbering(contents: IndexInputs, counts: dict[str, Counter[Value]]) -> tuple[Numbering, Classes]:
     side, scans = contents.side, contents.scans
     if not contents.labelled:
         return Numbering(classes=0), Classes()
@@ -191,7 +191,7 @@ def _without_repeats(labels: NDArray[np.int32]) -> NDArray[np.int32]:
     return np.take_along_axis(labels, np.argsort(labels < 0, axis=1, kind="stable"), axis=1)
 
 
-def assemble(folder: str, contents: Contents) -> None:
+def assemble(folder: str, contents: IndexInputs) -> None:
     scans = contents.scans
     account = Account()
     for scan in scans:

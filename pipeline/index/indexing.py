@@ -42,7 +42,7 @@ def _hash(*parts: object) -> str:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class IndexRequest:
     """A dataset as it lies now, and the names of the index and scans that belong to it."""
 
     source: Source
@@ -110,7 +110,7 @@ def find_index(source: Source, *, write_under: str | None, start_ray: StartRay |
     With no `write_under` it is built beside the shards. `start_ray` is called if there is enough to read to want Ray.
     """
     try:
-        wanted = Wanted(source, shards.list_shards(source))
+        wanted = IndexRequest(source, shards.list_shards(source))
         for shard in {wanted.listing.shards[0], wanted.listing.shards[-1]}:  # with an index, the next read is a step's
             if shard.size and not source.skip_bad_shards:
                 storage.check_readable(shard.url)
@@ -137,7 +137,7 @@ def find_index(source: Source, *, write_under: str | None, start_ray: StartRay |
         ) from None
 
 
-def _fresh_index(folder: str, wanted: Wanted, start_ray: StartRay | None) -> Index | None:
+def _fresh_index(folder: str, wanted: IndexRequest, start_ray: StartRay | None) -> Index | None:
     if not files.file_at(f"{folder}/manifest.json"):
         return None
     try:
@@ -162,7 +162,7 @@ def _fresh_index(folder: str, wanted: Wanted, start_ray: StartRay | None) -> Ind
     return index
 
 
-def _report(wanted: Wanted, problems: list[str | None], changed: list[str]) -> None:
+def _report(wanted: IndexRequest, problems: list[str | None], changed: list[str]) -> None:
     """Name every missing and bad shard at once, as an error unless the dataset says to go on without them."""
     listing = wanted.listing
     bad = [f"{url} is missing" for url in listing.missing]
@@ -186,9 +186,9 @@ def _report(wanted: Wanted, problems: list[str | None], changed: list[str]) -> N
         log.warning("The index of %s was out of date:\n%s", wanted.source, listed)
 
 
-def _build(wanted: Wanted, places: list[str], start_ray: StartRay | None) -> Index:
+def _build(wanted: IndexRequest, places: list[str], start_ray: StartRay | None) -> Index:
     # pyarrow is imported only to build: a fresh index is opened without it.
-    from vitrail.pipeline.index.assemble import Contents, assemble
+    from vitrail.pipeline.index.assemble import IndexInputs, assemble
     from vitrail.pipeline.sources.label_files import SideLabels
 
     source, listing = wanted.source, wanted.listing
@@ -211,12 +211,12 @@ def _build(wanted: Wanted, places: list[str], start_ray: StartRay | None) -> Ind
         )
     folder = f"{places[-1]}/{wanted.index_name}"
     names = wanted.class_names, wanted.class_names_file
-    assemble(folder, Contents(listing.home, scans, side, *names, wanted.labelled, source, listing.split is not None))
+    assemble(folder, IndexInputs(listing.home, scans, side, *names, wanted.labelled, source, listing.split is not None))
     return Index(folder, listing.home, signed=listing.signed())
 
 
 def _reusable_scans(
-    wanted: Wanted, places: list[str], start_ray: StartRay | None
+    wanted: IndexRequest, places: list[str], start_ray: StartRay | None
 ) -> tuple[dict[str, "Scan"], list[str]]:
     """By name, the scans of shards that are as they were; and the shards that were scanned but have changed."""
     from vitrail.pipeline.index.scans import kept_scans
@@ -234,7 +234,9 @@ def _reusable_scans(
     return found, [shard.url for name, shard in now.items() if name in changed]
 
 
-def _read(wanted: Wanted, unread: list[tuple[str, File]], folder: str, start_ray: StartRay | None) -> dict[str, "Scan"]:
+def _read(
+    wanted: IndexRequest, unread: list[tuple[str, File]], folder: str, start_ray: StartRay | None
+) -> dict[str, "Scan"]:
     from vitrail.pipeline.index.scans import scan_shards
 
     work = partial(scan_shards, folder, wanted.fields)

@@ -72,7 +72,7 @@ def catalogue(options: PackOptions, spools: storage.Readers | None, job: tuple[F
         if file.url.lower().endswith(".parquet"):
             found = Catalogue()
             with _opened(file) as source, _spool(stem, spools) as keep:
-                rows = parquet.Rows(source, options, found.account)
+                rows = parquet.ParquetImages(source, options, found.account)
                 found.class_names = rows.class_names
                 _write(stem, rows.entries(f"{stem}.spool", keep))
         else:

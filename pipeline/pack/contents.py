@@ -26,7 +26,7 @@ _NO_IMAGES = (*kinds.TABLES, *kinds.ARCHIVES, *(f".{kind}" for kind in (*kinds.U
 
 
 @dataclass
-class Contents:
+class SourceContents:
     """A path here starts at the source's root. Where there are several containers, each is a folder in it."""
 
     where: str  # for messages
@@ -50,8 +50,8 @@ def label_member(options: PackOptions) -> LabelField | None:
     return label_fields(options.label)[0] if asked else None
 
 
-def _start(where: str, found: Found, options: PackOptions, plan: Plan) -> Contents:
-    contents = Contents(where, plan)
+def _start(where: str, found: Found, options: PackOptions, plan: Plan) -> SourceContents:
+    contents = SourceContents(where, plan)
     contents.label_files = {path: (file.url, None) for path, file in found.label_files.items()}
     if found.class_names_file and not is_none(options.label):
         contents.class_names = read_class_names(found.class_names_file)
@@ -59,7 +59,7 @@ def _start(where: str, found: Found, options: PackOptions, plan: Plan) -> Conten
     return contents
 
 
-def read_tree(found: Found, options: PackOptions, plan: Plan) -> Contents:
+def read_tree(found: Found, options: PackOptions, plan: Plan) -> SourceContents:
     if options.image:
         raise UserError(
             f"--image picks a field of shards or a column of Parquet files, and {storage.redact(found.root)} holds "
@@ -70,7 +70,7 @@ def read_tree(found: Found, options: PackOptions, plan: Plan) -> Contents:
     return contents
 
 
-def _tree_entries(found: Found, options: PackOptions, contents: Contents) -> Iterator[Entry]:
+def _tree_entries(found: Found, options: PackOptions, contents: SourceContents) -> Iterator[Entry]:
     account, member = contents.account, label_member(options)
     for listed in inputs.walk(found.root, account, found.without):
         entries, others = [], {}
@@ -108,7 +108,7 @@ def _starts_of(wanted: list[File]) -> list[bytes]:
         return [b""] * len(wanted)
 
 
-def _account_for(others: dict[str, File], entries: list[Entry], options: PackOptions, contents: Contents) -> None:
+def _account_for(others: dict[str, File], entries: list[Entry], options: PackOptions, contents: SourceContents) -> None:
     """The files of one folder that are not its images."""
     account, stems = contents.account, {entry.path for entry in entries} if others else ()
     unknown = [path for path in others if not (path.lower().endswith(_NO_IMAGES) or kinds.is_clutter(path))]
@@ -136,7 +136,7 @@ def _account_for(others: dict[str, File], entries: list[Entry], options: PackOpt
 
 def read_containers(
     found: Found, options: PackOptions, plan: Plan, folder: str, spools: bool, start_ray: StartRay | None
-) -> Contents:
+) -> SourceContents:
     """Catalogues go into `folder`, and with `spools` so do the contents of compressed files."""
     jobs = [(one.file, f"{folder}/{number:06}") for number, one in enumerate(found.containers)]
     problems = []

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from vitrail.errors import UserError
 from vitrail.pipeline.pack import folder_names
-from vitrail.pipeline.pack.contents import Contents
+from vitrail.pipeline.pack.contents import SourceContents
 from vitrail.pipeline.sources.account import some
 from vitrail.pipeline.sources.class_names import merge_spellings, spelling_key
 from vitrail.pipeline.sources.classes import Classes, Value, compare_splits, describe_merged, match_spellings
@@ -14,7 +14,7 @@ from vitrail.pipeline.sources.splits import role_of
 
 
 def folder_classes(
-    counts: Mapping[str, Counter[Value]], contents: Contents, root: str, siblings: Mapping[str, set[str]]
+    counts: Mapping[str, Counter[Value]], contents: SourceContents, root: str, siblings: Mapping[str, set[str]]
 ) -> Classes:
     """Return the classes, given each split's images by folder name. `siblings` are the splits beside `root`."""
     names = {str(name) for its in counts.values() for name in its}
@@ -53,7 +53,7 @@ def folder_classes(
     return Classes(numbers if names == set(numbers) else tuple(sorted(names)), renamed, doubts)
 
 
-def _as_listed(names: set[str], contents: Contents) -> Classes | None:
+def _as_listed(names: set[str], contents: SourceContents) -> Classes | None:
     """Return the classes of `classnames.txt` if the folders have its names, or its line numbers from 0."""
     listed = tuple(contents.class_names or ())
     matched = match_spellings(names, listed)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.pipeline.pack import folder_names, layout
-from vitrail.pipeline.pack.contents import Contents
+from vitrail.pipeline.pack.contents import SourceContents
 from vitrail.pipeline.pack.inputs import Entry
 from vitrail.pipeline.pack.layout import Place, Skip
 from vitrail.pipeline.pack.options import PackOptions
@@ -31,7 +31,7 @@ class Labelled(NamedTuple):
 class Labelling:
     """`labels_from` is FOLDERS, OWN, NO_LABELS or the names of the label files."""
 
-    def __init__(self, contents: Contents, options: PackOptions) -> None:
+    def __init__(self, contents: SourceContents, options: PackOptions) -> None:
         self._contents, self._options, self._account = contents, options, contents.account
         self._pattern = None if options.layout is None else layout.Pattern(options.layout)
         self._by_source: dict[str, dict[str, int]] = defaultdict(dict)  # the images in each folder

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from vitrail.errors import counted
 from vitrail.pipeline.pack import inputs
-from vitrail.pipeline.pack.contents import Contents
+from vitrail.pipeline.pack.contents import SourceContents
 from vitrail.pipeline.pack.labelling import FOLDERS, Labelling
 from vitrail.pipeline.sources import kinds
 from vitrail.pipeline.sources.account import Account, describe_loss, some
@@ -25,7 +25,7 @@ def excuse_rows_of_other_splits(side: SideLabels, root: str) -> None:
 
 
 def describe_losses(
-    contents: Contents,
+    contents: SourceContents,
     labelling: Labelling,
     kept: Mapping[str, int],
     lost: Counter[str],

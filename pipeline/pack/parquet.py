@@ -24,7 +24,7 @@ _NO_PICTURE = re.compile(
 _KEY_COLUMNS = ("key", "__key__", "file_name", "filename", "image_id", "id")
 
 
-class Rows:
+class ParquetImages:
     def __init__(self, source: IO[bytes], options: PackOptions, account: Account) -> None:
         self._parquet = pq.ParquetFile(source, buffer_size=1 << 20)
         self._separator, self._account = options.label_separator, account

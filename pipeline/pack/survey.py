@@ -10,14 +10,14 @@ from typing import Any
 from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.pipeline.pack import inputs, layout, losses
-from vitrail.pipeline.pack.contents import Contents, label_member, read_containers, read_tree
+from vitrail.pipeline.pack.contents import SourceContents, label_member, read_containers, read_tree
 from vitrail.pipeline.pack.folder_classes import folder_classes
 from vitrail.pipeline.pack.inputs import Entry, Found
 from vitrail.pipeline.pack.labelling import FOLDERS, NO_LABELS, Labelled, Labelling
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.plan import Numbered, Origin, Plan
 from vitrail.pipeline.sources import files, labels
-from vitrail.pipeline.sources.account import Account, LeftOut
+from vitrail.pipeline.sources.account import Account, Omission
 from vitrail.pipeline.sources.classes import Classes, LabelSource, Value, settle_classes
 from vitrail.pipeline.sources.labels import NEGATIVE, Labels, is_negative, values_of
 from vitrail.pipeline.sources.shards import check_label_settings
@@ -106,7 +106,7 @@ def reading(
 class Reading:
     """A source's images with their splits and numbered labels. Raises UserError rather than lose too many."""
 
-    def __init__(self, found: Found, contents: Contents, options: PackOptions) -> None:
+    def __init__(self, found: Found, contents: SourceContents, options: PackOptions) -> None:
         self.plan, self._contents, self._account = contents.plan, contents, contents.account
         try:
             self._labelling = labelling = Labelling(contents, options)
@@ -148,10 +148,10 @@ class Reading:
             return split, tuple(dict.fromkeys(map(self._number, values_of(label))))
         return split, None if label is None else self._number(label)
 
-    def _count(self) -> tuple[Counter[str], dict[str, Counter[Value]], dict[tuple[str, layout.Skip], LeftOut]]:
+    def _count(self) -> tuple[Counter[str], dict[str, Counter[Value]], dict[tuple[str, layout.Skip], Omission]]:
         """Return each split's images, those of each label, and those that are skipped for each reason."""
         samples, counts = Counter[str](), defaultdict[str, Counter[Value]](Counter)
-        skipped = defaultdict[tuple[str, layout.Skip], LeftOut](LeftOut)
+        skipped = defaultdict[tuple[str, layout.Skip], Omission](Omission)
         for origin, entry in self.plan.entries():
             split, label, skip = self._labelled(origin, entry)
             if skip or is_negative(label):
@@ -189,7 +189,7 @@ class Reading:
         return settle_classes(counts, source)
 
     def _leave_out_negative(
-        self, samples: Counter[str], counts: dict[str, Counter[Value]], skipped: dict[tuple[str, layout.Skip], LeftOut]
+        self, samples: Counter[str], counts: dict[str, Counter[Value]], skipped: dict[tuple[str, layout.Skip], Omission]
     ) -> None:
         """Take the negative labels that are no classes out of the counts, and those that are out of `skipped`."""
         for split in list(samples):
@@ -203,7 +203,7 @@ class Reading:
                 del samples[split], counts[split]
 
     def _account_for(
-        self, skipped: dict[tuple[str, layout.Skip], LeftOut], samples: Counter[str], found: Found
+        self, skipped: dict[tuple[str, layout.Skip], Omission], samples: Counter[str], found: Found
     ) -> Counter[str]:
         """Complete the account, and return how many images each split loses."""
         lost = Counter[str]()

@@ -12,7 +12,7 @@ from vitrail.pipeline.sampling.slices import CHUNK
 
 
 @dataclass(frozen=True)
-class LeftOut:
+class SkippedPositions:
     """The positions that a dataset skips. It takes at most a bit for each sample, and far less if few are skipped."""
 
     count: int

@@ -18,7 +18,7 @@ GO_ON = "To go on without them, give `allow_left_out: true` (--allow-left-out)."
 
 
 @dataclass
-class LeftOut:
+class Omission:
     count: int = 0
     examples: list[str] = field(default_factory=list)
     lost: int = 0  # of `count`, the images that belong to the dataset. The rest is no image, or is left out on purpose
@@ -40,11 +40,11 @@ class Account:
 
     used: int = 0
     clutter: int = 0
-    left_out: dict[tuple[str, str], LeftOut] = field(default_factory=dict)  # by what is counted, and the reason
+    left_out: dict[tuple[str, str], Omission] = field(default_factory=dict)  # by what is counted, and the reason
     doubts: list[str] = field(default_factory=list)  # remarks on how the source was read
 
     def leave_out(self, noun: str, reason: str, *examples: str, count: int | None = None, lost: int = 0) -> None:
-        group = self.left_out.setdefault((noun, reason), LeftOut())
+        group = self.left_out.setdefault((noun, reason), Omission())
         group.add(examples, len(examples) if count is None else count)
         group.lost += lost
 
@@ -92,7 +92,7 @@ class Account:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Account":
         groups = {
-            (group["what"], group["reason"]): LeftOut(group["count"], list(group["examples"]), group.get("lost", 0))
+            (group["what"], group["reason"]): Omission(group["count"], list(group["examples"]), group.get("lost", 0))
             for group in stored["left_out"]
         }
         return cls(stored["used"], stored["clutter"], groups, list(stored["doubts"]))
@@ -105,7 +105,7 @@ def describe_loss(lost: int, kept: int, what: str = "the images") -> str | None:
     return f"{lost / (lost + kept):.0%} of {what} ({lost:,} of {lost + kept:,}) would be left out."
 
 
-def _line(noun: str, reason: str, group: LeftOut) -> str:
+def _line(noun: str, reason: str, group: Omission) -> str:
     return f"Left out {counted(group.count, noun)} ({some(group.examples, group.count, _MOST_EXAMPLES)}): {reason}."
 
 

@@ -11,7 +11,7 @@ from vitrail.errors import UserError
 from vitrail.pipeline.sources import labels
 from vitrail.pipeline.sources.account import Account, some
 from vitrail.pipeline.sources.label_keys import ByPath, loosely, parted, path_in_url
-from vitrail.pipeline.sources.label_tables import LabelTable, Row
+from vitrail.pipeline.sources.label_tables import LabelTable, TableRow
 from vitrail.pipeline.sources.labels import Label, Labels, LabelSetting
 from vitrail.pipeline.sources.split_column import SplitColumn
 from vitrail.pipeline.sources.splits import is_split_name
@@ -93,7 +93,7 @@ class SideLabels:
                 each.split = (by_column or {}).get(column, "")
         return rows, column
 
-    def _label_of(self, row: Row, separator: str | None) -> Label | None:
+    def _label_of(self, row: TableRow, separator: str | None) -> Label | None:
         if not row.cells:
             return None
         try:

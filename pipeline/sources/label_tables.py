@@ -29,7 +29,7 @@ _TITLE_ROWS = 20
 _DELIMITERS = ",;\t|"
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     where: str  # for messages
     key: object
     cells: list[object]  # the label, a cell for each one-hot column, or none in a file that has only splits
@@ -66,7 +66,7 @@ class LabelTable:
         self._chosen = functools.cache(self._choose)
         self._orders: dict[frozenset[str], tuple[str, ...]] = {}  # records may list their fields in any order
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[TableRow]:
         readers = {"parquet": self._parquet, "json": self._json, "jsonl": self._lines}
         readers |= dict.fromkeys(("csv", "tsv", "txt"), self._csv)
         readers |= dict.fromkeys(kinds.SPREADSHEETS, self._spreadsheet)
@@ -132,7 +132,7 @@ class LabelTable:
             "columns by the names in the header."
         )
 
-    def _parquet(self) -> Iterator[Row]:
+    def _parquet(self) -> Iterator[TableRow]:
         try:
             with storage.open_file(self._url) if self._data is None else io.BytesIO(self._data) as file:
                 parquet = pq.ParquetFile(file)
@@ -142,7 +142,7 @@ class LabelTable:
                 others = [f.name for f in schema if f.name in self.unused and split_column.may_be(f.name, f.type)]
                 batches = parquet.iter_batches(columns=[key, *labels, *others])
                 for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                    yield Row(
+                    yield TableRow(
                         f"row {number}",
                         row[key],
                         [row[label] for label in labels],
@@ -151,7 +151,7 @@ class LabelTable:
         except pa.ArrowException as error:
             raise UserError(f"{self.name} cannot be read as Parquet: {error}") from None
 
-    def _csv(self) -> Iterator[Row]:
+    def _csv(self) -> Iterator[TableRow]:
         text = files.read_text(self._url, self._data)
 
         def lines(delimiter: str) -> _Lines:
@@ -171,7 +171,7 @@ class LabelTable:
                 return self._text_rows(lines(delimiter), header, [0, 1])
         raise self.no_columns(text.strip().splitlines()[:1])
 
-    def _spreadsheet(self) -> Iterator[Row]:
+    def _spreadsheet(self) -> Iterator[TableRow]:
         """Read the sheet of labels, and every other sheet with the same header. Their names may be the splits."""
         sheets = spreadsheets.read_sheets(self.name, storage.read(self._url) if self._data is None else self._data)
 
@@ -224,7 +224,9 @@ class LabelTable:
         self._use(header, [0, 1])
         return header
 
-    def _text_rows(self, rows: Iterable[tuple[str, list[str]]], header: list[str], places: list[int]) -> Iterator[Row]:
+    def _text_rows(
+        self, rows: Iterable[tuple[str, list[str]]], header: list[str], places: list[int]
+    ) -> Iterator[TableRow]:
         width = max(place + 1 for place, name in enumerate(header) if name.strip() or place in places)
         others = {name.strip(): place for place, name in enumerate(header) if place not in places and _is_named(name)}
         for where, row in rows:
@@ -239,7 +241,7 @@ class LabelTable:
             key, *labels = (cells[place] for place in places)
             if any("\n" in cell and not cell.startswith("[") for cell in (key, *labels)):
                 raise UserError(f"{self.name}, {where}: a cell spans several lines. Is a quote above left open?")
-            yield Row(where, key, list(labels), {name: cells[place] for name, place in others.items()})
+            yield TableRow(where, key, list(labels), {name: cells[place] for name, place in others.items()})
 
     def _parse(self, text: str, where: str) -> object:
         def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -255,7 +257,7 @@ class LabelTable:
         except (ValueError, RecursionError) as error:
             raise UserError(f"{self.name}{where} is not valid JSON: {error}") from None
 
-    def _json(self) -> Iterator[Row]:
+    def _json(self) -> Iterator[TableRow]:
         content = self._parse(files.read_text(self._url, self._data), "")
         self.by_position = isinstance(content, list) and bool(content) and isinstance(content[0], list)
         if isinstance(content, list) and not self.by_position:
@@ -265,18 +267,18 @@ class LabelTable:
                 f"{self.name} is an object from key to label, with no columns for `key` or `label` to pick."
             )
         elif isinstance(content, dict):
-            yield from (Row(f"key {key!r}", key, [value], {}) for key, value in content.items())
+            yield from (TableRow(f"key {key!r}", key, [value], {}) for key, value in content.items())
         elif isinstance(content, list):
-            yield from (Row(f"entry {number}", number, [value], {}) for number, value in enumerate(content, 1))
+            yield from (TableRow(f"entry {number}", number, [value], {}) for number, value in enumerate(content, 1))
         else:
             raise UserError(f"{self.name} should hold an object from key to label, or a list of records.")
 
-    def _lines(self) -> Iterator[Row]:
+    def _lines(self) -> Iterator[TableRow]:
         for number, line in enumerate(re.split(r"\r\n?|\n", files.read_text(self._url, self._data)), 1):
             if line.strip():
                 yield self._record(self._parse(line, f", line {number},"), f"line {number}")
 
-    def _record(self, record: object, where: str) -> Row:
+    def _record(self, record: object, where: str) -> TableRow:
         if not isinstance(record, dict):
             raise self.no_columns([record])
         names = self._orders.setdefault(frozenset(record), tuple(record))
@@ -284,7 +286,7 @@ class LabelTable:
             raise UserError(f"{self.name}, {where}: there is no key or no label among its fields, {some(names)}.")
         used = [names[place] for place in self._chosen(names)]
         key, *labels = (record[name] for name in used)
-        return Row(where, key, labels, {name: value for name, value in record.items() if name not in used})
+        return TableRow(where, key, labels, {name: value for name, value in record.items() if name not in used})
 
 
 def _is_named(column: str) -> bool:

@@ -188,7 +188,7 @@ def test_a_damaged_part_or_another_networks_is_computed_again_aloud(data, tmp_pa
     assert f"{large} is damaged or gone" in said and count == TRAIN + 1
     part = feature_store.read(str(small), key := small.name[:32])
     small.unlink()
-    feature_store.write(str(small.parent), key, feature_store.Part(part.ids, -part.features, -part.specimen))
+    feature_store.write(str(small.parent), key, feature_store.FeatureChunk(part.ids, -part.features, -part.specimen))
     said, count = alone(third)
     assert "a network that gives other features" in said and count == TEST + 1
     said, count = alone(fourth)

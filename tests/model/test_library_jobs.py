@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from tests.jobs import local
-from tests.jobs.conftest import digits, local_run  # noqa: F401
+from tests.jobs.conftest import local_run  # noqa: F401
 from tests.jobs.samples import curve, digits_job, finetune, task_of, trial_of
 from tests.model import libraries
 from tests.model.miniatures import images, miniature, random_network

@@ -24,6 +24,10 @@ class Counted:
     used: tuple[int, ...] | None = None  # the labels that `class_counts` shows; None is all
 
     @property
+    def manifest(self):
+        return {"check": self.digest}
+
+    @property
     def class_counts(self):
         return np.array([self.used is None or label in self.used for label in range(self.classes)], int)
 

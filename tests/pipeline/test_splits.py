@@ -14,7 +14,7 @@ from vitrail.errors import UserError
 from vitrail.pipeline import overlap
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.sampling import slices
-from vitrail.pipeline.sampling.left_out import LeftOut
+from vitrail.pipeline.sampling.left_out import SkippedPositions
 
 NAMES = [f"{'ab'[n % 2]}/patient{n % 41}_{n}.jpg" for n in range(1435)]
 
@@ -128,6 +128,6 @@ def test_a_dataset_skips_what_is_left_out_and_stays_small_to_send():
     whole = Dataset("d", Counted(3_000_001), (0.1, 0.4))
     skipped = np.random.default_rng(0).random(whole.samples) < 0.001
     skipped[60_000:200_000] = skipped[-1] = True
-    rest = pickle.loads(sent := pickle.dumps(replace(whole, left_out=LeftOut.from_bits(np.packbits(skipped)))))
+    rest = pickle.loads(sent := pickle.dumps(replace(whole, left_out=SkippedPositions.from_bits(np.packbits(skipped)))))
     np.testing.assert_array_equal(np.concatenate(list(rest.chunks())), whole.ids(np.flatnonzero(~skipped)))
     assert len(sent) < 10_000 and rest.identity() != whole.identity()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.model.evaluation.metrics.metric import Accumulator, Outputs, Problem, Rows, Score, ratio, total
+from vitrail.model.evaluation.metrics.metric import Accumulator, GrowingTensor, Outputs, Problem, Score, ratio, total
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +29,7 @@ def applies(problem: Problem) -> bool:
 class MeanAveragePrecision(Accumulator):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self._positives = Rows()  # keys, and -1 where an image has fewer labels than the most
+        self._positives = GrowingTensor()  # keys, and -1 where an image has fewer labels than the most
         self._kept: list[tuple[Tensor, Tensor]] = []
         self._keeps = problem.images_per_worker * problem.classes <= MOST_KEPT
 

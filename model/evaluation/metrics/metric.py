@@ -132,7 +132,7 @@ class Metric:
     applies: Callable[[Problem], bool] = lambda _: True
 
 
-class Rows:
+class GrowingTensor:
     """A tensor that grows. A list of small ones would lie between the batches' freed logits, and pin that memory."""
 
     def __init__(self) -> None:

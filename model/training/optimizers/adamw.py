@@ -2,13 +2,13 @@
 
 import torch
 
-from vitrail.model.training.optimizers.group import Group
+from vitrail.model.training.optimizers.group import ParamGroup
 from vitrail.model.training.settings import Optimization
 
 EPSILON = 1e-8
 
 
-def update(groups: list[Group], settings: Optimization, step: int) -> None:
+def update(groups: list[ParamGroup], settings: Optimization, step: int) -> None:
     count = torch.full((), step, dtype=torch.float32, device=groups[0].weights[0].device)
     for group in groups:
         means, squares = group.moments

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Group:
+class ParamGroup:
     """Parameters with one rate, decay and dtype. All are sharded, or none. The other lists hold local parts."""
 
     parameters: list[Tensor]

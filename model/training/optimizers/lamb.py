@@ -4,14 +4,14 @@ import math
 
 import torch
 
-from vitrail.model.training.optimizers.group import Group
+from vitrail.model.training.optimizers.group import ParamGroup
 from vitrail.model.training.settings import Optimization
 from vitrail.model.training.sharding import whole_norms
 
 EPSILON = 1e-6
 
 
-def update(groups: list[Group], settings: Optimization, step: int) -> None:
+def update(groups: list[ParamGroup], settings: Optimization, step: int) -> None:
     beta1, beta2 = settings.betas
     for group in groups:
         weights, gradients, (means, squares) = group.weights, group.gradients, group.moments

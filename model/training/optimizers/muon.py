@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vitrail.model.training.optimizers.group import Group
+from vitrail.model.training.optimizers.group import ParamGroup
 from vitrail.model.training.settings import Optimization
 from vitrail.model.training.sharding import is_sharded, local, shard_like, whole
 
@@ -20,7 +20,7 @@ QUINTIC = 3.4445, -4.775, 2.0315  # each iteration takes a singular value s to a
 ADAMW_RMS = 0.2
 
 
-def update(groups: list[Group], settings: Optimization, step: int) -> None:
+def update(groups: list[ParamGroup], settings: Optimization, step: int) -> None:
     bf16 = groups[0].weights[0].is_cuda and settings.precision != "fp32"  # on a CPU it is only slower and coarser
     for group in groups:
         [means] = group.moments

@@ -2,11 +2,11 @@
 
 import torch
 
-from vitrail.model.training.optimizers.group import Group
+from vitrail.model.training.optimizers.group import ParamGroup
 from vitrail.model.training.settings import Optimization
 
 
-def update(groups: list[Group], settings: Optimization, step: int) -> None:
+def update(groups: list[ParamGroup], settings: Optimization, step: int) -> None:
     for group in groups:
         torch._fused_sgd_(
             group.weights,

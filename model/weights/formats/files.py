@@ -27,7 +27,7 @@ INDEX_FILE = "model.safetensors.index.json"
 Place = tuple[str, int, int]  # a file, and a range of its bytes
 
 
-class Header(Shapes):
+class TensorShapes(Shapes):
     """The name and shape of each tensor of a file, or of the shards that an index file lists."""
 
     def __init__(self, file: str, shapes: Shapes, places: Mapping[str, Place] | None = None) -> None:
@@ -57,11 +57,11 @@ class Header(Shapes):
         return max((int(match[1]) + 1 - first for key in self if (match := re.match(pattern, key))), default=0)
 
 
-def read_header(file: str) -> Header:
+def read_header(file: str) -> TensorShapes:
     try:
         if file.endswith(INDEX_FILE):
             return _joined(file)
-        return Header(file, _npz_shapes(file)) if file.endswith(".npz") else _safetensors_header(file)
+        return TensorShapes(file, _npz_shapes(file)) if file.endswith(".npz") else _safetensors_header(file)
     except (ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{file} is damaged or cut short: {error}. Fetch or save it again.") from None
 
@@ -74,16 +74,16 @@ def shard_names(index: str) -> list[str]:
     return names
 
 
-def _joined(index: str) -> Header:
+def _joined(index: str) -> TensorShapes:
     shards = [storage.join(index.rpartition("/")[0], name) for name in shard_names(index)]
     for shard in (shard for shard in shards if not storage.exists(shard)):
         raise UserError(f"{shard} is missing: {INDEX_FILE} lists it. Fetch or save the weights again.")
     headers = [read_header(shard) for shard in shards]
     shapes = {key: header[key] for header in headers for key in header}
-    return Header(index, shapes, {key: header.places[key] for header in headers for key in header})
+    return TensorShapes(index, shapes, {key: header.places[key] for header in headers for key in header})
 
 
-def _safetensors_header(file: str) -> Header:
+def _safetensors_header(file: str) -> TensorShapes:
     fs, path = storage.filesystem(file)
     size = storage.retry(file, lambda: fs.size(path))
     if size < 8:
@@ -102,7 +102,7 @@ def _safetensors_header(file: str) -> Header:
     places = {
         name: (file, end + entry["data_offsets"][0], end + entry["data_offsets"][1]) for name, entry in header.items()
     }
-    return Header(file, {name: tuple(entry["shape"]) for name, entry in header.items()}, places)
+    return TensorShapes(file, {name: tuple(entry["shape"]) for name, entry in header.items()}, places)
 
 
 def _npz_shapes(file: str) -> Shapes:
@@ -150,7 +150,7 @@ def _sha256(path: Path, *version: int) -> str:
 
 
 @contextmanager
-def tensor_reader(stored: Header) -> Iterator[Callable[[str], Tensor]]:
+def tensor_reader(stored: TensorShapes) -> Iterator[Callable[[str], Tensor]]:
     """A function from a tensor's stored name to the tensor."""
     import torch
     from safetensors import SafetensorError, safe_open

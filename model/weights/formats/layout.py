@@ -14,7 +14,7 @@ from vitrail.errors import RunError, UserError
 from vitrail.model.families import checked, tensor_shapes, vit
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card
-from vitrail.model.weights.formats.files import Header, tensor_reader
+from vitrail.model.weights.formats.files import TensorShapes, tensor_reader
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,7 +28,7 @@ _KEPT = ("name", "position_resize", *NUMERICS)
 
 
 @dataclass(frozen=True)
-class Contents:
+class WeightsHeader:
     """What a file of weights holds, going by its header and configuration."""
 
     card: Card
@@ -38,7 +38,7 @@ class Contents:
     objective: Layout = field(default_factory=dict)  # of an objective's own modules
     stored_as: Architecture | None = None  # if its table of positions is for another resolution than the card's
 
-    def check(self, stored: Header, spare: tuple[str, ...] = ()) -> Contents:
+    def check(self, stored: TensorShapes, spare: tuple[str, ...] = ()) -> WeightsHeader:
         """Itself, if every tensor is there, with its shape, and no other but those that start with `spare`."""
         a = self.stored_as or self.card.architecture
         wanted = {key for keys in (*self.layout.values(), *self.objective.values()) for key in keys}
@@ -66,7 +66,7 @@ class Contents:
             return math.prod(stored) == math.prod(part)
         return [n for n in stored if n != 1] == [n for n in self._stored_order(name, part) if n != 1]
 
-    def read_tensors(self, stored: Header) -> Iterator[tuple[str, Tensor]]:
+    def read_tensors(self, stored: TensorShapes) -> Iterator[tuple[str, Tensor]]:
         """Yield each tensor under our name and in our shape."""
         with tensor_reader(stored) as read:
             if not self.load:
@@ -91,7 +91,7 @@ class Contents:
 
 
 @contextmanager
-def describing(stored: Header) -> Iterator[None]:
+def describing(stored: TensorShapes) -> Iterator[None]:
     """Report a failure to make sense of the file or its settings as the user's error."""
     try:
         yield

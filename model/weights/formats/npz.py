@@ -8,25 +8,29 @@ from vitrail.errors import UserError
 from vitrail.model.families import tensor_shapes
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card
-from vitrail.model.weights.formats.files import Header
-from vitrail.model.weights.formats.layout import Contents, Layout, lay_out, named, unit_places
+from vitrail.model.weights.formats.files import TensorShapes
+from vitrail.model.weights.formats.layout import Layout, WeightsHeader, lay_out, named, unit_places
 
 _BIT_ROOT = "resnet/root_block/standardized_conv2d/kernel"
 _RESOLUTION = 224  # of their pretraining, for the files that do not tell
 
 
-def read(stored: Header) -> Contents:
+def read(stored: TensorShapes) -> WeightsHeader:
     prefix = next((start for start in ("opt/target/", "params/") if any(key.startswith(start) for key in stored)), "")
     # A training checkpoint also has the optimiser's state.
-    stored = Header(stored.file, {key: stored[key] for key in stored if not re.match("opt/(?!target/)", key)})
-    inner = Header(stored.file, {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)})
+    stored = TensorShapes(stored.file, {key: stored[key] for key in stored if not re.match("opt/(?!target/)", key)})
+    inner = TensorShapes(
+        stored.file, {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}
+    )
     if not any(key.startswith(("resnet/", "Transformer/")) for key in inner):
         raise UserError(f"{stored.file} is not a ViT, hybrid or BiT: no name starts with Transformer/ or resnet/.")
     a, layout = _bit(inner) if any(key.startswith("resnet/") for key in inner) else _vit(inner)
-    return Contents(Card(a), {name: tuple(prefix + key for key in layout[name]) for name in layout}, True).check(stored)
+    return WeightsHeader(Card(a), {name: tuple(prefix + key for key in layout[name]) for name in layout}, True).check(
+        stored
+    )
 
 
-def _stages(stored: Header, prefix: str) -> tuple[int, ...]:
+def _stages(stored: TensorShapes, prefix: str) -> tuple[int, ...]:
     stages = range(1, stored.layers(rf"{prefix}block(\d)/", first=1) + 1)
     return tuple(stored.layers(rf"{prefix}block{stage}/unit(\d{{1,3}})/", first=1) for stage in stages)
 
@@ -45,7 +49,7 @@ def _leaves(a: Architecture, layout: Layout, scale: str, shift: str) -> Layout:
     return {name: tuple(leaf(name, key) for key in keys) for name, keys in layout.items()}
 
 
-def _bit(stored: Header) -> tuple[Architecture, Layout]:
+def _bit(stored: TensorShapes) -> tuple[Architecture, Layout]:
     classes = stored["resnet/head/conv2d/kernel"][-1] if any(key.startswith("resnet/head/") for key in stored) else 0
     stages, width = _stages(stored, "resnet/"), stored[_BIT_ROOT][-1]
     a = named(Architecture("", "resnet", classes, _RESOLUTION, stages=stages, stem_width=width, variance_eps=1e-10), {})
@@ -59,7 +63,7 @@ def _bit(stored: Header) -> tuple[Architecture, Layout]:
     return a, _leaves(a, lay_out(a, rules), "gamma", "beta")
 
 
-def _vit(stored: Header) -> tuple[Architecture, Layout]:
+def _vit(stored: TensorShapes) -> tuple[Architecture, Layout]:
     # Older files number a block's layers in one sequence, and newer ones by type.
     older = any("/MlpBlock_3/" in key for key in stored)
     attention = f"MultiHeadDotProductAttention_{1 if older else 0}"

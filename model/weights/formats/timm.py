@@ -12,8 +12,8 @@ from vitrail.errors import UserError
 from vitrail.model.families import resnet
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card, stated_card
-from vitrail.model.weights.formats.files import Header
-from vitrail.model.weights.formats.layout import Contents, Layout, extras, lay_out, named, unit_places
+from vitrail.model.weights.formats.files import TensorShapes
+from vitrail.model.weights.formats.layout import Layout, WeightsHeader, extras, lay_out, named, unit_places
 from vitrail.model.weights.formats.transformers import loss_of
 
 _HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16, "giant": 16, "gigantic": 16}
@@ -35,7 +35,7 @@ _KNOWN_ARGUMENTS = re.compile(
 )
 
 
-def read(stored: Header, config: Mapping[str, Any]) -> Contents:
+def read(stored: TensorShapes, config: Mapping[str, Any]) -> WeightsHeader:
     name, arguments = config["architecture"], config.get("model_args") or {}
     settings = config.get("pretrained_cfg", config)
     for key in arguments:
@@ -56,7 +56,7 @@ def read(stored: Header, config: Mapping[str, Any]) -> Contents:
     classes = stored[head][0] if has_head else 0
     a = named(dataclasses.replace(a, classes=classes), config.get("vitrail", {}))
 
-    return Contents(card_of(a, config), _layout(a)).check(stored)
+    return WeightsHeader(card_of(a, config), _layout(a)).check(stored)
 
 
 def card_of(a: Architecture, config: Mapping[str, Any]) -> Card:
@@ -87,12 +87,12 @@ def preprocessing_of(card: Card) -> dict[str, Any]:
     return {"input_size": [3, side, side], **cropping, "mean": card.mean, "std": card.std}
 
 
-def _stages(stored: Header, prefix: str) -> tuple[int, ...]:
+def _stages(stored: TensorShapes, prefix: str) -> tuple[int, ...]:
     stages = range(stored.layers(rf"{prefix}stages\.(\d)\."))
     return tuple(stored.layers(rf"{prefix}stages\.{stage}\.blocks\.(\d{{1,3}})\.") for stage in stages)
 
 
-def _vit(stored: Header, arguments: Mapping[str, Any], heads: int) -> Architecture:
+def _vit(stored: TensorShapes, arguments: Mapping[str, Any], heads: int) -> Architecture:
     def choice(key: str, ours: dict[str, str]) -> str:
         value = arguments.get(key, next(iter(ours)))
         if value not in ours:

@@ -20,23 +20,23 @@ from vitrail.model.families.external import RANDOMNESS
 from vitrail.model.families.external.timm import check_buildable, create
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.formats import timm as configs
-from vitrail.model.weights.formats.files import Header, tensor_reader
-from vitrail.model.weights.formats.layout import Contents
+from vitrail.model.weights.formats.files import TensorShapes, tensor_reader
+from vitrail.model.weights.formats.layout import WeightsHeader
 
 _OF_OTHER_WEIGHTS = {"tag", "label_names", "label_descriptions", "license", "origin_url", "origin_name", "notes"}
 
 
-def read(stored: Header, config: Mapping[str, Any]) -> Contents:
+def read(stored: TensorShapes, config: Mapping[str, Any]) -> WeightsHeader:
     a = _architecture(stored, config)
 
     def load(tensors: dict[str, Tensor]) -> Mapping[str, Tensor]:
         with _loading(stored, a):
             return create(a, tensors, config.get("pretrained_cfg", config).get("label_offset") or 0).state_dict()
 
-    return Contents(configs.card_of(a, config), {}, load=load)
+    return WeightsHeader(configs.card_of(a, config), {}, load=load)
 
 
-class Reference:
+class TimmReference:
     """The model and the transform that timm makes of a folder."""
 
     preprocessing_remedy = (
@@ -44,7 +44,7 @@ class Reference:
         'a `crop_pct` of at most 1 and the `crop_mode` "center".'
     )
 
-    def __init__(self, stored: Header, config: Mapping[str, Any]) -> None:
+    def __init__(self, stored: TensorShapes, config: Mapping[str, Any]) -> None:
         a = _architecture(stored, config)
         check_buildable(a)
         with tempfile.TemporaryDirectory() as folder, tensor_reader(stored) as read, _loading(stored, a):
@@ -66,7 +66,7 @@ class Reference:
         return self._model(pixels), None
 
 
-def _architecture(stored: Header, config: Mapping[str, Any]) -> Architecture:
+def _architecture(stored: TensorShapes, config: Mapping[str, Any]) -> Architecture:
     settings = config.get("pretrained_cfg", config)
     given = config.get("model_args") or {}
     arguments = {key: given[key] for key in given if key != "num_classes" and not RANDOMNESS.search(key)}
@@ -88,7 +88,7 @@ def _architecture(stored: Header, config: Mapping[str, Any]) -> Architecture:
 
 
 @contextmanager
-def _loading(stored: Header, a: Architecture) -> Iterator[None]:
+def _loading(stored: TensorShapes, a: Architecture) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, AssertionError) as error:

@@ -10,8 +10,8 @@ from vitrail.errors import UserError
 from vitrail.model.families import checked
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import INTERPOLATIONS, Card, channels
-from vitrail.model.weights.formats.files import Header
-from vitrail.model.weights.formats.layout import Contents, Layout, Rules, extras, lay_out, named, unit_places
+from vitrail.model.weights.formats.files import TensorShapes
+from vitrail.model.weights.formats.layout import Layout, Rules, WeightsHeader, extras, lay_out, named, unit_places
 
 PREPROCESSOR_FILE = "preprocessor_config.json"
 _GELUS = {"gelu": "exact", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "gelu_fast": "tanh"}
@@ -31,7 +31,7 @@ _FIXED: dict[str, dict[str, Any]] = {
 }
 
 
-def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Contents:
+def read(stored: TensorShapes, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> WeightsHeader:
     file, kind = stored.file, config["model_type"]
     if kind not in _FIXED:
         raise UserError(f"{file} is a `{kind}` model, which is not one of Vitrail's networks.")
@@ -63,10 +63,10 @@ def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, A
     card = labelled(_preprocessing(checked(dataclasses.replace(a, resolution=resolution)), preprocessor), config)
     settings, decoder = _decoder(stored, config, a) if "decoder.mask_token" in stored else ({}, {})
     card = dataclasses.replace(card, objective=settings)
-    return Contents(card, layout, objective=decoder, stored_as=a).check(stored, spare)
+    return WeightsHeader(card, layout, objective=decoder, stored_as=a).check(stored, spare)
 
 
-def _decoder(stored: Header, config: Mapping[str, Any], a: Architecture) -> tuple[dict[str, Any], Layout]:
+def _decoder(stored: TensorShapes, config: Mapping[str, Any], a: Architecture) -> tuple[dict[str, Any], Layout]:
     """The settings of `objective: mae` that a masked autoencoder was trained with, and where its decoder lies."""
     blocks = "decoder.decoder_encoder.layer."  # as transformers 5 saves them
     blocks = blocks if any(key.startswith(blocks) for key in stored) else "decoder.decoder_layers."
@@ -87,7 +87,7 @@ def _decoder(stored: Header, config: Mapping[str, Any], a: Architecture) -> tupl
     return {"name": "mae", **settings, "decoder": sizes}, layout
 
 
-def has_trained_pooler(stored: Header) -> bool:
+def has_trained_pooler(stored: TensorShapes) -> bool:
     """`AutoModel` adds a random pooler to weights that had none. Its bias is still exactly zero."""
     keys = [key for key in stored if re.search(r"(^|\.)pooler\.", key)]
     return bool(keys) and not any(key.endswith("pooler.dense.bias") and stored.is_zero(key) for key in keys)

@@ -34,13 +34,13 @@ from vitrail.model.families.external.transformers import (
 )
 from vitrail.model.weights.card import Card, channels
 from vitrail.model.weights.formats import transformers as configs
-from vitrail.model.weights.formats.files import Header, tensor_reader
-from vitrail.model.weights.formats.layout import Contents, some
+from vitrail.model.weights.formats.files import TensorShapes, tensor_reader
+from vitrail.model.weights.formats.layout import WeightsHeader, some
 
 _HEAD_KERNEL = re.compile(r"(classifier|cls_classifier|head|fc)(\.\w+)?\.weight")
 
 
-def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> Contents:
+def read(stored: TensorShapes, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> WeightsHeader:
     a, labels = _architecture(stored, config), _label_count(stored, config)
     card = configs.labelled(_measure_preprocessing(a, _processor(stored, a, preprocessor)), config)
     card = dataclasses.replace(card, architecture=checked(card.architecture))
@@ -60,10 +60,10 @@ def read(stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, A
             raise UserError(f"{stored.file} is not a whole `{a.name}` model: it {', and '.join(problems)}.")
         return {name: t for name, t in part.state_dict().items() if not (unpooled and name.startswith("pooler."))}
 
-    return Contents(card, {}, load=load)
+    return WeightsHeader(card, {}, load=load)
 
 
-class Reference:
+class TransformersReference:
     """The image processor and the model that transformers makes of a folder."""
 
     preprocessing_remedy = (
@@ -71,7 +71,7 @@ class Reference:
         "`ViTImageProcessor(size=..., image_mean=..., image_std=...).save_pretrained(folder)`."
     )
 
-    def __init__(self, stored: Header, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> None:
+    def __init__(self, stored: TensorShapes, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> None:
         self._stored, self._config = stored, config
         self._architecture = _architecture(stored, config)
         self._processor = _processor(stored, self._architecture, preprocessor)
@@ -105,7 +105,7 @@ class Reference:
         return logits, torch.tensor([[entry["score"] for entry in ranked]])
 
 
-def _architecture(stored: Header, config: Mapping[str, Any]) -> Architecture:
+def _architecture(stored: TensorShapes, config: Mapping[str, Any]) -> Architecture:
     file, kind = stored.file, config["model_type"]
     saved_from = (config.get("architectures") or [""])[0]
     if "auto_map" in config and not (kind in transformers.CONFIG_MAPPING and hasattr(transformers, saved_from)):
@@ -143,7 +143,7 @@ def _classifier_names(kind: str) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _label_count(stored: Header, config: Mapping[str, Any]) -> int:
+def _label_count(stored: TensorShapes, config: Mapping[str, Any]) -> int:
     """Return the number of the head's outputs. config.json keeps the old number when a head is replaced by hand."""
     kernels = [shape for key, shape in stored.items() if _HEAD_KERNEL.fullmatch(key) and len(shape) > 1]
     if len(kernels) == 1:
@@ -167,7 +167,7 @@ def _from_pretrained(arguments: Mapping[str, Any], labels: int, tensors: dict[st
     return model, report
 
 
-def _processor(stored: Header, a: Architecture, preprocessor: Mapping[str, Any]) -> Any:
+def _processor(stored: TensorShapes, a: Architecture, preprocessor: Mapping[str, Any]) -> Any:
     if not preprocessor:
         raise UserError(
             f"{stored.file} has no {configs.PREPROCESSOR_FILE} beside it to say how its images are resized and "

@@ -7,7 +7,7 @@ import pytest
 
 from tests.outputs import Output
 from vitrail.jobs.report import charts, tables, vtab
-from vitrail.jobs.report.results import Model, Result, models, results
+from vitrail.jobs.report.results import ComparedModel, Result, models, results
 from vitrail.jobs.report.trials import read_outputs
 
 CLIP_BENCHMARK = [
@@ -126,7 +126,7 @@ def test_no_csv_cell_is_a_formula(tmp_path):
 
 def test_runs_of_equal_flops_are_not_joined_by_the_noise_in_their_hours():
     def result(flops, hours, accuracy):
-        model = Model("ViT", "", "vit", 1, "ViT", (), flops=flops, device_hours=hours)
+        model = ComparedModel("ViT", "", "vit", 1, "ViT", (), flops=flops, device_hours=hours)
         return Result("pretrain", model, "", "test", "top1", {(0,): accuracy})
 
     series = [result(2e9, 2.0, 0.75), result(1e9, 1.1, 0.25), result(1e9, 0.9, 0.5)]
