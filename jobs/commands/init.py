@@ -54,7 +54,7 @@ def init(
         is_relative = not (storage.is_remote(location) or typed.startswith(("/", "~")))
         return os.path.relpath(location, folder) if is_relative else location
 
-    machine = recipe.Hardware.here()
+    machine = recipe.LocalMachine.here()
     opened = open_weights(weights := weights or (recipe.GPU_WEIGHTS if machine.gpus else recipe.CPU_WEIGHTS))
     weights = re.sub(r"^[\w-]+$", r"./\g<0>", from_the_job(weights))  # a bare word would name a stage
     keys = {"images": from_the_job(src)} | {key: value for key in READING if (value := getattr(options, key))}

@@ -8,7 +8,7 @@ from typing import Any
 
 from vitrail.errors import UserError, counted
 from vitrail.jobs.stages import defaults
-from vitrail.jobs.starter.recipe import Hardware, recipe
+from vitrail.jobs.starter.recipe import LocalMachine, recipe
 from vitrail.jobs.starter.splits import Splits
 from vitrail.model.families.architecture import Architecture
 from vitrail.pipeline.pack.packing import folder_of
@@ -34,7 +34,7 @@ def job_text(
     side: int | None,
     weights: str,
     network: Architecture,
-    machine: Hardware,
+    machine: LocalMachine,
 ) -> str:
     """Return the job file. `source` has the dataset keys that say how the images are read."""
     own = survey.splits[splits.train]

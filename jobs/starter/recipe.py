@@ -23,12 +23,12 @@ _ENOUGH_EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 4, 30, 200
 
 
 @dataclass(frozen=True)
-class Hardware:
+class LocalMachine:
     cores: int
     gpus: int
 
     @classmethod
-    def here(cls) -> "Hardware":
+    def here(cls) -> "LocalMachine":
         import torch
 
         return cls(usable_cores(), torch.cuda.device_count())
@@ -47,7 +47,7 @@ class Recipe:
     minutes: int  # a rough guess
 
 
-def recipe(network: Architecture, classes: int, samples: int, side: int | None, machine: Hardware) -> Recipe:
+def recipe(network: Architecture, classes: int, samples: int, side: int | None, machine: LocalMachine) -> Recipe:
     """Return what the machine has time for. `side` is the short side of a typical image, if that is known."""
     batch_size = min(32 * max(1, 2 * machine.gpus), max(2, samples))
     enough = max(_ENOUGH_EPOCHS * samples, _ENOUGH_STEPS * batch_size)

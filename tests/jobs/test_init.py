@@ -12,7 +12,7 @@ from vitrail.errors import UserError
 from vitrail.jobs.commands.init import init
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
-from vitrail.jobs.starter.recipe import Hardware, recipe
+from vitrail.jobs.starter.recipe import LocalMachine, recipe
 from vitrail.model.families import describe
 
 WEIGHTS = str(Path(__file__).parents[1] / "stored/1/run/stages/pretrain/1/weights")
@@ -159,11 +159,11 @@ def test_a_refusal_writes_nothing_and_a_job_is_never_overwritten():
 @pytest.mark.parametrize(
     ("name", "samples", "side", "machine", "expected"),
     [
-        ("ViT-Ti/16", 4500, 32, Hardware(2, 0), (128, 32, 3)),
-        ("ViT-Ti/16", 4500, 500, Hardware(8, 0), (192, 32, 5)),
-        ("ViT-Ti/16", 40, 500, Hardware(2, 0), (160, 32, 80)),
-        ("ViT-S/14", 10**6, 150, Hardware(2, 0), (126, 32, 1)),
-        ("ViT-S/14", 5000, None, Hardware(64, 4), (224, 256, 30)),
+        ("ViT-Ti/16", 4500, 32, LocalMachine(2, 0), (128, 32, 3)),
+        ("ViT-Ti/16", 4500, 500, LocalMachine(8, 0), (192, 32, 5)),
+        ("ViT-Ti/16", 40, 500, LocalMachine(2, 0), (160, 32, 80)),
+        ("ViT-S/14", 10**6, 150, LocalMachine(2, 0), (126, 32, 1)),
+        ("ViT-S/14", 5000, None, LocalMachine(64, 4), (224, 256, 30)),
     ],
 )
 def test_the_recipe_follows_the_images_and_the_machine(name, samples, side, machine, expected):
