@@ -16,27 +16,28 @@ _CELL = 160
 
 
 def files(dataset: str, breakdown: Breakdown) -> dict[str, bytes]:
-    """By name. One that would be empty is left out."""
+    """Return the contents of one dataset's artifacts, by file name. A file that would be empty is left out."""
     name, columns = breakdown.name, breakdown.by_class
     rows = ((number, name(number), *values) for number, values in enumerate(zip(*columns.values(), strict=True)))
-    found = {
+    contents = {
         "overview.html": render("overview.html", view=classes.view(dataset, "", breakdown)).encode(),
         "classes.csv": as_csv(["class", "name", *columns], rows),
     }
     if breakdown.confusions:
         pairs = ((name(label), name(guess), images) for label, guess, images in breakdown.confusions)
-        found["confusions.csv"] = as_csv(["label", "guess", "images"], pairs)
+        contents["confusions.csv"] = as_csv(["label", "guess", "images"], pairs)
     if breakdown.mistakes:
-        found["mistakes.png"] = _mistakes(breakdown)
-    return found
+        contents["mistakes.png"] = _mistakes(breakdown)
+    return contents
 
 
 def _mistakes(breakdown: Breakdown) -> bytes:
+    """Return a PNG contact sheet of the misclassified images, captioned with their labels and predictions."""
     images, captions = [], []
-    for each in breakdown.mistakes:
-        image = Image.open(io.BytesIO(base64.b64decode(each.jpeg)))
+    for mistake in breakdown.mistakes:
+        image = Image.open(io.BytesIO(base64.b64decode(mistake.jpeg)))
         images.append(np.asarray(ImageOps.contain(image, (_CELL, _CELL), Image.Resampling.NEAREST)))
-        guess = f"{each.probability:.0%} {breakdown.name(each.guess)}"
-        lines = (f"label: {breakdown.names(each.labels)}", f"guess: {guess}", each.name.rpartition("/")[2])
+        guess = f"{mistake.probability:.0%} {breakdown.name(mistake.guess)}"
+        lines = (f"label: {breakdown.names(mistake.labels)}", f"guess: {guess}", mistake.name.rpartition("/")[2])
         captions.append("\n".join(" ".join(line.split()) for line in lines))
     return contact_sheet(images, captions)

@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import math
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -48,12 +49,16 @@ _STYLE: dict[Any, Any] = {
 
 @dataclass(frozen=True)
 class Picture:
+    """A rendered plot and its caption."""
+
     caption: str
     source: str  # a data: URL
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One metric of one trial over its steps, with the step whose weights were kept."""
+
     points: Mapping[int, float]  # by step
     best_step: int | None = None
 
@@ -73,15 +78,16 @@ def _picture(figure: Figure, caption: str) -> Picture:
 
 
 def _legend(figure: Figure, entries: Mapping[str, Line2D]) -> None:
-    """Below the axes, in room that is added for it."""
+    """Put a legend below the axes, and make the figure taller to hold it."""
     labels = [textwrap.fill(label, 72, max_lines=2, placeholder=" \N{HORIZONTAL ELLIPSIS}") for label in entries]
     columns = max(1, min(len(labels), 76 // (8 + max(map(len, labels)))))
-    figure.set_figheight(figure.get_figheight() + 0.19 * -(-sum(1 + text.count("\n") for text in labels) // columns))
+    text_lines = sum(1 + text.count("\n") for text in labels)
+    figure.set_figheight(figure.get_figheight() + 0.19 * math.ceil(text_lines / columns))
     figure.legend(list(entries.values()), labels, loc="outside lower center", ncols=columns)
 
 
 def curves(caption: str, by_label: Mapping[str, Sequence[Curve]], quantity: str) -> Picture:
-    """A label has one colour, and a curve for each seed."""
+    """Plot `quantity` against the step, with a colour for each label and a curve for each of its seeds."""
     with _canvas() as (figure, axes):
         lines, best_steps = {}, set()
         dashes = itertools.cycle(("-", "--", ":", "-.") if "%" in quantity else "-")  # scores often coincide
@@ -89,8 +95,10 @@ def curves(caption: str, by_label: Mapping[str, Sequence[Curve]], quantity: str)
             for curve in seeds:
                 parts = np.array_split(np.array(list(curve.points.items())), min(len(curve.points), _MOST_POINTS))
                 steps, values = np.array([part.mean(0) for part in parts]).T
-                (lines[label],) = axes.plot(steps, values, dash + "o" * (len(steps) < 20), color=colour, markersize=3)
-                if (step := curve.best_step) and step in curve.points:
+                line_format = f"{dash}o" if len(steps) < 20 else dash
+                (lines[label],) = axes.plot(steps, values, line_format, color=colour, markersize=3)
+                step = curve.best_step
+                if step and step in curve.points:
                     best_steps.add(step)
                     axes.plot(step, curve.points[step], color=colour, **_BEST)
         lines = {label: line for label, line in lines.items() if label}
@@ -112,7 +120,13 @@ def curves(caption: str, by_label: Mapping[str, Sequence[Curve]], quantity: str)
 def _log_scale(axes: Axes, which: str, show: Callable[[float], str]) -> None:
     axes.set(**{f"{which}scale": "log"})
     axis, (low, high) = (axes.xaxis, axes.get_xlim()) if which == "x" else (axes.yaxis, axes.get_ylim())
-    multiples = (1,) if high > 2000 * low else (1, 3) if high > 50 * low else (1, 2, 5)
+    multiples: tuple[int, ...]
+    if high > 2000 * low:
+        multiples = (1,)
+    elif high > 50 * low:
+        multiples = (1, 3)
+    else:
+        multiples = (1, 2, 5)
     axis.set_major_locator(LogLocator(subs=multiples) if high > 6 * low else MaxNLocator(5, steps=[1, 2, 5, 10]))
     axis.set_major_formatter(FuncFormatter(lambda value, _: show(value)))
     axis.set_minor_formatter(NullFormatter())
@@ -120,7 +134,7 @@ def _log_scale(axes: Axes, which: str, show: Callable[[float], str]) -> None:
 
 @dataclass(frozen=True)
 class CostAxis:
-    """What accuracy is plotted against."""
+    """A measure of pretraining cost that accuracy is plotted against: `of` reads it and `show` formats it."""
 
     label: str
     of: Callable[[ComparedModel], float | None]
@@ -133,14 +147,20 @@ HOURS = CostAxis("Pretraining device-hours", lambda model: model.device_hours, "
 
 
 def frontier(cost: CostAxis, results: Sequence[Result]) -> NDArray[np.float64]:
-    """[points, 2]: the cost and accuracy of the best result at each cost. Equal FLOPs count as equal hours."""
+    """Return the cost and accuracy of the best result at each cost, as [points, 2].
+
+    On the axis of hours, results are grouped by their FLOPs: equal FLOPs count as equal hours.
+    """
     budget = FLOPS if cost is HOURS else cost
-    best = (max(alike, key=lambda r: r.mean) for alike in grouped(results, lambda r: budget.of(r.model)))
+    best = (max(same_cost, key=lambda r: r.mean) for same_cost in grouped(results, lambda r: budget.of(r.model)))
     return np.array(sorted((cost.of(result.model) or 0, 100 * result.mean) for result in best))
 
 
 def accuracy_against(cost: CostAxis, results: Sequence[Result], models: Sequence[ComparedModel]) -> Picture:
-    """One dataset's results. A colour is a family, a marker a network; a line joins a network's best at each cost."""
+    """Plot one dataset's accuracies against the cost of pretraining.
+
+    A colour is a family and a marker is a network. A line joins a network's best result at each cost.
+    """
     markers = {
         network: _MARKERS[i % len(_MARKERS)]
         for family in grouped(models, lambda model: model.family)
@@ -166,8 +186,8 @@ def accuracy_against(cost: CostAxis, results: Sequence[Result], models: Sequence
 
 
 def _mosaic(chunks: NDArray[np.float32], fill: float) -> NDArray[np.float32]:
-    """Chunks [rows, columns, side, side, channels] as one image, with gaps between them."""
-    zoom = -(-12 // chunks.shape[2])  # so that a gap of one pixel is thin
+    """Tile chunks [rows, columns, side, side, channels] into one image [height, width, channels], with gaps."""
+    zoom = math.ceil(12 / chunks.shape[2])  # so that a gap of one pixel is thin
     chunks = chunks.repeat(zoom, 2).repeat(zoom, 3)
     padded = np.pad(chunks, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=fill)
     rows, columns, side, _, channels = padded.shape
@@ -175,6 +195,7 @@ def _mosaic(chunks: NDArray[np.float32], fill: float) -> NDArray[np.float32]:
 
 
 def position_grid(similarity: NDArray[np.float32]) -> Picture:
+    """Plot the cosine similarities [grid, grid, grid, grid] between the patches' position embeddings."""
     shown = np.linspace(0, len(similarity) - 1, min(len(similarity), _MOST_CHUNKS)).round().astype(int)
     similarity, grid = similarity[shown][:, shown], len(shown)
     with _canvas(3.1, 3.6) as (figure, axes):
@@ -188,8 +209,9 @@ def position_grid(similarity: NDArray[np.float32]) -> Picture:
 
 
 def filter_grid(components: NDArray[np.float32]) -> Picture:
+    """Plot the principal components [count, side, side, 3] of the patch embedding's filters."""
     count, columns = len(components), min(len(components), 6)
-    chunks = np.ones((-(-count // columns) * columns, *components.shape[1:]), np.float32)
+    chunks = np.ones((math.ceil(count / columns) * columns, *components.shape[1:]), np.float32)
     chunks[:count] = 0.5 + components / (2 * np.abs(components).max((1, 2, 3), keepdims=True))
     with _canvas(3.1, 3.6) as (figure, axes):
         axes.imshow(_mosaic(chunks.reshape(-1, columns, *chunks.shape[1:]), 1), interpolation="none")
@@ -198,6 +220,7 @@ def filter_grid(components: NDArray[np.float32]) -> Picture:
 
 
 def attention_by_depth(distances: NDArray[np.float32], dataset: str, images: int) -> Picture:
+    """Plot the mean attention distances [depth, heads], in pixels, against the block."""
     depth, heads = distances.shape
     with _canvas(3.1, 3.6) as (figure, axes):
         axes.scatter(np.arange(1, depth + 1).repeat(heads), distances.ravel(), 16, COLOURS[0], alpha=0.6, linewidths=0)

@@ -15,6 +15,8 @@ _TITLES = {"top1": "Top-1", "f1": "F1"}
 
 @dataclass(frozen=True)
 class ClassRow:
+    """One class's row in the table of scores."""
+
     name: str
     images: int
     predicted: int
@@ -23,6 +25,8 @@ class ClassRow:
 
 @dataclass(frozen=True)
 class Pair:
+    """One cell of the confusion matrix: the images of class `label` that were predicted as `guess`."""
+
     label: str
     guess: str
     images: int
@@ -32,6 +36,8 @@ class Pair:
 
 @dataclass(frozen=True)
 class ClassScores:
+    """The values that the templates need to show one evaluation class by class."""
+
     title: str
     scores: str
     breakdown: Breakdown
@@ -43,6 +49,7 @@ class ClassScores:
 
 
 def view(title: str, scores: str, breakdown: Breakdown) -> ClassScores:
+    """Arrange a breakdown for the page: the worst classes first, and a confusion matrix or the worst pairs."""
     by_class = breakdown.by_class
     images, predicted = by_class["images"], by_class["predicted"]
     columns = [name for name in by_class if name not in ("images", "predicted")]
@@ -59,6 +66,12 @@ def view(title: str, scores: str, breakdown: Breakdown) -> ClassScores:
 
     involved = [number for number in range(len(images)) if images[number] or predicted[number]]
     has_matrix = len(involved) <= MOST_IN_MATRIX and not breakdown.multi_label
+    matrix, pairs = [], []
+    if has_matrix:
+        matrix = [[pair(label, guess) for guess in involved] for label in breakdown.present]
+    else:
+        most_pairs = min(MOST_ROWS, max(10, len(worst_first)))
+        pairs = [pair(label, guess) for label, guess in list(counts)[:most_pairs]]
     return ClassScores(
         title,
         scores,
@@ -69,6 +82,6 @@ def view(title: str, scores: str, breakdown: Breakdown) -> ClassScores:
             for n in worst_first
         ],
         len(involved) - len(worst_first),
-        [[pair(label, guess) for guess in involved] for label in breakdown.present] if has_matrix else [],
-        [] if has_matrix else [pair(*each) for each in list(counts)[: min(MOST_ROWS, max(10, len(worst_first)))]],
+        matrix,
+        pairs,
     )

@@ -19,6 +19,8 @@ Histories = Mapping[str, Sequence[tuple[StoredTrial, dict[str, dict[int, float]]
 
 @dataclass(frozen=True)
 class Curves:
+    """The plots of training, and how many more there was no room for."""
+
     losses: list[Picture]
     validation: list[Picture]
     losses_left_out: int
@@ -26,6 +28,8 @@ class Curves:
 
 
 def curves(trials: Sequence[StoredTrial], *, with_output: bool) -> Curves:
+    """Plot the training loss and the validation scores of the trials that train, from their journals."""
+
     def label(trial: StoredTrial) -> str:
         keys = [key for key in trial.swept if key.rpartition(".")[2] != "seed"]
         return ": ".join(filter(None, (trial.output if with_output else "", phrase(trial.swept, keys))))
@@ -33,7 +37,7 @@ def curves(trials: Sequence[StoredTrial], *, with_output: bool) -> Curves:
     stages = grouped((trial for trial in trials if trial.kind.trains), lambda trial: trial.stage)
     panels = [panel for stage in stages for panel in _panels(grouped(stage, label))]
     losses: list[Picture] = []
-    wanted: list[Plot] = []
+    validation_plots: list[Plot] = []
     with ThreadPoolExecutor(16) as pool:
         for caption, settings in panels[:MOST_PANELS]:
             histories = {
@@ -42,15 +46,16 @@ def curves(trials: Sequence[StoredTrial], *, with_output: bool) -> Curves:
             }
             if lines := _lines(histories, "train/loss", fewest=1):
                 losses.append(charts.curves(caption, lines, "Training loss"))
-            wanted += _validation(caption, histories)
-    validation = [charts.curves(*each) for each in wanted[:MOST_PANELS]]
-    return Curves(losses, validation, len(panels[MOST_PANELS:]), len(wanted[MOST_PANELS:]))
+            validation_plots += _validation(caption, histories)
+    validation = [charts.curves(*plot) for plot in validation_plots[:MOST_PANELS]]
+    return Curves(losses, validation, len(panels[MOST_PANELS:]), len(validation_plots[MOST_PANELS:]))
 
 
 def _panels(settings: list[list[StoredTrial]]) -> Iterator[tuple[str, list[list[StoredTrial]]]]:
-    """A stage's trials, split by model and then by count where one plot would be crowded."""
+    """Yield a caption and trials for each of a stage's plots, split by model and then by count if crowded."""
     by_model = grouped(settings, lambda seeds: seeds[0].facts["model"]["name"])
-    for part in by_model if len(settings) >= 3 * len(by_model) else [settings]:
+    parts = by_model if len(settings) >= 3 * len(by_model) else [settings]
+    for part in parts:
         first = part[0][0]
         title = first.stage + (f": {first.facts['model']['name']}" if len(part) < len(settings) else "")
         count = math.ceil(len(part) / len(charts.COLOURS))
@@ -60,23 +65,24 @@ def _panels(settings: list[list[StoredTrial]]) -> Iterator[tuple[str, list[list[
 
 
 def _lines(histories: Histories, metric: str, fewest: int = 2, scale: float = 1) -> dict[str, list[Curve]]:
-    """By label, the curves that have enough points."""
+    """Return, by label, the curves of `metric` that have at least `fewest` points."""
     lines: dict[str, list[Curve]] = {}
     for label, seeds in histories.items():
         for trial, history in seeds:
-            if len(points := history.get(metric, {})) >= fewest:
+            points = history.get(metric, {})
+            if len(points) >= fewest:
                 best = trial.best_step if metric != "train/loss" else None
                 lines.setdefault(label, []).append(Curve({step: scale * y for step, y in points.items()}, best))
     return lines
 
 
 def _validation(caption: str, histories: Histories) -> Iterator[Plot]:
-    """One setting has a dataset's scores in one plot. Several have a plot for each score."""
+    """Yield the validation plots: one for each dataset if there is one setting, else one for each score."""
     logged = {name: 0.0 for seeds in histories.values() for _, history in seeds for name in history}
     for names in grouped(wording.headline(logged), lambda name: name.partition("/")[0]):
         dataset = names[0].partition("/")[0]
-        found = {wording.title(name.partition("/")[2]): _lines(histories, name, scale=100) for name in names}
-        scores = {metric: lines for metric, lines in found.items() if lines}
+        lines_by_metric = {wording.title(name.partition("/")[2]): _lines(histories, name, scale=100) for name in names}
+        scores = {metric: lines for metric, lines in lines_by_metric.items() if lines}
         title = f"{caption}: {dataset}"
         if len(histories) == 1 and scores:
             yield title, {metric: curves for metric, lines in scores.items() for curves in lines.values()}, "Score (%)"

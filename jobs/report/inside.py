@@ -32,6 +32,8 @@ _MULTIPLY_ADDS = 3e11  # for the attention distances of one network: seconds on 
 
 @dataclass(frozen=True)
 class Inside:
+    """The pictures of one network's weights and attention, with a note on any that could not be drawn."""
+
     name: str
     settings: str
     pictures: Sequence[charts.Picture]
@@ -39,14 +41,16 @@ class Inside:
 
 
 def inside_views(outputs: Sequence[Output], model_of: Mapping[StoredTrial, ComparedModel]) -> list[Inside]:
-    """Of each ViT or hybrid network, the weights that had the most pretraining; the largest networks first."""
+    """Draw each ViT or hybrid network from the weights that had the most pretraining, the costliest first."""
     trained = [
         trial
         for trial, model in model_of.items()
         if FAMILIES[model.family].is_vit and (trial in model.trials or not model.trials)
     ]
     trained.sort(key=lambda trial: (-(model_of[trial].flops or 0), -(model_of[trial].images or 0), not trial.selected))
-    chosen = [alike[0] for alike in grouped(trained, lambda trial: model_of[trial].network)][:MOST_NETWORKS]
+    chosen = [same_network[0] for same_network in grouped(trained, lambda trial: model_of[trial].network)][
+        :MOST_NETWORKS
+    ]
     return [_view(next(o for o in outputs if trial in o.trials), trial, model_of[trial]) for trial in chosen]
 
 
@@ -56,9 +60,9 @@ def _view(output: Output, trial: StoredTrial, model: ComparedModel) -> Inside:
     from vitrail.model.families.vit.network import VisionTransformer
     from vitrail.model.weights.prediction import normalised
 
-    link = next((link for link in reversed(trial.chain) if link.kind.trains), None)
-    location = storage.join(link.folder, "weights") if link else trial.facts["source"]
-    settings = model.settings + (f", after {link.stage}" if link and not model.trials else "")
+    last_trained = next((link for link in reversed(trial.chain) if link.kind.trains), None)
+    location = storage.join(last_trained.folder, "weights") if last_trained else trial.facts["source"]
+    settings = model.settings + (f", after {last_trained.stage}" if last_trained and not model.trials else "")
     pictures: list[charts.Picture] = []
     try:
         network = load(location)
@@ -79,7 +83,7 @@ def _view(output: Output, trial: StoredTrial, model: ComparedModel) -> Inside:
 
 
 def _some_images(output: Output, name: str, card: Card) -> NDArray[np.uint8]:
-    """Images from all over a dataset, as evaluation sees them."""
+    """Return images [count, side, side, 3] from all over a dataset, cropped as for evaluation."""
 
     def too_large() -> NoReturn:
         raise UserError(f"{name} has changed since the job ran, and is too large to index for a picture.")

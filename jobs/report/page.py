@@ -21,7 +21,7 @@ MOST_BREAKDOWNS = 6
 
 
 def write_report(locations: list[str]) -> tuple[str, str]:
-    """Returns the locations of the page and of the CSV file."""
+    """Write the report on the outputs at `locations`, and return the locations of its page and its CSV file."""
     page, sheet = (storage.join(locations[0], name) for name in report_files.NAMES)
     outputs = read_outputs(locations)
     for name, file in zip(report_files.NAMES, (page, sheet), strict=True):
@@ -43,6 +43,7 @@ def _readers(outputs: Sequence[Output], page: str) -> storage.Readers:
 
 
 def _render(outputs: Sequence[Output]) -> tuple[str, list[Result]]:
+    """Return the page's HTML, and the results that go in the CSV file."""
     trials = [trial for output in outputs for trial in output.trials]
     model_of = models(trials)
     every_model, every_result = list(dict.fromkeys(model_of.values())), results(model_of)
@@ -68,7 +69,7 @@ def _render(outputs: Sequence[Output]) -> tuple[str, list[Result]]:
         by_images=_against([charts.IMAGES], columns, every_model),
         by_compute=_against([charts.FLOPS, charts.HOURS], columns, every_model),
         curves=curves(trials, with_output=several),
-        views=[_view(*each, with_output=several) for each in evaluations[:MOST_BREAKDOWNS]],
+        views=[_view(*evaluation, with_output=several) for evaluation in evaluations[:MOST_BREAKDOWNS]],
         views_left_out=len(evaluations[MOST_BREAKDOWNS:]),
         insides=inside_views(outputs, model_of),
         trial_table=tables.trial_table(trials, with_output=several),
@@ -79,21 +80,22 @@ def _render(outputs: Sequence[Output]) -> tuple[str, list[Result]]:
 def _against(
     costs: Sequence[charts.CostAxis], columns: Sequence[Sequence[Result]], every_model: Sequence[ComparedModel]
 ) -> tuple[list[charts.Picture], int]:
-    """Plots for the datasets whose models differ in the first cost, and the number of plots left out."""
-    wanted = [
+    """Return plots for the datasets whose models differ in the first cost, and the number of plots left out."""
+    plots = [
         (cost, column)
         for column in columns
         if len({costs[0].of(result.model) for result in column} - {None}) > 1
         for cost in costs
         if any(cost.of(result.model) for result in column)
     ]
-    return [charts.accuracy_against(*pair, every_model) for pair in wanted[:MOST_PLOTS]], len(wanted[MOST_PLOTS:])
+    return [charts.accuracy_against(*pair, every_model) for pair in plots[:MOST_PLOTS]], len(plots[MOST_PLOTS:])
 
 
 def _evaluations(outputs: Sequence[Output]) -> list[tuple[StoredTrial, str]]:
-    """The trials and datasets that have a breakdown, but for a sweep's losers. Later stages come first."""
+    """Return the trials and datasets that have a breakdown, except a sweep's losers. Later stages come first."""
     stages = [stage for output in outputs for stage in grouped(output.trials, lambda trial: trial.stage)[::-1]]
-    return [(t, dataset) for stage in stages for t in stage if t.selected is not False for dataset in t.breakdowns]
+    trials = [trial for stage in stages for trial in stage if trial.selected is not False]
+    return [(trial, dataset) for trial in trials for dataset in trial.breakdowns]
 
 
 def _view(trial: StoredTrial, dataset: str, *, with_output: bool) -> classes.ClassScores:

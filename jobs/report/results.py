@@ -30,6 +30,8 @@ class ComparedModel:
 
 @dataclass(frozen=True)
 class Result:
+    """One model's score on one dataset by one metric, for each of its seeds."""
+
     kind: str
     model: ComparedModel
     variant: str  # what tells it from other results of this model on this dataset
@@ -41,7 +43,7 @@ class Result:
 
     @property
     def is_accuracy(self) -> bool:
-        """Whether it is of the kind that papers plot, and that VTAB averages."""
+        """Whether the metric is top-1 or few-shot accuracy, which papers plot and VTAB averages."""
         return self.metric == "top1" or self.metric.endswith("shot")
 
     @property
@@ -50,15 +52,17 @@ class Result:
 
     @property
     def deviation(self) -> float | None:
+        """The standard deviation over the seeds, or None if there is only one."""
         return statistics.stdev(self.by_seeds.values()) if len(self.by_seeds) > 1 else None
 
     @property
     def settings(self) -> str:
+        """The settings that tell this result from others of the same model name, as text."""
         return ", ".join(filter(None, (self.model.settings, self.variant)))
 
 
 def models(trials: Iterable[StoredTrial]) -> dict[StoredTrial, ComparedModel]:
-    """The model of each finished trial."""
+    """Return the pretrained model that each finished trial descends from."""
     finished = [trial for trial in trials if trial.status == "finished"]
     roots = list(dict.fromkeys(trial.chain[0] for trial in finished))
     recipes = {root: _origin(root) for root in roots}
@@ -69,10 +73,10 @@ def models(trials: Iterable[StoredTrial]) -> dict[StoredTrial, ComparedModel]:
         return len({fingerprint(recipes[root]) for root in group}) > 1
 
     keys = telling_keys(by_name, recipes.__getitem__, swept, differ)
-    found: dict[StoredTrial, ComparedModel] = {}
+    model_of_root: dict[StoredTrial, ComparedModel] = {}
     for group in grouped(roots, lambda root: fingerprint(recipes[root])):
         first, facts = group[0], group[0].facts
-        name, own = facts["model"]["name"], first.kind.pretrains
+        name, is_pretrained_here = facts["model"]["name"], first.kind.pretrains
         shape = phrase(recipes[first], [key for key in keys if key.startswith("model.")])
         hours = [root.device_hours for root in group if root.device_hours is not None]
         cost = (
@@ -83,19 +87,21 @@ def models(trials: Iterable[StoredTrial]) -> dict[StoredTrial, ComparedModel]:
         )
         model = ComparedModel(
             name,
-            phrase(recipes[first], keys if own else ["from"]),
+            phrase(recipes[first], keys if is_pretrained_here else ["from"]),
             facts["model"]["family"],
             facts["model"]["parameters"],
             f"{name} ({shape})" if shape else name,
-            tuple(group) if own else (),
-            *(cost if own else ()),
+            tuple(group) if is_pretrained_here else (),
+            *(cost if is_pretrained_here else ()),
         )
-        found |= dict.fromkeys(group, model)
-    return {trial: found[trial.chain[0]] for trial in finished}
+        model_of_root |= dict.fromkeys(group, model)
+    return {trial: model_of_root[trial.chain[0]] for trial in finished}
 
 
 def _origin(root: StoredTrial) -> dict[str, Any]:
-    source = {"from": storage.redact(location)} if (location := root.facts.get("source")) else {}
+    """Return the settings that decide a chain's first weights: its pretraining recipe and what it loaded."""
+    location = root.facts.get("source")
+    source = {"from": storage.redact(location)} if location else {}
     return root.recipe() | source if root.kind.pretrains else source
 
 
@@ -109,12 +115,15 @@ class _Score:
     @property
     def seen_key(self) -> str:
         """The metric that counts its images that had been trained on. A probe may have a count of its own."""
-        own = f"{self.dataset}/probe_{self.metric}_seen"
-        return own if own in self.trial.metrics else f"{self.dataset}/seen"
+        probe_key = f"{self.dataset}/probe_{self.metric}_seen"
+        return probe_key if probe_key in self.trial.metrics else f"{self.dataset}/seen"
 
 
 def results(model_of: Mapping[StoredTrial, ComparedModel]) -> list[Result]:
-    """Of a stage that selects, only the winner counts; but every pretrained model is shown."""
+    """Return the trials' scores, with seeds merged.
+
+    Of a stage that selects, only the winner counts, but every pretrained model is shown.
+    """
     shown = [trial for trial in model_of if trial.selected is not False or trial.kind.pretrains]
     return [result for kind in KINDS.values() for result in _of_kind([t for t in shown if t.kind == kind], model_of)]
 
@@ -131,26 +140,28 @@ def _of_kind(trials: list[StoredTrial], model_of: Mapping[StoredTrial, ComparedM
     def cell(score: _Score) -> tuple[ComparedModel, str, str]:
         return model_of[score.trial], score.dataset, score.metric
 
-    def mixed(group: Sequence[_Score]) -> bool:
+    def is_mixed(group: Sequence[_Score]) -> bool:
         repeated = len({score.trial.seeds for score in group}) < len(group)
         return repeated or len({fingerprint(recipes[score.trial]) for score in group}) > 1
 
     swept = [key for trial in trials for key in trial.swept]
-    keys = telling_keys(grouped(scores, cell), lambda score: described[score.trial], swept, mixed)
+    keys = telling_keys(grouped(scores, cell), lambda score: described[score.trial], swept, is_mixed)
     variants = {trial: phrase(described[trial], keys) for trial in trials}
-    found = []
+    merged = []
     for group in grouped(scores, lambda score: (cell(score), variants[score.trial])):
         trial, (model, dataset, metric) = group[0].trial, cell(group[0])
         by_seeds = {score.trial.seeds: score.value for score in group}
-        counts = [int(each.trial.metrics[each.seen_key]) for each in group if each.seen_key in each.trial.metrics]
-        includes_seen = any(f"{each.seen_key}_scored" in each.trial.metrics for each in group)
+        counts = [
+            int(member.trial.metrics[member.seen_key]) for member in group if member.seen_key in member.trial.metrics
+        ]
+        includes_seen = any(f"{member.seen_key}_scored" in member.trial.metrics for member in group)
         kind, seen = trial.facts["kind"], max(counts, default=None)
-        found.append(Result(kind, model, variants[trial], dataset, metric, by_seeds, seen, includes_seen))
-    return found
+        merged.append(Result(kind, model, variants[trial], dataset, metric, by_seeds, seen, includes_seen))
+    return merged
 
 
 def _after_pretraining(trial: StoredTrial) -> dict[str, Any]:
-    """The settings of what was done to the pretrained model. Those of an earlier stage carry its name."""
+    """Return the settings of what was done to the pretrained model. Those of an earlier stage carry its name."""
     settings: dict[str, Any] = {}
     for link in reversed(trial.chain):
         if not link.kind.pretrains:

@@ -20,6 +20,8 @@ _LONGEST = 300
 
 @dataclass(frozen=True)
 class Cell:
+    """One cell of an HTML table."""
+
     text: str
     aside: str = ""  # in smaller type
     style: str = ""  # CSS classes
@@ -27,13 +29,15 @@ class Cell:
 
 @dataclass(frozen=True)
 class Table:
+    """An HTML table: its header, its rows and its title."""
+
     head: Sequence[Cell]
     rows: Sequence[Sequence[Cell]] = field(default_factory=list)
     title: str = ""
 
 
 def short_number(value: float) -> str:
-    """1.28M, 50k, 640."""
+    """Format a number in three digits with a suffix, such as 1.28M, 50k or 640."""
     for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if value >= 0.9995 * size:
             return f"{value / size:.3g}{letter}"
@@ -41,7 +45,7 @@ def short_number(value: float) -> str:
 
 
 def scientific(value: float) -> str:
-    """3.56e8, 2e21."""
+    """Format a number in at most three digits with an exponent, such as 3.56e8 or 2e21."""
     mantissa, _, exponent = f"{value:.2e}".partition("e")
     return f"{float(mantissa):g}e{int(exponent)}"
 
@@ -55,20 +59,19 @@ def _hours(value: float) -> str:
 
 
 def _accuracies(rivals: Sequence[Result | None]) -> list[Cell]:
-    """The scores of several models on one dataset, with the best in bold."""
+    """Return cells for the scores of several models on one dataset, with the best in bold."""
     means = [result.mean for result in rivals if result]
-    return [
-        Cell(
-            f"{100 * result.mean:.2f}",
-            ""
-            if result.deviation is None
-            else f"\N{PLUS-MINUS SIGN} {100 * result.deviation:.2f} ({len(result.by_seeds)})",
-            "number best" if len(means) > 1 and result.mean == max(means) else "number",
-        )
-        if result
-        else _number(None)
-        for result in rivals
-    ]
+    cells = []
+    for result in rivals:
+        if result is None:
+            cells.append(_number(None))
+            continue
+        spread = ""
+        if result.deviation is not None:
+            spread = f"\N{PLUS-MINUS SIGN} {100 * result.deviation:.2f} ({len(result.by_seeds)})"
+        is_best = len(means) > 1 and result.mean == max(means)
+        cells.append(Cell(f"{100 * result.mean:.2f}", spread, "number best" if is_best else "number"))
+    return cells
 
 
 def _model_cell(result: Result) -> Cell:
@@ -76,7 +79,7 @@ def _model_cell(result: Result) -> Cell:
 
 
 def result_tables(results: Sequence[Result]) -> list[Table]:
-    """A table for each kind of stage. Models are its rows, unless they are few and the datasets many."""
+    """Return a table for each kind of stage. Models are its rows, unless they are few and the datasets many."""
     tables = []
     for of_kind in grouped(results, lambda result: result.kind):
         rows = grouped(of_kind, lambda result: (result.model, result.variant))
@@ -114,26 +117,31 @@ def _table(corner: str, across: Sequence[Cell], down: Sequence[Cell], cells: Ite
 
 
 def vtab_tables(scores: Sequence[vtab.Vtab]) -> list[Table]:
+    """Return a VTAB-1k table for each kind of stage and metric, with tasks as rows and models as columns."""
     tables = []
-    for alike in grouped(scores, lambda score: (_any(score).kind, _any(score).metric)):
+    for comparable in grouped(scores, lambda score: (_first_mean(score).kind, _first_mean(score).metric)):
         names = [Cell("Mean of all 19 tasks", style="total")]
-        cells = [_accuracies([score.means.get(vtab.MEAN) for score in alike])]
+        cells = [_accuracies([score.means.get(vtab.MEAN) for score in comparable])]
         for group, tasks in vtab.GROUPS.items():
             names += [Cell(f"{group} ({len(tasks)})", style="total"), *(Cell(task, style="member") for task in tasks)]
-            cells.append(_accuracies([score.means.get(group) for score in alike]))
-            cells += [_accuracies([score.tasks.get(task) for score in alike]) for task in tasks]
-        table, first = _table("Task", [_model_cell(_any(score)) for score in alike], names, cells), _any(alike[0])
+            cells.append(_accuracies([score.means.get(group) for score in comparable]))
+            cells += [_accuracies([score.tasks.get(task) for score in comparable]) for task in tasks]
+        table, first = (
+            _table("Task", [_model_cell(_first_mean(score)) for score in comparable], names, cells),
+            _first_mean(comparable[0]),
+        )
         tables.append(
             Table(table.head, table.rows, f"VTAB-1k: {KINDS[first.kind].title.lower()}, {wording.title(first.metric)}")
         )
     return tables
 
 
-def _any(score: vtab.Vtab) -> Result:
+def _first_mean(score: vtab.Vtab) -> Result:
     return next(iter(score.means.values()))
 
 
 def cost_table(models: Iterable[ComparedModel]) -> Table:
+    """Return a table of each model's size and the cost of its pretraining."""
     numbers = ("Parameters", "Pretraining images", "Images seen", "FLOPs", "Device-hours")
     rows = [
         [
@@ -145,16 +153,19 @@ def cost_table(models: Iterable[ComparedModel]) -> Table:
         ]
         for model in models
     ]
-    return _filled([Cell("Model"), Cell("Family"), *(Cell(name, style="number") for name in numbers)], rows)
+    return _without_empty_columns(
+        [Cell("Model"), Cell("Family"), *(Cell(name, style="number") for name in numbers)], rows
+    )
 
 
-def _filled(head: Sequence[Cell], rows: Sequence[Sequence[Cell]]) -> Table:
-    """Without the columns that have nothing in them."""
-    kept = [i for i in range(len(head)) if any(row[i].text not in ("", _NONE) for row in rows)]
-    return Table([head[i] for i in kept], [[row[i] for i in kept] for row in rows])
+def _without_empty_columns(head: Sequence[Cell], rows: Sequence[Sequence[Cell]]) -> Table:
+    """Return a table without the columns that have nothing in them."""
+    columns = [i for i in range(len(head)) if any(row[i].text not in ("", _NONE) for row in rows)]
+    return Table([head[i] for i in columns], [[row[i] for i in columns] for row in rows])
 
 
 def trial_table(trials: Iterable[StoredTrial], *, with_output: bool) -> Table:
+    """Return a table with a row for each trial: its status, its cost, and its scores or its error."""
     rows = []
     for trial in trials:
         scores = [f"{name} {100 * value:.2f}" for name, value in wording.headline(trial.metrics).items()]
@@ -174,11 +185,11 @@ def trial_table(trials: Iterable[StoredTrial], *, with_output: bool) -> Table:
             ]
         )
     numbers = (Cell(name, style="number") for name in ("Steps", "Best step", "Device-hours", "Restarts", "Goodput"))
-    return _filled([Cell("Stage"), Cell("Status"), *numbers, Cell("Result")], rows)
+    return _without_empty_columns([Cell("Stage"), Cell("Status"), *numbers, Cell("Result")], rows)
 
 
 def difference_table(outputs: Sequence[Output]) -> Table:
-    """The keys of the job files that do not agree. A stage or dataset that some job lacks takes one line."""
+    """Return a table of the keys in which the jobs differ. A stage or dataset that some job lacks takes one row."""
     jobs = [flattened(output.job) for output in outputs]
     rows: dict[str, list[str]] = {}
     for key in dict.fromkeys(key for job in jobs for key in job):
@@ -186,9 +197,9 @@ def difference_table(outputs: Sequence[Output]) -> Table:
         name = rest.partition(".")[0]
         present = [name in output.job.get(section, ()) for output in outputs] if rest else []
         if section in ("stages", "datasets") and not all(present):
-            rows[f"{section}.{name}"] = ["present" if found else "absent" for found in present]
+            rows[f"{section}.{name}"] = ["present" if is_present else "absent" for is_present in present]
         values = [_shortened(text(job[key])) if key in job else _NONE for job in jobs]
-        holders = [job for job, found in zip(jobs, present, strict=False) if found]
+        holders = [job for job, is_present in zip(jobs, present, strict=False) if is_present]
         compared = holders if section in ("stages", "datasets") else jobs
         if key not in ("name", "output") and len({text(job.get(key)) for job in compared}) > 1:
             rows[key] = values
@@ -198,15 +209,13 @@ def difference_table(outputs: Sequence[Output]) -> Table:
 
 def _shortened(value: str) -> str:
     value = storage.redact(value)
-    return (
-        value
-        if len(value) <= _LONGEST
-        else f"{value[: _LONGEST // 2]} \N{HORIZONTAL ELLIPSIS} {value[-_LONGEST // 2 :]}"
-    )
+    if len(value) <= _LONGEST:
+        return value
+    return f"{value[: _LONGEST // 2]} \N{HORIZONTAL ELLIPSIS} {value[-_LONGEST // 2 :]}"
 
 
 def results_csv(results: Iterable[Result]) -> bytes:
-    """A line for each result. Scores are fractions."""
+    """Return a CSV file with a line for each result. Scores are fractions."""
     names = "kind model settings family dataset metric mean std seeds parameters"
     names += " pretraining_images images_seen flops device_hours seen seen_scored"
     rows = []

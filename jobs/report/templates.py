@@ -8,6 +8,7 @@ from vitrail.jobs.report import classes
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill the named Jinja template with `values`, and return the HTML."""
     loader = jinja2.PackageLoader("vitrail.jobs", "report")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.globals["limits"] = classes

@@ -27,6 +27,8 @@ _INCIDENTAL = {"seed", "kind", "from"} | {
 
 @dataclass(frozen=True, eq=False)
 class StoredTrial:
+    """A trial as its output records it, linked to the trial that it started from."""
+
     output: str  # its title
     stage: str
     swept: Mapping[str, Any]  # empty outside a sweep
@@ -50,24 +52,27 @@ class StoredTrial:
 
     @property
     def label(self) -> str:
+        """The trial's swept values as text, such as `lr=0.001`."""
         return phrase(self.swept, self.swept)
 
     @property
     def chain(self) -> tuple[StoredTrial, ...]:
-        """From the first trial of this output that led here, to this one."""
+        """The trials of this output that led to this one, from the first to this one itself."""
         return (*self.upstream.chain, self) if self.upstream else (self,)
 
     @property
     def seeds(self) -> tuple[Any, ...]:
+        """The seed of each trial in the chain."""
         return tuple(trial.facts["settings"].get("seed") for trial in self.chain)
 
     @property
     def training_sets(self) -> list[str]:
+        """The names of the datasets that the trial trained on."""
         train = self.facts["settings"].get("train") or []
         return [train] if isinstance(train, str) else list(train)
 
     def recipe(self) -> dict[str, Any]:
-        """What decides this trial's own work, its seed aside, by full path."""
+        """Return the settings and data that decide this trial's own work, its seed aside, by dotted key."""
         settings = {key: value for key, value in self.facts["settings"].items() if key not in _INCIDENTAL}
         if train := settings.get("train"):
             weighted = isinstance(train, Mapping) and len(train) > 1 and None not in train.values()
@@ -80,6 +85,8 @@ class StoredTrial:
 
 @dataclass(frozen=True)
 class Output:
+    """A job's output folder, with the trials that have started in it."""
+
     location: str
     title: str
     status: str
@@ -90,7 +97,7 @@ class Output:
 
 
 def read_outputs(locations: list[str]) -> list[Output]:
-    """Each is titled by its job's name; or by its location, where two share a name."""
+    """Read the outputs at `locations`. Each is titled by its job's name, or by its location if two share a name."""
     summaries = {location: Summary.open(location).snapshot() for location in locations}
     names = [summary["name"] for summary in summaries.values()]
     titles = _short_names(list(summaries)) if len(set(names)) < len(names) else names
@@ -98,9 +105,13 @@ def read_outputs(locations: list[str]) -> list[Output]:
 
 
 def _short_names(locations: list[str]) -> list[str]:
+    """Return the shortest tails of the paths that tell them all apart."""
     parts = [storage.redact(location).split("/") for location in locations]
-    length = next((n for n in range(1, max(map(len, parts))) if len({(*p[-n:],) for p in parts}) == len(parts)), 0)
-    return ["/".join(part[-length:]) for part in parts]
+    for length in range(1, max(map(len, parts))):
+        tails = ["/".join(part[-length:]) for part in parts]
+        if len(set(tails)) == len(tails):
+            return tails
+    return ["/".join(part) for part in parts]
 
 
 def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
@@ -142,6 +153,7 @@ def _read(location: str, summary: Mapping[str, Any], title: str) -> Output:
 
 
 def _started(summary: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:
+    """Yield the stage's name, the stage's entry and the trial's entry for each trial that has started."""
     for name, stage in summary["stages"].items():
         for entry in stage.get("trials") or [stage]:
             if has_started(entry):
@@ -149,7 +161,7 @@ def _started(summary: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any
 
 
 def _stored(folder: str) -> tuple[dict[str, Any], float | None]:
-    """A trial's facts, and the device-hours of its training. They are cumulative, so the last record has them."""
+    """Return a trial's trial.json and its device-hours. These are cumulative, so the last record has them."""
     facts = trial_file.read(folder)
     for segment in reversed(journal.segments(folder)):
         for record in reversed(journal.read_segment(segment)):

@@ -49,13 +49,14 @@ class Vtab:
 
 
 def task_of(dataset: str) -> str | None:
+    """Return the VTAB task that a dataset's name stands for, or None."""
     plain = re.sub(r"[^a-z0-9]", "", dataset.lower())
     return next((task for task, pattern in TASKS.items() if re.search(pattern, plain)), None)
 
 
 def vtab_scores(results: Sequence[Result]) -> list[Vtab]:
-    """For each model that has at least one whole group."""
-    found = []
+    """Return the VTAB scores of each model that was scored on at least one whole group of tasks."""
+    scores = []
     for row in grouped(results, lambda result: (result.kind, result.model, result.variant, result.metric)):
         by_preference = sorted(row, key=lambda result: _preference(result.dataset))
         tasks = {task: result for result in by_preference if (task := task_of(result.dataset))}
@@ -65,14 +66,18 @@ def vtab_scores(results: Sequence[Result]) -> list[Vtab]:
             if members.keys() <= tasks.keys()
         }
         if means:
-            found.append(Vtab(tasks, means))
-    return found
+            scores.append(Vtab(tasks, means))
+    return scores
 
 
 def _preference(dataset: str) -> int:
-    """A task may also be scored on its hold-out or its training set: its test set is the one that counts."""
+    """Rank a task's datasets: the test set, which is the one that counts, above its hold-out or training set."""
     words = set(re.split(r"[^a-z]+", dataset.lower()))
-    return 2 if "test" in words else 0 if words & {"train", "val", "validation", "holdout", "dev"} else 1
+    if "test" in words:
+        return 2
+    if words & {"train", "val", "validation", "holdout", "dev"}:
+        return 0
+    return 1
 
 
 def _mean(tasks: list[Result], name: str) -> Result:

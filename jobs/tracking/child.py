@@ -18,7 +18,7 @@ _POLL = 0.5
 
 
 class Child:
-    """The process, a thread that sends it each new summary until `ending` is set, and one that hears its answers."""
+    """A `copier` process and two threads: one sends each new summary until `ending` is set, one reads answers."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class Child:
         ending: threading.Event,
         hear: Callable[[dict[str, Any]], None],
     ) -> None:
-        self._settings, self._snapshot, self._ending, self._hear = settings, snapshot, ending, hear
+        self._settings, self._snapshot, self._ending, self._on_answer = settings, snapshot, ending, hear
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "vitrail.jobs.tracking.copier"],
@@ -38,7 +38,9 @@ class Child:
             text=True,
             start_new_session=True,  # Ctrl-C must leave it to record that the job was stopped
         )
-        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._speak, self._listen)]
+        self._threads = [
+            threading.Thread(target=work, daemon=True) for work in (self._send_summaries, self._read_answers)
+        ]
 
     def __enter__(self) -> Self:
         for thread in self._threads:
@@ -54,27 +56,31 @@ class Child:
             pass  # closes the pipes
 
     def exit_status(self) -> int | None:
+        """Return the process's exit status, or None while it runs."""
         return self._process.poll()
 
     def is_frozen(self) -> bool:
+        """Return whether a signal or a debugger has suspended the process."""
         with suppress(psutil.Error):
             return psutil.Process(self._process.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return False
 
-    def _speak(self) -> None:
+    def _send_summaries(self) -> None:
         with suppress(BrokenPipeError):
             self._send(self._settings)  # the URI may hold a password, so it stays off the command line
             sent = None
             while not self._ending.is_set() and self._process.returncode is None:
-                if (snapshot := self._snapshot()) != sent:
-                    self._send({"summary": (sent := snapshot), "last": False})
+                snapshot = self._snapshot()
+                if snapshot != sent:
+                    self._send({"summary": snapshot, "last": False})
+                    sent = snapshot
                 self._ending.wait(_POLL)
             self._send({"summary": self._snapshot(), "last": True})
 
     def _send(self, message: Mapping[str, object]) -> None:
         print(json.dumps(message), file=self._process.stdin, flush=True)
 
-    def _listen(self) -> None:
+    def _read_answers(self) -> None:
         for line in self._process.stdout or ():
             if line.endswith("\n"):  # else it was killed in mid-line
-                self._hear(json.loads(line))
+                self._on_answer(json.loads(line))

@@ -21,12 +21,14 @@ _EXPECTED = "an image file's bytes (or their base64 text), or a uint8 array [hei
 
 
 class Classifier:
+    """A network with its preprocessing, behind MLflow's `predict` interface."""
+
     def __init__(self, weights: str) -> None:
         self._network = load(weights)
         self._card = cast(Card, self._network.card)
 
     def predict(self, model_input: Any) -> pandas.DataFrame:
-        """A row of probabilities for each image of a list, an array or a one-column frame. Columns are classes.
+        """Return probabilities [images, classes] for a list, an array or a one-column frame of images.
 
         A network with no head gives its features.
         """

@@ -35,6 +35,7 @@ _FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or the 
 
 
 def open_client(uri: str) -> MlflowClient:
+    """Return a client for the store at `uri`. For SQLite, create the file if need be and change to its folder."""
     if file := sqlite_file(uri):
         file.parent.mkdir(parents=True, exist_ok=True)
         os.chdir(file.parent)  # MLflow keeps artifacts under ./mlruns
@@ -53,16 +54,17 @@ def uploading(size: int, answer: Callable[..., None], spare: int = 0) -> Iterato
 
     A server that stores artifacts for its clients answers only once it has passed the whole file on.
     """
-    seconds, before = spare + size // _SLOWEST_UPLOAD, os.environ.get(TIMEOUT_VARIABLE) or str(TIMEOUT)
+    seconds = spare + size // _SLOWEST_UPLOAD
+    previous_timeout = os.environ.get(TIMEOUT_VARIABLE) or str(TIMEOUT)
     if not seconds:
         yield
         return
-    os.environ[TIMEOUT_VARIABLE] = str(int(before) + seconds)  # read at each request
+    os.environ[TIMEOUT_VARIABLE] = str(int(previous_timeout) + seconds)  # read at each request
     answer(busy=seconds)
     try:
         yield
     finally:
-        os.environ[TIMEOUT_VARIABLE] = before
+        os.environ[TIMEOUT_VARIABLE] = previous_timeout
         answer(busy=0)
 
 
@@ -85,6 +87,7 @@ def _create(file: Path) -> None:
 
 
 def experiment_id(client: MlflowClient, name: str) -> str:
+    """Return the id of the named experiment, creating it if there is none."""
     if (experiment := client.get_experiment_by_name(name)) is None:
         try:
             return str(client.create_experiment(name, tags=_FOR_TRAINING))
@@ -97,22 +100,24 @@ def experiment_id(client: MlflowClient, name: str) -> str:
 
 
 def every(search: Callable[..., PagedList[T]], *arguments: Any) -> Iterator[T]:
-    """All the pages of a search."""
+    """Yield the items on all the pages of an MLflow search."""
     token = None
     while True:
         page = search(*arguments, page_token=token)
         yield from page
-        if not (token := page.token):
+        token = page.token
+        if not token:
             return
 
 
 def valid_name(name: str) -> str:
-    """A name that MLflow takes for a metric, parameter or tag: it must also be a harmless relative path."""
+    """Return `name` in a form that MLflow takes for a metric, parameter or tag: a harmless relative path."""
     parts = re.sub(r"[^\w\-. /]", "_", name[:240]).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)
 
 
 def short_text(value: object) -> str:
+    """Return a value as text with no secrets, cut to `LONGEST_VALUE` characters."""
     text = storage.redact(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
     if len(text) <= LONGEST_VALUE:
         return text
@@ -121,5 +126,5 @@ def short_text(value: object) -> str:
 
 
 def texts(values: Mapping[str, Any]) -> dict[str, str]:
-    """Nested values as MLflow's flat names and short texts."""
+    """Flatten nested values into names and short texts that MLflow takes."""
     return {valid_name(key): short_text(value) for key, value in flattened(values).items()}

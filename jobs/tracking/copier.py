@@ -46,7 +46,7 @@ class _Inbox:
 
 
 def _cause(error: BaseException) -> str:
-    """One line. MLflow wraps a socket's error in four others, and quotes an error page in full."""
+    """Describe an error in one line. MLflow wraps a socket's error in four others, and quotes a whole error page."""
     root = error
     while (deeper := root.__cause__ or root.__context__) is not None:
         root = deeper
@@ -55,6 +55,7 @@ def _cause(error: BaseException) -> str:
 
 
 def main() -> None:
+    """Copy the parent's newest summary to MLflow again and again, and exit after the one that is marked last."""
     # Ray and Slurm stop a job by signalling all its processes. This one must stay to record that, and ends with it.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if sys.platform == "linux":  # frozen, it could not see for itself that its parent has died

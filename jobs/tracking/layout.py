@@ -13,7 +13,7 @@ TrialReader = Callable[[str], dict[str, Any]]  # a trial's folder -> its trial.j
 
 @dataclass(frozen=True)
 class RunRecord:
-    """What one run should hold."""
+    """The name, status, parameters, results and files that one MLflow run should hold."""
 
     key: str  # the same for ever, so that the run can be found again
     parent: str | None  # a key
@@ -38,7 +38,7 @@ class RunRecord:
 
 
 def wanted_runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> list[RunRecord]:
-    """Parents come before their children. A stage has a run once it has started."""
+    """Return the runs that the output should have, parents before children. A stage has one once it has started."""
     runs = {run.key: run for run in _runs(output, summary, trial_in)}
     for run in reversed(list(runs.values())):  # a run that is created late still starts with its first trial
         child, parent = runs[run.key], runs.get(run.parent or "")
@@ -123,13 +123,21 @@ def _reliability(entry: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _headline(summary: Mapping[str, Any]) -> dict[str, float]:
-    """Each stage's under its name. A finished job also has its last network's under none, so that jobs compare."""
+    """Return each stage's main scores, prefixed by the stage's name.
+
+    A finished job also has its last network's scores with no prefix, so that jobs can be compared.
+    """
     stages = summary["stages"]
-    scored = {name: found for name, stage in stages.items() if (found := wording.headline(_scores(stage)))}
-    scored = {name: found | wording.seen_counts(_scores(stages[name])) for name, found in scored.items()}
-    results = {f"{name}/{key}": value for name, found in scored.items() for key, value in found.items()}
-    if scored and summary["status"] == "finished":
-        results |= scored[([name for name in scored if stages[name].get("weights")] or list(scored))[-1]]
+    by_stage = {}
+    for name, stage in stages.items():
+        scores = _scores(stage)
+        if headline := wording.headline(scores):
+            by_stage[name] = headline | wording.seen_counts(scores)
+    results = {f"{name}/{key}": value for name, scores in by_stage.items() for key, value in scores.items()}
+    if by_stage and summary["status"] == "finished":
+        with_weights = [name for name in by_stage if stages[name].get("weights")]
+        last_stage = with_weights[-1] if with_weights else list(by_stage)[-1]
+        results |= by_stage[last_stage]
     return results
 
 

@@ -32,8 +32,10 @@ _PACKING_SECONDS = 30
 
 
 def log_model(copy: RunCopy, run: RunRecord, unity_catalog: bool) -> None:
+    """Log the run's weights as an MLflow model and register it if asked, skipping whichever is done already."""
     to_register = run.register if not _is_registered(copy.tags, run.register) else None
-    if (weights := run.weights) is None or (_MODEL_TAG in copy.tags and not to_register):
+    weights = run.weights
+    if weights is None or (_MODEL_TAG in copy.tags and not to_register):
         return
     fs, path = storage.filesystem(weights)
     with uploading(storage.retry(weights, lambda: fs.du(path)), copy.answer, _PACKING_SECONDS):
@@ -54,8 +56,8 @@ def _is_registered(tags: Mapping[str, str], name: str | None) -> bool:
 
 
 def _find(copy: RunCopy) -> LoggedModel | None:
-    found = copy.client.search_logged_models([copy.experiment], f"source_run_id = '{copy.id}' AND name = '{NAME}'")
-    return found[0] if found else None
+    models = copy.client.search_logged_models([copy.experiment], f"source_run_id = '{copy.id}' AND name = '{NAME}'")
+    return models[0] if models else None
 
 
 def _upload(copy: RunCopy, model: LoggedModel, weights: str, unity_catalog: bool) -> None:
@@ -66,8 +68,8 @@ def _upload(copy: RunCopy, model: LoggedModel, weights: str, unity_catalog: bool
             storage.retry(weights, lambda: fs.get(f"{path}/", f"{source}/", recursive=True))
         # The model carries the code that reads it, so it loads where Vitrail is absent or of another version.
         shutil.copytree(Path(vitrail.__file__).parent, code, ignore=_all_but_python)
-        a = Card.from_dict(storage.read_json(str(source / CARD_FILE), FORMAT)).architecture
-        library = None if a.factory else FAMILIES[a.family].library
+        architecture = Card.from_dict(storage.read_json(str(source / CARD_FILE), FORMAT)).architecture
+        library = None if architecture.factory else FAMILIES[architecture.family].library
         needs = (*_NEEDS, library, "torchvision") if library else _NEEDS
         mlflow.pyfunc.save_model(
             str(folder),
@@ -75,7 +77,7 @@ def _upload(copy: RunCopy, model: LoggedModel, weights: str, unity_catalog: bool
             data_path=str(source),
             code_paths=[str(code)],
             pip_requirements=[f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in needs],
-            signature=_signature(a.classes, unity_catalog),
+            signature=_signature(architecture.classes, unity_catalog),
             input_example=_example(),
             mlflow_model=Model(run_id=copy.id, model_id=model.model_id),
         )
@@ -84,7 +86,7 @@ def _upload(copy: RunCopy, model: LoggedModel, weights: str, unity_catalog: bool
 
 
 def _signature(classes: int, with_inputs: bool) -> ModelSignature:
-    """Out come probabilities, or the features of a network that has no head.
+    """Return the model's signature. Its outputs are probabilities, or the features of a network with no head.
 
     MLflow enforces a schema of inputs, and none admits both files and arrays. So it is given only where required.
     """
@@ -93,8 +95,9 @@ def _signature(classes: int, with_inputs: bool) -> ModelSignature:
 
 
 def _example() -> list[str]:
-    """A made-up picture, since a user's data does not belong in a registry."""
-    Image.linear_gradient("L").resize((32, 32)).save(file := io.BytesIO(), "PNG")
+    """Return a made-up picture as the example input, since a user's data does not belong in a registry."""
+    file = io.BytesIO()
+    Image.linear_gradient("L").resize((32, 32)).save(file, "PNG")
     return [base64.b64encode(file.getvalue()).decode()]
 
 
@@ -103,7 +106,7 @@ def _all_but_python(folder: str, names: list[str]) -> list[str]:
 
 
 def _register(copy: RunCopy, name: str, unity_catalog: bool) -> str:
-    """The trial's version. It has one, however many copies of its output there are."""
+    """Register the trial's model and return its version. It gets one, however many copies of its output exist."""
     for run in every(copy.client.search_runs, [copy.experiment], f"tags.`{KEY_TAG}` = '{copy.tags[KEY_TAG]}'"):
         if _is_registered(run.data.tags, name):
             return str(run.data.tags[_REGISTERED_TAG].rpartition("/")[2])

@@ -41,7 +41,7 @@ def mirrored(summary: Summary, uri: str, experiment: str) -> Iterator[None]:
     try:
         yield
     finally:
-        with _through_sigterm():
+        with _ignoring_sigterm():
             mirror.finish(None if sqlite_file(uri) else PATIENCE)
 
 
@@ -53,15 +53,15 @@ def mirror_once(summary: Summary, uri: str, experiment: str) -> None:
 
 
 @contextmanager
-def _through_sigterm() -> Iterator[None]:
-    """The job is already ending, as SIGTERM asks, and no later run may come to copy its last steps."""
+def _ignoring_sigterm() -> Iterator[None]:
+    """Ignore SIGTERM in the block: the job is ending already, and no later run may come to copy its last steps."""
     is_main = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, lambda *_: None) if is_main else None
+    previous_handler = signal.signal(signal.SIGTERM, lambda *_: None) if is_main else None
     try:
         yield
     finally:
-        if before is not None:
-            signal.signal(signal.SIGTERM, before)
+        if previous_handler is not None:
+            signal.signal(signal.SIGTERM, previous_handler)
 
 
 class _Mirror:
@@ -77,43 +77,45 @@ class _Mirror:
         self._caught_up = self._answered_last = self._warned = self._linked = False
         if not live:
             self._ending.set()
-        self._keeper = threading.Thread(target=self._keep, name="mlflow", daemon=True)
-        self._keeper.start()
+        self._supervisor = threading.Thread(target=self._supervise, name="mlflow", daemon=True)
+        self._supervisor.start()
 
     def finish(self, patience: float | None) -> str | None:
         """Ask for a last pass and wait for it. Returns why MLflow is behind, if it is."""
         asked = time.monotonic()
         self._ending.set()
         try:
-            while self._keeper.is_alive():
+            while self._supervisor.is_alive():
                 since = self._waited_for_since
                 if patience and since and time.monotonic() > max(asked, since) + patience and not self._answered_last:
                     self._fail(f"it did not finish answering within {patience:g} s")
                     break
-                self._keeper.join(_POLL)
+                self._supervisor.join(_POLL)
         finally:
             self._abandoned.set()
-            self._keeper.join()
+            self._supervisor.join()
         return None if self._caught_up else self._problem
 
-    def _keep(self) -> None:
+    def _supervise(self) -> None:
+        """Start a child, and replace each one that is lost, until the last pass is answered or given up."""
         pause, last_children = 0.5, 0
         while True:
             started = time.monotonic()
             try:
-                with Child(self._settings, self._summary.snapshot, self._ending, self._hear) as child:
-                    loss = self._watch(child)
+                with Child(self._settings, self._summary.snapshot, self._ending, self._on_answer) as child:
+                    how_it_ended = self._watch(child)
             except OSError as error:
-                loss = f"could not start ({error})"
+                how_it_ended = f"could not start ({error})"
             self._waited_for_since = None
             if self._answered_last or self._abandoned.is_set():
                 return
-            last_children += self._ending.is_set()
+            if self._ending.is_set():
+                last_children += 1
             if last_children == _LAST_CHILDREN:
-                self._fail(f"the process that copies to it {loss}")
+                self._fail(f"the process that copies to it {how_it_ended}")
                 return
             if self._live:
-                logger.warning("The process that copies to MLflow %s. Another takes over.", loss)
+                logger.warning("The process that copies to MLflow %s. Another takes over.", how_it_ended)
             pause = 1 if time.monotonic() - started > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
             self._ending.wait(pause)
 
@@ -122,14 +124,15 @@ class _Mirror:
         frozen = 0.0  # counted in polls, as the driver may have been frozen along with it
         while (status := child.exit_status()) is None and not self._abandoned.wait(_POLL):
             frozen = frozen + _POLL if child.is_frozen() else 0
-            if frozen:
-                self._waited_for_since = self._waited_for_since and max(self._waited_for_since, time.monotonic())
+            since = self._waited_for_since
+            if frozen and since:  # time that the child spends frozen is not held against the server
+                self._waited_for_since = max(since, time.monotonic())
             if frozen >= FROZEN_SECONDS:
                 return "is frozen"
         self._waited_for_since = None
         return f"was ended by signal {-status}" if status and status < 0 else f"ended with status {status}"
 
-    def _hear(self, answer: dict[str, Any]) -> None:
+    def _on_answer(self, answer: dict[str, Any]) -> None:
         match answer:
             case {"copy": [job, original]}:
                 if self._note(id=job):
@@ -152,8 +155,12 @@ class _Mirror:
                 self._caught_up, self._answered_last, self._problem = last, last, None
 
     def _note(self, stage: str | None = None, folder: str | None = None, **fields: str) -> bool:
-        """Whether it was news. A child repeats itself until it has seen the new summary."""
-        if self._noted.get(key := (stage, folder, *fields)) == fields:
+        """Record MLflow's ids in the summary, and return whether they were new.
+
+        A child repeats itself until it has seen the new summary.
+        """
+        key = (stage, folder, *fields)
+        if self._noted.get(key) == fields:
             return False
         self._noted[key] = fields
         try:
@@ -172,6 +179,8 @@ class _Mirror:
             logger.warning(
                 "MLflow at %s is behind: %s. Nothing is lost: the job keeps trying while it runs, "
                 "and `vitrail sync %s` catches up afterwards.",
-                *(storage.redact_url(self._uri), problem, shlex.quote(storage.redact(self._summary.output))),
+                storage.redact_url(self._uri),
+                problem,
+                shlex.quote(storage.redact(self._summary.output)),
             )
         self._problem = problem

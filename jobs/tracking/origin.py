@@ -15,12 +15,12 @@ _SECONDS = 20  # for a store that this job does not need otherwise
 
 
 def tags(output: str) -> dict[str, str]:
-    """For the job's run: where its output lies."""
+    """Return the tags that say where the job's output lies."""
     return {_OUTPUT_TAG: short_text(output), _HOST_TAG: socket.gethostname()}
 
 
 def original_of(output: str, job: str, held: Mapping[str, str]) -> str | None:
-    """The other output that the run with the tags `held` belongs to, unless that one is known to be gone."""
+    """Return the other output that the run with the tags `held` belongs to, unless it is known to be gone."""
     other = held.get(_OUTPUT_TAG)
     if other is None or other == short_text(output):
         return None
@@ -37,7 +37,10 @@ def original_of(output: str, job: str, held: Mapping[str, str]) -> str | None:
 
 
 def id_of_copy(output: str, job: str) -> str:
-    """Not random, so that a copy whose driver died before noting it finds its runs again."""
+    """Return the job id for a copied output.
+
+    It is not random, so that a copy whose driver died before noting it finds its runs again.
+    """
     return hashlib.sha256(f"{job}\n{output}".encode()).hexdigest()[:32]
 
 

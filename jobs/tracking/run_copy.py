@@ -30,12 +30,13 @@ def _digest(data: bytes) -> str:
 
 
 def _bookmark(segments: Sequence[str]) -> str:
+    """Return the count and a digest of the journal segments, to record how far the journal has been copied."""
     names = "\n".join(segment.rpartition("/")[2] for segment in segments)
     return f"{len(segments)} {_digest(names.encode())}"
 
 
 class RunCopy:
-    """A run, and what it is known to hold."""
+    """One MLflow run, with a cache of what it holds so that only what it lacks is sent."""
 
     def __init__(
         self, client: MlflowClient, run: Run, answer: Callable[..., None], steps: dict[str, set[int]] | None = None
@@ -51,14 +52,15 @@ class RunCopy:
         self._parameters: dict[str, str] = dict(run.data.params)
         self._latest: dict[str, float] = dict(run.data.metrics)
         self._applied: RunRecord | None = None
-        self._sought: set[str] = set()  # files that need no further look
+        self._settled_files: set[str] = set()  # files that need no further look
         self._report_state: object = None  # what the report was last attached for
 
     def update(self, wanted: RunRecord, parent_id: str | None) -> None:
+        """Bring the run's parameters, tags, metrics and status up to `wanted`."""
         self._copy_results(wanted.reliability, next_step=True)
         if wanted != self._applied:
-            self._sought.clear()
-            self._describe(wanted, parent_id)
+            self._settled_files.clear()
+            self._copy_parameters_and_tags(wanted, parent_id)
         elif wanted.status != "RUNNING":
             return
         if wanted.folder:
@@ -86,8 +88,9 @@ class RunCopy:
         self._applied = None
 
     def attach(self, files: Mapping[str, str]) -> None:
+        """Upload the files (locations by name) that exist and that the run does not hold in this version."""
         for name, location in files.items():
-            if location in self._sought:
+            if location in self._settled_files:
                 continue
             try:
                 data = storage.read(location)
@@ -100,7 +103,7 @@ class RunCopy:
                 else:
                     self._restrict_artifacts(location)
                 self._attach(name, data)
-            self._sought.add(location)
+            self._settled_files.add(location)
 
     def attach_report(self, output: str, stamp: str | None, has_superseded_runs: bool) -> None:
         """Attach the output's report, marked as superseded unless it shows the results that `stamp` stands for.
@@ -111,8 +114,8 @@ class RunCopy:
         if state == self._report_state or (stamp is None and f"vitrail.copied.{report_files.PAGE}" in self.tags):
             return
         locations = {name: storage.join(output, name) for name in report_files.NAMES}
-        found = {name: storage.read(location) for name, location in locations.items() if storage.exists(location)}
-        files = {name: data for name, data in found.items() if report_files.is_ours(name, data)}
+        existing = {name: storage.read(location) for name, location in locations.items() if storage.exists(location)}
+        files = {name: data for name, data in existing.items() if report_files.is_ours(name, data)}
         if report_files.PAGE in files:
             shown = report_files.stamp_in(files[report_files.PAGE])
             is_superseded = stamp is not None and (shown != stamp if shown else has_superseded_runs)
@@ -126,17 +129,18 @@ class RunCopy:
             self._report_state = state
 
     def attach_breakdowns(self, locations: Mapping[str, str]) -> None:
-        """Each as files for people to look at, in a folder that has the dataset's name."""
+        """Upload each breakdown as files for people to look at, in a folder that has the dataset's name."""
         for dataset, location in locations.items():
-            if location not in self._sought and storage.exists(location):
+            if location not in self._settled_files and storage.exists(location):
                 tag, digest = valid_name(f"vitrail.copied.breakdown.{dataset}"), _digest(storage.read(location))
                 self._restrict_artifacts(location)
                 if self.tags.get(tag) != digest:
                     self._upload(artifacts.files(dataset, breakdown.read(location)), valid_name(dataset))
                     self.set_tags({tag: digest})
-            self._sought.add(location)
+            self._settled_files.add(location)
 
     def set_status(self, status: str) -> None:
+        """Set the run's status if it has changed. A run ends at the time of its last step, where that is known."""
         if status == self.status:
             return
         if status == "RUNNING":
@@ -146,12 +150,13 @@ class RunCopy:
         self.status = status
 
     def set_tags(self, tags: Mapping[str, str]) -> None:
+        """Send the tags whose values have changed."""
         changed = {key: value for key, value in tags.items() if self.tags.get(key) != value}
         if changed:
             self.client.log_batch(self.id, tags=[RunTag(*item) for item in changed.items()], synchronous=True)
             self.tags |= changed
 
-    def _describe(self, wanted: RunRecord, parent_id: str | None) -> None:
+    def _copy_parameters_and_tags(self, wanted: RunRecord, parent_id: str | None) -> None:
         parameters = texts(wanted.parameters)
         if new := [Param(key, value) for key, value in parameters.items() if key not in self._parameters]:
             self.client.log_batch(self.id, params=new, synchronous=True)
@@ -171,6 +176,7 @@ class RunCopy:
         del self.tags[key]
 
     def _copy_journal(self, folder: str) -> None:
+        """Log the journal's metrics that MLflow lacks, and bookmark the segments that have been copied."""
         segments = journal.segments(folder)
         bookmark = self.tags.get(_JOURNAL_TAG, "0")
         done = int(bookmark.split()[0])

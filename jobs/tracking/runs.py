@@ -23,6 +23,8 @@ from vitrail.jobs.tracking.run_copy import JOB_TAG, KEY_TAG, PARENT_TAG, SUPERSE
 
 
 class Runs:
+    """All the MLflow runs of one output. `answer` sends a message to the parent process."""
+
     def __init__(self, output: str, uri: str, experiment: str, answer: Callable[..., None]) -> None:
         self._output, self._uri, self._experiment, self._answer = output, uri, experiment, answer
         self._client: MlflowClient | None = None
@@ -31,9 +33,10 @@ class Runs:
         self._is_in_doubt = False  # a request that was given up may still be carried out
         self._copies: dict[str, RunCopy] = {}
         self._trials: dict[str, dict[str, Any]] = {}
-        self._seen: dict[str, Any] = {}
+        self._trial_states: dict[str, Any] = {}
 
     def update(self, summary: Mapping[str, Any]) -> None:
+        """Make one pass for this summary. After a failure, the next pass reads afresh what MLflow holds."""
         if self._is_in_doubt and summary["status"] != "running":
             self._experiment_id, self._is_in_doubt = None, False
         try:
@@ -64,14 +67,14 @@ class Runs:
         errors: list[Exception] = []
         for run in reversed(wanted):
             copy, parent = self._copies[run.key], self._copies.get(run.parent or "")
-            with _put_off(errors):
+            with _deferring_errors(errors):
                 copy.update(run, parent.id if parent else None)
                 if run.status == "FINISHED" or (run.status != "RUNNING" and not run.folder):
                     copy.withdraw_old_scores(run)
             if parent:
                 parent.active_until = max(parent.active_until, copy.active_until)
         for run in reversed(wanted):
-            with _put_off(errors):
+            with _deferring_errors(errors):
                 copy = self._copies[run.key]
                 copy.attach(run.files)
                 copy.attach_breakdowns(run.breakdowns)
@@ -79,7 +82,7 @@ class Runs:
                     log_model(copy, run, uses_unity_catalog(self._uri))
                 if run.register and (version := copy.tags.get("vitrail.registered")) != run.noted_version:
                     self._answer(registered=[version, run.noted_folder])
-        with _put_off(errors):
+        with _deferring_errors(errors):
             stamp = None if summary["status"] == "running" else report_files.stamp_for(summary)
             has_superseded_runs = any(SUPERSEDED_TAG in copy.tags for copy in self._copies.values())
             self._copies[self._job].attach_report(self._output, stamp, has_superseded_runs)
@@ -87,17 +90,18 @@ class Runs:
             raise errors[0]
 
     def _survey(self, client: MlflowClient, job: str) -> str:
+        """Load the job's existing runs, under a new job id if the output is a copy, and return the experiment's id."""
         experiment = experiment_id(client, self._experiment)
         job = self._job or job
-        found = _search(client, experiment, job)
-        while job in found and (original := origin.original_of(self._output, job, found[job].data.tags)):
+        existing = _search(client, experiment, job)
+        while job in existing and (original := origin.original_of(self._output, job, existing[job].data.tags)):
             job = origin.id_of_copy(self._output, job)
             self._answer(copy=[job, original])
-            found = _search(client, experiment, job)
+            existing = _search(client, experiment, job)
         steps = {copy.id: copy.steps for copy in self._copies.values()}
         self._job = job
         self._copies = {
-            key: RunCopy(client, run, self._answer, steps.get(run.info.run_id)) for key, run in found.items()
+            key: RunCopy(client, run, self._answer, steps.get(run.info.run_id)) for key, run in existing.items()
         }
         return experiment
 
@@ -116,8 +120,8 @@ class Runs:
         """trial.json is rewritten only as a trial is taken up or ends, which shows in the summary."""
         for entry in entries(summary):
             state = (entry["status"], entry.get("reused"))
-            if entry.get("folder") and self._seen.get(entry["folder"]) != state:
-                self._seen[entry["folder"]] = state
+            if entry.get("folder") and self._trial_states.get(entry["folder"]) != state:
+                self._trial_states[entry["folder"]] = state
                 self._trials.pop(trial_folder(self._output, entry), None)
 
 
@@ -130,7 +134,7 @@ def _is_settled(summary: Mapping[str, Any], copy: RunCopy) -> bool:
 
 
 @contextmanager
-def _put_off(errors: list[Exception]) -> Iterator[None]:
+def _deferring_errors(errors: list[Exception]) -> Iterator[None]:
     """Keep an error for later, unless the server or the output is out of reach: each further call would wait too."""
     try:
         yield
@@ -142,15 +146,18 @@ def _put_off(errors: list[Exception]) -> Iterator[None]:
 
 
 def _search(client: MlflowClient, experiment: str, job: str) -> dict[str, Run]:
-    """A job's runs by key. A request to create one may arrive after its repeat: that empty run is deleted."""
+    """Return a job's runs by key. A request to create one may arrive after its repeat: that empty run is deleted."""
     runs = list(every(client.search_runs, [experiment], f"tags.`{JOB_TAG}` = '{job}'"))
     parents = {run.data.tags.get(PARENT_TAG) for run in runs}
 
-    def use(run: Run) -> tuple[bool, int]:
+    def usage(run: Run) -> tuple[bool, int]:
         return run.info.run_id in parents, len(run.data.metrics) + len(run.data.params)
 
-    found: dict[str, Run] = {}
-    for run in sorted(runs, key=lambda run: (*use(run), len(run.data.tags)), reverse=True):
-        if found.setdefault(run.data.tags[KEY_TAG], run) is not run and not any(use(run)):
+    by_key: dict[str, Run] = {}
+    for run in sorted(runs, key=lambda run: (*usage(run), len(run.data.tags)), reverse=True):
+        key = run.data.tags[KEY_TAG]
+        if key not in by_key:
+            by_key[key] = run
+        elif not any(usage(run)):
             client.delete_run(run.info.run_id)
-    return found
+    return by_key

@@ -14,7 +14,10 @@ logger = logging.getLogger(__name__)
 
 
 def sync(output: str) -> Summary:
-    """Takes the output's lease, as a driver does, since both write `summary.json`."""
+    """Bring MLflow up to date with an output, and return its summary.
+
+    This takes the output's lease, as a driver does, since both write `summary.json`.
+    """
     Summary.open(output)  # leave no lease in a folder that is no output
     with lease.hold(output, on_superseded=lambda: None):
         summary = Summary.open(output)
@@ -26,9 +29,9 @@ def sync(output: str) -> Summary:
 
 
 def _with_secrets(saved: str) -> str:
-    """The saved URI has no password. `MLFLOW_TRACKING_URI` supplies it, if it names the same store."""
-    given = escaped(os.environ.get("MLFLOW_TRACKING_URI", ""))
-    return given if storage.redact(given).rstrip("/") == saved.rstrip("/") else saved
+    """Return `MLFLOW_TRACKING_URI` if it names the same store as the saved URI, which has no password."""
+    from_environment = escaped(os.environ.get("MLFLOW_TRACKING_URI", ""))
+    return from_environment if storage.redact(from_environment).rstrip("/") == saved.rstrip("/") else saved
 
 
 def attach_report(output: str) -> None:

@@ -40,8 +40,8 @@ class TokenGate:
             answer = PlainTextResponse(_REFUSAL, status_code=403)
         await answer(scope, receive, send)
 
-    def _is_token(self, given: str) -> bool:
-        return secrets.compare_digest(given.encode(errors="replace"), self._token.encode())
+    def _is_token(self, candidate: str) -> bool:
+        return secrets.compare_digest(candidate.encode(errors="replace"), self._token.encode())
 
     def _exchange_for_cookie(self) -> Response:
         """Return a redirect that takes the token out of the address bar."""
