@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import IO, Any
 
 import pyarrow as pa
@@ -51,7 +52,7 @@ class _HasLabels(Exception):
 
 @dataclass
 class Catalogue:
-    """What a container holds beside its images. The images are the lines of `<stem>.jsonl`."""
+    """A record of what a container holds beside its images, which are the lines of `<stem>.jsonl`."""
 
     in_folders: bool = False  # else its images are samples or rows
     class_names: list[str] | None = None
@@ -70,33 +71,35 @@ def catalogue(options: PackOptions, spools: storage.Readers | None, job: tuple[F
         return None
     try:
         if file.url.lower().endswith(".parquet"):
-            found = Catalogue()
+            result = Catalogue()
             with _opened(file) as source, _spool(stem, spools) as keep:
-                rows = parquet.ParquetImages(source, options, found.account)
-                found.class_names = rows.class_names
+                rows = parquet.ParquetImages(source, options, result.account)
+                result.class_names = rows.class_names
                 _write(stem, rows.entries(f"{stem}.spool", keep))
         else:
             try:
-                found = _catalogue_archive(file, stem, spools, options, in_folders=not options.image)
+                result = _catalogue_archive(file, stem, spools, options, in_folders=not options.image)
             except _HasLabels:
-                found = _catalogue_archive(file, stem, spools, options, in_folders=False)
+                result = _catalogue_archive(file, stem, spools, options, in_folders=False)
     except tar.BadShard as error:
         return f"{storage.redact(file.url)} {error}"
     # This file says that the others are whole, so it appears last.
-    storage.write_json(f"{stem}.json", FORMAT, {**vars(found), "account": found.account.to_json()})
+    storage.write_json(f"{stem}.json", FORMAT, {**vars(result), "account": result.account.to_json()})
     return None
 
 
 def read_catalogue(stem: str) -> Catalogue:
+    """Return the catalogue that `catalogue` wrote at `stem`."""
     stored = storage.read_json(f"{stem}.json", FORMAT)
     account = Account.from_json(stored["account"])
     return Catalogue(stored["in_folders"], stored["class_names"], stored["label_files"], account, stored["unusable"])
 
 
 def read_entries(stem: str) -> Iterator[Entry]:
+    """Yield the images of the container that was catalogued at `stem`."""
     with storage.open_file(f"{stem}.jsonl") as file:
         for row in map(json.loads, file):
-            if isinstance(row[5], list):
+            if isinstance(row[5], list):  # `Entry.label`: JSON has turned a `Labels` into a list
                 row[5] = Labels(tuple(row[5][0]), *row[5][1:])
             yield Entry(*row)
 
@@ -108,16 +111,26 @@ def _write(stem: str, entries: Iterable[Entry]) -> None:
 
 @contextmanager
 def _spool(stem: str, spools: storage.Readers | None) -> Iterator[Keep]:
-    """A survey needs no image's bytes, and so no room for them."""
+    """Yield a function that appends bytes to the spool and returns their offset.
+
+    With `spools` None it stores nothing: a survey needs no image's bytes, and so no room for them.
+    """
     if spools is None:
         yield lambda data: 0
         return
     with storage.staged(f"{stem}.spool", spools) as draft, draft.open("wb") as copy:
-        yield lambda data: -copy.write(data) + copy.tell()
+
+        def append(data: bytes) -> int:
+            offset = copy.tell()
+            copy.write(data)
+            return offset
+
+        yield append
 
 
 @contextmanager
 def _opened(file: File) -> Iterator[IO[bytes]]:
+    """Open a container, and turn the errors that mean it is damaged into `BadShard`."""
     try:
         with storage.open_file(file.url) as source:
             yield source
@@ -130,28 +143,30 @@ def _opened(file: File) -> Iterator[IO[bytes]]:
 def _catalogue_archive(
     file: File, stem: str, spools: storage.Readers | None, options: PackOptions, in_folders: bool
 ) -> Catalogue:
-    found = Catalogue(in_folders)
+    result = Catalogue(in_folders)
     with ExitStack() as stack:
         source, url = stack.enter_context(_opened(file)), file.url
-        if (unpacked := _unpacked(source, found.account)) is None:
-            members = tar.members(freshness.chunks(file), in_folders, found.account)
+        if (unpacked := _unpacked(source, result.account)) is None:
+            members = tar.members(freshness.chunks(file), in_folders, result.account)
         else:
             keep, url = stack.enter_context(_spool(stem, spools)), f"{stem}.spool"
             members = ((name, keep(data), data) for name, data in unpacked)
         if in_folders:
-            _write(stem, _folder_entries(members, url, options, found))
+            _write(stem, _folder_entries(members, url, options, result))
         else:
-            _write(stem, _sample_entries(members, url, options, found.account, origins.read(file.url)))
-    return found
+            _write(stem, _sample_entries(members, url, options, result.account, origins.read(file.url)))
+    return result
 
 
 def _unpacked(source: IO[bytes], account: Account) -> Iterator[tuple[str, bytes]] | None:
-    """The members of a compressed archive. None for a plain tar file."""
+    """Return the (name, bytes) of each member of a compressed archive, or None for a plain tar file."""
     start = source.read(8)
     source.seek(0)
-    if decompress := next((its for magic, its in _DECOMPRESSORS.items() if start.startswith(magic)), None):
-        stream = decompress(source)
-        return ((name, data) for name, _, data in tar.members(iter(lambda: stream.read(1 << 20), b""), account=account))
+    for magic, decompress in _DECOMPRESSORS.items():
+        if start.startswith(magic):
+            stream = decompress(source)
+            chunks = iter(partial(stream.read, 1 << 20), b"")
+            return ((name, data) for name, _, data in tar.members(chunks, account=account))
     return _zip_members(source, account) if start.startswith(b"PK\x03\x04") else None
 
 
@@ -188,9 +203,13 @@ def _sample_entries(
         yield Entry(sample.key, sample.field.rpartition(".")[2], url, sample.offset, sample.length, label, file)
 
 
-def _folder_entries(members: Iterable[Member], url: str, options: PackOptions, found: Catalogue) -> Iterator[Entry]:
-    asked = isinstance(options.label, str) and not options.labels and not is_none(options.label)
-    fields: tuple[LabelField, ...] = label_fields(options.label if asked else None)
+def _folder_entries(members: Iterable[Member], url: str, options: PackOptions, result: Catalogue) -> Iterator[Entry]:
+    """Yield the images of an archive of folders, and note its other members in `result`.
+
+    Raises `_HasLabels` at a member that is a sample's label, since the archive is then a WebDataset shard.
+    """
+    label_is_named = isinstance(options.label, str) and not options.labels and not is_none(options.label)
+    fields: tuple[LabelField, ...] = label_fields(options.label if label_is_named else None)
     stems, unusable = set(), []
     for name, offset, data in members:
         parts = key_and_field(name)
@@ -200,21 +219,23 @@ def _folder_entries(members: Iterable[Member], url: str, options: PackOptions, f
         elif is_unusable(name, data[:12]):
             unusable.append(name.removeprefix("./"))
         elif is_label_file(name):
-            found.label_files[name.removeprefix("./")] = data.decode("latin-1")
+            result.label_files[name.removeprefix("./")] = data.decode("latin-1")
         elif parts and parts[1] == "tar":  # ImageNet's archive holds a tar file a class
-            inside = tar.members([data], account=found.account)
-            moved = ((f"{parts[0]}/{path.removeprefix('./')}", offset + start, its) for path, start, its in inside)
-            yield from _folder_entries(moved, url, options, found)
+            inside = tar.members([data], account=result.account)
+            moved = (
+                (f"{parts[0]}/{path.removeprefix('./')}", offset + start, content) for path, start, content in inside
+            )
+            yield from _folder_entries(moved, url, options, result)
         elif (
             parts
             and not kinds.is_clutter(name)
             and any(
-                each.member in (parts[1], kinds.extension(name))
-                and (asked or each.can_parse(data, options.label_separator))
-                for each in fields
+                candidate.member in (parts[1], kinds.extension(name))
+                and (label_is_named or candidate.can_parse(data, options.label_separator))
+                for candidate in fields
             )
         ):
             raise _HasLabels
         else:
-            found.account.pass_over(name)
-    account_for_unusable(unusable, stems, found.account, found.unusable)
+            result.account.pass_over(name)
+    account_for_unusable(unusable, stems, result.account, result.unusable)

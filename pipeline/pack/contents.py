@@ -27,7 +27,10 @@ _NO_IMAGES = (*kinds.TABLES, *kinds.ARCHIVES, *(f".{kind}" for kind in (*kinds.U
 
 @dataclass
 class SourceContents:
-    """A path here starts at the source's root. Where there are several containers, each is a folder in it."""
+    """Everything that one pass over a source found: its images, its label files and its class names.
+
+    A path here starts at the source's root. Where there are several containers, each is a folder in it.
+    """
 
     where: str  # for messages
     plan: Plan
@@ -41,13 +44,14 @@ class SourceContents:
     missing: list[str] = field(default_factory=list)  # containers, from a numbered series
 
     def prefix(self, source: str) -> str:
+        """Return the folder that a container stands for, with a closing slash. It is empty unless there are several."""
         return f"{self.containers[source].stem}/" if source and len(self.containers) > 1 else ""
 
 
 def label_member(options: PackOptions) -> LabelField | None:
-    """What `label` names if each image's label lies in a file beside it."""
-    asked = isinstance(options.label, str) and not options.labels and not is_none(options.label)
-    return label_fields(options.label)[0] if asked else None
+    """Return the field that `label` names if each image's label lies in a file beside it, or else None."""
+    label_is_named = isinstance(options.label, str) and not options.labels and not is_none(options.label)
+    return label_fields(options.label)[0] if label_is_named else None
 
 
 def _start(where: str, found: Found, options: PackOptions, plan: Plan) -> SourceContents:
@@ -60,6 +64,7 @@ def _start(where: str, found: Found, options: PackOptions, plan: Plan) -> Source
 
 
 def read_tree(found: Found, options: PackOptions, plan: Plan) -> SourceContents:
+    """Add a folder of loose images to `plan`, and return what else the folder holds."""
     if options.image:
         raise UserError(
             f"--image picks a field of shards or a column of Parquet files, and {storage.redact(found.root)} holds "
@@ -80,8 +85,14 @@ def _tree_entries(found: Found, options: PackOptions, contents: SourceContents) 
             elif path not in found.label_files:
                 others[path] = file
         if member:
-            beside = {entry.path: path for entry in entries if (path := f"{entry.path}.{member.member}") in others}
-            labels = dict(zip(beside, _contents_of([others.pop(path) for path in beside.values()]), strict=True))
+            label_paths = {}
+            for entry in entries:
+                label_path = f"{entry.path}.{member.member}"
+                if label_path in others:
+                    label_paths[entry.path] = label_path
+            labels = dict(
+                zip(label_paths, _contents_of([others.pop(path) for path in label_paths.values()]), strict=True)
+            )
             account.used += len(labels)
             contents.own_labels |= bool(labels)
             for place, entry in enumerate(entries):
@@ -89,19 +100,21 @@ def _tree_entries(found: Found, options: PackOptions, contents: SourceContents) 
                     if entry.path in labels:
                         entries[place] = entry._replace(label=member.parse(labels[entry.path], options.label_separator))
                 except ValueError as error:
-                    raise UserError(f"{contents.where}/{beside[entry.path]} is no label: {error}.") from None
+                    raise UserError(f"{contents.where}/{label_paths[entry.path]} is no label: {error}.") from None
         _account_for(others, entries, options, contents)
         yield from entries
 
 
-def _contents_of(wanted: list[File], most: int = 32 << 20) -> Iterator[bytes]:
+def _contents_of(wanted: list[File], max_bytes: int = 32 << 20) -> Iterator[bytes]:
+    """Yield the first `max_bytes` of each file."""
     for start in range(0, len(wanted), _READS_AT_ONCE):
-        some_files = wanted[start : start + _READS_AT_ONCE]
-        pieces = iter(storage.read_ranges([(file.url, 0, min(file.size, most)) for file in some_files if file.size]))
-        yield from (next(pieces) if file.size else b"" for file in some_files)
+        batch = wanted[start : start + _READS_AT_ONCE]
+        pieces = iter(storage.read_ranges([(file.url, 0, min(file.size, max_bytes)) for file in batch if file.size]))
+        yield from (next(pieces) if file.size else b"" for file in batch)
 
 
 def _starts_of(wanted: list[File]) -> list[bytes]:
+    """Return the first 12 bytes of each file, which tell whether it is an image."""
     try:
         return list(_contents_of(wanted, 12))
     except PermissionError:  # a stray need not be readable
@@ -109,8 +122,9 @@ def _starts_of(wanted: list[File]) -> list[bytes]:
 
 
 def _account_for(others: dict[str, File], entries: list[Entry], options: PackOptions, contents: SourceContents) -> None:
-    """The files of one folder that are not its images."""
-    account, stems = contents.account, {entry.path for entry in entries} if others else ()
+    """Record why each of a folder's files that is not one of its images is left out."""
+    account = contents.account
+    stems = {entry.path for entry in entries} if others else ()
     unknown = [path for path in others if not (path.lower().endswith(_NO_IMAGES) or kinds.is_clutter(path))]
     starts = dict(zip(unknown, _starts_of([others[path] for path in unknown]), strict=True))
     unusable = []
@@ -137,12 +151,16 @@ def _account_for(others: dict[str, File], entries: list[Entry], options: PackOpt
 def read_containers(
     found: Found, options: PackOptions, plan: Plan, folder: str, spools: bool, start_ray: StartRay | None
 ) -> SourceContents:
-    """Catalogues go into `folder`, and with `spools` so do the contents of compressed files."""
-    jobs = [(one.file, f"{folder}/{number:06}") for number, one in enumerate(found.containers)]
+    """Add the images of archives or Parquet files to `plan`, and return what else they hold.
+
+    Catalogues go into `folder`, and with `spools` so do the contents of compressed files.
+    """
+    jobs = [(container.file, f"{folder}/{number:06}") for number, container in enumerate(found.containers)]
     problems = []
     with progress("Reading", len(jobs), "files") as advance:
         for problem in run_tasks(partial(catalogue, options, found.readers if spools else None), jobs, start_ray):
-            problems += [problem] if problem else []
+            if problem:
+                problems.append(problem)
             advance(1)
     if problems:
         listed = "\n".join(f"  {problem}" for problem in sorted(problems))
@@ -152,24 +170,24 @@ def read_containers(
     columns: set[tuple[str, str]] = set()
     series = defaultdict[str, set[str]](set)
     for container, (_, stem) in zip(found.containers, jobs, strict=True):
-        its, url = read_catalogue(stem), storage.redact(container.file.url)
-        if its.class_names and contents.class_names and list(contents.class_names) != its.class_names:
-            raise UserError(f"{url} names other classes than the files before it: {some(its.class_names)}.")
-        contents.class_names = its.class_names or contents.class_names
-        contents.own_labels |= not its.in_folders
-        if not its.in_folders:
+        held, url = read_catalogue(stem), storage.redact(container.file.url)
+        if held.class_names and contents.class_names and list(contents.class_names) != held.class_names:
+            raise UserError(f"{url} names other classes than the files before it: {some(held.class_names)}.")
+        contents.class_names = held.class_names or contents.class_names
+        contents.own_labels |= not held.in_folders
+        if not held.in_folders:
             above, slash, name = container.name.rpartition("/")
             series[container.split].add(above + slash + re.sub(r"\d+(-of-[^.]*)?", "*", name))
-        for group in columns & its.account.left_out.keys():  # each file has the same ones
-            del its.account.left_out[group]
-        columns |= {group for group in its.account.left_out if group[0] == "column"}
-        contents.account.add(its.account, container.name if len(jobs) > 1 and not columns else "")
-        for path, text in its.label_files.items():
+        for group in columns & held.account.left_out.keys():  # each file has the same ones
+            del held.account.left_out[group]
+        columns |= {group for group in held.account.left_out if group[0] == "column"}
+        contents.account.add(held.account, container.name if len(jobs) > 1 and not columns else "")
+        for path, text in held.label_files.items():
             contents.label_files[contents.prefix(container.name) + path] = f"{url}/{path}", text.encode("latin-1")
-        contents.unusable |= {Origin(container.name, folder): count for folder, count in its.unusable.items()}
-        plan.add(container.name, read_entries(stem), its.in_folders)
-    for names in series.values() if found.is_folder else ():
-        if len(names) > 1:
+        contents.unusable |= {Origin(container.name, folder): count for folder, count in held.unusable.items()}
+        plan.add(container.name, read_entries(stem), held.in_folders)
+    for names in series.values():
+        if found.is_folder and len(names) > 1:
             contents.account.doubt(
                 f"The files {some(sorted(names))} are packed as one set. For one version, give its pattern."
             )

@@ -23,7 +23,10 @@ _DRAFT = re.compile(r"\.shard-\d{6,}\.(tar|json)\.[0-9a-f]{32}\.part")
 
 
 class Destination:
-    """`record` is what an earlier `pack` noted here: empty, its state alone, or with its `shards` once it finished."""
+    """The folder that shards are packed into, with the record that `pack` keeps there.
+
+    `record` is what an earlier `pack` noted here: empty, its state alone, or with its `shards` once it finished.
+    """
 
     def __init__(self, url: str) -> None:
         if files.file_at(url):
@@ -33,9 +36,11 @@ class Destination:
         self.record.pop("format", None)
 
     def at(self, *parts: str) -> str:
+        """Return the location of a path within this folder. Empty parts are ignored."""
         return storage.join(self.url, *filter(None, parts))
 
     def save_record(self, record: dict[str, Any], readers: storage.Readers) -> None:
+        """Store the record, unless it is unchanged."""
         if record != self.record:
             storage.make_folder(self.at(FOLDER), readers)
             storage.write_json(self._record_url, FORMAT, record)
@@ -50,10 +55,12 @@ class Destination:
         return written if written and whole else None
 
     def holds_shards(self) -> bool:
+        """Return whether this folder, or one directly in it, has a tar file."""
         folders = ["", *(name for name in files.list_folder(self.url).folders if name != FOLDER)]
         return any(name.endswith(".tar") for folder in folders for name in storage.names(self.at(folder)))
 
     def taken(self) -> UserError:
+        """Return the error for a folder that already holds other shards."""
         return UserError(
             f"{storage.redact(self.url)} already holds shards that were not packed from these files with these "
             "options. Give another folder, or delete it."
@@ -61,6 +68,7 @@ class Destination:
 
     @contextmanager
     def nothing_left_if_refused(self) -> Iterator[None]:
+        """Remove the spool, the record and any new folders if the block raises UserError while there is no shard."""
         own = Path(self.at(FOLDER))
         new = [] if storage.is_remote(self.url) else [path for path in (own, *own.parents) if not path.exists()]
         try:
@@ -93,11 +101,14 @@ class Destination:
         )
 
     def leave_note(self, folder: str, name: str) -> None:
+        """Write the marker file `name`, which is UNFINISHED or UNLABELLED, in a split's folder."""
         storage.write(self.at(folder, name), _NOTES[name])
 
     def remove_drafts(self, folder: str) -> None:
         """Remove the halves of shards that a killed `pack` left."""
-        for place in () if storage.is_remote(self.url) else (self.at(folder), self.at(folder, ORIGINS)):
+        if storage.is_remote(self.url):
+            return
+        for place in (self.at(folder), self.at(folder, ORIGINS)):
             for draft in Path(place).glob(".shard-*.part"):
                 if _DRAFT.fullmatch(draft.name):
                     draft.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ def folder_classes(
     counts: Mapping[str, Counter[Value]], contents: SourceContents, root: str, siblings: Mapping[str, set[str]]
 ) -> Classes:
     """Return the classes, given each split's images by folder name. `siblings` are the splits beside `root`."""
-    names = {str(name) for its in counts.values() for name in its}
+    names = {str(name) for split_names in counts.values() for name in split_names}
     doubts = []
     if listed := contents.class_names:
         if classes := _as_listed(names, contents):
@@ -26,18 +26,22 @@ def folder_classes(
             f"The folders name the classes, and not {contents.class_names_file}, which has {some(listed, most=3)}."
         )
     spellings = set(map(spelling_key, names))
-    beside = {
-        split: set(filter(folder_names.may_be_class, its))
-        for split, its in siblings.items()
-        if spellings.intersection(map(spelling_key, its))
+    sibling_names = {
+        split: set(filter(folder_names.may_be_class, split_names))
+        for split, split_names in siblings.items()
+        if spellings.intersection(map(spelling_key, split_names))
     }
     # Folders are not weighed by their images, so that splits which are packed apart come to the same spellings.
-    by_split = {split: Counter(map(str, its.keys())) for split, its in counts.items()}
-    own = root.rpartition("/")[2]
-    if own in beside:
-        by_split = {split: Counter(its) for split, its in (beside | {own: names}).items()}
-        trained = {split: Counter[Value](its) for split, its in beside.items() if role_of(split) == "train"}
-        counts = trained | {own: sum(counts.values(), Counter[Value]())}
+    by_split = {split: Counter(map(str, split_names.keys())) for split, split_names in counts.items()}
+    own_split = root.rpartition("/")[2]
+    if own_split in sibling_names:
+        by_split = {split: Counter(split_names) for split, split_names in (sibling_names | {own_split: names}).items()}
+        trained = {
+            split: Counter[Value](split_names)
+            for split, split_names in sibling_names.items()
+            if role_of(split) == "train"
+        }
+        counts = trained | {own_split: sum(counts.values(), Counter[Value]())}
     merged = merge_spellings(by_split)
     renamed: dict[Value, str] = dict(merged.items())
     remedy = "If they are classes of their own, list all classes in a classnames.txt beside the data."
@@ -58,7 +62,7 @@ def _as_listed(names: set[str], contents: SourceContents) -> Classes | None:
     listed = tuple(contents.class_names or ())
     matched = match_spellings(names, listed)
     if matched.keys() == names:
-        return Classes(listed, {name: its for name, its in matched.items() if name != its})
+        return Classes(listed, {name: listed_name for name, listed_name in matched.items() if name != listed_name})
     if all(name.isascii() and name.isdecimal() and len(name) < 10 and int(name) < len(listed) for name in names):
         return Classes(listed, lines={name: int(name) for name in names})
     if len(matched) > len(names) / 2:

@@ -22,6 +22,7 @@ def _fits(pattern: str, name: str) -> bool:
 
 
 def is_unlabelled(name: str) -> bool:
+    """Return whether a name says that the images have no labels, as `unlabeled` and `to_sort` do."""
     return _fits(rf"_?({_UNLABELLED})([_ -]?(images?|data|set))?", name)
 
 
@@ -31,14 +32,17 @@ def is_extra(name: str) -> bool:
 
 
 def is_images(name: str) -> bool:
+    """Return whether a name says only that the folder holds images, as `images` and `raw_data` do."""
     return _fits(_IMAGES, name)
 
 
 def is_annotation(name: str) -> bool:
+    """Return whether a name is that of a folder of annotations, such as `masks` or `labels`."""
     return _fits(_ANNOTATIONS, name)
 
 
 def is_further_split(name: str) -> bool:
+    """Return whether a name is that of a split other than train, val and test, such as `holdout` or `gallery`."""
     return _fits(_FURTHER_SPLITS, name)
 
 

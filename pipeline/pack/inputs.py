@@ -49,11 +49,14 @@ class Container:
 
     @property
     def stem(self) -> str:
+        """The name without its archive or Parquet extension."""
         return next((self.name[: -len(end)] for end in _CONTAINERS if self.name.lower().endswith(end)), self.name)
 
 
 @dataclass(frozen=True)
 class Found:
+    """The listing of a source: its containers or its loose images, with fingerprints that show when it changes."""
+
     root: str
     containers: list[Container]  # none for a tree of images
     fingerprint: str  # of the name, size and stamp of every image, or of every container
@@ -68,15 +71,17 @@ class Found:
 
     @property
     def is_folder(self) -> bool:
-        """Else it was a file or a pattern."""
+        """Whether the source is a folder, and not a file or a pattern."""
         return bool(self.strays)
 
 
 def is_label_file(path: str) -> bool:
+    """Return whether a file has a usual name for a label file, such as `labels.csv` or `metadata.jsonl`."""
     return _LABEL_FILE.fullmatch(path) is not None and not kinds.is_clutter(path)
 
 
 def image_entry(path: str, url: str, offset: int, length: int, label: Label | None = None) -> Entry | None:
+    """Return the entry for a file, or None if its name is not an image's."""
     if not kinds.is_image(path):
         return None
     path = path.removeprefix("./")
@@ -85,7 +90,7 @@ def image_entry(path: str, url: str, offset: int, length: int, label: Label | No
 
 
 def walk(root: str, account: Account, without: Collection[str] = (), below: str = "") -> Iterator[dict[str, File]]:
-    """The files of each folder, by their paths from `root`. What is no file to read goes into `account`."""
+    """Yield the files of each folder, by their paths from `root`. Broken links and empty folders go into `account`."""
     folder = f"{root}/{below}".rstrip("/")
     if below.count("/") > MAX_DEPTH:
         raise UserError(f"{storage.redact(folder)} is over {MAX_DEPTH} folders deep. Does a link lead in a circle?")
@@ -103,7 +108,7 @@ def walk(root: str, account: Account, without: Collection[str] = (), below: str 
 
 
 def images_in(folder: str, account: Account) -> Iterator[File]:
-    """Every image at any depth, in a fixed order. All else goes into `account`."""
+    """Yield every image at any depth, in a fixed order. All else goes into `account`."""
     for listed in walk(folder, account):
         for path, file in listed.items():
             if kinds.is_image(path):
@@ -168,7 +173,7 @@ def find(source: str, without: Collection[str] = (), label_suffix: str | None = 
             f"{storage.redact(source)} holds no images, archives or Parquet files. "
             + " ".join(["Expected <class>/<image>.jpg, or <split>/<class>/<image>.jpg.", *account.warnings])
         )
-    beside = _hash_of(
+    labels_fingerprint = _hash_of(
         [
             sidecars.hexdigest(),
             _content_of(names_file),
@@ -177,7 +182,17 @@ def find(source: str, without: Collection[str] = (), label_suffix: str | None = 
         ]
     )
     return Found(
-        source, described, digest, size, label_files, readers, names_file, beside, strays.hexdigest(), without, siblings
+        source,
+        described,
+        digest,
+        size,
+        label_files,
+        readers,
+        names_file,
+        labels_fingerprint,
+        strays.hexdigest(),
+        without,
+        siblings,
     )
 
 
@@ -193,11 +208,11 @@ def account_for_others(found: Found, source: str, account: Account, labels: str 
     """Put into `account` what lies beside the containers, label files aside. Return those that are missing."""
     urls, globs = {container.file.url for container in found.containers}, []
     if found.is_folder:
-        listings = (each for listed in walk(source, account, found.without) for each in listed.items())
+        listings = (item for listed in walk(source, account, found.without) for item in listed.items())
         others = {path: file for path, file in listings if file.url not in urls and path not in found.label_files}
         gaps = series.gaps(urls)
     else:
-        patterns = (each for pattern in files.resolve_patterns([source]) for each in files.expand_braces(pattern))
+        patterns = (url for pattern in files.resolve_patterns([source]) for url in files.expand_braces(pattern))
         globs = [] if files.file_at(source) else list(filter(files.is_glob, patterns))
         matched = (file for pattern in globs for file in files.glob(pattern))
         others = {file.url.rpartition("/")[2]: file for file in matched if file.url not in urls}
@@ -217,28 +232,36 @@ def account_for_others(found: Found, source: str, account: Account, labels: str 
 
 
 def _matching(source: str) -> list[File]:
-    found = []
+    """Return the files that a path or pattern names. A glob matches only archives and Parquet files."""
+    archives = []
     for pattern in files.resolve_patterns([source]):
         urls = [pattern] if files.file_at(pattern) else files.expand_braces(pattern)
         for url, file in zip(urls, files.files_at(urls), strict=True):
-            matched = [file] if file else files.glob(url) if files.is_glob(url) else []
+            if file:
+                archives.append(file)
+                continue
+            matched = files.glob(url) if files.is_glob(url) else []
             if not matched:
                 raise UserError(f"{storage.redact(url)} does not exist.")
-            found += [match for match in matched if file or match.url.lower().endswith(_CONTAINERS)]
-    if not found:
+            archives += [match for match in matched if match.url.lower().endswith(_CONTAINERS)]
+    if not archives:
         raise UserError(f"{storage.redact(source)} matches no archive or Parquet file. For images, give their folder.")
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(archives))
 
 
-def _described(found: list[File], root: str) -> tuple[list[Container], str, int]:
-    names = [file.url[len(root) + 1 :] for file in found]
-    containers = [Container(file, name, split_of(name) or "") for file, name in zip(found, names, strict=True)]
+def _described(archives: list[File], root: str) -> tuple[list[Container], str, int]:
+    """Return the files as containers, with their fingerprint and their total size."""
+    names = [file.url[len(root) + 1 :] for file in archives]
+    containers = [Container(file, name, split_of(name) or "") for file, name in zip(archives, names, strict=True)]
     described = ascii([(container.name, *container.file[1:]) for container in containers])
-    return containers, hashlib.sha256(described.encode()).hexdigest(), sum(file.size for file in found)
+    return containers, hashlib.sha256(described.encode()).hexdigest(), sum(file.size for file in archives)
 
 
 def _expect_one_version(containers: list[File], root: str) -> None:
-    """A hub dataset keeps each configuration in a folder, and they often hold the same images."""
+    """Raise UserError if a split's Parquet files lie in several folders.
+
+    A hub dataset keeps each configuration in a folder, and they often hold the same images.
+    """
     homes = defaultdict(set)
     for file in containers:
         name = file.url[len(root) + 1 :]
@@ -268,10 +291,10 @@ def sibling_splits(root: str) -> list[str]:
 
 def sibling_classes(root: str) -> dict[str, set[str]]:
     """Return the class folders of each split beside `root`, so that all get the same numbering."""
-    found = {split.rpartition("/")[2]: _classes_in(split) for split in sibling_splits(root)}
-    own = set(map(spelling_key, found.get(root.rpartition("/")[2], ())))
+    by_split = {split.rpartition("/")[2]: _classes_in(split) for split in sibling_splits(root)}
+    own = set(map(spelling_key, by_split.get(root.rpartition("/")[2], ())))
     # A split that shares no name with this one, such as an unlabelled `test/images`, does not hold its classes.
-    return {split: names for split, names in found.items() if own.intersection(map(spelling_key, names))}
+    return {split: names for split, names in by_split.items() if own.intersection(map(spelling_key, names))}
 
 
 def _classes_in(split: str) -> set[str]:

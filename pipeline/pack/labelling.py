@@ -23,35 +23,40 @@ _NO_CLASS = Skip("in no class folder. --labels, --layout or --label none can tak
 
 
 class Labelled(NamedTuple):
+    """An image's split and label, and the reason if it is to be left out."""
+
     split: str
     label: Label | None
     skip: Skip | None = None
 
 
 class Labelling:
-    """`labels_from` is FOLDERS, OWN, NO_LABELS or the names of the label files."""
+    """Decides where a source's labels come from, and then gives each image its split and label.
+
+    `labels_from` is the decision: FOLDERS, OWN (each sample carries its label), NO_LABELS or the label files' names.
+    """
 
     def __init__(self, contents: SourceContents, options: PackOptions) -> None:
         self._contents, self._options, self._account = contents, options, contents.account
         self._pattern = None if options.layout is None else layout.Pattern(options.layout)
-        self._by_source: dict[str, dict[str, int]] = defaultdict(dict)  # the images in each folder
+        self._folder_sizes: dict[str, dict[str, int]] = defaultdict(dict)  # the images in each folder
         for number, (source, folder) in enumerate(contents.plan.origins):
             if folder is not None:
-                self._by_source[source][folder] = contents.plan.sizes[number]
+                self._folder_sizes[source][folder] = contents.plan.sizes[number]
         for (source, folder), count in contents.unusable.items():
-            self._by_source[source].setdefault(folder or "", count)
+            self._folder_sizes[source].setdefault(folder or "", count)
         self.places: dict[Origin, Place] = {}
-        self._read: set[str] = set()  # of `contents.label_files`
+        self._used_label_files: set[str] = set()  # of `contents.label_files`
         self.files: dict[str, SideLabels] = {}  # by the folder whose images each labels, with a closing slash
-        self._files_label = True  # else they give only the splits
-        self.labels_from = self._choose()
+        self._files_give_labels = True  # else they give only the splits
+        self.labels_from = self._choose_label_source()
         if self.labels_from != FOLDERS:
             self.places = self._place_all(classes=False)
         self._split_names: dict[str, str] = {}  # from each spelling to the first
         for split in sorted({place.split for place in self.places.values()}):
             self.spelling_of(split)
         for path in contents.label_files:
-            if path in self._read or contents.label_files[path][0] == options.labels:
+            if path in self._used_label_files or contents.label_files[path][0] == options.labels:
                 self._account.used += 1
             else:
                 self._account.pass_over(path, f"the labels in use: {self.labels_from}. --labels reads a label file")
@@ -62,12 +67,13 @@ class Labelling:
             self._split_names[split] = find_split(set(self._split_names.values()), split) or split
         return self._split_names[split]
 
-    def _choose(self) -> str:
+    def _choose_label_source(self) -> str:
+        """Return the value of `labels_from`, and load the label files that it needs."""
         contents, options, pattern = self._contents, self._options, self._pattern
-        for_a_file = options.label or options.key or options.label_separator
-        if pattern and contents.plan.origins and not self._by_source:
+        has_label_options = options.label or options.key or options.label_separator
+        if pattern and contents.plan.origins and not self._folder_sizes:
             raise UserError(f"--layout tells folders of images apart, and {contents.where} holds shards or Parquet.")
-        if pattern and pattern.has_classes and (options.labels or for_a_file):
+        if pattern and pattern.has_classes and (options.labels or has_label_options):
             raise UserError(
                 f"The layout {pattern.text!r} takes the classes from folders, so --label, --labels, --key and "
                 "--label-separator have no use. Put * in place of {class}, or leave them out."
@@ -79,9 +85,9 @@ class Labelling:
             return storage.redact(options.labels) if self.files[""].has_labels else self._use_folders()
         if contents.own_labels and options.key:
             raise UserError("--key picks a column of a label file. Name the file with --labels.")
-        if contents.own_labels and (for_a_file or not self._by_source):
+        if contents.own_labels and (has_label_options or not self._folder_sizes):
             return OWN
-        if for_a_file or (pattern and not pattern.has_classes):
+        if has_label_options or (pattern and not pattern.has_classes):
             if not contents.label_files:
                 raise UserError(
                     f"{contents.where} has no labels.csv or metadata.csv, and no label beside its images, for the "
@@ -98,24 +104,27 @@ class Labelling:
     def _use_folders(self) -> str:
         """Take the classes from the folders, and from the label files only their splits."""
         self.places = self.places or self._place_all(classes=True)
-        self._files_label = False
+        self._files_give_labels = False
         if not any(side.has_splits for side in self.files.values()):
-            self.files, self._read = {}, set()
+            self.files, self._used_label_files = {}, set()
         return FOLDERS
 
     def _use_label_files(self) -> str:
-        """Each file named as a label file is labels the images below its folder. `labels` goes before `metadata`."""
+        """Load the label files and return their names.
+
+        Each file labels the images below its folder. Of two in one folder, `labels.*` goes before `metadata.*`.
+        """
         options = self._options
         for path, (url, data) in sorted(self._contents.label_files.items()):
             folder = path[: path.rfind("/") + 1]
             if folder not in self.files:
                 guess = "metadata" not in path[len(folder) :].lower()  # which may hold captions
                 self.files[folder] = SideLabels(url, options.label, options.key, options.label_separator, data, guess)
-                self._read.add(path)
-        return some(sorted(self._read))
+                self._used_label_files.add(path)
+        return some(sorted(self._used_label_files))
 
     def _folders_or_files(self) -> str:
-        """With both class folders and a label file: the folders, unless the file sorts the images otherwise."""
+        """Choose between class folders and a label file: the folders, unless the file sorts the images otherwise."""
         with suppress(layout.TwoReadings):
             self.places = self._place_all(classes=True)
         classes = {place.name for place in self.places.values() if place.name}
@@ -125,7 +134,7 @@ class Labelling:
                 return self._use_folders()
             if len(classes) < 2:
                 return names
-            pairs, covered, unsorted = self._compare(len(classes))
+            pairs, covered, labels_outside_folders = self._compare(len(classes))
         except UserError as error:
             if len(classes) < 2:
                 raise
@@ -133,41 +142,51 @@ class Labelling:
                 raise UserError(f"{error} For the classes of the folders instead, give --layout.") from None
             self._account.doubt(f"The classes are the folders, since the label file cannot be used. {error}")
             return self._use_folders()
-        if not len(pairs) == len({name for name, _ in pairs}) == len({label for _, label in pairs}):
+        is_one_to_one = len(pairs) == len({name for name, _ in pairs}) == len({label for _, label in pairs})
+        if not is_one_to_one:
             differ = f"The folders and {names} give different classes."
             if covered <= 0.5:
                 raise layout.TwoReadings(f"{differ} For the folders, give --layout. For the file, give --labels.")
             self._account.doubt(f"{differ} The file is used. For the folders, give --layout.")
             return names
         # A file may still label a split that has no class folders, as Tiny ImageNet's does.
-        if any(name != label for name, label in pairs) or not (pairs or unsorted) or not unsorted <= classes:
+        names_differ = any(name != label for name, label in pairs)
+        file_labels_nothing = not pairs and not labels_outside_folders
+        if names_differ or file_labels_nothing or not labels_outside_folders.issubset(classes):
             return self._use_folders()
         return FOLDERS
 
     def _compare(self, classes: int) -> tuple[set[tuple[str, Label]], float, set[Label]]:
-        """Folders' classes with the file's for the same images; the share of those that it has; its other labels."""
+        """Compare the classes of the folders with the labels of the label files.
+
+        Returns the (folder's class, file's label) pairs that occur, the share of the images in class folders that the
+        files label, and the labels of the images that are in no class folder.
+        """
         pairs: set[tuple[str, Label]] = set()
-        unsorted: set[Label] = set()
+        labels_outside_folders: set[Label] = set()
         in_folders = in_both = 0
         for origin, entry in self._contents.plan.entries():
             row, name = self._row_of(origin, entry), self.places[origin].name
             label = row.label if row else None
-            in_folders += bool(name)
-            in_both += bool(name) and label is not None
+            if name:
+                in_folders += 1
+                if label is not None:
+                    in_both += 1
             if label is None or is_negative(label):
                 continue
             if name and len(pairs) <= classes:  # one more than that already shows a difference
                 pairs.add((name, label))
-            elif not name and len(unsorted) <= classes:
-                unsorted.add(label)
-        return pairs, in_both / max(1, in_folders), unsorted
+            elif not name and len(labels_outside_folders) <= classes:
+                labels_outside_folders.add(label)
+        return pairs, in_both / max(1, in_folders), labels_outside_folders
 
     def _place_all(self, classes: bool) -> dict[Origin, Place]:
+        """Return the split of every folder and container, and with `classes` each folder's class too."""
         contents = self._contents
         places: dict[Origin, Place] = {}
         for source, container in contents.containers.items():
             places[Origin(source, None)] = Place(container.split, None)
-        for source, sizes in self._by_source.items():
+        for source, sizes in self._folder_sizes.items():
             outer = contents.containers[source].split if source else ""
             for folder, (split, name, skip) in self._place(source, sizes, classes).items():
                 places[Origin(source, folder)] = Place(split or outer, plain_name(name or "") or None, skip)
@@ -177,6 +196,7 @@ class Labelling:
         return {origin: real[place] for origin, place in places.items()}
 
     def _place(self, source: str, sizes: dict[str, int], classes: bool) -> layout.Places:
+        """Return the split and class of each folder of one archive, or of the tree of loose images."""
         prefix = self._contents.prefix(source)
         if self._pattern:
             return {folder: self._pattern.place(prefix + folder) for folder in sizes}
@@ -213,13 +233,17 @@ class Labelling:
                 side.excuse(path)
             return Labelled(self.spelling_of(place.split), None, place.skip)
         row = self._row_of(origin, entry) if self.files else None
-        split = self.spelling_of((row and row.split) or entry.split or place.split)
+        row_split = row.split if row else ""
+        split = self.spelling_of(row_split or entry.split or place.split)
         if self.labels_from == NO_LABELS:
             return Labelled(split, None)
-        if self.files and self._files_label and not place.name:
-            label, lack = row.label if row else None, Skip("no row in the label file")
+        if self.files and self._files_give_labels and not place.name:
+            label = row.label if row else None
+            if_unlabelled = Skip("no row in the label file")
         elif self.labels_from == OWN:
-            label, lack = entry.label, Skip("no label beside it")
+            label = entry.label
+            if_unlabelled = Skip("no label beside it")
         else:
-            label, lack = place.name if entry.label is None else entry.label, _NO_CLASS
-        return Labelled(split, label, lack if label is None else None)
+            label = place.name if entry.label is None else entry.label
+            if_unlabelled = _NO_CLASS
+        return Labelled(split, label, if_unlabelled if label is None else None)

@@ -26,6 +26,8 @@ class Skip(NamedTuple):
 
 
 class Place(NamedTuple):
+    """The split and class that a folder gives its images, or the reason why they are left out."""
+
     split: str  # "" if there are none
     name: str | None  # the class
     skip: Skip | None = None
@@ -55,6 +57,7 @@ class Pattern:
         self._regex = re.compile("".join(known.get(piece) or re.escape(piece) for piece in pieces) + r"(/|\Z)")
 
     def place(self, folder: str) -> Place:
+        """Return the split and class of a folder under this layout."""
         path = "/".join(_parts(folder))
         if not path or not (match := self._regex.match(path)):
             return Place("", None, Skip(f"outside the layout {self.text}", lost=False))
@@ -83,6 +86,7 @@ class _Tree:
             if len(parts) > 1:
                 self.inner[parts[0]].add(parts[1])
         self.inner = dict(self.inner)
+        # Of the top folders, `flat` hold images directly, `inner` has the subfolders, and `named` have a split's name.
         self.flat = {parts[0] for parts in self.paths.values() if len(parts) == 1}
         self.tops = self.flat | self.inner.keys()
         self.named = {top for top in self.tops if is_split_name(top)}
@@ -91,20 +95,22 @@ class _Tree:
         return f"--layout '{self.lead}{layout}'"
 
     def sharing(self, tops: Collection[str]) -> set[str]:
-        """The other folders that have a subfolder of the same name as one of theirs."""
+        """Return the other top folders that have a subfolder of the same name as one of `tops` has."""
         names = {name for top in tops for name in self.inner.get(top, ()) if not is_placeholder(name)}
-        return {top for top, its in self.inner.items() if top not in tops and its & names}
+        return {top for top, subfolders in self.inner.items() if top not in tops and subfolders & names}
 
     def branches(self, top: str) -> bool:
+        """Return whether a top folder has several subfolders, and no images of its own."""
         return top not in self.flat and len(self.inner[top]) > 1
 
 
 def split_layout(folders: Iterable[str]) -> Places:
-    """For images whose labels come from elsewhere, or that have none."""
+    """Return each folder's split and no class, for images whose labels come from elsewhere or that have none."""
     tree = _Tree(folders)
     others = tree.tops - tree.named
     holds_out = len(set(map(role_of, tree.named))) > 1
-    divided = tree.named and (holds_out or len(others) <= len(tree.named) > 1 or all(map(is_placeholder, others)))
+    mostly_splits = len(tree.named) > 1 and len(others) <= len(tree.named)
+    divided = bool(tree.named) and (holds_out or mostly_splits or all(map(is_placeholder, others)))
     return {folder: Place(parts[0] if divided and parts else "", None) for folder, parts in tree.paths.items()}
 
 
@@ -146,8 +152,13 @@ def _place_in_classes(paths: Mapping[str, list[str]], sizes: Mapping[str, int], 
         if parts:
             inner[parts[0]][parts[1] if parts[1:] else ""] += sizes[folder]
     _refuse_deeper_splits(paths.values(), lead)
-    copies = {top for top, its in inner.items() if len(its.keys() & inner.keys() - {top}) > max(1, len(its) / 2)}
-    if _classes_lie_deeper({top: its for top, its in inner.items() if top not in copies}, lead):
+    # A top folder whose subfolders are mostly named as the other top folders are is a second copy of the classes.
+    copies = set()
+    for top, subfolders in inner.items():
+        repeated = subfolders.keys() & (inner.keys() - {top})
+        if len(repeated) > max(1, len(subfolders) / 2):
+            copies.add(top)
+    if _classes_lie_deeper({top: subfolders for top, subfolders in inner.items() if top not in copies}, lead):
         return _place_in_classes({folder: parts[1:] for folder, parts in paths.items()}, sizes, lead + "*/")
     return {
         folder: Place("", None, Skip(_COPY)) if parts and parts[0] in copies else Place("", next(iter(parts), None))
@@ -159,7 +170,8 @@ def _classes_lie_deeper(inner: Mapping[str, Counter[str]], lead: str) -> bool:
     """Return whether the top folders are sites, cameras or the like, with the classes in each."""
     images = sum(inner.values(), Counter[str]())
     names = images.keys() - {""}
-    if (masks := sorted(filter(folder_names.is_annotation, names))) and any(map(folder_names.is_images, names)):
+    masks = sorted(filter(folder_names.is_annotation, names))
+    if masks and any(map(folder_names.is_images, names)):
         pictures = min(filter(folder_names.is_images, names))
         raise TwoReadings(
             f"The folders hold {some(masks)} beside {pictures}, and all would be trained on as images. "
@@ -170,7 +182,7 @@ def _classes_lie_deeper(inner: Mapping[str, Counter[str]], lead: str) -> bool:
         return False
     if folder_names.are_sites(inner) and not images[""]:
         return True
-    tops = Counter(name for its in inner.values() for name in its)
+    tops = Counter(name for subfolders in inner.values() for name in subfolders)
     shared = sorted(name for name in real if tops[name] > 1)
     largest = max(inner, key=lambda top: inner[top].total())
     if len(shared) > 1 and sum(images[name] for name in shared) > images.total() / 2:
@@ -187,7 +199,7 @@ def _classes_lie_deeper(inner: Mapping[str, Counter[str]], lead: str) -> bool:
 
 
 def _refuse_deeper_splits(paths: Iterable[list[str]], lead: str) -> None:
-    """A class folder's `test` must not be trained on with the rest of the class."""
+    """Raise `TwoReadings` at a folder such as `cat/test`, which must not be trained on with the rest of its class."""
     held_out = [
         (level, parts)
         for parts in paths
@@ -216,7 +228,7 @@ def _splits(tree: _Tree) -> set[str]:
         return tree.tops if len(shared) > 1 and not unlike else set()
     only_train = set(map(role_of, named)) == {"train"}
     if _are_splits(tree, unlike, alike) and not (only_train and alike & unlike):
-        return tree.tops - unlike | alike
+        return (tree.tops - unlike) | alike
     # `train` may be a vehicle. It is one if it is laid out as the other classes are.
     top = min(named)
     if only_train and not alike and (top in tree.flat or not tree.branches(top) or not others & tree.flat):
@@ -232,24 +244,34 @@ def _splits(tree: _Tree) -> set[str]:
 
 
 def _are_splits(tree: _Tree, unlike: set[str], alike: set[str]) -> bool:
-    """Whether the folders with a split's name are splits. `unlike` have other names; `alike` have their subfolders."""
+    """Return whether the top folders with a split's name are splits.
+
+    Of the other top folders, `unlike` have names that suggest no split, and `alike` share subfolders with them.
+    """
     named = tree.named
+    all_flat = named.issubset(tree.flat)  # each holds images directly
     if len(named) > 1:
-        few = sum(not is_placeholder(top) for top in unlike) <= (1 if named <= tree.flat else len(named))
+        few = sum(not is_placeholder(top) for top in unlike) <= (1 if all_flat else len(named))
         return few or any(tree.sharing([top]) & named for top in named)
     if all(map(is_placeholder, unlike)):
-        return named == tree.tops or not named <= tree.flat
-    return len(unlike) == 1 and bool(alike) and not named <= tree.flat
+        return named == tree.tops or not all_flat
+    return len(unlike) == 1 and bool(alike) and not all_flat
 
 
 def _class_level(tree: _Tree, split: str) -> int:
-    """1, or more in `train/images/cat` and `train/train/cat`."""
-    paths, level = [parts for parts in tree.paths.values() if parts[:1] == [split]], 1
-    while len(names := {parts[level] for parts in paths if parts[level:]}) == 1:
-        if not (is_placeholder(name := names.pop()) or name == split) or not any(p[level + 1 :] for p in paths):
-            break
+    """Return the depth of a split's class folders: 1, or more in `train/images/cat` and `train/train/cat`."""
+    paths = [parts for parts in tree.paths.values() if parts[:1] == [split]]
+    level = 1
+    while True:
+        names = {parts[level] for parts in paths if parts[level:]}
+        if len(names) != 1:
+            return level
+        [name] = names
+        is_wrapper = is_placeholder(name) or name == split
+        has_subfolders = any(parts[level + 1 :] for parts in paths)
+        if not (is_wrapper and has_subfolders):
+            return level
         level += 1
-    return level
 
 
 def keep_real_classes(places: Collection[Place]) -> dict[Place, Place]:
@@ -272,11 +294,11 @@ def keep_real_classes(places: Collection[Place]) -> dict[Place, Place]:
             "say where the classes are with --layout, such as '{class}'."
         )
 
-    def kept(place: Place) -> Place:
+    def corrected(place: Place) -> Place:
         if not place.name or place.name in real:
             return place
         if folder_names.is_unlabelled(place.name):
             return Place(place.split, None, Skip(_UNLABELLED, lost=False))
         return Place(place.split, None, Skip(_NOT_A_CLASS) if by_split[place.split] & real else None)
 
-    return {place: kept(place) for place in places}
+    return {place: corrected(place) for place in places}

@@ -16,8 +16,13 @@ from vitrail.pipeline.sources.labels import values_of
 
 
 def excuse_rows_of_other_splits(side: SideLabels, root: str) -> None:
-    """One label file often serves `train/` and `val/`, of which only one is being packed."""
-    for folder in inputs.sibling_splits(root) if side.lost_rows() else ():
+    """Mark the rows whose images lie in a split beside `root` as not lost.
+
+    One label file often serves `train/` and `val/`, of which only one is being packed.
+    """
+    if not side.lost_rows():
+        return
+    for folder in inputs.sibling_splits(root):
         if folder != root:
             for listed in inputs.walk(folder, Account()):
                 for path in filter(kinds.is_image, listed):
@@ -39,7 +44,7 @@ def describe_losses(
         names = [url.rpartition("/")[2] for url in contents.missing]
         return f"{counted(len(names), 'numbered file')} would be left out, being missing: {some(names)}."
     lost, lost_classes = Counter(lost), set()
-    present = {split: {spelling_key(str(label)) for label in its} for split, its in labels.items()}
+    present = {split: {spelling_key(str(label)) for label in values} for split, values in labels.items()}
     for origin, count in contents.unusable.items():
         place = labelling.places[origin]
         split = labelling.spelling_of(place.split)
@@ -47,7 +52,8 @@ def describe_losses(
         if place.name and spelling_key(place.name) not in present.get(split, ()):
             lost_classes.add(f"{split}/{place.name}" if split else place.name)
     anywhere = set[str]().union(*present.values())
-    for side in labelling.files.values() if labelling.labels_from != FOLDERS else ():
+    label_files = [] if labelling.labels_from == FOLDERS else list(labelling.files.values())
+    for side in label_files:
         for row in side.lost_rows():
             lost_classes |= {str(label) for label in values_of(row.label) if spelling_key(str(label)) not in anywhere}
             if row.split:

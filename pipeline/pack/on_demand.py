@@ -22,21 +22,25 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PackedSource:
+    """A source's packed shards: the folder that they lie in, and the index of each split."""
+
     source: str
     folder: str
     splits: dict[str, Index]
 
     def split(self, name: str | None) -> Index:
+        """Return the index of the named split, or of the only one if `name` is None."""
         if name is None and len(self.splits) == 1:
             return next(iter(self.splits.values()))
         if list(self.splits) == [""]:
             raise UserError(f"{storage.redact(self.source)} is not divided into splits, so it has no split {name!r}.")
-        if not (chosen := name and find_split(self.splits, name)):
+        chosen = find_split(self.splits, name) if name else None
+        if not chosen:
             raise choose_split(self.source, sorted(self.splits), name)
         return self.splits[chosen]
 
     def remove_older(self) -> None:
-        """What was packed from this source, with these options, before it changed."""
+        """Remove what was packed from this source, with these options, before it changed."""
         home, _, own = self.folder.rpartition("/")
         for name in storage.names(home):
             if re.fullmatch("[0-9a-f]{16}", name) and name != own:
@@ -50,6 +54,7 @@ def _name(content: object) -> str:
 def pack_under(
     home: str, source: str, options: PackOptions, without: Collection[str], start_ray: StartRay | None
 ) -> PackedSource:
+    """Pack a source into a folder under `home` that is named after its state and options, or reuse that folder."""
     found = find(source, options, without, home)
     folder = storage.join(home, _name([source, options.identity()]), _name(packing.state_of(found, options)))
     is_new, surveys = not storage.exists(folder), []

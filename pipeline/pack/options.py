@@ -11,6 +11,8 @@ READING = ("image", "label", "labels", "key", "label_separator", "layout", "allo
 
 @dataclass(frozen=True)
 class PackOptions:
+    """The options of `vitrail pack`: how a source's images and labels are read, and how shards are written."""
+
     max_side: int | None = None
     shard_samples: int = SHARD_SAMPLES
     seed: int = 0

@@ -53,50 +53,52 @@ def pack(
     show: Callable[[Survey], None] = lambda survey: None,
     found: Found | None = None,
 ) -> dict[str, Index]:
-    """The index of each split, by its folder: `dest` itself if there is one split.
+    """Pack a source into shards, and return the index of each split by its folder: `dest` itself if there is one.
 
     `show` is given the survey before any shard is written. `found` spares a caller that has it a second listing.
     """
     if dest == source:
         raise UserError(f"Pack into another folder than {storage.redact(source)} itself.")
     found = found or find(source, options, [dest], dest)
-    state, place = state_of(found, options), Destination(dest)
-    before, written = place.record, place.finished_shards()
-    same = all(before.get(name) == value for name, value in state.items())
+    state, destination = state_of(found, options), Destination(dest)
+    record, written = destination.record, destination.finished_shards()
+    same_state = all(record.get(name) == value for name, value in state.items())
     if (
-        same
+        same_state
         and written
-        and before["strays"] == found.strays
-        and (options.allow_left_out or not before["survey"]["loss"])
+        and record["strays"] == found.strays
+        and (options.allow_left_out or not record["survey"]["loss"])
     ):
-        survey = _shown(Survey.from_json(before["survey"]), source, show)
+        survey = _shown(Survey.from_json(record["survey"]), source, show)
     else:
-        if not same and not written and place.holds_shards():
-            raise place.taken()
-        with place.nothing_left_if_refused():
-            if written or not same or "shards" in before:  # else it is a killed run's, which carries on
-                storage.remove(place.spool)
+        if not same_state and not written and destination.holds_shards():
+            raise destination.taken()
+        with destination.nothing_left_if_refused():
+            if written or not same_state or "shards" in record:  # else it is a killed run's, which carries on
+                storage.remove(destination.spool)
             if not written:
-                place.save_record(state, found.readers)
+                destination.save_record(state, found.readers)
             large = always_ray or found.size * (10 if options.max_side else 1) > IN_PROCESS_BYTES
-            spools = not (same and written)
-            with reading(source, found, options, place.spool, spools, start_ray if large else None) as read:
+            spools = not (same_state and written)
+            with reading(source, found, options, destination.spool, spools, start_ray if large else None) as read:
                 survey = _shown(read.survey, source, show)
                 tasks_on = start_ray if large or survey.samples > IN_PROCESS_SAMPLES else None
                 if not written:
-                    written = _write(read, place, options, found.readers, tasks_on)
-                elif not same and not _holds_the_same(read, place, written, options, tasks_on):
-                    storage.remove(place.spool)
-                    raise place.taken()
-        storage.remove(place.spool)
+                    written = _write(read, destination, options, found.readers, tasks_on)
+                elif not same_state and not _holds_the_same(read, destination, written, options, tasks_on):
+                    storage.remove(destination.spool)
+                    raise destination.taken()
+        storage.remove(destination.spool)
     indexes, doubts = {}, Account()
     for folder in written:
-        index, account = find_index(Source((place.at(folder),)), write_under=None, start_ray=start_ray)
-        indexes[place.at(folder)] = index
+        index, account = find_index(Source((destination.at(folder),)), write_under=None, start_ray=start_ray)
+        indexes[destination.at(folder)] = index
         doubts.doubt(*(doubt for doubt in account.doubts if doubt.endswith(VERIFY)))  # the survey decodes nothing
     doubts.warn(source)
-    place.restrict(written, found.readers)
-    place.save_record({**state, "shards": written, "strays": found.strays, "survey": survey.to_json()}, found.readers)
+    destination.restrict(written, found.readers)
+    destination.save_record(
+        {**state, "shards": written, "strays": found.strays, "survey": survey.to_json()}, found.readers
+    )
     return indexes
 
 
@@ -110,11 +112,12 @@ def state_of(found: Found, options: PackOptions) -> dict[str, Any]:
         "bit_depth": None,
         **options.identity(),
     }
-    return dict(json.loads(json.dumps(state | {"labels": labels and freshness.sha256(labels)})))
+    state["labels"] = freshness.sha256(labels) if labels else None
+    return dict(json.loads(json.dumps(state)))  # as it will read back from the record, with lists for tuples
 
 
 def folder_of(split: str, splits: Collection[str]) -> str:
-    """Where a split's shards go, from the destination."""
+    """Return the folder for a split's shards, relative to the destination. It is empty if there is one split."""
     return (split or "other") if len(splits) > 1 else ""
 
 
@@ -125,27 +128,28 @@ def _shown(survey: Survey, source: str, show: Callable[[Survey], None]) -> Surve
 
 
 def _write(
-    read: Reading, place: Destination, options: PackOptions, readers: storage.Readers, start_ray: StartRay | None
+    read: Reading, destination: Destination, options: PackOptions, readers: storage.Readers, start_ray: StartRay | None
 ) -> dict[str, int]:
     """Write the shards that are not there yet, and return how many each folder has."""
     survey = read.survey
     folders = {split: folder_of(split, survey.splits) for split in survey.splits}
     if len({folder.lower() for folder in folders.values()} - {FOLDER, ORIGINS}) < len(folders):
         raise UserError(f"The splits {some(list(folders.values()))} cannot each have a folder. Rename one.")
-    place.expect_room(folders.values(), survey.class_names)
+    destination.expect_room(folders.values(), survey.class_names)
     if options.max_side:  # shrinking stores 8 bits for good
         tried = [entry for _, entry in itertools.islice(read.plan.entries(shuffled=True), depth.IMAGES_TRIED)]
         deep = [entry for entry in tried if entry.extension in depth.DEEP_EXTENSIONS]
         depth.check_bit_depth(
             ((entry.file or entry.path, data) for entry, data in _with_bytes(deep)), options.bit_depth
         )
-    present = {folder: set(storage.names(place.at(folder))) for folder in folders.values()}
+    present = {folder: set(storage.names(destination.at(folder))) for folder in folders.values()}
     for folder, names in present.items():
         if UNFINISHED in names:
-            place.remove_drafts(folder)
-        place.leave_note(folder, UNFINISHED)
-    if kept := sum(name.endswith(".tar") for names in present.values() for name in names):
-        log.info("Carrying on: %d shards are already written.", kept)
+            destination.remove_drafts(folder)
+        destination.leave_note(folder, UNFINISHED)
+    already_written = sum(name.endswith(".tar") for names in present.values() for name in names)
+    if already_written:
+        log.info("Carrying on: %d shards are already written.", already_written)
     counts = dict.fromkeys(present, 0)
     with progress("Packing", survey.samples, "images") as advance:
 
@@ -156,23 +160,24 @@ def _write(
                 if name in present[folder]:
                     advance(len(shard.entries))
                 else:
-                    yield place.at(folder, name), shard
+                    yield destination.at(folder, name), shard
 
         for samples, notes in run_tasks(partial(_write_one, options, readers), unwritten(), start_ray):
             advance(samples)
             for note in notes:
                 log.warning("%s", note)
     for folder in {"", *counts}:
-        if survey.class_names and not files.file_at(place.at(folder, "classnames.txt")):
-            write_class_names(place.at(folder), survey.class_names)
+        if survey.class_names and not files.file_at(destination.at(folder, "classnames.txt")):
+            write_class_names(destination.at(folder), survey.class_names)
         elif not survey.classes:
-            place.leave_note(folder, UNLABELLED)
+            destination.leave_note(folder, UNLABELLED)
     for folder in counts:
-        storage.remove(place.at(folder, UNFINISHED))
+        storage.remove(destination.at(folder, UNFINISHED))
     return counts
 
 
 def _write_one(options: PackOptions, readers: storage.Readers, job: tuple[str, PlannedShard]) -> tuple[int, list[str]]:
+    """Write one shard and its source paths. Returns its number of samples, and any warnings."""
     url, shard = job
     notes: list[str] = []
     paths: dict[str, str | None] = {}
@@ -204,7 +209,7 @@ def _stored(entries: list[Entry], options: PackOptions, notes: list[str]) -> Ite
 
 
 def _holds_the_same(
-    read: Reading, place: Destination, written: dict[str, int], options: PackOptions, start_ray: StartRay | None
+    read: Reading, destination: Destination, written: dict[str, int], options: PackOptions, start_ray: StartRay | None
 ) -> bool:
     """Return whether finished shards are those that would be packed now. Their source may only have been copied."""
     survey = read.survey
@@ -213,7 +218,7 @@ def _holds_the_same(
         return False
     indexes = {}
     for split, folder in folders.items():
-        indexes[split] = index = find_index(Source((place.at(folder),)), write_under=None, start_ray=start_ray)[0]
+        indexes[split] = index = find_index(Source((destination.at(folder),)), write_under=None, start_ray=start_ray)[0]
         if index.samples != survey.splits[split].samples:
             return False
         if survey.class_names and index.class_names != tuple(survey.class_names):
@@ -225,11 +230,12 @@ def _holds_the_same(
             yield indexes[shard.split], done[shard.split], shard
             done[shard.split] += len(shard.entries)
 
-    same_size = place.record.get("shard_samples") == options.shard_samples
+    same_size = destination.record.get("shard_samples") == options.shard_samples
     return same_size and all(run_tasks(partial(_holds_shard, options), jobs(), start_ray))
 
 
 def _holds_shard(options: PackOptions, job: tuple[Index, int, PlannedShard]) -> bool:
+    """Return whether the indexed samples from `first` on have a planned shard's labels, paths and checksums."""
     index, first, shard = job
     ids = np.arange(first, first + len(shard.entries))
     labels = [sorted(label for label in row if label >= 0) for row in index.labels(ids).tolist()]
@@ -253,14 +259,14 @@ def _with_bytes(entries: list[Entry]) -> Iterator[tuple[Entry, bytes]]:
 
 
 def _key(path: str) -> str:
-    """A path as a key that every WebDataset reader splits the same way, and that `tar -x` keeps in its folder."""
+    """Return a path as a key that every WebDataset reader splits alike, and that `tar -x` keeps in its folder."""
     path = "/".join([part for part in path.split("/") if part not in ("", ".", "..")]) or "_"
     path = _NOT_IN_A_KEY.sub("_", path)
     return "_" + path.lstrip("_") if path.startswith("__") else path
 
 
 def _shrunk(data: bytes, max_side: int, bit_depth: int | None, name: str, notes: list[str]) -> bytes | None:
-    """A JPEG whose longer side is `max_side`, or None for an image that is no larger."""
+    """Return a JPEG whose longer side is `max_side`, or None for an image that is no larger."""
     image = open_image(data, bit_depth)
     if max(image.size) <= max_side:
         return None

@@ -25,6 +25,8 @@ _KEY_COLUMNS = ("key", "__key__", "file_name", "filename", "image_id", "id")
 
 
 class ParquetImages:
+    """Reads the images of one Parquet file, from the columns that the options name or whose names suggest them."""
+
     def __init__(self, source: IO[bytes], options: PackOptions, account: Account) -> None:
         self._parquet = pq.ParquetFile(source, buffer_size=1 << 20)
         self._separator, self._account = options.label_separator, account
@@ -48,12 +50,14 @@ class ParquetImages:
         """Return the column that holds each row's split, if there is one."""
         names = [field.name for field in schema if split_column.is_likely(field.name) and field.name != self._label]
         finder = split_column.SplitColumn("A Parquet file")
-        for batch in self._parquet.iter_batches(columns=names, use_threads=False) if names else ():
-            for row in batch.to_pylist():
-                finder.see(row)
+        if names:
+            for batch in self._parquet.iter_batches(columns=names, use_threads=False):
+                for row in batch.to_pylist():
+                    finder.see(row)
         return finder.choose()
 
     def entries(self, spool: str, keep: Callable[[bytes], int]) -> Iterator[Entry]:
+        """Yield an entry for each row. `keep` appends an image's bytes to `spool`, and returns their offset."""
         batches = self._parquet.iter_batches(batch_size=64, columns=self._columns, use_threads=False)
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             cell = row[self._image] if isinstance(row[self._image], dict) else {"bytes": row[self._image]}
@@ -66,15 +70,16 @@ class ParquetImages:
             # A row's number would change with the rows before it, and `slice_by: key` would then move the image.
             key = (path or "").rpartition("/")[2].rpartition(".")[0] or row.get(self._key)
             key = hashlib.blake2b(data, digest_size=8).hexdigest() if key in (None, "") else str(key)
-            extension = next((its for magic, its in _EXTENSIONS.items() if data.startswith(magic)), "jpg")
+            extension = next((suffix for magic, suffix in _EXTENSIONS.items() if data.startswith(magic)), "jpg")
             split = self._splits.see({self._split: row[self._split]}).get(self._split, "") if self._split else ""
             yield Entry(key, extension, spool, keep(data), len(data), self._label_of(row, number), path, split)
 
     def _label_of(self, row: dict[str, Any], number: int) -> Label | None:
         if self._label is None:
             return None
+        value = row[self._label]
         try:
-            return -1 if is_null(value := row[self._label]) else from_value(value, self._separator)
+            return -1 if is_null(value) else from_value(value, self._separator)
         except ValueError as error:
             raise tar.BadShard(f"has no label in row {number}: {error}") from None
 
@@ -102,7 +107,7 @@ def _holds_bytes(kind: pa.DataType) -> bool:
 
 
 def _class_names(schema: pa.Schema, label: str | None) -> list[str] | None:
-    """The names of a Hugging Face `ClassLabel` column, or of a list of them."""
+    """Return the names of a Hugging Face `ClassLabel` column, or of a list of them."""
     try:
         feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][label]
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)

@@ -19,6 +19,8 @@ Numbered = int | tuple[int, ...] | None
 
 
 class Origin(NamedTuple):
+    """Where a group of images comes from: a container, and a folder in it."""
+
     source: str  # a container's name, or "" for a tree
     folder: str | None  # None for samples and rows
 
@@ -29,6 +31,8 @@ Assign = Callable[[Origin, Entry], tuple[str, Numbered] | None]
 
 @dataclass(frozen=True)
 class PlannedShard:
+    """The images of one shard that is still to be written, with their class numbers."""
+
     split: str
     number: int
     entries: list[Entry]
@@ -36,7 +40,7 @@ class PlannedShard:
 
 
 class Plan:
-    """Every image of a source. Memory grows with the folders alone."""
+    """Every image of a source, in a temporary SQLite table, so that memory grows only with the number of folders."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
@@ -46,10 +50,13 @@ class Plan:
         self.sizes = Counter[int]()  # the images of each origin, by its place in `origins`
 
     def close(self) -> None:
+        """Close the table, which deletes its file."""
         self._database.close()
 
     def add(self, source: str, entries: Iterable[Entry], in_folders: bool) -> None:
+        """Add the images of one container or tree. With `in_folders`, each folder is an origin of its own."""
         numbers: dict[str | None, int] = {}
+        # An image's rank in the shuffle is a hash of the text of the tuple (seed, source, position).
         front = ascii((self._seed, source, 0)).removesuffix("0)")
 
         def rows() -> Iterator[tuple[bytes, int, bytes]]:
@@ -70,21 +77,27 @@ class Plan:
         self._database.executemany("INSERT INTO entries VALUES (?, ?, ?)", rows())
 
     def entries(self, shuffled: bool = False) -> Iterator[tuple[Origin, Entry]]:
-        for origin, row in self._database.execute("SELECT origin, entry FROM entries" + " ORDER BY rank" * shuffled):
+        """Yield every image with its origin, in the order in which they were added or in the seed's shuffle."""
+        query = "SELECT origin, entry FROM entries"
+        if shuffled:
+            query += " ORDER BY rank"
+        for origin, row in self._database.execute(query):
             entry = Entry._make(marshal.loads(row))
             if isinstance(entry.label, tuple):
                 entry = entry._replace(label=Labels(*entry.label))
             yield self.origins[origin], entry
 
     def shards(self, shard_samples: int, assign: Assign) -> Iterator[PlannedShard]:
-        """The same shards on every call, and in every process."""
+        """Yield the shuffled images as shards of one split each: the same on every call, and in every process."""
         filling: dict[str, PlannedShard] = {}
         sizes: dict[str, int] = defaultdict(int)
         for origin, entry in self.entries(shuffled=True):
             if (assigned := assign(origin, entry)) is None:
                 continue
             split, label = assigned
-            shard = filling.get(split) or filling.setdefault(split, PlannedShard(split, 0, [], []))
+            if split not in filling:
+                filling[split] = PlannedShard(split, 0, [], [])
+            shard = filling[split]
             shard.entries.append(entry)
             shard.labels.append(label)
             sizes[split] += entry.length

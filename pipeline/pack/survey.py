@@ -29,6 +29,8 @@ _NEGATIVE = layout.Skip(NEGATIVE, lost=False)
 
 @dataclass(frozen=True)
 class Split:
+    """The number of images in one split, in all and by class."""
+
     samples: int
     class_counts: list[int]  # empty with no labels
     multi_label: bool
@@ -36,6 +38,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Survey:
+    """A summary of a source: its splits, its classes, where its labels come from and what is left out."""
+
     splits: dict[str, Split]  # an undivided source has the one split ""
     class_names: list[str] | None  # None where labels are numbers, or there are none
     labels_from: str  # in words
@@ -44,27 +48,32 @@ class Survey:
 
     @property
     def samples(self) -> int:
+        """The number of images in all splits together."""
         return sum(split.samples for split in self.splits.values())
 
     @property
     def classes(self) -> int:
-        """0 with no labels."""
+        """The number of classes, which is 0 with no labels."""
         return max(len(split.class_counts) for split in self.splits.values())
 
     @property
     def multi_label(self) -> bool:
+        """Whether any split is multi-label."""
         return any(split.multi_label for split in self.splits.values())
 
     @property
     def warnings(self) -> list[str]:
+        """A sentence for each group of files that is left out, and for each doubt."""
         return self.account.warnings
 
     def to_json(self) -> dict[str, Any]:
+        """Return the survey as plain values, for the destination's record."""
         splits = {name: asdict(split) for name, split in self.splits.items()}
         return {**vars(self), "splits": splits, "account": self.account.to_json()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Survey":
+        """Return the survey that `to_json` stored."""
         splits = {name: Split(**split) for name, split in stored["splits"].items()}
         return cls(
             splits, stored["class_names"], stored["labels_from"], Account.from_json(stored["account"]), stored["loss"]
@@ -72,28 +81,29 @@ class Survey:
 
 
 def survey(source: str, options: PackOptions, without: Collection[str] = ()) -> Survey:
-    """What `pack` would find. No image is decoded or copied, though archives are read through."""
+    """Return what `pack` would find. No image is decoded or copied, though archives are read through."""
     found = find(source, options, without)
     with tempfile.TemporaryDirectory() as folder, reading(source, found, options, folder, spools=False) as read:
         return read.survey
 
 
 def find(source: str, options: PackOptions, without: Collection[str], dest: str | None = None) -> Found:
-    """The source's files, once the options are seen to fit together. `dest` is where they will be packed."""
+    """Check that the options fit together, and list the source's files. `dest` is where they will be packed."""
     check_label_settings(options.label, options.labels, options.key, options.label_separator)
     if options.layout is not None:
         layout.Pattern(options.layout)
     if options.labels and not files.file_at(options.labels):
         raise UserError(f"The label file {storage.redact(options.labels)} does not exist.")
     member = label_member(options)
-    return inputs.find(source, without, member and f".{member.member}", dest)
+    label_suffix = f".{member.member}" if member else None
+    return inputs.find(source, without, label_suffix, dest)
 
 
 @contextmanager
 def reading(
     source: str, found: Found, options: PackOptions, folder: str, spools: bool, start_ray: StartRay | None = None
 ) -> Iterator["Reading"]:
-    """`folder` is for what `read_containers` writes."""
+    """Read a source through, and yield its images with their labels. `folder` takes what `read_containers` writes."""
     with closing(Plan(options.seed)) as plan:
         if found.containers:
             contents = read_containers(found, options, plan, folder, spools, start_ray)
@@ -113,9 +123,9 @@ class Reading:
         except layout.TwoReadings as error:
             raise UserError(f"{contents.where}: {error}") from None
         own = (entry.label for _, entry in self.plan.entries() if entry.label is not None)
-        self._vectors = contents.own_labels and labels.pairs_are_vectors(labels.forms(own))
-        self._several: set[str] = set()  # the splits that are multi-label
-        self._width = 0  # of multi-hot vectors
+        self._pairs_are_vectors = contents.own_labels and labels.pairs_are_vectors(labels.forms(own))
+        self._multi_label_splits: set[str] = set()  # the splits that are multi-label
+        self._multi_hot_width = 0  # of multi-hot vectors
         samples, counts, skipped = self._count()
         classes = self._classes(counts, found, options) if samples else Classes()
         self._number_of = classes.numbers()
@@ -131,10 +141,10 @@ class Reading:
         self.survey = Survey(self._splits(samples, counts, names), names, labelling.labels_from, self._account, loss)
 
     def _labelled(self, origin: Origin, entry: Entry) -> Labelled:
-        found = self._labelling.of(origin, entry)
-        if isinstance(found.label, Labels):
-            return found._replace(label=labels.settled(found.label, self._vectors))
-        return found
+        labelled = self._labelling.of(origin, entry)
+        if isinstance(labelled.label, Labels):
+            return labelled._replace(label=labels.settled(labelled.label, self._pairs_are_vectors))
+        return labelled
 
     def _number(self, label: Value) -> int:
         return self._number_of[label] if label in self._number_of else int(label)
@@ -144,7 +154,7 @@ class Reading:
         split, label, skip = self._labelled(origin, entry)
         if skip or (is_negative(label) and label not in self._number_of):
             return None
-        if split in self._several or isinstance(label, Labels):
+        if split in self._multi_label_splits or isinstance(label, Labels):
             return split, tuple(dict.fromkeys(map(self._number, values_of(label))))
         return split, None if label is None else self._number(label)
 
@@ -162,8 +172,8 @@ class Reading:
             samples[split] += 1
             counts[split].update(values_of(label))
             if isinstance(label, Labels):
-                self._several.add(split)
-                self._width = max(self._width, label.classes)
+                self._multi_label_splits.add(split)
+                self._multi_hot_width = max(self._multi_hot_width, label.classes)
         return samples, counts, skipped
 
     def _classes(self, counts: dict[str, Counter[Value]], found: Found, options: PackOptions) -> Classes:
@@ -182,8 +192,8 @@ class Reading:
             column=sides[0].column if sides else None,
             guessed=any(side.guessed for side in sides),
             signed=not sides or any(side.has_negatives for side in sides),
-            multi_label=bool(self._several),
-            numbered=self._width > 0,
+            multi_label=bool(self._multi_label_splits),
+            numbered=self._multi_hot_width > 0,
             separator=options.label_separator,
         )
         return settle_classes(counts, source)
@@ -223,16 +233,22 @@ class Reading:
         self, samples: Counter[str], counts: dict[str, Counter[Value]], names: list[str] | None
     ) -> dict[str, Split]:
         numbered = {split: Counter[int]() for split in samples}
-        for split, its in counts.items():
-            for label, count in its.items():
+        for split, split_counts in counts.items():
+            for label, count in split_counts.items():
                 numbered[split][self._number(label)] += count
-        classes = len(names) if names else 1 + max((number for its in numbered.values() for number in its), default=-1)
+        classes = (
+            len(names)
+            if names
+            else 1 + max((number for split_counts in numbered.values() for number in split_counts), default=-1)
+        )
         if not classes and self._labelling.labels_from != NO_LABELS:
             raise UserError(
                 f"No image in {self._contents.where} has a label: all are empty. Give --label none for that."
             )
         return {
-            split: Split(samples[split], [numbered[split][n] for n in range(classes)], split in self._several)
+            split: Split(
+                samples[split], [numbered[split][n] for n in range(classes)], split in self._multi_label_splits
+            )
             for split in sorted(samples)
         }
 
@@ -252,8 +268,8 @@ class Reading:
         )
 
     def _owner(self, value: Value) -> str:
-        """Words for the first image that has a label."""
-        found = ((entry, self._labelled(origin, entry)) for origin, entry in self.plan.entries())
-        entry = next(entry for entry, its in found if value in values_of(its.label))
+        """Return words that name the first image with this label, for a message."""
+        images = ((entry, self._labelled(origin, entry)) for origin, entry in self.plan.entries())
+        entry = next(entry for entry, labelled in images if value in values_of(labelled.label))
         within = self._labelling.labels_from if self._labelling.files else self._contents.where
         return f"The image {entry.file or entry.path!r}, in {within},"

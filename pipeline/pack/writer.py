@@ -17,11 +17,12 @@ Packed = tuple[str, bytes, str, int | Sequence[int] | None]  # key, image, its e
 
 
 def shard_name(number: int) -> str:
+    """Return the file name of a shard, such as `shard-000007.tar`."""
     return f"shard-{number:06}.tar"
 
 
 def write_shard(url: str, samples: Iterable[Packed], readers: storage.Readers = storage.EVERYONE) -> None:
-    """One shard, which appears under its name only when it is whole."""
+    """Write one shard, which appears under its name only when it is whole."""
     with storage.staged(url, readers) as draft, draft.open("wb") as file:
         for key, image, extension, label in samples:
             members = {extension.lstrip(".").lower(): image}
@@ -36,6 +37,7 @@ def write_shard(url: str, samples: Iterable[Packed], readers: storage.Readers = 
 
 
 def write_class_names(folder: str, names: Sequence[str]) -> None:
+    """Write `classnames.txt` in a folder, with one name a line in class order."""
     storage.write(f"{folder}/classnames.txt", "".join(plain_name(name) + "\n" for name in names).encode())
 
 
