@@ -19,12 +19,14 @@ GO_ON = "To go on without them, give `allow_left_out: true` (--allow-left-out)."
 
 @dataclass
 class Omission:
+    """A group of things that are left out for one reason: how many, and a few examples."""
+
     count: int = 0
     examples: list[str] = field(default_factory=list)
     lost: int = 0  # of `count`, the images that belong to the dataset. The rest is no image, or is left out on purpose
 
     def add(self, examples: Sequence[str], count: int) -> None:
-        """Keeps the first few examples, and one of each further file type."""
+        """Count `count` more. Of the examples, keep the first few and one of each further file type."""
         self.count += count
         for example in examples:
             if len(self.examples) < _FEWEST_EXAMPLES or (
@@ -36,7 +38,10 @@ class Omission:
 
 @dataclass
 class Account:
-    """`used` and `clutter` count files. The members of an archive and the rows of Parquet images count as files."""
+    """A tally of a source's files: those used, the clutter, and those left out with their reasons.
+
+    `used` and `clutter` count files. The members of an archive and the rows of Parquet images count as files.
+    """
 
     used: int = 0
     clutter: int = 0
@@ -44,6 +49,10 @@ class Account:
     doubts: list[str] = field(default_factory=list)  # remarks on how the source was read
 
     def leave_out(self, noun: str, reason: str, *examples: str, count: int | None = None, lost: int = 0) -> None:
+        """Record that things of the kind `noun` are left out: `count` of them, or else one for each example.
+
+        `lost` is how many of them are images that belong to the dataset.
+        """
         group = self.left_out.setdefault((noun, reason), Omission())
         group.add(examples, len(examples) if count is None else count)
         group.lost += lost
@@ -54,10 +63,12 @@ class Account:
             self.clutter += 1
             return
         undecoded = kinds.UNDECODED.get(kinds.extension(path))
-        self.leave_out("file", undecoded or reason, path, lost=int(needed and bool(undecoded or kinds.is_image(path))))
+        is_lost = needed and (bool(undecoded) or kinds.is_image(path))
+        self.leave_out("file", undecoded or reason, path, lost=1 if is_lost else 0)
 
     @property
     def lost(self) -> int:
+        """The number of images that belong to the dataset and are left out."""
         return sum(group.lost for group in self.left_out.values())
 
     def refusal(self, loss: str) -> UserError:
@@ -66,10 +77,11 @@ class Account:
         return UserError(storage.redact("\n".join([loss, *reasons, GO_ON]) if reasons else f"{loss} {GO_ON}"))
 
     def doubt(self, *doubts: str) -> None:
+        """Record remarks on how the source was read. Repeats, and any past the first twenty, are dropped."""
         self.doubts = list(dict.fromkeys([*self.doubts, *doubts]))[:_MOST_DOUBTS]
 
     def add(self, other: "Account", within: str = "") -> None:
-        """`within` names the archive that the other's examples lie in."""
+        """Add another account to this one. `within` names the archive that the other's examples lie in."""
         self.used += other.used
         self.clutter += other.clutter
         for (noun, reason), group in other.left_out.items():
@@ -79,18 +91,22 @@ class Account:
 
     @property
     def warnings(self) -> list[str]:
+        """A sentence for each group that is left out, and then the doubts."""
         return [_line(*why, group) for why, group in self.left_out.items()] + self.doubts
 
     def warn(self, where: object) -> None:
+        """Log each warning, with `where` in front."""
         for line in self.warnings:
             log.warning("%s", storage.redact(f"{where}: {line}"))
 
     def to_json(self) -> dict[str, Any]:
+        """Return the account as plain values."""
         groups = [{"what": noun, "reason": reason, **vars(group)} for (noun, reason), group in self.left_out.items()]
         return {"used": self.used, "clutter": self.clutter, "left_out": groups, "doubts": self.doubts}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Account":
+        """Return the account that `to_json` stored."""
         groups = {
             (group["what"], group["reason"]): Omission(group["count"], list(group["examples"]), group.get("lost", 0))
             for group in stored["left_out"]
@@ -110,7 +126,10 @@ def _line(noun: str, reason: str, group: Omission) -> str:
 
 
 def some(names: Sequence[str], count: int | None = None, most: int = 5) -> str:
-    """The first few of `count` names. They come from the data, so one that could steer a terminal is escaped."""
+    """Return the first few of `count` names as text, such as `a, b and 3 more`.
+
+    The names come from the data, so one that could steer a terminal is escaped.
+    """
     shown = [name[:200] if name.isprintable() else ascii(name[:200]) for name in names[:most]]
     more = (len(names) if count is None else count) - len(shown)
     return ", ".join(shown) + (f" and {more:,} more" if more > 0 else "")

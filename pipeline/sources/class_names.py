@@ -14,12 +14,13 @@ _NEVER_IN_A_NAME = re.compile(r"\||;(?=\S)|(?<=\D),(?=\S)")
 
 
 def folded(name: str) -> str:
-    """The same for names that differ only in letter case, spacing, letter width, or a stray mark at an end."""
+    """Return a form shared by names that differ only in letter case, spacing, letter width or a mark at an end."""
     plain = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\s_\u200b-\u200d\ufeff]|(?<=\w)-(?=\w)", "", plain).strip(".,'\"") or plain
 
 
 def is_no_name(text: str) -> bool:
+    """Return whether a text is a missing value or a printed object, such as `nan` or `tensor(3)`."""
     return bool(_MISSING.fullmatch(text) or _PRINTED.fullmatch(text))
 
 
@@ -85,21 +86,21 @@ def check_labels(names: Collection[str], separator: str | None, owner: Callable[
 
 
 def _joined(names: list[str], mark: str) -> tuple[list[str], list[str]]:
-    """The names that are surely lists parted by `mark`, and those that may be. `hot dog` beside `dog` may be."""
+    """Return the names that are surely lists joined by `mark`, and those that may be, as `hot dog` beside `dog`."""
     alone = set(names)
     parts = {name: [part.strip() for part in name.split(mark)] for name in names if mark in name}
-    uses = Counter([*names, *(part for its in parts.values() for part in set(its))])
+    uses = Counter([*names, *(part for pieces in parts.values() for part in set(pieces))])
     # Combinations outnumber their words, and differ in length. `red shirt` and `blue dress` do only the first.
     words = uses.keys() - parts.keys()
     combined = len(words) < len(names) and len({name.count(mark) for name in names}) > 1
     sure = [
         name
-        for name, its in parts.items()
-        if alone.issuperset(its)
+        for name, pieces in parts.items()
+        if alone.issuperset(pieces)
         or mark in _NEVER_IN_A_NAME.findall(name)
-        or (all(uses[part] > 1 for part in its) and (combined or mark != " "))
+        or (all(uses[part] > 1 for part in pieces) and (combined or mark != " "))
     ]
-    with_a_class = [name for name, its in parts.items() if alone.intersection(its)]
+    with_a_class = [name for name, pieces in parts.items() if alone.intersection(pieces)]
     if mark != " " and 100 * len(with_a_class) > len(names):  # ImageNet has one: `maillot, tank suit` beside `maillot`
         sure = sure or with_a_class
     return sure, with_a_class if mark == " " else list(parts)

@@ -42,6 +42,8 @@ class LabelSource:
 
 @dataclass(frozen=True)
 class Classes:
+    """A dataset's class names, and how the labels as they were written map to them."""
+
     names: tuple[str, ...] | None = None  # None where the labels are bare class numbers
     renamed: dict[Value, str] = field(default_factory=dict)  # the labels that stand for a class of another spelling
     doubts: list[str] = field(default_factory=list)
@@ -65,14 +67,19 @@ def settle_classes(counts: Mapping[str, Counter[Value]], source: LabelSource) ->
         return _settle_numbers(counts, total, numbers, source)
     renamed: dict[Value, str] = {number: str(number) for number in numbers if number >= 0}
     doubts = class_names.check_labels(words, source.separator, source.owner)
-    if renamed and (unlike := sorted(word for word in words if not _CODE.fullmatch(word))):
-        raise _mixed(max(numbers), unlike[0], source)
+    if renamed:
+        plain_words = sorted(word for word in words if not _CODE.fullmatch(word))
+        if plain_words:
+            raise _mixed(max(numbers), plain_words[0], source)
     if len(words) > MAX_CLASSES:
         raise UserError(f"{source.where} is past the limit of {MAX_CLASSES:,} classes.")
     _refuse_free_text(total, words, source)
-    by_split = {split: Counter({w: n for w, n in its.items() if isinstance(w, str)}) for split, its in counts.items()}
+    by_split = {
+        split: Counter({label: count for label, count in labels.items() if isinstance(label, str)})
+        for split, labels in counts.items()
+    }
     merged = class_names.merge_spellings(by_split)
-    names = tuple(sorted(words - merged.keys() | set(renamed.values())))
+    names = tuple(sorted((words - merged.keys()) | set(renamed.values())))
     renamed.update(merged.items())
     doubts += compare_splits(counts, renamed, source.where, f"If they are classes of their own, {_LIST_THEM}.")
     return Classes(names, renamed, doubts + describe_merged(merged))
@@ -90,8 +97,10 @@ def compare_splits(
         for label, count in labels.items():
             by_name[split][renamed.get(label, label)] += count
     trained = {name for split, names in by_name.items() if role_of(split) == "train" for name in names}
+    if not trained:
+        return []
     doubts = []
-    for split, names in sorted(by_name.items()) if trained else ():
+    for split, names in sorted(by_name.items()):
         if unknown := sorted(name for name in names if isinstance(name, str) and name not in trained):
             doubts.append(f"The split {split or 'other'!r} has classes that no training image has: {some(unknown)}.")
             too_many = sum(names[name] for name in unknown) > MOST_LOST * names.total()
@@ -111,10 +120,11 @@ def describe_merged(merged: Mapping[str, str]) -> list[str]:
 def match_spellings(words: Collection[str], listed: Sequence[str]) -> dict[str, str]:
     """Return the listed name of each word that is one, as written or in one other spelling."""
     exact, spellings = set(listed), defaultdict[str, set[str]](set)
-    for name in listed if not exact.issuperset(words) else ():
-        spellings[class_names.spelling_key(name)].add(name)
-    found = {word: {word} if word in exact else spellings[class_names.spelling_key(word)] for word in words}
-    return {word: min(names) for word, names in found.items() if len(names) == 1}
+    if not exact.issuperset(words):
+        for name in listed:
+            spellings[class_names.spelling_key(name)].add(name)
+    candidates = {word: {word} if word in exact else spellings[class_names.spelling_key(word)] for word in words}
+    return {word: min(names) for word, names in candidates.items() if len(names) == 1}
 
 
 def _mixed(number: int, word: str, source: LabelSource) -> UserError:
@@ -125,22 +135,27 @@ def _mixed(number: int, word: str, source: LabelSource) -> UserError:
 
 
 def _match_listed(numbers: set[int], words: set[str], listed: Sequence[str], source: LabelSource) -> dict[Value, str]:
-    """A number counts lines from 0, unless the list has those very numbers as its names."""
+    """Return the listed name of each label that is written otherwise. Raise UserError for one that is not listed.
+
+    A number counts lines from 0, unless the list has those very numbers as its names.
+    """
     matched = match_spellings(words, listed)
     if unknown := sorted(words - matched.keys()):
         raise UserError(f"{source.owner(unknown[0])} has the label {unknown[0]!r}, which is not in {source.listed_in}.")
     renamed: dict[Value, str] = {word: name for word, name in matched.items() if word != name}
     by_value = {int(name): name for name in listed if _INTEGER.fullmatch(name)}
-    kept = {number for number in numbers if number >= 0}
-    if (words or source.in_file) and not source.numbered and by_value.keys() >= kept:
+    non_negative = {number for number in numbers if number >= 0}
+    if (words or source.in_file) and not source.numbered and by_value.keys() >= non_negative:
         renamed.update((number, by_value[number]) for number in numbers if number in by_value)
-    elif kept and words:
-        raise _mixed(max(kept - by_value.keys() or kept), min(words), source)
-    elif kept and max(kept) >= len(listed):
-        from_one = " If the labels count from 1, write the classes' names in their place." * (max(kept) == len(listed))
+    elif non_negative and words:
+        raise _mixed(max(non_negative - by_value.keys() or non_negative), min(words), source)
+    elif non_negative and max(non_negative) >= len(listed):
+        from_one = ""
+        if max(non_negative) == len(listed):
+            from_one = " If the labels count from 1, write the classes' names in their place."
         raise UserError(
-            f"{source.owner(max(kept))} has the label {max(kept)}, but {source.listed_in} names {len(listed)} classes, "
-            f"0 to {len(listed) - 1}.{from_one}"
+            f"{source.owner(max(non_negative))} has the label {max(non_negative)}, but {source.listed_in} names "
+            f"{len(listed)} classes, 0 to {len(listed) - 1}.{from_one}"
         )
     return renamed
 
@@ -148,13 +163,13 @@ def _match_listed(numbers: set[int], words: set[str], listed: Sequence[str], sou
 def _settle_numbers(
     counts: Mapping[str, Counter[Value]], total: Counter[Value], numbers: set[int], source: LabelSource
 ) -> Classes:
-    """Numbers that do not count classes from 0 become the classes' names."""
-    kept = sorted(number for number in numbers if number >= 0)
-    if source.numbered or not kept:
+    """Return the classes for labels that are all numbers. Numbers that do not count from 0 become class names."""
+    non_negative = sorted(number for number in numbers if number >= 0)
+    if source.numbered or not non_negative:
         return Classes()
     if source.signed and not source.multi_label:
         is_scale = source.in_file and min(numbers) < -1 and len(numbers) == max(numbers) - min(numbers) + 1
-        if is_scale or (numbers == {-1, 1} and any(len(its) == 2 for its in counts.values())):
+        if is_scale or (numbers == {-1, 1} and any(len(labels) == 2 for labels in counts.values())):
             return _named_by_value(sorted(numbers))
         if source.in_file and numbers == {-1, 0, 1} and total[-1] > max(1, MOST_LOST * total.total()):
             return Classes(
@@ -163,13 +178,13 @@ def _settle_numbers(
             )
     in_one_column = source.in_file and not source.multi_label
     if in_one_column:
-        _refuse_quantities(kept, source)
-    is_run = len(kept) == kept[-1] - kept[0] + 1
+        _refuse_quantities(non_negative, source)
+    is_run = len(non_negative) == non_negative[-1] - non_negative[0] + 1
     # Among very few samples, class 0 may be absent by chance.
-    is_telling = len(kept) > 2 or (len(kept) == 2 and min(total[number] for number in kept) > 1)
-    counts_from_one = is_run and is_telling and (kept[0] == 1 or (in_one_column and kept[0] > 1))
-    are_codes = in_one_column and len(kept) > 1 and kept[-1] > 2 * len(kept) + 10
-    return _named_by_value(kept) if counts_from_one or are_codes else Classes()
+    is_telling = len(non_negative) > 2 or (len(non_negative) == 2 and min(total[number] for number in non_negative) > 1)
+    counts_from_one = is_run and is_telling and (non_negative[0] == 1 or (in_one_column and non_negative[0] > 1))
+    are_codes = in_one_column and len(non_negative) > 1 and non_negative[-1] > 2 * len(non_negative) + 10
+    return _named_by_value(non_negative) if counts_from_one or are_codes else Classes()
 
 
 def _named_by_value(numbers: list[int]) -> Classes:
@@ -177,6 +192,7 @@ def _named_by_value(numbers: list[int]) -> Classes:
 
 
 def _refuse_quantities(numbers: list[int], source: LabelSource) -> None:
+    """Raise UserError if the labels look like measurements, such as ages or prices."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", source.column or "").lower()
     like_ages = numbers[0] >= 10 and numbers[-1] <= 120
     if len(numbers) > _FEW_VALUES and (like_ages or _QUANTITY.search(words)):
@@ -189,7 +205,7 @@ def _refuse_quantities(numbers: list[int], source: LabelSource) -> None:
 
 
 def _refuse_free_text(total: Counter[Value], words: set[str], source: LabelSource) -> None:
-    """Captions and identifiers are nearly all different."""
+    """Raise UserError if the labels are nearly all different, as captions and identifiers are."""
     uses = sum(total[word] for word in words)
     singles = [word for word in words if total[word] == 1]
     # Only up to a comma, since ImageNet's names go on with synonyms.

@@ -23,12 +23,16 @@ _RANGE = re.compile(r"(-?\d{1,30})\.\.(-?\d{1,30})(?:\.\.-?(\d{1,30}))?")
 
 
 class File(NamedTuple):
+    """A file's location, with the size and stamp that tell whether it has changed."""
+
     url: str
     size: int
     stamp: int  # a hash of the file's times, or of its ETag
 
 
 class Folder(NamedTuple):
+    """The direct contents of a folder. `litter` are the hidden files, and those that an operating system leaves."""
+
     files: dict[str, File]
     folders: list[str]
     litter: list[str]
@@ -36,7 +40,7 @@ class Folder(NamedTuple):
 
 
 def split_patterns(text: str) -> list[str]:
-    """As `webdataset` reads them: `::` joins several patterns, and `${NAME}` is the variable `WDS_NAME`."""
+    """Split a text into patterns as `webdataset` does: `::` joins them, and `${NAME}` is the variable `WDS_NAME`."""
     parts = []
     for piece in re.split(r"::(?=[a-z][a-z0-9]*://)", text):
         is_one = storage.is_remote(piece) and "::" not in storage.redact_url(piece)  # any `::` is in a password
@@ -60,6 +64,7 @@ def _split_existing_folder(pattern: str) -> tuple[str, str]:
 
 
 def resolve_patterns(patterns: Iterable[str], base: str | Path = ".") -> tuple[str, ...]:
+    """Return the patterns split at `::`, with relative paths made absolute from `base`."""
     return tuple(storage.resolve(part, base) for pattern in patterns for part in split_patterns(pattern))
 
 
@@ -70,12 +75,12 @@ def _variable(match: re.Match[str]) -> str:
 
 
 def shape(name: str) -> bytes:
-    """A name with each digit as 0. A folder of many shards has few shapes."""
+    """Return a name with each digit as 0. A folder of many shards has few such shapes."""
     return name.encode("utf-8", "replace").translate(_ZEROED)
 
 
 def numeric_order(names: Iterable[str]) -> list[str]:
-    """Sorted so that 2.tar comes before 10.tar."""
+    """Return the names sorted so that 2.tar comes before 10.tar."""
     ordered = sorted(names)
     if len(set(map(shape, ordered))) > 1:  # else the numbers are padded alike
         ordered.sort(key=lambda name: _DIGITS.sub(lambda digits: digits[0].zfill(20), name))
@@ -87,7 +92,10 @@ def _stamp(value: object) -> int:
 
 
 def _local_file(path: str, status: os.stat_result) -> File:
-    """`cp -p`, `rsync` and `touch` can keep or set the modification time. Nothing can set the change time."""
+    """Return a local file, stamped with both its modification time and its change time.
+
+    `cp -p`, `rsync` and `touch` can keep or set the modification time. Nothing can set the change time.
+    """
     return File(path, status.st_size, _stamp((status.st_mtime_ns, status.st_ctime_ns)))
 
 
@@ -96,7 +104,7 @@ def _remote_file(url: str, info: dict[str, Any]) -> File:
 
 
 def file_at(url: str) -> File | None:
-    """The file at a location, or None if there is nothing or a folder."""
+    """Return the file at a location, or None if there is nothing or a folder."""
     try:
         if storage.is_remote(url):
             fs, path = storage.filesystem(url)
@@ -109,8 +117,8 @@ def file_at(url: str) -> File | None:
 
 
 def list_folder(url: str) -> Folder:
-    """What lies directly in a folder. Empty if there is no such folder."""
-    found = Folder({}, [], [], [])
+    """Return what lies directly in a folder, which is nothing if there is no such folder."""
+    folder = Folder({}, [], [], [])
     try:
         if storage.is_remote(url):
             fs, path = storage.filesystem(url)
@@ -119,30 +127,30 @@ def list_folder(url: str) -> Folder:
                 if info["name"].rstrip("/") == path:
                     continue
                 if is_litter(name):
-                    found.litter.append(name)
+                    folder.litter.append(name)
                 elif info["type"] == "file":
-                    found.files[name] = _remote_file(f"{url}/{name}", info)
+                    folder.files[name] = _remote_file(f"{url}/{name}", info)
                 else:
-                    found.folders.append(name)
+                    folder.folders.append(name)
         else:
             with os.scandir(url or "/") as entries:
                 for entry in entries:
                     if is_litter(entry.name):
-                        found.litter.append(entry.name)
+                        folder.litter.append(entry.name)
                     elif entry.is_file():
-                        found.files[entry.name] = _local_file(entry.path, entry.stat())
+                        folder.files[entry.name] = _local_file(entry.path, entry.stat())
                     elif entry.is_dir():
-                        found.folders.append(entry.name)
+                        folder.folders.append(entry.name)
                     else:
-                        found.unreadable.append(entry.name)
+                        folder.unreadable.append(entry.name)
     except (FileNotFoundError, NotADirectoryError):
         pass
-    found.folders[:] = numeric_order(found.folders)
-    return found
+    folder.folders[:] = numeric_order(folder.folders)
+    return folder
 
 
 def files_at(urls: list[str]) -> Iterator[File | None]:
-    """`file_at` for each, with one listing in place of many requests to a folder."""
+    """Yield `file_at` of each URL, with one listing in place of many requests to a folder."""
     for folder, group in itertools.groupby(urls, key=lambda url: url.rpartition("/")[0]):
         members = list(group)
         if len(members) > 8 and storage.is_remote(folder) and not is_on_web(folder):
@@ -153,6 +161,7 @@ def files_at(urls: list[str]) -> Iterator[File | None]:
 
 
 def expand_braces(pattern: str) -> list[str]:
+    """Return the names that a pattern such as `train-{000..127}.tar` stands for."""
     if "{" not in pattern:
         return [pattern]
     folder, rest = _split_existing_folder(pattern)
@@ -175,7 +184,7 @@ def expand_braces(pattern: str) -> list[str]:
 
 
 def _expansions(pattern: str) -> int:
-    """How many names a pattern stands for, by arithmetic: alternatives add, and groups side by side multiply."""
+    """Count the names that a pattern stands for: alternatives add, and groups side by side multiply."""
     levels = [[1]]
     for token in re.findall(r"\{[^{},]*\.\.[^{},]*\}|[{},]", pattern):
         if token == "{":
@@ -195,19 +204,21 @@ def _expansions(pattern: str) -> int:
 
 
 def is_on_web(url: str) -> bool:
+    """Return whether a location is an HTTP or HTTPS URL, whose folder cannot be listed."""
     return url.startswith(("http://", "https://"))
 
 
 def is_glob(pattern: str) -> bool:
+    """Return whether a pattern has wildcards. A web URL never has, since its `?` starts a query."""
     return not is_on_web(pattern) and any(mark in pattern for mark in "*?[")
 
 
 def glob(pattern: str) -> list[File]:
-    """The files that match, in numeric order. A folder that is really named `a[1]` is taken as it is written."""
+    """Return the files that match, in numeric order. A folder that is really named `a[1]` is taken as written."""
     parts = pattern.split("/")
     first = next(i for i, part in enumerate(parts) if is_glob(part))
-    found = {file.url: file for file in _matches("/".join(parts[:first]), parts[first:])}
-    return [found[url] for url in numeric_order(found)]
+    by_url = {file.url: file for file in _matches("/".join(parts[:first]), parts[first:])}
+    return [by_url[url] for url in numeric_order(by_url)]
 
 
 def _matches(folder: str, parts: list[str]) -> Iterator[File]:
@@ -221,14 +232,15 @@ def _matches(folder: str, parts: list[str]) -> Iterator[File]:
         for name in listed.folders:
             yield from _matches(f"{folder}/{name}", parts)
     elif rest:
-        for name in [part] if part in listed.folders else fnmatch.filter(listed.folders, part):
+        subfolders = [part] if part in listed.folders else fnmatch.filter(listed.folders, part)
+        for name in subfolders:
             yield from _matches(f"{folder}/{name}", rest)
     else:
         yield from (listed.files[name] for name in fnmatch.filter(listed.files, part))
 
 
 def read_text(url: str, data: bytes | None = None) -> str:
-    """A text file that a user wrote. `data` is its content, where that has been read."""
+    """Return the text of a UTF-8 file that a user wrote. `data` is its content, where that has been read."""
     try:
         return (storage.read(url) if data is None else data).decode("utf-8-sig")
     except UnicodeDecodeError as error:

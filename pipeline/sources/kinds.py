@@ -39,21 +39,23 @@ _COMPANION = re.compile(
 
 
 def extension(path: str) -> str:
-    """In lower case. Empty if the file's name has none."""
+    """Return a file's extension in lower case and without the dot, or an empty string if it has none."""
     _, dot, end = path.rpartition(".")
     return end.lower() if dot and "/" not in end else ""
 
 
 def is_litter(name: str) -> bool:
-    """Whether a file or folder name is hidden, or is what an operating system leaves behind."""
+    """Return whether a file or folder name is hidden, or is what an operating system leaves behind."""
     return _LITTER.match(name) is not None
 
 
 def in_system_folder(path: str) -> bool:
+    """Return whether a path leads through a folder such as `__MACOSX` or `.ipynb_checkpoints`."""
     return _IN_SYSTEM_FOLDER.search(f"/{path}") is not None
 
 
 def is_image(path: str) -> bool:
+    """Return whether a path has the extension of an image that can be decoded, and is not litter."""
     return extension(path) in IMAGE_FIELDS and not _IN_LITTER.search(f"/{path}")
 
 
@@ -63,7 +65,7 @@ def starts_as_image(start: bytes) -> bool:
 
 
 def is_clutter(path: str) -> bool:
-    """Whether a file that is not used needs no mention: litter, or what comes with datasets, such as a README."""
+    """Return whether an unused file needs no mention: litter, or what comes with datasets, such as a README."""
     if _IN_LITTER.search(f"/{path}"):
         return True
     return not is_image(path) and _COMPANION.fullmatch(path.rpartition("/")[2]) is not None

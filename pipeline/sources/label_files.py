@@ -23,6 +23,8 @@ _BLANKS = {"", "none", "nan"}  # an empty cell of a text file, of JSON, and of p
 
 @dataclass(slots=True)
 class LabelRow:
+    """One row of a label file, and the image that it has been matched with so far."""
+
     key: str  # as written
     where: str
     label: Label | None  # None in a file that has only splits. A negative number is as it was written
@@ -34,7 +36,10 @@ class LabelRow:
 
 
 class SideLabels:
-    """A whole side file, in memory. `data` is its content where it lies in an archive."""
+    """A whole label file in memory, whose rows are looked up by image path.
+
+    `data` is the file's content where it lies in an archive.
+    """
 
     def __init__(
         self,
@@ -64,7 +69,7 @@ class SideLabels:
         self._settle_lists(rows)
         several = [row.label for row in rows if isinstance(row.label, Labels)]
         self.multi_label = bool(several)
-        self.classes = max((its.classes for its in several), default=0)
+        self.classes = max((row_labels.classes for row_labels in several), default=0)
         self._rows = ByPath[LabelRow]()
         self._index(rows)
 
@@ -89,8 +94,8 @@ class SideLabels:
             for blank in blank_rows:
                 blank.label = None
         if column := finder.choose():
-            for each, by_column in zip(rows, splits, strict=True):
-                each.split = (by_column or {}).get(column, "")
+            for label_row, by_column in zip(rows, splits, strict=True):
+                label_row.split = by_column.get(column, "") if by_column else ""
         return rows, column
 
     def _label_of(self, row: TableRow, separator: str | None) -> Label | None:
@@ -127,7 +132,10 @@ class SideLabels:
         return labels.from_value([name for name, text in zip(classes, texts, strict=True) if text in _ONES])
 
     def _check_one_hot(self) -> None:
-        """-1 is "no" where nothing else is, as in CelebA. Beside zeros or blanks it is CheXpert's "uncertain"."""
+        """Raise UserError if the one-hot columns are ambiguous, or if a guessed one is empty.
+
+        -1 is "no" where nothing else is, as in CelebA. Beside zeros or blanks it is CheXpert's "uncertain".
+        """
         used = set[str]().union(*self._one_hot_cells.values())
         if _MINUS in used and used & (_ZEROS | _BLANKS):
             column = next(name for name, texts in self._one_hot_cells.items() if _MINUS in texts)
@@ -135,7 +143,8 @@ class SideLabels:
                 f"{self.name}: the column {column} holds -1 beside zeros or blank cells, so it may mean uncertain. "
                 "Replace each -1 by 0 or 1."
             )
-        if self._table.guessed and (empty := [name for name, its in self._one_hot_cells.items() if its <= _BLANKS]):
+        empty = [name for name, texts in self._one_hot_cells.items() if texts.issubset(_BLANKS)]
+        if self._table.guessed and empty:
             raise UserError(
                 f"{self.name}: the columns {some(self._table.one_hot)} are taken as one-hot, and {empty[0]} is empty. "
                 "`label:` (--label) picks the label's column or columns."
@@ -151,9 +160,11 @@ class SideLabels:
 
     def _settle_lists(self, rows: list[LabelRow]) -> None:
         """Read pairs one way or the other, and one-hot rows as single labels if each has just one."""
-        given = [row.label for row in rows if row.label is not None and not labels.is_negative(row.label)]
-        vectors = labels.pairs_are_vectors(labels.forms(given))
-        one_each = self._table.one_hot and all(isinstance(its, Labels) and len(its.values) == 1 for its in given)
+        present = [row.label for row in rows if row.label is not None and not labels.is_negative(row.label)]
+        vectors = labels.pairs_are_vectors(labels.forms(present))
+        one_each = self._table.one_hot and all(
+            isinstance(label, Labels) and len(label.values) == 1 for label in present
+        )
         for row in rows:
             if isinstance(row.label, Labels):
                 row.label = row.label.values[0] if one_each else labels.settled(row.label, vectors)
@@ -195,7 +206,7 @@ class SideLabels:
         rows = [row for row in rows if row.extension == extension] or rows
         row = rows[0]
         if any((other.label, other.split) != (row.label, row.split) for other in rows):
-            keys = some([repr(storage.redact(each.key)) for each in rows])
+            keys = some([repr(storage.redact(candidate.key)) for candidate in rows])
             raise UserError(
                 f"{self.name}: the rows {keys} all fit the image {path!r}, and their labels or splits differ. "
                 "Give each key the image's own folders and extension."
@@ -234,15 +245,16 @@ class SideLabels:
     @cached_property
     def _loose_rows(self) -> ByPath[LabelRow]:
         """The rows by their keys read as URLs, in any letter case, for an image that no key fits as it is written."""
-        found = ByPath[LabelRow]()
+        loose = ByPath[LabelRow]()
         for stem, rows in self._rows.exact.items():
             for row in rows:
                 path = path_in_url(row.key)
-                found.exact.setdefault(loosely(stem if path == row.key else parted(path)[0]), []).append(row)
-        return found
+                loose.exact.setdefault(loosely(stem if path == row.key else parted(path)[0]), []).append(row)
+        return loose
 
     @property
     def example(self) -> str:
+        """The first row's key, to show in a message."""
         return storage.redact(next(self._every_row()).key)
 
     def lost_rows(self) -> list[LabelRow]:

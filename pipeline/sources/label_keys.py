@@ -56,11 +56,11 @@ class ByPath(Generic[T]):
 
     @cached_property
     def _by_ending(self) -> dict[str, list[T]]:
-        found: dict[str, list[T]] = {}
+        by_ending: dict[str, list[T]] = {}
         for stem, values in self.exact.items():
             for ending in _endings(stem):
-                found.setdefault(ending, []).extend(values)
-        return found
+                by_ending.setdefault(ending, []).extend(values)
+        return by_ending
 
 
 def _endings(path: str) -> list[str]:

@@ -30,6 +30,8 @@ _DELIMITERS = ",;\t|"
 
 
 class TableRow(NamedTuple):
+    """One row of a label file, with its cells as they were written."""
+
     where: str  # for messages
     key: object
     cells: list[object]  # the label, a cell for each one-hot column, or none in a file that has only splits
@@ -44,12 +46,15 @@ _Lines = Iterator[tuple[str, list[str]]]  # each row's place in words, and its c
 
 
 def _plain(column: object) -> str:
-    """`File Name`, `file_name` and `FileName` are one name."""
+    """Return a column's name in a form under which `File Name`, `file_name` and `FileName` are the same."""
     return re.sub(r"[\s_.-]", "", str(column).lower())
 
 
 class LabelTable:
-    """`guess` lets the columns beside the key be the label when none has a label's name."""
+    """Reads the rows of a label file in any format, and works out which columns hold the key and the label.
+
+    `guess` lets the columns beside the key be the label when none has a label's name.
+    """
 
     def __init__(
         self, url: str, data: bytes | None, key: str | None, label: LabelSetting, guess: bool, account: Account
@@ -67,6 +72,7 @@ class LabelTable:
         self._orders: dict[frozenset[str], tuple[str, ...]] = {}  # records may list their fields in any order
 
     def rows(self) -> Iterator[TableRow]:
+        """Yield the file's rows. `columns`, `one_hot` and the like are filled in as they are read."""
         readers = {"parquet": self._parquet, "json": self._json, "jsonl": self._lines}
         readers |= dict.fromkeys(("csv", "tsv", "txt"), self._csv)
         readers |= dict.fromkeys(kinds.SPREADSHEETS, self._spreadsheet)
@@ -75,9 +81,10 @@ class LabelTable:
         return readers[suffix]()
 
     def _place(self, names: Sequence[str], wanted: Sequence[str]) -> int | None:
+        """Return the position in `names` of the first of `wanted` that is there, in any spelling."""
         plain = list(map(_plain, names))
         for name in wanted:
-            alike = [place for place, its in enumerate(plain) if its == _plain(name)]
+            alike = [place for place, plain_column in enumerate(plain) if plain_column == _plain(name)]
             if len(alike) > 1:
                 alike = [place for place in alike if names[place].strip() == name]
                 if len(alike) != 1:
@@ -87,7 +94,7 @@ class LabelTable:
         return None
 
     def _columns(self, names: Sequence[str], guess: bool) -> list[int] | None:
-        """The places of the key and of the label's columns, if these names have them."""
+        """Return the positions of the key and of the label's columns, or None if the header `names` lacks them."""
         key = self._place(names, [self._key] if self._key else KEY_COLUMNS)
         if key is None:
             return None
@@ -106,8 +113,10 @@ class LabelTable:
                     return [key]
             elif labels == [None] and not self._guess and any(map(split_column.is_certain, names)):
                 return [key]
-        found = [place for place in labels if place is not None]
-        return [key, *found] if found and len(found) == len(labels) and key not in found else None
+        label_places = [place for place in labels if place is not None]
+        if not label_places or len(label_places) < len(labels) or key in label_places:
+            return None
+        return [key, *label_places]
 
     def _choose(self, names: tuple[str, ...]) -> list[int]:
         named = self._columns(names, False)
@@ -125,6 +134,7 @@ class LabelTable:
         self.unused = list(dict.fromkeys([*self.unused, *others]))
 
     def no_columns(self, names: Sequence[object]) -> UserError:
+        """Return the error for a header that lacks the key's column or the label's."""
         label = self._label if isinstance(self._label, str) else ", ".join(self._label or ["label"])
         return NoColumns(
             f"{self.name} needs a column `{self._key or 'key'}` and a column `{label}`, and has: "
@@ -290,5 +300,5 @@ class LabelTable:
 
 
 def _is_named(column: str) -> bool:
-    """pandas writes its index under no name, and reads that back as `Unnamed: 0`."""
+    """Return whether a column has a real name. pandas writes its index under none, and reads `Unnamed: 0` back."""
     return re.fullmatch(r"\s*|Unnamed: \d+|__index_level_\d+__", column) is None

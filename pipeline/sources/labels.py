@@ -37,10 +37,13 @@ LabelSetting = str | tuple[str, ...] | None  # the dataset key `label`
 
 
 def is_none(setting: LabelSetting) -> bool:
+    """Return whether the setting is `label: none`, which asks for no labels."""
     return isinstance(setting, str) and setting.lower() == NONE
 
 
 class LabelField(NamedTuple):
+    """Where a sample's label is: the member with this extension, and a field within it if that is JSON."""
+
     member: str
     path: str | None = None  # within a JSON member
 
@@ -48,7 +51,7 @@ class LabelField(NamedTuple):
         return self.member if self.path is None else f"{self.member}:{self.path}"
 
     def parse(self, data: bytes, separator: str | None = None) -> Label:
-        """Raises ValueError with the reason."""
+        """Return the label in a member's bytes, or raise ValueError with the reason."""
         if len(data) > MAX_LABEL_BYTES:
             raise ValueError(f"it is past the limit of {MAX_LABEL_BYTES >> 20} MiB")
         if self.path is not None:
@@ -58,6 +61,7 @@ class LabelField(NamedTuple):
         return _in_range(int(data)) if data.isdigit() else from_text(data.decode("utf-8-sig"), separator)
 
     def can_parse(self, data: bytes, separator: str | None = None) -> bool:
+        """Return whether a member's bytes hold a label."""
         try:
             self.parse(data, separator)
         except ValueError:
@@ -66,7 +70,7 @@ class LabelField(NamedTuple):
 
 
 def label_fields(setting: LabelSetting) -> tuple[LabelField, ...]:
-    """The members to look in for the dataset key `label`, the first choice first."""
+    """Return the members to look in for the dataset key `label`, the first choice first."""
     if setting is None:
         return LabelField("cls"), LabelField("npy"), LabelField("json", "label")
     if not isinstance(setting, str):
@@ -85,7 +89,9 @@ def _json_field(data: bytes, path: str) -> object:
         value = document = json.loads(data)
     except RecursionError:
         raise ValueError("its JSON is nested too deeply") from None
-    for part in [path] if isinstance(value, dict) and path in value else path.split("."):
+    is_literal_key = isinstance(value, dict) and path in value  # a key may have dots of its own
+    parts = [path] if is_literal_key else path.split(".")
+    for part in parts:
         if not isinstance(value, dict) or part not in value:
             has = ", ".join(list(document)[:30]) if isinstance(document, dict) else "none"
             raise ValueError(f"it has no field {path!r} (its fields: {has}). Pick one with `label: json:<field>`")
@@ -100,12 +106,12 @@ def _in_range(number: int) -> int:
 
 
 def plain_name(text: str) -> str:
-    """One spelling for names that look the same: macOS composes accents differently, and editors add odd spaces."""
+    """Return one spelling for names that look the same: macOS composes accents otherwise, and editors add spaces."""
     return unicodedata.normalize("NFC", " ".join(text.encode("utf-8", "backslashreplace").decode().split()))
 
 
 def from_text(text: str, separator: str | None = None) -> Label:
-    """A class number if the text is one, else a class name. With a separator, there may be several or none."""
+    """Return a class number if the text is one, else a class name. With a separator, there may be several or none."""
     if separator and separator != NONE:
         mark = _SEPARATORS.get(separator, separator)
         labels = [from_text(part) for part in text.split(None if mark == " " else mark) if part.strip()]
@@ -120,7 +126,7 @@ def from_text(text: str, separator: str | None = None) -> Label:
 
 
 def from_cell(text: str, separator: str | None) -> Label:
-    """A CSV cell: as `from_text`, or numbers as `3 17`, or a list as JSON, Python or NumPy prints it."""
+    """Return a CSV cell's label: as `from_text`, or numbers as `3 17`, or a list as JSON, Python or NumPy prints it."""
     if re.fullmatch(r"[0-9]+( +[0-9]+)+", text):
         return from_text(text, " ")
     if not re.fullmatch(r"\[.*\]|\{['\"0-9].*\}|\(['\"0-9].*,.*\)", text, re.DOTALL):
@@ -141,7 +147,7 @@ def from_cell(text: str, separator: str | None) -> Label:
 
 
 def from_value(value: object, separator: str | None = None) -> Label:
-    """A label from JSON or Parquet: a number, a name, a list of either, or a multi-hot list."""
+    """Return the label in a JSON or Parquet value: a number, a name, a list of either, or a multi-hot list."""
     if isinstance(value, str) and separator not in (None, NONE):
         return from_text(value, separator)
     if not isinstance(value, list):
@@ -155,7 +161,7 @@ def from_value(value: object, separator: str | None = None) -> Label:
 
 
 def is_null(value: object) -> bool:
-    """Whether a table's cell is empty. pandas writes NaN for that."""
+    """Return whether a table's cell is empty: None, or NaN as pandas writes it."""
     return value is None or value != value
 
 
@@ -167,11 +173,12 @@ def values_of(label: Label | None) -> Sequence[int | str]:
 
 
 def is_negative(label: Label | None) -> bool:
+    """Return whether a label is a negative number, which usually means that the image is to be skipped."""
     return isinstance(label, int) and label < 0
 
 
 def forms(labels: Iterable[Label]) -> set[str]:
-    """What `pairs_are_vectors` must know of a dataset's labels."""
+    """Return the forms that labels take, for `pairs_are_vectors`: each pair as text, and "other" for all else."""
     return {
         str(list(label.values)) if isinstance(label, Labels) and label.pair else "other"
         for label in labels
@@ -190,7 +197,10 @@ def pairs_are_vectors(found: Collection[str]) -> bool:
 
 
 def settled(label: Label, vectors: bool) -> Label:
-    """A pair read one way or the other. Any other label stays as it is."""
+    """Return a pair such as `[1, 0]` as a multi-hot vector if `vectors`, or else as classes.
+
+    Any other label is returned as it is.
+    """
     if not isinstance(label, Labels) or not label.pair:
         return label
     if vectors:
@@ -220,8 +230,10 @@ def _from_array(data: bytes) -> Label:
     # The header is read apart, since `np.load` allocates whatever shape it claims.
     stream = io.BytesIO(data)
     try:
-        old = np.lib.format.read_magic(stream) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+        if np.lib.format.read_magic(stream) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
     except Exception as error:  # NumPy lets its tokeniser's errors through
         raise ValueError(f"it is not a NumPy array: {error}") from None
     if dtype.kind not in "biuf":
@@ -235,7 +247,7 @@ def _from_array(data: bytes) -> Label:
 
 
 def read_class_names(url: str) -> tuple[str, ...]:
-    """One name a line: line 1 is class 0."""
+    """Return the names in a file with one a line: line 1 is class 0."""
     names = tuple(map(plain_name, re.split(r"\r\n|\r|\n", files.read_text(url).rstrip())))
     for number, name in enumerate(names, 1):
         if not name or "\0" in name:

@@ -14,6 +14,7 @@ def _location(shard: str) -> str:
 
 
 def write(shard: str, paths: dict[str, str], readers: storage.Readers) -> None:
+    """Store the source path of each of a shard's images, by key."""
     storage.write_json(_location(shard), FORMAT, {"files": paths}, readers)
 
 
@@ -23,7 +24,7 @@ def is_packed(shard: str) -> bool:
 
 
 def read(shard: str) -> dict[str, str]:
-    """By key. Empty for a shard that `pack` did not write."""
+    """Return the source path of each of a shard's images, by key. A shard that `pack` did not write has none."""
     if not is_packed(shard):
         return {}
     paths: dict[str, str] = storage.read_json(_location(shard), FORMAT)["files"]

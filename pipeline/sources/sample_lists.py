@@ -45,12 +45,11 @@ def shard_stems(shards: pa.Array) -> pa.Array:
 def _cleaned(names: pa.Array, shards: pa.Array | None = None) -> Entries:
     names = pc.utf8_trim_whitespace(names.cast(pa.string()))
     names = pc.replace_substring_regex(pc.replace_substring(names, "\\", "/"), r"^(\./)+", "")
-    is_given = pc.not_equal(names, "").fill_null(False)
+    has_name = pc.not_equal(names, "").fill_null(False)
     if shards is None:
-        return names.filter(is_given), None
-    return names.filter(is_given), shard_stems(pc.utf8_trim_whitespace(shards.cast(pa.string()).fill_null(""))).filter(
-        is_given
-    )
+        return names.filter(has_name), None
+    stems = shard_stems(pc.utf8_trim_whitespace(shards.cast(pa.string()).fill_null("")))
+    return names.filter(has_name), stems.filter(has_name)
 
 
 def _columns(header: Sequence[str]) -> list[int]:
@@ -73,7 +72,10 @@ def _parquet(table: pq.ParquetFile, name: str) -> Iterator[list[pa.Array]]:
 
 
 def _csv(lines: Iterator[str], name: str) -> Iterator[list[str]]:
-    """The header is the first row that names the column, which also settles the delimiter."""
+    """Yield each row's name and any shard.
+
+    The header is the first row that names the column, which also settles the delimiter.
+    """
     first_line = ""
     for line in itertools.islice(lines, _TITLE_ROWS):
         first_line = first_line or line.strip()
@@ -87,5 +89,5 @@ def _csv(lines: Iterator[str], name: str) -> Iterator[list[str]]:
 
 def _in_batches(rows: Iterable[list[str]]) -> Iterator[list[pa.Array]]:
     rows = iter(rows)
-    while some_rows := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        yield [pa.array(column, pa.string()) for column in zip(*some_rows, strict=True)]
+    while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        yield [pa.array(column, pa.string()) for column in zip(*batch, strict=True)]

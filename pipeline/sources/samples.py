@@ -20,6 +20,8 @@ class WrongFields(BadShard):
 
 
 class Sample(NamedTuple):
+    """One sample of a shard: where its image's bytes lie, their CRC-32, and its label."""
+
     key: str
     field: str  # the image's
     offset: int
@@ -39,17 +41,21 @@ class Fields(NamedTuple):
     def of(
         cls, image: str | None, label: LabelSetting, labelled: bool = True, separator: str | None = None
     ) -> "Fields":
+        """Return the fields for a dataset's `image` and `label` keys. Unless `labelled`, no label member is read."""
         images = tuple(name.strip(". ") for name in image.lower().split(";")) if image else IMAGE_FIELDS
         return cls(images, label_fields(label), separator) if labelled and not is_none(label) else cls(images, ())
 
     def identity(self) -> list[object]:
-        """For the name of an index."""
+        """Return the values by which these fields enter the name of an index."""
         images = kinds.FIRST_IMAGE_FIELDS if self.images == IMAGE_FIELDS else self.images
         return [images, self.labels, *filter(None, [self.separator])]
 
 
 def key_and_field(name: str) -> tuple[str, str] | None:
-    """The path up to the file name's first dot, and the rest in lower case. None for what is no part of a sample."""
+    """Split a member's name at its file name's first dot, into the key and the field in lower case.
+
+    Returns None for a member that is no part of a sample.
+    """
     start = name.rfind("/") + 1
     dot = name.find(".", start)
     if dot <= start or (name.startswith("__") and name.partition("/")[0].endswith("__")):
@@ -69,7 +75,7 @@ def samples_of(
     account: Account | None = None,
     drops_fields: bool = False,
 ) -> Iterator[Sample]:
-    """The samples in the order of their first members. `seen` counts the members by field.
+    """Yield a shard's samples in the order of their first members. `seen` counts the members by field.
 
     A sample's other fields, such as a caption, are clutter, unless the reader `drops_fields` for good.
     """
@@ -78,7 +84,7 @@ def samples_of(
     seen.update(field for _, group in groups for field in group)
     if fields.images == IMAGE_FIELDS and any("." in field for field in seen):
         plain = not seen.keys().isdisjoint(IMAGE_FIELDS)
-        groups = [found for key, group in groups for found in _dotted_keys(key, group, fields, plain)]
+        groups = [regrouped for key, group in groups for regrouped in _dotted_keys(key, group, fields, plain)]
         seen.clear()
         seen.update(field for _, group in groups for field in group)
     present = [field for field in fields.images if field in seen]
@@ -101,7 +107,8 @@ def samples_of(
                 yield Sample(key, field, *address, _label(key, group, label_field, fields) if label_field else 0)
                 account.used += needed
                 if len(group) > needed:
-                    others = [other for other in group if other not in (field, label_field and label_field.member)]
+                    label_member = label_field.member if label_field else None
+                    others = [other for other in group if other not in (field, label_member)]
                     _other_fields(key, others, fields, account, drops_fields)
                 break
         else:
@@ -113,6 +120,7 @@ def samples_of(
 
 
 def _grouped(members: Iterable[tuple[str, int, bytes]], fields: Fields, account: Account) -> list[tuple[str, _Group]]:
+    """Return each key with its members, in the order in which the keys first appear."""
     images, labels = frozenset(fields.images), frozenset(field.member for field in fields.labels)
     groups: list[tuple[str, _Group]] = []
     latest: dict[str, _Group] = {}
@@ -134,26 +142,34 @@ def _grouped(members: Iterable[tuple[str, int, bytes]], fields: Fields, account:
                 raise BadShard(f"has the member {name!r} twice")
             group = latest[key] = {}
             groups.append((key, group))
-        group[field] = (offset, len(data), zlib.crc32(data)) if kind in images else data if kind in labels else None
+        if kind in images:
+            group[field] = (offset, len(data), zlib.crc32(data))
+        elif kind in labels:
+            group[field] = data
+        else:
+            group[field] = None
         previous = key
     return groups
 
 
 def _dotted_keys(key: str, group: _Group, fields: Fields, others_are_plain: bool) -> Iterator[tuple[str, _Group]]:
-    """`a.v2.png` is a sample of its own if it has its own label, or is the only kind of image that `a` has."""
+    """Yield the samples within a group whose names have further dots.
+
+    `a.v2.png` is a sample of its own if it has its own label, or is the only kind of image that `a` has.
+    """
     by_front: dict[str, _Group] = {}
     for field, content in group.items():
         front, _, end = field.rpartition(".")
         by_front.setdefault(front, {})[end] = content
     lone = others_are_plain and by_front.get("", {}).keys().isdisjoint(IMAGE_FIELDS)
-    own = [
-        front
-        for front, its in by_front.items()
-        if front
-        and not its.keys().isdisjoint(IMAGE_FIELDS)
-        and (any(field.member in its for field in fields.labels) if fields.labels else lone)
-    ]
-    if rest := {field.lower(): it for field, it in group.items() if field.rpartition(".")[0] not in own}:
+    own = []
+    for front, members in by_front.items():
+        has_image = not members.keys().isdisjoint(IMAGE_FIELDS)
+        stands_alone = any(label.member in members for label in fields.labels) if fields.labels else lone
+        if front and has_image and stands_alone:
+            own.append(front)
+    rest = {field.lower(): content for field, content in group.items() if field.rpartition(".")[0] not in own}
+    if rest:
         yield key, rest
     yield from ((f"{key}.{front}", by_front[front]) for front in own)
 

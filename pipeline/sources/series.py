@@ -16,6 +16,8 @@ _LONGEST_GAPS = 100_000
 
 
 class Gaps(NamedTuple):
+    """The files that are absent from numbered series: certainly, or perhaps."""
+
     missing: list[str]  # from a series that says how long it is
     perhaps: list[str]  # from a plain run of numbers, whose other shards may have been moved on purpose
 
@@ -25,31 +27,37 @@ def gaps(names: Iterable[str]) -> Gaps:
     numbers: dict[tuple[str, str, str, str], dict[int, int]] = defaultdict(dict)
     for name in set(names):
         folder, slash, base = name.rpartition("/")
-        if match := ("-of-" in base and _OF.fullmatch(base)) or _NUMBERED.fullmatch(base):
+        match = _OF.fullmatch(base) if "-of-" in base else None
+        if match is None:
+            match = _NUMBERED.fullmatch(base)
+        if match:
             front, digits, of, total, end = match.groups()
             numbers[folder + slash + front, of, total, end][int(digits)] = len(digits)
-    found = Gaps([], [])
+    result = Gaps([], [])
     for (front, of, total, end), widths in sorted(numbers.items()):
         first, last = min(widths), max(widths)
         if total:
-            first = int(last == int(total))  # such a series counts from 0 or from 1
+            first = 1 if last == int(total) else 0  # such a series counts from 0 or from 1
             last = int(total) - 1 + first
         count = last - first + 1 - len(widths)
         # Numbers that lie far apart and far from 0, as in n01440764.tar, are names and no series.
         if 0 < count <= (_LONGEST_GAPS if first <= 1 else len(widths)):
             width = min(widths.values())
             absent = [f"{front}{n:0{width}}{of}{end}" for n in range(first, last + 1) if n not in widths]
-            (found.missing if total else found.perhaps).extend(absent)
-    return found
+            if total:
+                result.missing.extend(absent)
+            else:
+                result.perhaps.extend(absent)
+    return result
 
 
 def gaps_in_glob(matched: list[str]) -> Gaps:
     """Return `gaps` for the locations that a glob matched, without the files that the glob itself passed over."""
-    found = gaps(matched)
-    folders = {url.rpartition("/")[0] for url in found.missing + found.perhaps}
-    whole = gaps(file.url for folder in folders for file in files.list_folder(folder).files.values())
-    absent = {*whole.missing, *whole.perhaps}
-    return Gaps(*([url for url in urls if url in absent] for urls in found))
+    in_glob = gaps(matched)
+    folders = {url.rpartition("/")[0] for url in in_glob.missing + in_glob.perhaps}
+    in_folders = gaps(file.url for folder in folders for file in files.list_folder(folder).files.values())
+    absent = {*in_folders.missing, *in_folders.perhaps}
+    return Gaps(*([url for url in urls if url in absent] for urls in in_glob))
 
 
 def describe(absent: list[str]) -> list[str]:

@@ -47,12 +47,15 @@ class Source:
 
 
 def check_label_settings(label: LabelSetting, labels: str | None, key: str | None, separator: str | None) -> None:
+    """Raise UserError if `label: none` comes with a setting that reads labels."""
     if is_none(label) and (labels or key or separator):
         raise UserError("`label: none` reads no labels, so it cannot go with `labels`, `key` or `label_separator`.")
 
 
 @dataclass
 class Listing:
+    """The shards of a dataset that exist, those that are missing, and an account of the files beside them."""
+
     shards: list[File] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     account: Account = field(default_factory=Account)  # of what lies beside the shards
@@ -65,7 +68,7 @@ class Listing:
         return (url.partition("?")[0] if files.is_on_web(url) else url).rpartition("/")[0]
 
     def names(self) -> list[str]:
-        """Each shard's location from `home`, which stays the same when the data is moved."""
+        """Return each shard's location relative to `home`, which stays the same when the data is moved."""
         prefix = self.home + "/"
         names = [url[len(prefix) :] if url.startswith(prefix) else _relative(url, prefix) for url, _, _ in self.shards]
         for number in self.signed():
@@ -73,7 +76,7 @@ class Listing:
         return names
 
     def signed(self) -> dict[int, str]:
-        """By number, the URLs that hold a secret which `home` does not supply. An index must not store them."""
+        """Return, by shard number, the URLs with a secret that `home` does not supply. An index must not store them."""
         server = "/".join(self.home.split("/")[:3]) + "/"
         return {
             number: url
@@ -90,7 +93,7 @@ def _relative(url: str, home: str) -> str:
 
 
 def locate(home: str, name: str) -> str:
-    """The inverse of `Listing.names`."""
+    """Return a shard's full location from its name. This is the inverse of `Listing.names`."""
     if name.startswith("/") or storage.is_remote(name):
         return name
     while name.startswith("../"):
@@ -99,7 +102,7 @@ def locate(home: str, name: str) -> str:
 
 
 def list_shards(source: Source) -> Listing:
-    """The shards in the order given; those of a glob or a folder in numeric order. At least one exists."""
+    """List the shards in the order given, and those of a glob or a folder in numeric order. At least one exists."""
     listing = Listing()
     for pattern in files.resolve_patterns(source.shards):
         _add_pattern(listing, pattern, source)
@@ -132,11 +135,15 @@ def _add_pattern(listing: Listing, pattern: str, source: Source) -> None:
             listing.shards.append(file)
         elif not url.endswith(ARCHIVES) and storage.exists(url):
             _add_folder(listing, url, source.split, source.labels)
-        elif not (files.is_glob(url) and _add_glob(listing, url, source)):
+        elif files.is_glob(url):
+            if not _add_glob(listing, url, source):
+                listing.missing.append(url)
+        else:
             listing.missing.append(url)
 
 
 def _add_glob(listing: Listing, pattern: str, source: Source) -> bool:
+    """Add the shards that a glob matches, and return whether there are any."""
     matched = files.glob(pattern)
     if archives := [file for file in matched if file.url.lower().endswith(ARCHIVES)]:
         chosen = one_split(pattern, archives, source.split)
@@ -144,7 +151,8 @@ def _add_glob(listing: Listing, pattern: str, source: Source) -> bool:
         urls = [file.url for file in chosen]
         _add_missing(listing, missing_shards(urls, series.gaps_in_glob(urls)), pattern.rpartition("/")[2])
         ours = (f"/{FOLDER}/", f"/{ORIGINS}/")
-        others = {file.url for file in matched if not any(map(file.url.__contains__, ours))} - {source.labels or ""}
+        others = {file.url for file in matched if not any(folder in file.url for folder in ours)}
+        others.discard(source.labels or "")
         _pass_over(listing.account, others, {file.url for file in archives})
     return bool(archives)
 
@@ -202,12 +210,13 @@ def missing_shards(urls: list[str], gaps: series.Gaps, listed: dict[str, files.F
     shapes = {files.shape(url) for url in urls}
     missing, perhaps = set(gaps.missing), set(gaps.perhaps)
     for folder in {url.rpartition("/")[0] for url in urls}:
-        beside = (listed or {}).get(folder) or files.list_folder(folder)
+        contents = (listed or {}).get(folder) or files.list_folder(folder)
         # A trace shows that a shard is gone, even from the end of the series.
-        packed = storage.names(f"{folder}/{ORIGINS}") if ORIGINS in beside.folders else []
-        traces = filter(None, map(_TRACE.fullmatch, [*beside.files, *(f"{ORIGINS}/{name}" for name in packed)]))
-        gone = {f"{match[1] or match[2]}.tar" for match in traces} - beside.files.keys()
-        missing |= {url for name in gone if files.shape(url := f"{folder}/{name}") in shapes}
+        packed = storage.names(f"{folder}/{ORIGINS}") if ORIGINS in contents.folders else []
+        traces = filter(None, map(_TRACE.fullmatch, [*contents.files, *(f"{ORIGINS}/{name}" for name in packed)]))
+        gone = {f"{match[1] or match[2]}.tar" for match in traces} - contents.files.keys()
+        gone_urls = [f"{folder}/{name}" for name in gone]
+        missing |= {url for url in gone_urls if files.shape(url) in shapes}
     return series.Gaps(files.numeric_order(missing), files.numeric_order(perhaps - missing))
 
 
@@ -216,8 +225,8 @@ def _split_of_files(listing: Listing, source: Source) -> str | None:
     assert source.split
     described = find_split(timm_splits(listing.home), source.split)
     folder = posixpath.basename(listing.home)
-    found = {split_of(shard.url) or folder for shard in listing.shards}
-    if described or source.split == folder or (len(found) == 1 and find_split(found, source.split)):
+    splits = {split_of(shard.url) or folder for shard in listing.shards}
+    if described or source.split == folder or (len(splits) == 1 and find_split(splits, source.split)):
         return described or source.split
     if not source.labels:
         raise UserError(f"{source} is not divided into splits, so it has no split {source.split!r}.")
@@ -227,9 +236,9 @@ def _split_of_files(listing: Listing, source: Source) -> str | None:
 def _account_beside(
     account: Account, listed: files.Folder, splits: dict[str, list[str] | None], label_file: str | None
 ) -> None:
-    """All in a folder that belongs to none of its splits."""
-    beside = {name for name, file in listed.files.items() if file.url != label_file}
-    _pass_over(account, beside, {name for its in splits.values() for name in its or ()})
+    """Record everything in a folder that belongs to none of its splits."""
+    file_names = {name for name, file in listed.files.items() if file.url != label_file}
+    _pass_over(account, file_names, {name for shard_names in splits.values() for name in shard_names or ()})
     account.clutter += len(listed.litter)
     for name in listed.unreadable:
         account.pass_over(name, "a broken link, or no plain file")
@@ -239,11 +248,15 @@ def _account_beside(
 
 
 def default_label(listing: Listing) -> str | None:
-    """The label that `pack` or timm's `_info.json` names for these shards, if one does."""
+    """Return the label setting that `pack` or timm's `_info.json` names for these shards, if one does."""
     if files.file_at(f"{listing.home}/{UNLABELLED}"):
         return NONE
     first = posixpath.basename(listing.shards[0].url)
-    fields = {name: alternative for name, (its, alternative) in timm_splits(listing.home).items() if first in its}
+    fields = {
+        name: alternative
+        for name, (shard_names, alternative) in timm_splits(listing.home).items()
+        if first in shard_names
+    }
     chosen = next(iter(fields.values())) if len(fields) == 1 else fields.get(listing.split or "")
     return f"json:{chosen}" if chosen else None
 
@@ -251,7 +264,9 @@ def default_label(listing: Listing) -> str | None:
 def class_names_file(folder: str) -> str | None:
     """Return the `classnames.txt` in a folder of shards or images, or one folder up when it is a split's folder."""
     above, _, name = folder.rpartition("/")
-    if files.file_at(url := f"{folder}/classnames.txt"):
+    url = f"{folder}/classnames.txt"
+    if files.file_at(url):
         return url
     in_split = not above.endswith(":/") and (split_of(name) or files.file_at(f"{folder}/nshards.txt"))
-    return url if in_split and files.file_at(url := f"{above}/classnames.txt") else None
+    url_above = f"{above}/classnames.txt"
+    return url_above if in_split and files.file_at(url_above) else None

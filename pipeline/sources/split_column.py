@@ -39,7 +39,10 @@ def may_be(column: str, kind: pa.DataType) -> bool:
 
 
 class SplitColumn:
-    """Sees a table row by row. A column holds the splits if its name says so, or if all its values name splits."""
+    """Finds the column that holds a table's splits, from its rows one at a time.
+
+    A column holds the splits if its name says so, or if all its values name splits.
+    """
 
     def __init__(self, table: str) -> None:
         self._table = table

@@ -41,7 +41,7 @@ def find_split(splits: Collection[str], wanted: str) -> str | None:
 
 
 def split_of(name: str) -> str | None:
-    """The split that a file's or folder's name speaks of."""
+    """Return the split that a file's or folder's name mentions, such as `train` in `train-0007.tar`, or None."""
     return _split_of_shape(files.shape(name))
 
 
@@ -52,6 +52,7 @@ def _split_of_shape(shape: bytes) -> str | None:
 
 
 def is_split(name: str) -> bool:
+    """Return whether a name is just a word for a split, such as `val`. `is_split_name` also allows `val2017`."""
     return _SPLIT.fullmatch(name.lower()) is not None
 
 
@@ -59,17 +60,18 @@ def one_split(pattern: str, matched: list[File], split: str | None) -> list[File
     """Return the files of a glob that belong to `split`. With none named, a glob that spans splits is refused."""
     start = re.split(r"[*?[]", pattern)[0].rfind("/")
     splits = [split_of(file.url[start:]) for file in matched]
-    found = sorted(set(filter(None, splits)))
-    if split and found:
-        if (chosen := find_split(found, split)) is None:
-            raise choose_split(pattern, found, split)
-        return [file for file, its in zip(matched, splits, strict=True) if its == chosen]
-    if len(found) > 1:
-        raise UserError(f"{choose_split(pattern, found, None)} To join splits, list a pattern for each.")
+    names = sorted(set(filter(None, splits)))
+    if split and names:
+        if (chosen := find_split(names, split)) is None:
+            raise choose_split(pattern, names, split)
+        return [file for file, file_split in zip(matched, splits, strict=True) if file_split == chosen]
+    if len(names) > 1:
+        raise UserError(f"{choose_split(pattern, names, None)} To join splits, list a pattern for each.")
     return matched
 
 
 def choose_split(where: str, splits: list[str], split: str | None) -> UserError:
+    """Return the error that asks the user to pick one of `splits`."""
     lacks = f"has no split {split!r}. It holds" if split else "holds the splits"
     example = next((name for name in splits if role_of(name) == "train"), splits[0])
     return UserError(
@@ -79,12 +81,15 @@ def choose_split(where: str, splits: list[str], split: str | None) -> UserError:
 
 
 def splits_in(folder: str) -> list[str]:
-    """The names of a folder's splits; none if it is not divided."""
+    """Return the names of a folder's splits, or none if it is not divided."""
     return sorted(filter(None, files_by_split(folder, files.list_folder(folder))))
 
 
 def files_by_split(folder: str, listed: files.Folder) -> dict[str, list[str] | None]:
-    """Each split's file names, or None for a split that is a subfolder. An undivided folder has the one split ""."""
+    """Return each split's file names, or None for a split that is a subfolder.
+
+    An undivided folder has one split, whose name is empty.
+    """
     names = files.numeric_order(name for name in listed.files if name.lower().endswith(".tar"))
     if not names:
         return {
@@ -94,7 +99,11 @@ def files_by_split(folder: str, listed: files.Folder) -> dict[str, list[str] | N
         }
     if any(name in listed.files for name in _TIMM_INFO):
         # People often download one split alone.
-        described = {name: its for name, (its, _) in timm_splits(folder).items() if listed.files.keys() & its}
+        described = {
+            name: shard_names
+            for name, (shard_names, _) in timm_splits(folder).items()
+            if listed.files.keys() & shard_names
+        }
         if described:
             return dict(described)
     if "nshards.txt" in listed.files and all(name.removesuffix(".tar").isdecimal() for name in names):
@@ -113,7 +122,7 @@ def files_by_split(folder: str, listed: files.Folder) -> dict[str, list[str] | N
 
 
 def timm_splits(folder: str) -> dict[str, tuple[list[str], str | None]]:
-    """Each split's files, and the JSON field that holds its label if that is not `.cls`."""
+    """Return each split's files from timm's `_info.json`, and the JSON field of its label if that is not `.cls`."""
     url = next(filter(files.file_at, (f"{folder}/{name}" for name in _TIMM_INFO)), None)
     if url is None:
         return {}
@@ -121,13 +130,11 @@ def timm_splits(folder: str) -> dict[str, tuple[list[str], str | None]]:
         text = files.read_text(url)
         if url.endswith("/info.json") and '"filenames"' not in text:  # other tools use that name too
             return {}
-        splits = json.loads(text).get("splits", {})
-        return {
-            name: (
-                files.expand_braces(its) if isinstance(its := split["filenames"], str) else list(map(str, its)),
-                split.get("alt_label") or None,
-            )
-            for name, split in splits.items()
-        }
+        splits = {}
+        for name, split in json.loads(text).get("splits", {}).items():
+            filenames = split["filenames"]  # a brace pattern or a list
+            shard_names = files.expand_braces(filenames) if isinstance(filenames, str) else list(map(str, filenames))
+            splits[name] = shard_names, split.get("alt_label") or None
+        return splits
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{storage.redact(url)} does not list `splits.<name>.filenames`: {error!r}") from None

@@ -22,5 +22,5 @@ def read_sheets(name: str, data: bytes) -> dict[str, list[list[str]]]:
 
 
 def _text(cell: object) -> str:
-    """A spreadsheet keeps every number as a float."""
+    """Return a cell as text. A spreadsheet keeps every number as a float, so whole ones lose their `.0`."""
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)

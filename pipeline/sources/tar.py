@@ -31,11 +31,11 @@ _PAX, _LONG_NAME, _SPARSE, _FOLDER = b"xLS5"
 
 
 class BadShard(Exception):
-    """What is wrong with one shard. The message follows the shard's name."""
+    """One shard is damaged or cannot be used. The message is worded to follow the shard's name."""
 
 
 def member(name: str, data: bytes) -> bytes:
-    """One file of a PAX archive. It has no time and no owner, so the same files always give the same bytes."""
+    """Return one file as the bytes of a PAX archive, with no time and no owner, so that they are reproducible."""
     if name.isascii() and len(name) <= 100:
         text, size = name.encode().ljust(100, b"\0"), b"%011o" % len(data)
         checksum = b"%06o" % (_BLANK_SUM + sum(text) + sum(size))
@@ -50,7 +50,7 @@ def member(name: str, data: bytes) -> bytes:
 def members(
     chunks: Iterable[bytes], nested: bool = False, account: Account | None = None
 ) -> Iterator[tuple[str, int, bytes]]:
-    """The name, offset and content of each regular file in the archive whose bytes `chunks` yields.
+    """Yield the name, offset and content of each regular file in the archive whose bytes `chunks` yields.
 
     With `nested`, a member that is a tar file itself has the larger limit. Links and devices go into `account`.
     """
@@ -63,7 +63,12 @@ def members(
             buffer, base, at = _refill(buffer[at:], source, BLOCK), base + at, 0
             if len(buffer) < BLOCK:
                 _refuse_other_formats(buffer, base)
-                where = "in a header" if buffer else "between members" if base else "to nothing"
+                if buffer:
+                    where = "in a header"
+                elif base:
+                    where = "between members"
+                else:
+                    where = "to nothing"
                 raise BadShard(f"is cut {where}, at byte {base + len(buffer):,}")
         header = buffer[at : at + BLOCK]
         try:
@@ -87,7 +92,9 @@ def members(
         if header[345] and header[257:263] == b"ustar\0":
             name = header[345:500].partition(b"\0")[0] + b"/" + name
         if kind in _REGULAR:
-            name, size = long_name or name, size if long_size is None else long_size
+            name = long_name or name
+            if long_size is not None:
+                size = long_size
         elif kind in _WITHOUT_DATA:
             size = 0
             if account and kind != _FOLDER:
@@ -118,6 +125,7 @@ def members(
 
 
 def past_limit(name: str, limit: int) -> BadShard:
+    """Return the error for a member that is larger than `limit` bytes."""
     return BadShard(f"has a member, {name[:200]!r}, past the limit of {limit >> 20} MiB")
 
 
@@ -134,7 +142,7 @@ def _refill(rest: bytes, source: Iterator[bytes], wanted: int) -> bytes:
 
 
 def _pax(data: bytes, offset: int) -> tuple[bytes | None, int | None]:
-    """The path and size among an extended header's `<length> <keyword>=<value>\\n` records."""
+    """Return the path and size among an extended header's records, each a line `<length> <keyword>=<value>`."""
     if b" path=" not in data and b" size=" not in data and b" GNU.sparse" not in data:
         return None, None
     records = {}
@@ -161,7 +169,10 @@ def _refuse_other_formats(start: bytes, offset: int) -> None:
 
 
 def _expect_zeros(rest: bytes, source: Iterator[bytes], offset: int) -> None:
-    """A block of zeros ends an archive. With data after it, it is a hole, and samples would be lost in silence."""
+    """Raise BadShard unless only zeros follow the block of zeros that ends an archive.
+
+    With data after it, that block is a hole, and samples would be lost in silence.
+    """
     piece: bytes | None = rest
     while piece is not None:
         if piece.count(0) != len(piece):
