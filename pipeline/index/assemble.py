@@ -47,10 +47,11 @@ class IndexInputs:
 
     @cached_property
     def forms(self) -> set[str]:
+        """The forms that labels take in any shard: see `labels.forms`."""
         return {form for scan in self.scans for form in scan.forms}
 
     def tables(self) -> Iterator[tuple[Scan, pa.Table]]:
-        """Each shard's samples, with the labels that they will have. A label file adds the column `split`."""
+        """Yield each shard's samples, with the labels that they will have. A label file adds the column `split`."""
         for scan, table in rows_of([scan for scan in self.scans if scan.rows]):
             if self.side:
                 names = zip(table["key"].to_pylist(), table["file"].to_pylist(), strict=True)
@@ -58,9 +59,8 @@ class IndexInputs:
                 table = _relabelled(table, [-1 if row.label is None else row.label for row in rows])
                 table = table.append_column("split", pa.array([row.split.casefold() for row in rows], pa.string()))
             elif set(scan.forms) - {"other"}:
-                table = _relabelled(
-                    table, list(map(self._settled, *(table[c].to_pylist() for c in LABEL_COLUMNS.names)))
-                )
+                columns = [table[column].to_pylist() for column in LABEL_COLUMNS.names]
+                table = _relabelled(table, list(map(self._settled, *columns)))
             yield scan, table
 
     def _side_row(self, side: SideLabels, scan: Scan, key: str, file: str | None) -> LabelRow:
@@ -77,10 +77,11 @@ class IndexInputs:
         return settled(Labels(tuple(names) or tuple(numbers), pair=is_pair), pairs_are_vectors(self.forms))
 
     def url(self, scan: Scan) -> str:
+        """Return a shard's location, without secrets, for a message."""
         return storage.redact(shards.locate(self.home, scan.name))
 
     def sample(self, scan: Scan, table: pa.Table, column: str, place: int) -> str:
-        """Words for the sample that owns entry `place` of a column's flattened lists."""
+        """Return words for the sample that owns entry `place` of a column's flattened lists."""
         row = pc.list_parent_indices(table[column].combine_chunks())[place].as_py()
         return f"sample {table['key'][row].as_py()!r} of {self.url(scan)}"
 
@@ -92,9 +93,10 @@ def _relabelled(table: pa.Table, labels: list[Label]) -> pa.Table:
 
 
 def _owner(contents: IndexInputs, label: Value) -> str:
+    """Return words that name the first sample with this label, for a message."""
     column = "names" if isinstance(label, str) else "numbers"
-    found = ((scan, table, _flat(table, column).index(label).as_py()) for scan, table in contents.tables())
-    scan, table, place = next(each for each in found if each[2] >= 0)
+    matches = ((scan, table, _flat(table, column).index(label).as_py()) for scan, table in contents.tables())
+    scan, table, place = next((scan, table, place) for scan, table, place in matches if place >= 0)
     within = f", in {contents.side.name}," if contents.side else ""
     return f"The {contents.sample(scan, table, column, place)}{within}"
 
@@ -108,7 +110,8 @@ def _count_labels(contents: IndexInputs) -> dict[str, Counter[Value]]:
     counts = defaultdict[str, Counter[Value]](Counter)
     tallies = defaultdict[str, NDArray[np.int64]](lambda: np.zeros(0, np.int64))  # class numbers may be very many
     for _, table in contents.tables():
-        for split in table["split"].unique().to_pylist() if contents.side else [""]:
+        splits = table["split"].unique().to_pylist() if contents.side else [""]
+        for split in splits:
             rows = table.filter(pc.equal(table["split"], split)) if contents.side else table
             words, numbers = pc.value_counts(_flat(rows, "names")), _flat(rows, "numbers").to_numpy()
             counts[split].update(dict(zip(words.field(0).to_pylist(), words.field(1).to_pylist(), strict=True)))
@@ -131,7 +134,8 @@ def _chosen_split(contents: IndexInputs, splits: list[str]) -> str | None:
             f"Neither {contents.source} nor {side.name} is divided into splits, so there is no split {wanted!r}."
         )
     names = {split or "other": split for split in splits}
-    if not (chosen := wanted and find_split(names, wanted)):
+    chosen = find_split(names, wanted) if wanted else None
+    if not chosen:
         raise choose_split(side.name, sorted(names), wanted)
     return names[chosen]
 
@@ -141,7 +145,8 @@ def _numbering(contents: IndexInputs, counts: dict[str, Counter[Value]]) -> tupl
     if not contents.labelled:
         return Numbering(classes=0), Classes()
     readers = [side] if side else scans
-    width = max(2 * pairs_are_vectors(contents.forms), *(reader.classes for reader in readers))  # of multi-hot vectors
+    pair_width = 2 if pairs_are_vectors(contents.forms) else 0
+    width = max(pair_width, *(reader.classes for reader in readers))  # of multi-hot vectors
     multi_label = any(reader.multi_label for reader in readers)
     source = LabelSource(
         side.name if side else storage.redact(contents.home),
@@ -157,7 +162,7 @@ def _numbering(contents: IndexInputs, counts: dict[str, Counter[Value]]) -> tupl
         separator=contents.source.label_separator,
     )
     classes = settle_classes(counts, source)
-    labels = {label for its in counts.values() for label in its}
+    labels = {label for split_counts in counts.values() for label in split_counts}
     largest = max((label for label in labels if isinstance(label, int)), default=-1)
     count = len(classes.names) if classes.names else max(width, largest + 1)
     return Numbering(count, classes.names, any(isinstance(label, str) for label in labels), multi_label), classes
@@ -171,7 +176,7 @@ def _padded_labels(table: pa.Table, number_of: dict[Value, int]) -> tuple[NDArra
     columns = [table[column].combine_chunks() for column in LABEL_COLUMNS.names]
     lengths = [lists.value_lengths().to_numpy() for lists in columns]
     labels = np.full((len(table), max(1, *(counts.max() for counts in lengths))), -1, np.int32)
-    kept = np.ones(len(table), bool)
+    keep = np.ones(len(table), bool)
     for lists, counts in zip(columns, lengths, strict=True):
         values = lists.flatten()
         if number_of:
@@ -180,8 +185,8 @@ def _padded_labels(table: pa.Table, number_of: dict[Value, int]) -> tuple[NDArra
             values = pa.array(distinct, pa.int32()).take(coded.indices)
         numbers = values.cast(pa.int32()).to_numpy()
         labels[np.arange(labels.shape[1]) < counts[:, None]] = numbers
-        kept[np.repeat(np.arange(len(table)), counts)[numbers < 0]] = False
-    return labels, kept
+        keep[np.repeat(np.arange(len(table)), counts)[numbers < 0]] = False
+    return labels, keep
 
 
 def _without_repeats(labels: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -192,6 +197,7 @@ def _without_repeats(labels: NDArray[np.int32]) -> NDArray[np.int32]:
 
 
 def assemble(folder: str, contents: IndexInputs) -> None:
+    """Write the index of these scans in `folder`, and remove what earlier builds left there."""
     scans = contents.scans
     account = Account()
     for scan in scans:
@@ -211,23 +217,25 @@ def assemble(folder: str, contents: IndexInputs) -> None:
     left_out = 0
     with IndexWriter(folder, salt, numbering) as writer:
         for scan, table in contents.tables():
-            if split is not None and not len(table := table.filter(pc.equal(table["split"], split))):
-                continue
-            labels, kept = _padded_labels(table, number_of)
+            if split is not None:
+                table = table.filter(pc.equal(table["split"], split))
+                if not len(table):
+                    continue
+            labels, keep = _padded_labels(table, number_of)
             if classes.renamed and numbering.multi_label:
                 labels = _without_repeats(labels)
             if not contents.labelled:
                 labels[:] = -1
-            if skipped := table["key"].filter(~kept)[:3].to_pylist():
-                account.leave_out("image", NEGATIVE, *skipped, count=int((~kept).sum()))
-                account.used -= int((~kept).sum())
+            if skipped := table["key"].filter(~keep)[:3].to_pylist():
+                account.leave_out("image", NEGATIVE, *skipped, count=int((~keep).sum()))
+                account.used -= int((~keep).sum())
             records = np.zeros(len(table), RECORD)
             for column in ("offset", "length", "checksum"):
                 records[column] = table[column].to_numpy()
-            keys, paths = (table[column].combine_chunks().filter(kept) for column in ("key", "file"))
-            writer.add(records[kept], labels[kept], keys, paths)
-            counts[scan.name] = int(kept.sum())
-            left_out += int((~kept).sum())
+            keys, paths = (table[column].combine_chunks().filter(keep) for column in ("key", "file"))
+            writer.add(records[keep], labels[keep], keys, paths)
+            counts[scan.name] = int(keep.sum())
+            left_out += int((~keep).sum())
         columns = ("name", "size", "stamp", "content", "probe", "problem")
         shard_table = {column: [getattr(scan, column) for scan in scans] for column in columns}
         shard_table["samples"] = [counts.get(scan.name, 0) for scan in scans]

@@ -19,12 +19,15 @@ class DamagedIndex(UserError):
 
 
 class IndexFiles:
+    """The files of one index, each fetched to this node when it is first read and checked against the manifest."""
+
     def __init__(self, top: str, home: str, expected: str | None) -> None:
         """`top` holds the manifest, and `home` the shards. `expected` is the digest, if that is known already."""
         self._top, self._home, self._expected = top, home, expected
         self._maps: dict[str, mmap.mmap] = {}
 
     def damaged(self, what: str) -> DamagedIndex:
+        """Return the error for a damaged index, with its remedy. `what` says what is wrong."""
         cached = f" (and this node's copies in {storage.cache_folder()})" if storage.is_remote(self._top) else ""
         return DamagedIndex(
             f"The index {storage.redact(self._top)} is damaged: {what}. "
@@ -33,6 +36,7 @@ class IndexFiles:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
+        """The contents of `manifest.json`, once they have passed their checksum."""
         try:
             manifest = storage.read_json(f"{self._top}/manifest.json", FORMAT)
         except FileNotFoundError:
@@ -57,13 +61,15 @@ class IndexFiles:
 
     @property
     def folder(self) -> str:
-        """Of all but the manifest."""
+        """The folder of all the files but the manifest."""
         return f"{self._top}/{self.manifest['salt']:016x}"
 
     def url(self, name: str) -> str:
+        """Return the location of one of the index's files."""
         return f"{self.folder}/{name}"
 
     def array(self, name: str, dtype: DTypeLike, advice: int) -> NDArray[Any]:
+        """Return a binary file as a flat, memory-mapped array. `advice` is for `madvise`."""
         if name not in self._maps:
             try:
                 path = storage.local_copy(self.url(name), self.manifest["check"])
@@ -77,6 +83,7 @@ class IndexFiles:
         return np.frombuffer(self._maps[name], dtype)
 
     def json(self, name: str) -> dict[str, Any]:
+        """Return the contents of a JSON file, once they have passed their checksum."""
         try:
             data = storage.local_copy(self.url(name), self.manifest["check"]).read_bytes()
         except FileNotFoundError:

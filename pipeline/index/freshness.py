@@ -25,6 +25,8 @@ _PROBES_AT_ONCE = 256
 
 
 class Indexed(NamedTuple):
+    """A shard as it was when it was indexed."""
+
     size: int
     stamp: int
     content: int  # CRC-32 of the whole shard; -1 for one that could not be read to its end
@@ -32,14 +34,15 @@ class Indexed(NamedTuple):
 
 
 def chunks(file: File) -> Iterator[bytes]:
+    """Yield a file's bytes in order, some megabytes at a time."""
     step = REMOTE_CHUNK_BYTES if storage.is_remote(file.url) else CHUNK_BYTES
     for start in range(0, file.size, step):
         yield from storage.read_ranges([(file.url, start, min(start + step, file.size))])
 
 
 def probes(shards: Sequence[File]) -> list[int]:
-    """For each shard, the CRC-32 of its start, its middle and its end."""
-    found = []
+    """Return, for each shard, one CRC-32 of its start, its middle and its end."""
+    checksums = []
     for first in range(0, len(shards), _PROBES_AT_ONCE):
         ranges = [
             (url, start, min(start + _PROBE_BYTES, size))
@@ -47,8 +50,8 @@ def probes(shards: Sequence[File]) -> list[int]:
             for start in (0, size // 2, max(0, size - _PROBE_BYTES))
         ]
         pieces = storage.read_ranges(ranges)
-        found += [zlib.crc32(b"".join(pieces[i : i + 3])) for i in range(0, len(pieces), 3)]
-    return found
+        checksums += [zlib.crc32(b"".join(pieces[i : i + 3])) for i in range(0, len(pieces), 3)]
+    return checksums
 
 
 def sha256(file: File) -> str:
@@ -62,8 +65,12 @@ def sha256(file: File) -> str:
 def unchanged(shards: Sequence[File], indexed: Sequence[Indexed], start_ray: StartRay | None = None) -> list[bool]:
     """Return whether each shard has the content that was indexed."""
     pairs = list(zip(shards, indexed, strict=True))
-    same = [now.size == then.size and now.stamp == then.stamp for now, then in pairs]
-    unsure = [i for i, (now, then) in enumerate(pairs) if not same[i] and now.size == then.size and then.content >= 0]
+    same = [shard.size == record.size and shard.stamp == record.stamp for shard, record in pairs]
+    unsure = [
+        i
+        for i, (shard, record) in enumerate(pairs)
+        if not same[i] and shard.size == record.size and record.content >= 0
+    ]
     contents = {shards[i]: _remembered(shards[i]) for i in unsure}
     unread = [i for i in unsure if contents[shards[i]] is None]
     # Three small pieces show most changes, and spare reading the rest.
@@ -99,6 +106,7 @@ def _memo(shard: File) -> Path:
 
 
 def _remembered(shard: File) -> int | None:
+    """Return the CRC-32 that this node has cached for a shard, or None."""
     try:
         return int(_memo(shard).read_bytes())
     except (OSError, ValueError):

@@ -50,27 +50,33 @@ class IndexRequest:
 
     @cached_property
     def names(self) -> list[str]:
+        """Each shard's location, relative to the first shard's folder."""
         return self.listing.names()
 
     @cached_property
     def fields(self) -> Fields:
+        """The members to read as each sample's image and label."""
         label = self.source.label or shards.default_label(self.listing)
         return Fields.of(self.source.image, label, self.source.labels is None, self.source.label_separator)
 
     @property
     def labelled(self) -> bool:
+        """Whether labels are read, from the shards or from a label file."""
         return bool(self.source.labels or self.fields.labels)
 
     @cached_property
     def class_names_file(self) -> str | None:
+        """The location of the `classnames.txt` that goes with the shards, if there is one."""
         return shards.class_names_file(self.listing.home) if self.labelled else None
 
     @cached_property
     def class_names(self) -> tuple[str, ...] | None:
+        """The names in `class_names_file`."""
         return read_class_names(self.class_names_file) if self.class_names_file else None
 
     @cached_property
     def index_name(self) -> str:
+        """The name of the index's folder: a hash of the shards' names and of all that decides their labels."""
         side = None
         if self.source.labels:
             if not (file := files.file_at(self.source.labels)):
@@ -88,11 +94,12 @@ class IndexRequest:
 
     @property
     def scans_name(self) -> str:
+        """The name of the folder of scans, which all indexes that read the same fields share."""
         return "scans-" + _hash(self.fields.identity())
 
 
 def open_index(source: Source, *, write_under: str | None, start_ray: StartRay | None = None) -> Index:
-    """`find_index`, with a warning about whatever the source holds that is neither used nor known clutter."""
+    """Return the index as `find_index` does, and warn of whatever in the source is neither used nor known clutter."""
     if any(pattern.startswith("hf://") for pattern in files.resolve_patterns(source.shards)):
         raise UserError(
             f"{source}: training reads a few images with each request, and the hub allows only some thousand requests "
@@ -105,28 +112,36 @@ def open_index(source: Source, *, write_under: str | None, start_ray: StartRay |
 
 
 def find_index(source: Source, *, write_under: str | None, start_ray: StartRay | None = None) -> tuple[Index, Account]:
-    """The fresh index beside the shards if there is one; else one found or built under `write_under`.
+    """Return a source's index, and the account of what it leaves out.
 
-    With no `write_under` it is built beside the shards. `start_ray` is called if there is enough to read to want Ray.
+    That is the up-to-date index beside the shards if there is one, or else one found or built under `write_under`. With
+    no `write_under` it is built beside the shards. `start_ray` is called if there is enough to read to want Ray.
     """
     try:
-        wanted = IndexRequest(source, shards.list_shards(source))
-        for shard in {wanted.listing.shards[0], wanted.listing.shards[-1]}:  # with an index, the next read is a step's
+        request = IndexRequest(source, shards.list_shards(source))
+        for shard in {
+            request.listing.shards[0],
+            request.listing.shards[-1],
+        }:  # with an index, the next read is a step's
             if shard.size and not source.skip_bad_shards:
                 storage.check_readable(shard.url)
-        if files.file_at(f"{wanted.listing.home}/{UNFINISHED}"):
+        if files.file_at(f"{request.listing.home}/{UNFINISHED}"):
             raise UserError(f"{source} is only partly packed. Run the same `vitrail pack` again to finish it.")
-        places = [f"{wanted.listing.home}/{FOLDER}"]
+        places = [f"{request.listing.home}/{FOLDER}"]
         if write_under is not None:
             # Shards are named from their folder, and `train/0.tar` is not `test/0.tar`.
-            places.append(storage.join(write_under, _hash(wanted.listing.home)))
-        fresh = (_fresh_index(f"{place}/{wanted.index_name}", wanted, start_ray) for place in places)
-        index = next(filter(None, fresh), None) or _build(wanted, places, start_ray)
+            places.append(storage.join(write_under, _hash(request.listing.home)))
+        for place in places:
+            index = _fresh_index(f"{place}/{request.index_name}", request, start_ray)
+            if index is not None:
+                break
+        if index is None:
+            index = _build(request, places, start_ray)
         account = index.account
         loss = index.manifest.get("loss") or describe_loss(account.lost, index.samples)
         if loss and not source.allow_left_out:
             raise account.refusal(f"{source}: {loss}")
-        account.add(wanted.listing.account)
+        account.add(request.listing.account)
         return index, account
     except OSError as error:
         if not isinstance(error, PermissionError) and error.errno != errno.EROFS:
@@ -137,11 +152,12 @@ def find_index(source: Source, *, write_under: str | None, start_ray: StartRay |
         ) from None
 
 
-def _fresh_index(folder: str, wanted: IndexRequest, start_ray: StartRay | None) -> Index | None:
+def _fresh_index(folder: str, request: IndexRequest, start_ray: StartRay | None) -> Index | None:
+    """Return the index in `folder` if it is whole and its shards have not changed, or else None."""
     if not files.file_at(f"{folder}/manifest.json"):
         return None
     try:
-        index = Index(folder, wanted.listing.home, signed=wanted.listing.signed())
+        index = Index(folder, request.listing.home, signed=request.listing.signed())
         if files.is_on_web(folder):  # a web server's listing, if it has one, gives no sizes
             present = {name: files.file_at(index.files.url(name)) for name in index.manifest["files"]}
         else:
@@ -151,20 +167,20 @@ def _fresh_index(folder: str, wanted: IndexRequest, start_ray: StartRay | None) 
     except DamagedIndex as error:
         log.warning("%s It is not used.", str(error).partition(" Delete")[0])
         return None
-    now = wanted.listing.shards
+    now = request.listing.shards
     if [shard.size for shard in now] != table["size"]:
         return None
     if [shard.stamp for shard in now] != table["stamp"]:
         indexed = list(map(freshness.Indexed, table["size"], table["stamp"], table["content"], table["probe"]))
         if not all(freshness.unchanged(now, indexed, start_ray)):
             return None
-    _report(wanted, table["problem"], changed=[])
+    _report(request, table["problem"], changed=[])
     return index
 
 
-def _report(wanted: IndexRequest, problems: list[str | None], changed: list[str]) -> None:
+def _report(request: IndexRequest, problems: list[str | None], changed: list[str]) -> None:
     """Name every missing and bad shard at once, as an error unless the dataset says to go on without them."""
-    listing = wanted.listing
+    listing = request.listing
     bad = [f"{url} is missing" for url in listing.missing]
     bad += [f"{shard.url} {problem}" for shard, problem in zip(listing.shards, problems, strict=True) if problem]
     notes = [f"{url} changed after it was indexed, and was read again" for url in changed]
@@ -172,10 +188,10 @@ def _report(wanted: IndexRequest, problems: list[str | None], changed: list[str]
     if len(bad + notes) > MOST_LISTED:
         lines.append(f"  and {len(bad + notes) - MOST_LISTED:,} more")
     listed = "\n".join(lines)
-    count = f"{len(bad):,} of {len(listing.shards) + len(listing.missing):,} shards of {wanted.source}"
+    count = f"{len(bad):,} of {len(listing.shards) + len(listing.missing):,} shards of {request.source}"
     if all(problems):
-        raise UserError(f"No shard of {wanted.source} can be used:\n{listed}")
-    if bad and not wanted.source.skip_bad_shards:
+        raise UserError(f"No shard of {request.source} can be used:\n{listed}")
+    if bad and not request.source.skip_bad_shards:
         raise UserError(
             f"{count} cannot be used:\n{listed}\n"
             "Replace them, or go on without them with the dataset key `skip_bad_shards: true` (--skip-bad-shards)."
@@ -183,69 +199,71 @@ def _report(wanted: IndexRequest, problems: list[str | None], changed: list[str]
     if bad:
         log.warning("Going on without %s:\n%s", count, listed)
     elif notes:
-        log.warning("The index of %s was out of date:\n%s", wanted.source, listed)
+        log.warning("The index of %s was out of date:\n%s", request.source, listed)
 
 
-def _build(wanted: IndexRequest, places: list[str], start_ray: StartRay | None) -> Index:
+def _build(request: IndexRequest, places: list[str], start_ray: StartRay | None) -> Index:
     # pyarrow is imported only to build: a fresh index is opened without it.
     from vitrail.pipeline.index.assemble import IndexInputs, assemble
     from vitrail.pipeline.sources.label_files import SideLabels
 
-    source, listing = wanted.source, wanted.listing
+    source, listing = request.source, request.listing
     side = SideLabels(source.labels, source.label, source.key, source.label_separator) if source.labels else None
     if side and not side.has_labels:
         raise UserError(f"{side.name} has splits and no labels. `label:` (--label) picks the column of the labels.")
-    found, changed = _reusable_scans(wanted, places, start_ray)
-    unread = [(name, shard) for name, shard in zip(wanted.names, listing.shards, strict=True) if name not in found]
+    by_name, changed = _reusable_scans(request, places, start_ray)
+    unread = [(name, shard) for name, shard in zip(request.names, listing.shards, strict=True) if name not in by_name]
     if unread:
-        if found or sum(shard.size for _, shard in unread) > TASK_BYTES:  # else it is over at once
-            known = f" ({len(found):,} read before)" if found else ""
+        if by_name or sum(shard.size for _, shard in unread) > TASK_BYTES:  # else it is over at once
+            known = f" ({len(by_name):,} read before)" if by_name else ""
             log.info("Indexing %s of %s%s", counted(len(unread), "shard"), source, known)
-        found |= _read(wanted, unread, f"{places[-1]}/{wanted.scans_name}", start_ray)
-    scans = [found[name] for name in wanted.names]
-    _report(wanted, [scan.problem for scan in scans], changed)
+        by_name |= _read(request, unread, f"{places[-1]}/{request.scans_name}", start_ray)
+    scans = [by_name[name] for name in request.names]
+    _report(request, [scan.problem for scan in scans], changed)
     if not any(scan.rows for scan in scans):
         seen = ", ".join(sorted({field for scan in scans for field in scan.fields})) or "none"
         raise UserError(
             f"{source} holds no samples. Fields seen: {seen}. Pick the image's with the dataset key `image:` (--image)."
         )
-    folder = f"{places[-1]}/{wanted.index_name}"
-    names = wanted.class_names, wanted.class_names_file
-    assemble(folder, IndexInputs(listing.home, scans, side, *names, wanted.labelled, source, listing.split is not None))
+    folder = f"{places[-1]}/{request.index_name}"
+    names = request.class_names, request.class_names_file
+    assemble(
+        folder, IndexInputs(listing.home, scans, side, *names, request.labelled, source, listing.split is not None)
+    )
     return Index(folder, listing.home, signed=listing.signed())
 
 
 def _reusable_scans(
-    wanted: IndexRequest, places: list[str], start_ray: StartRay | None
+    request: IndexRequest, places: list[str], start_ray: StartRay | None
 ) -> tuple[dict[str, "Scan"], list[str]]:
-    """By name, the scans of shards that are as they were; and the shards that were scanned but have changed."""
+    """Return the scans of unchanged shards by name, and the URLs of the shards that have changed since their scans."""
     from vitrail.pipeline.index.scans import kept_scans
 
-    now = dict(zip(wanted.names, wanted.listing.shards, strict=True))
-    kept = [scan for place in places for scan in kept_scans(f"{place}/{wanted.scans_name}") if scan.name in now]
-    found = {scan.name: scan for scan in kept if (scan.size, scan.stamp) == now[scan.name][1:]}
-    others = [scan for scan in kept if scan.name not in found]
+    now = dict(zip(request.names, request.listing.shards, strict=True))
+    stored = [scan for place in places for scan in kept_scans(f"{place}/{request.scans_name}") if scan.name in now]
+    reusable = {scan.name: scan for scan in stored if (scan.size, scan.stamp) == now[scan.name][1:]}
+    others = [scan for scan in stored if scan.name not in reusable]
     indexed = [freshness.Indexed(scan.size, scan.stamp, scan.content, scan.probe) for scan in others]
     unchanged = freshness.unchanged([now[scan.name] for scan in others], indexed, start_ray)
     for scan, same in zip(others, unchanged, strict=True):
         if same:
-            found[scan.name] = replace(scan, stamp=now[scan.name].stamp)
-    changed = {scan.name for scan in others if scan.name not in found and not scan.problem}
-    return found, [shard.url for name, shard in now.items() if name in changed]
+            reusable[scan.name] = replace(scan, stamp=now[scan.name].stamp)
+    changed = {scan.name for scan in others if scan.name not in reusable and not scan.problem}
+    return reusable, [shard.url for name, shard in now.items() if name in changed]
 
 
 def _read(
-    wanted: IndexRequest, unread: list[tuple[str, File]], folder: str, start_ray: StartRay | None
+    request: IndexRequest, unread: list[tuple[str, File]], folder: str, start_ray: StartRay | None
 ) -> dict[str, "Scan"]:
     from vitrail.pipeline.index.scans import scan_shards
 
-    work = partial(scan_shards, folder, wanted.fields)
+    work = partial(scan_shards, folder, request.fields)
     first, *rest = _batches(unread)
     large = sum(shard.size for _, shard in unread) > IN_PROCESS_BYTES
     with progress("Indexing", len(unread), "shards") as advance:
         # The first shards are read here, so that a wrong `image` or `label` is refused before all the others are.
         scans = work(first)
-        if len(unread) == len(wanted.names) and large and all(scan.wrong_fields for scan in scans):
+        if len(unread) == len(request.names) and large and all(scan.wrong_fields for scan in scans):
             raise UserError(f"{storage.redact(first[0][1].url)} {scans[0].problem}.")
         advance(len(scans))
         for done in run_tasks(work, rest, start_ray if large and rest else None):

@@ -16,7 +16,7 @@ _ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x2
 
 
 def seals(records: NDArray[np.void], ids: NDArray[np.int64], salt: int) -> NDArray[np.uint32]:
-    """A hash that ties each record to its place in this index, so that any read notices damage at no extra I/O."""
+    """Return a hash that ties each record to its place in this index, so that reads notice damage at no extra I/O."""
     words = records.view(np.uint64).reshape(-1, 3)
     mixed = scramble(words[:, 0] + (ids.astype(np.uint64) + np.uint64(salt)) * _ODD[0])
     mixed += words[:, 1] * _ODD[1]
@@ -25,11 +25,12 @@ def seals(records: NDArray[np.void], ids: NDArray[np.int64], salt: int) -> NDArr
 
 
 def label_seals(padded: NDArray[np.int32], ids: NDArray[np.int64], salt: int) -> NDArray[np.int32]:
-    """The same for rows of labels, whatever their padding."""
+    """Return a hash that ties each row of labels to its place in this index, whatever its padding."""
     terms = scramble((padded + 1).astype(np.uint64) * _ODD[3]).sum(axis=1, dtype=np.uint64)
     return scramble(terms + (ids.astype(np.uint64) + np.uint64(salt)) * _ODD[0]).astype(np.int32)
 
 
 def manifest_check(manifest: dict[str, Any]) -> str:
+    """Return the checksum of a manifest, which covers all but `format` and the checksum itself."""
     content = {name: value for name, value in manifest.items() if name not in ("format", "check")}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -34,7 +34,10 @@ class Addresses:
 
 
 def _advice(ids: NDArray[np.int64]) -> int:
-    """The kernel reads far around a missing page. That speeds a scan up, but costs a shuffled batch gigabytes."""
+    """Return the `madvise` flag for reading these records.
+
+    The kernel reads far around a missing page. That speeds a scan up, but costs a shuffled batch gigabytes.
+    """
     pages = np.ptp(ids) * RECORD.itemsize // mmap.PAGESIZE if len(ids) else 0
     return mmap.MADV_RANDOM if pages > len(ids) else mmap.MADV_NORMAL
 
@@ -63,35 +66,42 @@ class Index:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
+        """The contents of `manifest.json`."""
         return self.files.manifest
 
     @property
     def samples(self) -> int:
+        """The number of samples."""
         return int(self.manifest["samples"])
 
     @property
     def classes(self) -> int:
+        """The number of classes, which is 0 with no labels."""
         return int(self.manifest["classes"])
 
     @property
     def account(self) -> Account:
-        """What the shards and the label file held beside the samples. The first indexes kept no account."""
+        """The account of what the shards and the label file held beside the samples. It is empty if none is stored."""
         return Account.from_json(self.manifest["account"]) if "account" in self.manifest else Account()
 
     @property
     def string_labels(self) -> bool:
+        """Whether the labels were written as names, and not as numbers."""
         return bool(self.manifest["string_labels"])
 
     @property
     def multi_label(self) -> bool:
+        """Whether a sample may have several labels."""
         return bool(self.manifest["multi_label"])
 
     @property
     def mean_bytes(self) -> float:
+        """The mean size of an encoded image."""
         return float(self.manifest["image_bytes"] / self.samples)
 
     @property
     def class_sorted(self) -> bool:
+        """Whether neighbouring samples share a class clearly more often than they would after a shuffle."""
         return bool(self.manifest["mixing"] < _SORTED_BELOW)
 
     @property
@@ -100,16 +110,17 @@ class Index:
 
     @cached_property
     def class_names(self) -> tuple[str, ...] | None:
+        """The class names in order, or None if the labels are bare numbers."""
         names = self.files.json("classes.json")["names"]
         return None if names is None else tuple(names)
 
     @cached_property
     def class_counts(self) -> NDArray[np.int64]:
-        """How many samples carry each label."""
+        """The number of samples that carry each label, [classes]."""
         return np.array(self.files.json("classes.json")["counts"], np.int64)
 
     def shard_table(self) -> dict[str, list[Any]]:
-        """Columns with a row a shard: name, size, stamp, content, probe, samples, problem."""
+        """Return columns with a row for each shard: name, size, stamp, content, probe, samples and problem."""
         return self.files.json("shards.json")
 
     @cached_property
@@ -118,9 +129,11 @@ class Index:
         return table["name"], np.cumsum(table["samples"], dtype=np.int64)
 
     def shard_url(self, shard: int) -> str:
+        """Return the location of the shard with this number."""
         return self._signed.get(shard) or shards.locate(self.home, self._shards[0][shard])
 
     def locate(self, ids: ArrayLike) -> Addresses:
+        """Return the shard, offset, length and checksum of each sample's image."""
         wanted = self._ids(ids)
         records = self._records(wanted)
         return Addresses(
@@ -131,7 +144,7 @@ class Index:
         )
 
     def labels(self, ids: ArrayLike) -> NDArray[np.int32]:
-        """[n, K], padded with -1. K is the most labels that any sample has."""
+        """Return the labels, [n, K], padded with -1. K is the most labels that any sample has."""
         wanted = self._ids(ids)
         first = self._records(wanted)["label"]
         if not self.multi_label:
@@ -148,24 +161,25 @@ class Index:
         return labels
 
     def keys(self, ids: ArrayLike) -> list[str]:
+        """Return each sample's WebDataset key."""
         keys: list[str] = self.names(ids)["key"].to_pylist()
         return keys
 
     def names(self, ids: ArrayLike) -> "pa.Table":
-        """A row an id, with the columns `shard`, `key` and `file`: the source path, null unless `pack` knew it."""
+        """Return a table with a row for each id: `shard`, `key` and `file` (the source path, if `pack` knew it)."""
         import pyarrow as pa
 
         wanted = self._ids(ids)
         ordered, places = np.unique(wanted, return_inverse=True)
         tables = [pa.table(dict.fromkeys(("key", "file"), pa.array([], pa.string())))]
-        for part, own in self._by_part(ordered):
-            tables += self._names_in(part, ordered[own])
+        for part, in_part in self._by_part(ordered):
+            tables += self._names_in(part, ordered[in_part])
         used, shard = np.unique(np.searchsorted(self._shards[1], wanted, side="right"), return_inverse=True)
         urls = pa.array([storage.redact(self.shard_url(number)) for number in used.tolist()], pa.string())
         return pa.concat_tables(tables).take(places).add_column(0, "shard", urls.take(shard))
 
     def _names_in(self, part: int, ids: NDArray[np.int64]) -> list["pa.Table"]:
-        """For sorted ids, a table for each row group that they touch."""
+        """Return the keys and paths of sorted ids in one part, as a table for each row group that they touch."""
         import pyarrow as pa
         import pyarrow.parquet as pq
 
@@ -191,16 +205,16 @@ class Index:
         return tables
 
     def fingerprints(self, ids: ArrayLike) -> NDArray[np.uint64]:
-        """Each image's length and CRC-32 as one number. Seals are not checked, so that a long scan is quick."""
+        """Return each image's length and CRC-32 as one number. Seals are not checked, so that a long scan is quick."""
         wanted = self._ids(ids)
-        found, advice = np.empty(len(wanted), np.uint64), _advice(wanted)
+        fingerprints, advice = np.empty(len(wanted), np.uint64), _advice(wanted)
         for part, places in self._by_part(wanted):
             words = self.files.array(f"records-{part:05}.bin", "<u8", advice)[1::3]
-            found[places] = words[wanted[places] - part * self.manifest["part_samples"]]
-        return found
+            fingerprints[places] = words[wanted[places] - part * self.manifest["part_samples"]]
+        return fingerprints
 
     def origin(self, id: int) -> tuple[str, str]:
-        """A sample's shard and key, for a message."""
+        """Return a sample's shard and key, for a message."""
         return storage.redact(self.shard_url(int(self.locate([id]).shard[0]))), self.keys([id])[0]
 
     def _ids(self, ids: ArrayLike) -> NDArray[np.int64]:
@@ -210,6 +224,7 @@ class Index:
         return wanted
 
     def _by_part(self, ids: NDArray[np.int64]) -> list[tuple[int, NDArray[np.intp]]]:
+        """Return each part of the index that the ids touch, with the positions in `ids` of those that lie in it."""
         parts = ids // self.manifest["part_samples"]
         counts = np.bincount(parts).tolist()
         order = np.argsort(parts.astype(np.uint16) if len(counts) <= 1 << 16 else parts, kind="stable")  # a radix sort
@@ -218,11 +233,11 @@ class Index:
 
     def _records(self, ids: NDArray[np.int64]) -> NDArray[np.void]:
         # Opaque items are copied much faster than structured records.
-        found, within = np.empty(len(ids), _OPAQUE), ids % self.manifest["part_samples"]
+        opaque, within = np.empty(len(ids), _OPAQUE), ids % self.manifest["part_samples"]
         advice = _advice(ids)
         for part, places in self._by_part(ids):
-            found[places] = self.files.array(f"records-{part:05}.bin", _OPAQUE, advice).take(within[places])
-        records = found.view(RECORD)
+            opaque[places] = self.files.array(f"records-{part:05}.bin", _OPAQUE, advice).take(within[places])
+        records = opaque.view(RECORD)
         self._expect(records["seal"] == seals(records, ids, self.manifest["salt"]), ids)
         return records
 

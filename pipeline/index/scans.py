@@ -32,7 +32,7 @@ _COLUMNS = pa.schema(
 
 @dataclass(frozen=True, slots=True)
 class Scan:
-    """What one shard holds. Its samples are `rows` rows of the Parquet file `file`, from row `start`."""
+    """The result of reading one shard. Its samples are `rows` rows of the Parquet file `file`, from row `start`."""
 
     name: str
     size: int
@@ -52,7 +52,7 @@ class Scan:
 
 
 def label_columns(labels: list[Label]) -> list[pa.Array]:
-    """Each label as a list of class numbers and a list of class names, of which one is empty."""
+    """Return two columns, of each label's class numbers and of its class names. In each row one of them is empty."""
     lists = [label.values if isinstance(label, Labels) else (label,) for label in labels]
     named = [bool(values) and isinstance(values[0], str) for values in lists]
     numbers = [() if is_named else values for values, is_named in zip(lists, named, strict=True)]
@@ -91,7 +91,7 @@ def _scan(name: str, shard: File, fields: Fields) -> tuple[Scan, list[Sample]]:
 
 
 def _tried(members: Iterable[tuple[str, int, bytes]], account: Account) -> Iterator[tuple[str, int, bytes]]:
-    """Decodes a few images on the way, since they can be valid and still come out plain white."""
+    """Pass the members on, and decode a few on the way, since an image can be valid and still come out plain white."""
     tries = _IMAGES_TRIED
     for member in members:
         if tries and may_be_doubtful(member[2]):
@@ -127,7 +127,7 @@ def _file_name(data: bytes) -> str:
 
 
 def kept_scans(folder: str) -> Iterator[Scan]:
-    """The scans that earlier runs left. A damaged or outdated file is passed over, so its shards are read again."""
+    """Yield the scans that earlier runs left. Damaged or outdated files are skipped, so their shards are read again."""
     for name, file in files.list_folder(folder).files.items():
         data = storage.read(file.url)
         if name == _file_name(data):
@@ -136,11 +136,11 @@ def kept_scans(folder: str) -> Iterator[Scan]:
                 yield from (Scan(**{**scan, "file": file.url}) for scan in described["shards"])
 
 
-def rows_of(scans: list[Scan], columns: list[str] | None = None) -> Iterator[tuple[Scan, pa.Table]]:
-    """Each scan with its samples, one file in memory at a time."""
+def rows_of(scans: list[Scan]) -> Iterator[tuple[Scan, pa.Table]]:
+    """Yield each scan with its samples, holding one file in memory at a time."""
     url, table = None, None
     for scan in scans:
         if table is None or scan.file != url:
             url = scan.file
-            table = pq.ParquetFile(pa.BufferReader(storage.read(url))).read(columns, use_threads=False)
+            table = pq.ParquetFile(pa.BufferReader(storage.read(url))).read(use_threads=False)
         yield scan, table.slice(scan.start, scan.rows)

@@ -21,7 +21,7 @@ _KEYS = pa.schema([("id", pa.int64()), ("key", pa.string()), ("file", pa.string(
 
 @dataclass(frozen=True)
 class Numbering:
-    """What must be known of the labels before the first record is written."""
+    """The facts about the labels that must be known before the first record is written."""
 
     classes: int  # 0 for samples with no labels
     names: tuple[str, ...] | None = None
@@ -30,7 +30,10 @@ class Numbering:
 
 
 class IndexWriter(AbstractContextManager["IndexWriter"]):
-    """Call `add` with the samples in stored order, then `finish`. The index exists once its manifest does."""
+    """Writes an index: call `add` with the samples in stored order, then `finish`, which writes the manifest last.
+
+    The index exists once its manifest does.
+    """
 
     def __init__(self, folder: str, salt: int, numbering: Numbering) -> None:
         self._folder, self._salt, self._numbering = folder, salt, numbering
@@ -39,9 +42,11 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
         self._hashes: dict[str, str] = {}
         self._images, self._labels = hashlib.sha256(), hashlib.sha256()
         self._counts = np.zeros(numbering.classes, np.int64)
-        self._firsts = np.zeros(numbering.classes + 1, np.int64)  # by a sample's first label, the unlabelled at 0
-        self._samples = self._bytes = self._repeats = self._largest = self._flat_length = 0
-        self._smallest, self._most_labels, self._last = 1 << 32, 1, -2
+        self._first_label_counts = np.zeros(
+            numbering.classes + 1, np.int64
+        )  # by a sample's first label, the unlabelled at 0
+        self._samples = self._bytes = self._equal_neighbours = self._largest = self._flat_length = 0
+        self._smallest, self._most_labels, self._last_label = 1 << 32, 1, -2
         self._waiting_keys: list[pa.Table] = []
 
     def __exit__(self, *error: Any) -> None:
@@ -50,7 +55,10 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
     def add(
         self, records: NDArray[np.void], labels: NDArray[np.int32], keys: pa.Array, paths: pa.Array | None = None
     ) -> None:
-        """`records` have their offset, length and checksum set. `labels` is [n, any width], padded with -1."""
+        """Append samples. `records` have their offset, length and checksum set.
+
+        `labels` is [n, any width], padded with -1.
+        """
         names = pa.table({"key": keys, "file": pa.nulls(len(keys), pa.string()) if paths is None else paths})
         done = 0
         while done < len(records):
@@ -104,10 +112,10 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
         if self._numbering.multi_label:
             counts = (labels >= 0).sum(axis=1, dtype=np.int32)
             rows = np.column_stack([label_seals(labels, ids, self._salt), counts, labels]).astype("<i4")
-            kept = np.arange(rows.shape[1]) < counts[:, None] + 2
+            not_padding = np.arange(rows.shape[1]) < counts[:, None] + 2
             records["label"] = self._flat_length + np.cumsum(counts + 2) - (counts + 2)
-            self._flat_length += self._labels_file.write(rows[kept].tobytes()) // 4
-            self._labels.update(rows[:, 1:][kept[:, 1:]].tobytes())
+            self._flat_length += self._labels_file.write(rows[not_padding].tobytes()) // 4
+            self._labels.update(rows[:, 1:][not_padding[:, 1:]].tobytes())
             self._most_labels = max(self._most_labels, int(counts.max()))
         else:
             records["label"] = labels[:, 0]
@@ -123,18 +131,20 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
     def _count(self, lengths: NDArray[np.uint32], labels: NDArray[np.int32]) -> None:
         first = labels[:, 0]
         np.add.at(self._counts, labels[labels >= 0], 1)
-        np.add.at(self._firsts, first + 1, 1)
-        self._repeats += int((first[1:] == first[:-1]).sum()) + int(first[0] == self._last)
-        self._last = int(first[-1])
+        np.add.at(self._first_label_counts, first + 1, 1)
+        self._equal_neighbours += int((first[1:] == first[:-1]).sum())
+        if first[0] == self._last_label:
+            self._equal_neighbours += 1
+        self._last_label = int(first[-1])
         self._bytes += int(lengths.sum(dtype=np.int64))
         self._smallest, self._largest = min(self._smallest, int(lengths.min())), max(self._largest, int(lengths.max()))
         self._samples += len(first)
 
     def _mixing(self) -> float:
-        """How often neighbours differ in class, over how often they would after a shuffle: 1 is mixed, 0 sorted."""
-        samples, firsts = self._samples, self._firsts.astype(np.float64)
+        """Return how often neighbours differ in class, over how often they would if shuffled: 1 is mixed, 0 sorted."""
+        samples, firsts = self._samples, self._first_label_counts.astype(np.float64)
         shuffled = (samples - 1) - float((firsts * (firsts - 1)).sum()) / samples
-        return min(1.0, (samples - 1 - self._repeats) / shuffled) if shuffled > 0.5 else 1.0
+        return min(1.0, (samples - 1 - self._equal_neighbours) / shuffled) if shuffled > 0.5 else 1.0
 
     def _write_json(self, name: str, content: dict[str, Any]) -> None:
         data = json.dumps(content, separators=(",", ":")).encode()
@@ -149,6 +159,7 @@ class IndexWriter(AbstractContextManager["IndexWriter"]):
         account: Account,
         loss: str | None = None,
     ) -> None:
+        """Close the last part, and write the tables of shards and classes and then the manifest."""
         self._end_part()
         numbering = self._numbering
         self._write_json("shards.json", shard_table)
