@@ -35,7 +35,7 @@ class View:
 
 @dataclass(frozen=True)
 class BatchSpec:
-    """What a batch holds of each sample. All its views come from one read and one decode."""
+    """The contents of a batch: the views and fields of each sample. All views come from one read and one decode."""
 
     views: Mapping[str, View]
     fields: tuple[str, ...] = ()  # keys of FIELDS
@@ -118,5 +118,5 @@ class Batch:
 
     @property
     def labels(self) -> NDArray[np.int32]:
-        """[n, most labels on a sample], padded with -1. It has no columns where labels were not asked for."""
+        """The labels, [n, most labels on a sample], padded with -1. There are no columns if they were not asked for."""
         return self[LABELS] if LABELS in self.arrays else np.zeros((len(self.slots), 0), np.int32)

@@ -19,7 +19,10 @@ from vitrail.pipeline.sampling.slices import CHUNK, POSITION, Blocks, Chosen, Ha
 
 @dataclass(frozen=True)
 class Dataset:
-    """A position counts the slice's samples in stored order; an id counts the whole index's."""
+    """A slice of an index, with a numbering of its classes.
+
+    A position counts the slice's samples in stored order, and an id counts the whole index's.
+    """
 
     name: str
     index: Index
@@ -58,8 +61,9 @@ class Dataset:
     @functools.cached_property
     def kept(self) -> Blocks | Chosen:
         """The subset of the index: its slice, less what a list leaves out."""
-        version, is_listed = self.index.manifest["check"], self.only or self.without
-        limit = None if is_listed else self.limit  # it counts the listed samples
+        version = self.index.manifest["check"]
+        is_listed = self.only is not None or self.without is not None
+        limit = None if is_listed else self.limit  # with a list, the limit counts the listed samples
         sliced: Blocks | Chosen
         if self.slice_by == POSITION or (self.slice == (0, 1) and not limit):
             sliced = Blocks.of(self.index.samples, self._bounds)
@@ -76,17 +80,21 @@ class Dataset:
 
     @functools.cached_property
     def samples(self) -> int:
+        """The number of samples in the slice, less those that are left out."""
         return self.kept.samples - (self.left_out.count if self.left_out else 0)
 
     @property
     def labelled(self) -> bool:
+        """Whether the samples have labels."""
         return self.index.classes > 0
 
     @property
     def multi_label(self) -> bool:
+        """Whether a sample may have several labels."""
         return self.index.multi_label
 
     def expect_labels(self) -> None:
+        """Raise UserError if the dataset has no labels."""
         if not self.labelled:
             raise UserError(
                 f"Dataset {self.name} has no labels (`label: none`), and this stage needs them. Give it labels, or "
@@ -95,41 +103,44 @@ class Dataset:
 
     @property
     def classes(self) -> int:
+        """The number of classes in this dataset's numbering."""
         return self.numbering[0] if self.numbering else self.index.classes
 
     @property
     def class_names(self) -> Names:
+        """The class names in this dataset's numbering, or None if the labels are bare numbers."""
         return self.numbering[1] if self.numbering else self.index.class_names
 
     def ids(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the id in the index of the sample at each position."""
         return self.kept.ids(self.left_out.original_positions(positions) if self.left_out else positions)
 
     def chunks(self) -> Iterator[NDArray[np.int64]]:
-        """Every id, in stored order, a few at a time."""
+        """Yield every id in stored order, `CHUNK` at a time."""
         return (self.ids(np.arange(start, min(start + CHUNK, self.samples))) for start in range(0, self.samples, CHUNK))
 
     def class_counts(self) -> NDArray[np.int64]:
-        """[classes]: how many samples carry each label. A slice takes one pass over its labels."""
+        """Return how many samples carry each label, [classes]. A slice takes one pass over its labels."""
         counts = np.zeros(self.classes, np.int64)
         if self.samples == self.index.samples:
-            own = self.index.class_counts
-            np.add.at(counts, np.array(self.label_map or range(len(own)), np.int64), own)
+            index_counts = self.index.class_counts
+            np.add.at(counts, np.array(self.label_map or range(len(index_counts)), np.int64), index_counts)
         else:
             for labels in map(self.labels, self.chunks()):
                 np.add.at(counts, labels[labels >= 0], 1)
         return counts
 
     def labels(self, ids: NDArray[np.int64]) -> NDArray[np.int32]:
-        """[len(ids), most labels on a sample] in this dataset's numbering, padded with -1."""
+        """Return labels in this dataset's numbering, [len(ids), most labels on a sample], padded with -1."""
         labels = self.index.labels(ids)
         return labels if self.label_map is None else self._label_table[labels]
 
     @functools.cached_property
     def _label_table(self) -> NDArray[np.int32]:
-        return np.array([*(self.label_map or ()), -1], dtype=np.int32)  # the padding finds itself at the end
+        return np.array([*(self.label_map or ()), -1], dtype=np.int32)  # padding, -1, indexes the last entry: -1 again
 
     def identity(self) -> dict[str, Any]:
-        """What decides which samples and labels this is: no name and no location."""
+        """Return the values that decide this dataset's samples and labels. Its name and location are not among them."""
         mapped = self.label_map and hashlib.sha256(",".join(map(str, self.label_map)).encode()).hexdigest()
         identity: dict[str, Any] = {
             "digest": self.index.digest,
@@ -147,14 +158,17 @@ class Dataset:
         return identity
 
     def numbered_as(self, classes: int, class_names: Sequence[str] | None) -> "Dataset":
-        """This dataset in a model's or a training set's numbering."""
+        """Return this dataset with its labels mapped to a model's or a training set's classes."""
         self.expect_labels()
         names = None if class_names is None else tuple(class_names)
         return replace(self, label_map=label_map(self.name, self.index, classes, names), numbering=(classes, names))
 
 
 def shared_numbering(datasets: Sequence[Dataset]) -> tuple[tuple[Dataset, ...], int, Names]:
-    """One numbering for a mix: the union of the classes if every dataset names its own, else the plain numbers."""
+    """Return a mix's datasets in one numbering, with its class count and names.
+
+    The classes are the union of theirs if every dataset names its own, and else the plain numbers.
+    """
     for dataset in datasets:
         dataset.expect_labels()
     named = [dataset.index.class_names for dataset in datasets if dataset.index.class_names]
@@ -165,7 +179,7 @@ def shared_numbering(datasets: Sequence[Dataset]) -> tuple[tuple[Dataset, ...], 
         classes = len(names)
     else:
         classes = max(dataset.index.classes for dataset in datasets)
-        names = next((each for each in named if len(each) == classes), None)
+        names = next((listed for listed in named if len(listed) == classes), None)
         strings = [dataset.name for dataset in datasets if dataset.index.string_labels]
         numbers = [dataset.name for dataset in datasets if not dataset.index.class_names]
         if strings and numbers:

@@ -20,7 +20,7 @@ def names_digest(index: Index) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _hash_names(index: Index, version: str) -> str:
-    """`version` tells apart two indexes that one process has found in one folder."""
+    """Hash every shard's and image's name. `version` keeps two indexes of one folder apart in the cache."""
     names = index.names(np.arange(index.samples))
     shards = index.shard_table()
     columns = shards["name"], shards["samples"], names["key"].to_pylist(), names["file"].to_pylist()

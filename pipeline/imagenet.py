@@ -26,14 +26,14 @@ def standard_synsets(classes: int) -> tuple[str, ...] | None:
 def to_synsets(names: tuple[str, ...]) -> tuple[str | None, ...]:
     """Return each name's synset. It is None unless the name is a synset, or the words of just one in ImageNet-1k."""
     by_words = _synset_by_words()
-    found = tuple(name if re.fullmatch(r"n\d{8}", name) else by_words.get(folded(name)) for name in names)
+    synsets = tuple(name if re.fullmatch(r"n\d{8}", name) else by_words.get(folded(name)) for name in names)
     # Published lists of all the classes reword some, and may start with a background class.
     if len(names) in (1000, 1001):
         standard = (*[None] * (len(names) - 1000), *_read_lines(_SYNSET_FILES[1000]))
-        in_place = [synset == usual for synset, usual in zip(found, standard, strict=True) if synset]
+        in_place = [synset == usual for synset, usual in zip(synsets, standard, strict=True) if synset]
         if len(in_place) > 500 and all(in_place):
             return standard
-    return found
+    return synsets
 
 
 @functools.cache

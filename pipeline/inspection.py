@@ -29,6 +29,8 @@ _CELL = 128
 
 @dataclass(frozen=True)
 class BadSample:
+    """A sample whose image cannot be decoded, and why."""
+
     shard: str
     key: str
     reason: str
@@ -48,7 +50,7 @@ def check_depth(index: Index, bit_depth: int | None) -> None:
 
 
 def describe(index: Index, bit_depth: int | None = None) -> dict[str, Any]:
-    """Counts from the index, and the sides of a few images. This is what `inspect --json` prints."""
+    """Return what `inspect --json` prints: counts from the index, and the sides of a few images."""
     manifest, table = index.manifest, index.shard_table()
     sizes = []
     for _, data in fetch_or_none(index, _shown(index)):
@@ -87,7 +89,7 @@ def _shown(index: Index) -> NDArray[np.int64]:
 
 
 def draw(index: Index, bit_depth: int | None = None) -> bytes:
-    """A PNG of images from all over the dataset, each with its class. One that cannot be decoded is grey."""
+    """Return a PNG of images from all over the dataset, each with its class. One that cannot be decoded is grey."""
     ids = _shown(index)
     cells = np.full((len(ids), _CELL, _CELL, 3), 128, np.uint8)
     names = index.class_names
@@ -107,19 +109,18 @@ def verify(
     account: Account | None = None,
     bit_depth: int | None = None,
 ) -> list[BadSample]:
-    """Decode every image. Those that decode, but look wrongly stored, become doubts in `account`."""
+    """Decode every image, and return those that fail. Those that look wrongly stored become doubts in `account`."""
     step = int(min(_TASK_SAMPLES, max(1, _TASK_BYTES // max(index.mean_bytes, 1))))
     pieces = (range(start, min(start + step, index.samples)) for start in range(0, index.samples, step))
     large = always_ray or index.samples * index.mean_bytes > IN_PROCESS_BYTES
     reasons: dict[int, str] = {}
     doubts, examples = Counter[str](), defaultdict[str, list[int]](list)
     with progress("Decoding", index.samples, "images") as advance:
-        for count, found, odd in run_tasks(
-            partial(_verify_piece, index, bit_depth), pieces, start_ray if large else None
-        ):
-            reasons |= found
-            doubts.update(odd.values())
-            for i, doubt in odd.items():
+        results = run_tasks(partial(_verify_piece, index, bit_depth), pieces, start_ray if large else None)
+        for count, piece_reasons, piece_doubts in results:
+            reasons |= piece_reasons
+            doubts.update(piece_doubts.values())
+            for i, doubt in piece_doubts.items():
                 examples[doubt] = sorted([*examples[doubt], i])[:5]
             advance(count)
     for doubt, count in doubts.items():

@@ -22,14 +22,14 @@ def label_map(dataset: str, index: Index, classes: int, names: Names) -> tuple[i
 
     The model has `classes` classes, whose `names` may be unknown.
     """
-    own = index.class_names
-    if own and names and own == names[: len(own)]:
+    index_names = index.class_names
+    if index_names and names and index_names == names[: len(index_names)]:
         return None
-    if own and not _are_numbers(own):
-        found = _match_words(dataset, own, _used_labels(index), classes, names)
+    if index_names and not _are_numbers(index_names):
+        mapping = _match_words(dataset, index_names, _used_labels(index), classes, names)
     else:
-        found = _match_numbers(dataset, index, classes, names)
-    return None if found == tuple(range(index.classes)) else found
+        mapping = _match_numbers(dataset, index, classes, names)
+    return None if mapping == tuple(range(index.classes)) else mapping
 
 
 def union_of_names(lists: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
@@ -53,16 +53,18 @@ def _used_labels(index: Index) -> list[int]:
     return np.flatnonzero(index.class_counts).tolist()
 
 
-def _match_words(dataset: str, own: tuple[str, ...], used: list[int], classes: int, names: Names) -> tuple[int, ...]:
-    found = _find_names(own, names or imagenet.standard_synsets(classes) or ())
-    taken = Counter(found[label] for label in used)
-    unmatched = [own[label] for label in used if found[label] is None or taken[found[label]] > 1]
+def _match_words(
+    dataset: str, index_names: tuple[str, ...], used: list[int], classes: int, names: Names
+) -> tuple[int, ...]:
+    matches = _find_names(index_names, names or imagenet.standard_synsets(classes) or ())
+    taken = Counter(matches[label] for label in used)
+    unmatched = [index_names[label] for label in used if matches[label] is None or taken[matches[label]] > 1]
     if not unmatched:
-        return tuple(UNUSED if match is None else match for match in found)
+        return tuple(UNUSED if match is None else match for match in matches)
     if not names:
         raise UserError(
-            f"Dataset {dataset} has named classes ({some(own, most=3)}), and the model's {classes:,} have no names to "
-            "match them with. Give the dataset the model's numbers as labels, or as the names of its classes."
+            f"Dataset {dataset} has named classes ({some(index_names, most=3)}), and the model's {classes:,} have no "
+            "names to match them with. Give the dataset the model's numbers as labels, or as the names of its classes."
         )
     raise UserError(
         f"Dataset {dataset} has the class {unmatched[0]!r}, which is not among the model's {classes:,} classes "
@@ -70,17 +72,17 @@ def _match_words(dataset: str, own: tuple[str, ...], used: list[int], classes: i
     )
 
 
-def _find_names(own: tuple[str, ...], names: Sequence[str]) -> list[int | None]:
-    """Return the place among `names` of each of `own`: by its very name, else by another spelling of it."""
-    spell = (lambda name: str(int(name))) if _are_numbers((*own, *names)) else folded
+def _find_names(index_names: tuple[str, ...], names: Sequence[str]) -> list[int | None]:
+    """Return the position in `names` of each of `index_names`: by that very name, else by another spelling of it."""
+    spell = (lambda name: str(int(name))) if _are_numbers((*index_names, *names)) else folded
     exact, loose = _places(names), _places([spell(name) for name in names])
-    found = [exact.get(name, loose.get(spell(name))) for name in own]
-    if names and None in found:
+    matches = [exact.get(name, loose.get(spell(name))) for name in index_names]
+    if names and None in matches:
         synsets = _places(imagenet.to_synsets(tuple(names)))
-        by_synset = [synsets.get(synset) for synset in imagenet.to_synsets(own)]
+        by_synset = [synsets.get(synset) for synset in imagenet.to_synsets(index_names)]
         if None not in by_synset:
             return by_synset
-    return found
+    return matches
 
 
 def _places(names: Sequence[str | None]) -> dict[str | None, int]:
@@ -95,17 +97,17 @@ def _are_numbers(names: Sequence[str]) -> bool:
 
 def _match_numbers(dataset: str, index: Index, classes: int, names: Names) -> tuple[int, ...]:
     """Match bare labels, or classes that are named by numbers, by their values."""
-    own = index.class_names or tuple(map(str, range(index.classes)))
+    index_names = index.class_names or tuple(map(str, range(index.classes)))
     used = _used_labels(index)
-    if names and (_are_numbers(names) or (index.class_names and set(own) <= set(names))):
-        found = _find_names(own, names)
-        if missing := [own[label] for label in used if found[label] is None]:
+    if names and (_are_numbers(names) or (index.class_names and set(index_names) <= set(names))):
+        matches = _find_names(index_names, names)
+        if missing := [index_names[label] for label in used if matches[label] is None]:
             raise UserError(
                 f"Dataset {dataset} has the class {missing[0]}, which is not among the model's {classes:,} classes "
                 f"({some(names, most=3)}). Use data with the same classes, or fine-tune on this data."
             )
-        return tuple(UNUSED if match is None else match for match in found)
-    numbers = tuple(map(int, own))
+        return tuple(UNUSED if match is None else match for match in matches)
+    numbers = tuple(map(int, index_names))
     if max(numbers) >= classes:
         raise UserError(
             f"Dataset {dataset} has labels up to {max(numbers)}, but the model has {classes:,} classes (0 to "

@@ -20,7 +20,7 @@ Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 def contact_sheet(images: Sequence[NDArray[np.uint8]], captions: Sequence[str] = (), columns: int = 0) -> bytes:
-    """A PNG grid of [H, W, 3] images. Small ones are enlarged by a whole factor, so that their pixels stay visible."""
+    """Return a PNG grid of [H, W, 3] images. Small ones are enlarged by a whole factor, to keep pixels visible."""
     side = max((max(image.shape[:2]) for image in images), default=1)
     cell = side * math.ceil(_SMALLEST_CELL / side)
     texts = [caption.splitlines()[:_MOST_LINES] for caption in captions]
@@ -41,18 +41,21 @@ def contact_sheet(images: Sequence[NDArray[np.uint8]], captions: Sequence[str] =
 
 
 def _font() -> Font:
-    """matplotlib's has accents, Greek, Cyrillic and more. A bare worker has only Pillow's, which has few."""
+    """Return matplotlib's font, which has accents, Greek, Cyrillic and more, or on a bare worker Pillow's own."""
     if (matplotlib := importlib.util.find_spec("matplotlib")) and matplotlib.origin:
         return ImageFont.truetype(Path(matplotlib.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", _FONT_SIZE)
     return ImageFont.load_default(_FONT_SIZE)
 
 
 def _fitted(line: str, font: Font, width: int) -> str:
-    """A letter that the font lacks is written as its code, since two rows of empty boxes would look alike."""
+    """Return a line cut to `width` pixels.
+
+    A letter that the font lacks is written as its code, since two rows of empty boxes would look alike.
+    """
     blank = bytes(font.getmask("\uffff"))
     drawn = {letter: letter.isascii() or bytes(font.getmask(letter)) != blank for letter in set(line[: width // 3])}
-    kept = shown = "".join(letter if drawn[letter] else ascii(letter)[1:-1] for letter in line[: width // 3])
+    prefix = shown = "".join(letter if drawn[letter] else ascii(letter)[1:-1] for letter in line[: width // 3])
     while font.getlength(shown) > width:
-        kept = kept[: min(len(kept) - 1, int(len(kept) * width / font.getlength(shown)))]
-        shown = kept + "\N{HORIZONTAL ELLIPSIS}"
+        prefix = prefix[: min(len(prefix) - 1, int(len(prefix) * width / font.getlength(shown)))]
+        shown = prefix + "\N{HORIZONTAL ELLIPSIS}"
     return shown

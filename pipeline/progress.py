@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def progress(what: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each amount done. A bar on a terminal, else a line now and then."""
+    """Yield a function to call with each amount done. It draws a bar on a terminal, or else logs now and then."""
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress

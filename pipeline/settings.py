@@ -9,6 +9,8 @@ from vitrail.pipeline.sampling.slices import check_slice_by
 
 @dataclass(frozen=True)
 class DatasetSettings:
+    """The keys of one dataset in a job file. docs/job-file.md describes each."""
+
     shards: Annotated[tuple[Text, ...], Listed] = ()
     images: Text | None = None  # a source for `pack`
     image: str | None = None

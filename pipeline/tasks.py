@@ -12,7 +12,7 @@ StartRay = Callable[[], None]
 
 
 def run_tasks(work: Callable[[T], R], items: Iterable[T], start_ray: StartRay | None) -> Iterator[R]:
-    """`work(item)` for each item, in any order. In this process if there is no `start_ray`."""
+    """Yield `work(item)` for each item, in any order: from Ray tasks, or in this process if there is no `start_ray`."""
     if start_ray is None:
         yield from map(work, items)
         return

@@ -33,7 +33,10 @@ def group_places(index: Index, by: str) -> NDArray[np.float64]:
     if by == SUBFOLDER:
         folders = _subfolders(index, labels)
         folder_hashes = {folder: key("subfolder", folder) for folder in set(folders) if folder}
-        hashes = np.array([folder_hashes.get(*pair) for pair in zip(folders, contents, strict=True)], np.uint64)
+        # An image that is in no subfolder is grouped by its content.
+        hashes = np.array(
+            [folder_hashes.get(folder, content) for folder, content in zip(folders, contents, strict=True)], np.uint64
+        )
         hashes = _merge_groups(hashes, contents)
     group_hashes, group_of = np.unique(hashes, return_inverse=True)
     places = (scramble(group_hashes + key("group")) >> np.uint64(11)) * 2.0**-53
@@ -71,7 +74,10 @@ def _merge_groups(hashes: NDArray[np.uint64], contents: NDArray[np.uint64]) -> N
     """
     copies_moved = _lowest_among_equals(hashes, contents)
     merged = copies_moved
-    while not np.array_equal(merged, wider := _lowest_among_equals(_lowest_among_equals(merged, hashes), contents)):
+    while True:
+        wider = _lowest_among_equals(_lowest_among_equals(merged, hashes), contents)
+        if np.array_equal(merged, wider):
+            break
         merged = wider
     _, firsts = np.unique(hashes, return_index=True)
     merged_hashes, folders = np.unique(merged[firsts], return_counts=True)
@@ -91,16 +97,14 @@ def _spread_classes(
 ) -> NDArray[np.float64]:
     """Move each class's nearest group to each pinned place. In a large class, that changes no group's side."""
     samples, columns = np.nonzero(labels >= 0)
-    classes, groups = np.divmod(
-        np.unique(labels[samples, columns] * np.int64(len(places)) + group_of[samples]), len(places)
-    )
-    groups_by_class = sorted(
-        np.split(groups, np.flatnonzero(np.diff(classes)) + 1), key=len
-    )  # rare classes choose first
+    distinct_pairs = np.unique(labels[samples, columns] * np.int64(len(places)) + group_of[samples])
+    classes, groups = np.divmod(distinct_pairs, len(places))
+    class_starts = np.flatnonzero(np.diff(classes)) + 1
+    groups_by_class = sorted(np.split(groups, class_starts), key=len)  # rare classes choose first
     pins = np.full(len(places), np.nan)
     for pin in _PINNED_PLACES:
-        for own in groups_by_class:
-            free = own[np.isnan(pins[own])]
-            if len(free) and pin not in pins[own]:
+        for class_groups in groups_by_class:
+            free = class_groups[np.isnan(pins[class_groups])]
+            if len(free) and pin not in pins[class_groups]:
                 pins[free[np.abs(places[free] - pin).argmin()]] = pin
     return np.where(np.isnan(pins), places, pins)

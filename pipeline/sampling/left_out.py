@@ -35,9 +35,9 @@ class SkippedPositions:
     def original_positions(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         """Return where the remaining samples at `positions` lay before any was skipped."""
         chunks = np.searchsorted(self.remaining, positions, side="right") - 1
-        found = np.empty_like(positions)
+        original = np.empty_like(positions)
         for chunk in np.unique(chunks).tolist():
             skipped = np.unpackbits(np.frombuffer(zlib.decompress(self.masks[chunk]), np.uint8))
             inside = chunks == chunk
-            found[inside] = chunk * CHUNK + np.flatnonzero(skipped == 0)[positions[inside] - self.remaining[chunk]]
-        return found
+            original[inside] = chunk * CHUNK + np.flatnonzero(skipped == 0)[positions[inside] - self.remaining[chunk]]
+        return original

@@ -51,22 +51,24 @@ class Listed(Chosen):
 
     def cache_key(self) -> tuple[object, ...]:
         within = self.within.cache_key() if isinstance(self.within, Chosen) else self.within
-        return "listed", self.version, self.limit, within, *(each and each.digest for each in (self.only, self.without))
+        digests = [None if listed is None else listed.digest for listed in (self.only, self.without)]
+        return "listed", self.version, self.limit, within, *digests
 
     def candidates(self) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
         index = self.index
         with ExitStack() as stack:
-            only, without = (_Lookup(each, index, stack) if each else None for each in (self.only, self.without))
+            only = _Lookup(self.only, index, stack) if self.only else None
+            without = _Lookup(self.without, index, stack) if self.without else None
             advance = stack.enter_context(progress("Matching the list", index.samples, "samples"))
             for start in range(0, index.samples, CHUNK):
                 ids = np.arange(start, min(start + CHUNK, index.samples))
-                kept, names = self.within.holds(ids), index.names(ids)
+                keep, names = self.within.holds(ids), index.names(ids)
                 if only:
-                    kept &= only.find(ids, names)
+                    keep &= only.find(ids, names)
                 if without:
-                    kept &= ~without.find(ids, names)
+                    keep &= ~without.find(ids, names)
                 advance(len(ids))
-                yield ids[kept], as_shares(scramble(ids[kept].astype(np.uint64) + key("limit")))
+                yield ids[keep], as_shares(scramble(ids[keep].astype(np.uint64) + key("limit")))
             for lookup in filter(None, (only, without)):
                 lookup.check_matches()
 
@@ -92,9 +94,9 @@ class _Lookup:
 
     def find(self, ids: NDArray[np.int64], names: "pa.Table") -> NDArray[np.bool_]:
         """Return which samples the list names, by their key or by their source path."""
-        found = np.zeros(len(ids), bool)
+        named = np.zeros(len(ids), bool)
         if not len(self._hashes):
-            return found
+            return named
         of_shard: Any = self._shard_hashes(ids) if self._by_shard else np.uint64(0)
         for column in ("key", "file"):
             if names[column].null_count < len(ids):
@@ -102,8 +104,8 @@ class _Lookup:
                 places = np.searchsorted(self._hashes, hashes).clip(max=len(self._hashes) - 1)
                 is_listed = self._hashes[places] == hashes
                 self._matched[places[is_listed]] = True
-                found |= is_listed
-        return found
+                named |= is_listed
+        return named
 
     def check_matches(self) -> None:
         """Say how many entries name no sample, and refuse the list if they are most."""

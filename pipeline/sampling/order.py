@@ -21,14 +21,15 @@ _ROUND_KEYS = [(key("feistel", i, "row"), key("feistel", i, "column")) for i in 
 
 
 def permute(values: ArrayLike, sizes: ArrayLike, keys: ArrayLike) -> NDArray[np.int64]:
-    """Where the permutation of range(size) that a key picks sends each value. Sizes and keys broadcast to the values.
+    """Return where the permutation of range(size) that a key picks sends each value. Sizes and keys broadcast.
 
     A Feistel network shuffles the smallest near-square grid that holds the range. A value that lands past the range's
     end goes through again (cycle walking), which on such a grid is rare.
     """
     shape = np.shape(values)
     value = np.array(values, dtype=np.uint64).ravel()
-    size, secret = (np.broadcast_to(np.asarray(each, dtype=np.uint64), shape).ravel() for each in (sizes, keys))
+    size = np.broadcast_to(np.asarray(sizes, dtype=np.uint64), shape).ravel()
+    secret = np.broadcast_to(np.asarray(keys, dtype=np.uint64), shape).ravel()
     value = _feistel(value, size, secret)
     while (outside := np.flatnonzero(value >= size)).size:
         value[outside] = _feistel(value[outside], size[outside], secret[outside])
@@ -47,14 +48,17 @@ def _feistel(value: NDArray[np.uint64], size: NDArray[np.uint64], secret: NDArra
 
 
 def default_read_run(samples: int, mean_bytes: float, batch_size: int, class_sorted: bool) -> int:
-    """How many neighbours one read takes: enough to spare requests, few enough to leave an epoch 16 groups."""
+    """Return how many neighbours one read takes: enough to spare requests, few enough to leave an epoch 16 groups."""
     if class_sorted:
         return 1
     return max(1, min(LONGEST_RUN, int(RUN_BYTES // max(mean_bytes, 1)), samples // (16 * batch_size)))
 
 
 def run_starts(places: NDArray[np.int64], samples: int, run: int, secret: np.uint64) -> NDArray[np.int64]:
-    """The first sample of the run at each place. Epoch e permutes runs ceil(eN/R) to ceil((e+1)N/R) - 1."""
+    """Return the first sample of the run at each place. A run is R neighbours, among N samples.
+
+    Epoch e permutes runs ceil(eN/R) to ceil((e+1)N/R) - 1.
+    """
     epoch = places * run // samples
     first, end = -(-epoch * samples // run), -(-(epoch + 1) * samples // run)
     runs = first + permute(places - first, end - first, scramble(secret + epoch.astype(np.uint64)))
@@ -62,7 +66,10 @@ def run_starts(places: NDArray[np.int64], samples: int, run: int, secret: np.uin
 
 
 def positions(steps: range, slots: Slots, *, batch_size: int, samples: int, run: int, seed: int) -> NDArray[np.int64]:
-    """[steps, slots] positions in a dataset. Slot j of step s+1 takes sample s mod R of the run at (s // R) B + j."""
+    """Return the position in a dataset of each slot's sample, [steps, slots].
+
+    With runs of R and batches of B, slot j of step s+1 takes sample s mod R of the run at place (s // R) B + j.
+    """
     group, within = np.divmod(np.asarray(steps, dtype=np.int64) - 1, run)
     groups, row = np.unique(group, return_inverse=True)
     starts = run_starts(groups[:, None] * batch_size + np.asarray(slots, np.int64), samples, run, key(seed, "order"))
@@ -79,34 +86,34 @@ def mixed_positions(
     weights: Sequence[float],
     seed: int,
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For a weighted mix, [steps, slots] numbers of datasets and positions in them. Each run must divide the longest.
+    """Return each slot's dataset in a weighted mix, and its position in that dataset, both [steps, slots].
 
-    For a group of max(runs) steps, a slot is a lane that belongs to one dataset. Lanes are dealt out by weight, and
-    each dataset goes through its own epochs on the lanes it gets.
+    Each run must divide the longest. For a group of max(runs) steps, a slot is a lane that belongs to one dataset.
+    Lanes are dealt out by weight, and each dataset goes through its own epochs on the lanes it gets.
     """
     length = max(runs)
     group, within = np.divmod(np.asarray(steps, dtype=np.int64) - 1, length)
     groups, row = np.unique(group, return_inverse=True)
-    before = np.array([_deal(int(each) * batch_size, weights) for each in groups])  # [groups, datasets]
-    lanes = np.array([_deal((int(each) + 1) * batch_size, weights) for each in groups]) - before
+    before = np.array([_deal(int(number) * batch_size, weights) for number in groups])  # [groups, datasets]
+    lanes = np.array([_deal((int(number) + 1) * batch_size, weights) for number in groups]) - before
     ends = lanes.cumsum(axis=1)
     # Shuffled, so that every worker's slice and every mixup pair draws on the whole mix.
     grid = np.broadcast_to(np.asarray(slots, dtype=np.int64), (len(groups), len(slots)))
     lane = permute(grid, batch_size, scramble(key(seed, "lanes") + groups.astype(np.uint64))[:, None])
     owner = (lane[:, :, None] >= ends[:, None, :]).sum(axis=2)[row]
-    found = np.empty_like(owner)
+    sample_positions = np.empty_like(owner)
     for dataset, (size, run) in enumerate(zip(samples, runs, strict=True)):
         step, slot = np.nonzero(owner == dataset)
         at = row[step]
         turn, offset = np.divmod(within[step], run)
         rank = lane[at, slot] - (ends - lanes)[at, dataset]
         places = before[at, dataset] * (length // run) + turn * lanes[at, dataset] + rank
-        found[step, slot] = (run_starts(places, size, run, key(seed, "order", dataset)) + offset) % size
-    return owner, found
+        sample_positions[step, slot] = (run_starts(places, size, run, key(seed, "order", dataset)) + offset) % size
+    return owner, sample_positions
 
 
 def _deal(lanes: int, weights: Sequence[float]) -> list[int]:
-    """Each dataset's count among the first `lanes` lanes. Counts sum to `lanes`, and none falls as it grows."""
+    """Return each dataset's count among the first `lanes` lanes. They sum to `lanes`, and none falls as it grows."""
     shares = [Fraction(weight) for weight in weights]
     counts = []
     for i, share in enumerate(shares):
@@ -116,7 +123,7 @@ def _deal(lanes: int, weights: Sequence[float]) -> list[int]:
 
 
 def worker_slots(batch_size: int, rank: int, workers: int) -> range:
-    """A worker's slice of the global batch: contiguous, in whole mixup pairs, and perhaps uneven or empty."""
-    each, extra = divmod((batch_size + 1) // 2, workers)
-    start, end = (2 * (each * i + min(i, extra)) for i in (rank, rank + 1))
+    """Return a worker's slice of the global batch: contiguous, in whole mixup pairs, and perhaps uneven or empty."""
+    pairs, extra = divmod((batch_size + 1) // 2, workers)
+    start, end = (2 * (pairs * i + min(i, extra)) for i in (rank, rank + 1))
     return range(start, max(start, min(end, batch_size)))

@@ -9,7 +9,7 @@ from vitrail.pipeline.sampling.sampler import EvalSampler
 
 
 def part_size(samples: int) -> int:
-    """Enough parts for 256 workers, each small enough to hold in memory."""
+    """Return the samples in a part: a power of two that gives enough parts for 256 workers, and fits in memory."""
     return 1 << min(max((samples // 256).bit_length() - 1, 7), 13)
 
 
@@ -22,11 +22,12 @@ class PartSampler(EvalSampler):
 
     @property
     def size(self) -> int:
+        """The number of samples in a whole part."""
         return part_size(self.dataset.samples)
 
     @property
     def each(self) -> int:
-        """A worker's slots."""
+        """The number of slots that each worker has in a step."""
         return self.batch_size // self.workers
 
     @property
@@ -39,6 +40,7 @@ class PartSampler(EvalSampler):
         return rounds * self._steps_for(self.size) + self._steps_for(self.lengths(self.parts[rounds * self.workers]))
 
     def lengths(self, parts: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the number of samples in each of these parts. The dataset's last part may be short."""
         return np.minimum(self.size, self.dataset.samples - parts * self.size)
 
     def picks(self, steps: range, slots: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

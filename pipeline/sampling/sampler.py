@@ -52,28 +52,34 @@ class TrainSampler:
 
     @property
     def samples(self) -> int:
-        """One epoch. For a mix, as many samples as its datasets hold together."""
+        """The number of samples in one epoch. For a mix, it is as many as its datasets hold together."""
         return sum(dataset.samples for dataset in self.datasets)
 
     @property
     def repeats(self) -> Repeats:
+        """The layout of each image's crops in a batch."""
         return Repeats(self.crops_per_image, self.batch_size)
 
     @property
     def shares(self) -> tuple[float, ...]:
+        """The weights, scaled to sum to 1."""
         return tuple(weight / sum(self.weights) for weight in self.weights)
 
     @functools.cached_property
     def read_runs(self) -> tuple[int, ...]:
+        """For each dataset, the number of neighbouring samples that one read takes."""
         runs = tuple(
-            each.read_run
-            or order.default_read_run(each.samples, each.index.mean_bytes, self.repeats.images, each.index.class_sorted)
-            for each in self.datasets
+            dataset.read_run
+            or order.default_read_run(
+                dataset.samples, dataset.index.mean_bytes, self.repeats.images, dataset.index.class_sorted
+            )
+            for dataset in self.datasets
         )
         # In a mix each run must divide the longest, so they are rounded down to powers of two.
         return runs if len(runs) == 1 else tuple(1 << (run.bit_length() - 1) for run in runs)
 
     def identity(self) -> dict[str, Any]:
+        """Return the values that, with the seed and the batch's layout, decide which sample each slot gets."""
         return {
             "datasets": [dataset.identity() for dataset in self.datasets],
             "weights": [round(share, 12) for share in self.shares],
@@ -82,36 +88,41 @@ class TrainSampler:
         }
 
     def picks(self, steps: range, slots: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """[steps, slots] twice: which of `datasets` fills each slot, and with which id."""
+        """Return which of `datasets` fills each slot, and with which id, both [steps, slots]."""
         wanted, places = np.unique(self.repeats.image_of(slots), return_inverse=True)
         owners, ids = self._images(steps, wanted)
         return owners[:, places], ids[:, places]
 
     def _images(self, steps: range, slots: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The same for the batches as they are before any image is repeated."""
+        """Return `picks` for the batches as they are before any image is repeated."""
         sizes, runs = [dataset.samples for dataset in self.datasets], self.read_runs
         if len(sizes) == 1:
-            found = order.positions(
+            positions = order.positions(
                 steps, slots, batch_size=self.repeats.images, samples=sizes[0], run=runs[0], seed=self.seed
             )
-            return np.zeros_like(found), self.datasets[0].ids(found)
+            return np.zeros_like(positions), self.datasets[0].ids(positions)
         weights = self.identity()["weights"]  # so that 1:3 and 0.25:0.75 are one mix
-        owners, found = order.mixed_positions(
+        owners, positions = order.mixed_positions(
             steps, slots, batch_size=self.repeats.images, samples=sizes, runs=runs, weights=weights, seed=self.seed
         )
+        ids = positions.copy()
         for number, dataset in enumerate(self.datasets):
-            found[owners == number] = dataset.ids(found[owners == number])
-        return owners, found
+            ids[owners == number] = dataset.ids(positions[owners == number])
+        return owners, ids
 
     def describe(self, step: int) -> list[tuple[str, str, list[int]]]:
-        """The shard, key and labels of each slot of a step."""
+        """Return the shard, key and labels of each slot of a step."""
         (owners,), (ids,) = self.picks(range(step, step + 1), range(self.batch_size))
         lines = {}
         for number in np.unique(owners):
             dataset, slots = self.datasets[number], np.flatnonzero(owners == number)
-            index, own = dataset.index, ids[slots]
+            index, dataset_ids = dataset.index, ids[slots]
             for slot, shard, name, labels in zip(
-                slots, index.locate(own).shard, index.keys(own), dataset.labels(own), strict=True
+                slots,
+                index.locate(dataset_ids).shard,
+                index.keys(dataset_ids),
+                dataset.labels(dataset_ids),
+                strict=True,
             ):
                 lines[slot] = index.shard_url(int(shard)), name, labels[labels >= 0].tolist()
         return [lines[slot] for slot in sorted(lines)]
@@ -128,18 +139,21 @@ class EvalSampler:
 
     @property
     def datasets(self) -> tuple[Dataset, ...]:
+        """The one dataset as a tuple, as `TrainSampler` has it."""
         return (self.dataset,)
 
     @property
     def samples(self) -> int:
+        """The number of samples that are read, without padding."""
         return self.dataset.samples if self.ids is None else len(self.ids)
 
     @property
     def steps(self) -> int:
+        """The number of steps that it takes to read them all."""
         return -(-self.samples // self.batch_size)
 
     def picks(self, steps: range, slots: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """As `TrainSampler.picks`, with -1 for padding in both."""
+        """Return each slot's dataset and id as `TrainSampler.picks` does, with -1 for padding in both."""
         positions = (np.asarray(steps, np.int64)[:, None] - 1) * self.batch_size + np.asarray(slots, np.int64)
         real = positions < self.samples
         ids = np.full_like(positions, -1)

@@ -37,12 +37,14 @@ class Blocks:
 
     @classmethod
     def of(cls, total: int, bounds: tuple[float, float]) -> "Blocks":
+        """Return the slice of `total` samples between two bounds in [0, 1]."""
         size = max(1, total // 2**20)
         count = -(-total // size)
         return cls(total, size, count, range(*(round(bound * count) for bound in bounds)))
 
     @functools.cached_property
     def samples(self) -> int:
+        """The number of samples kept. The index's last block may be short."""
         last_is_kept = self.holds(np.array([self.total - 1]))[0]
         return len(self.kept) * self.size - (self.count * self.size - self.total if last_is_kept else 0)
 
@@ -52,6 +54,7 @@ class Blocks:
         return (self.kept.start <= rank) & (rank < self.kept.stop)
 
     def ids(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the ids of the kept samples at these positions."""
         if self.samples == self.total:
             return positions
         block, within = np.divmod(positions, self.size)
@@ -82,6 +85,7 @@ class Chosen:
 
     @property
     def samples(self) -> int:
+        """The number of samples kept."""
         return len(_kept(self))
 
     def holds(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
@@ -95,6 +99,7 @@ class Chosen:
 
     @functools.cached_property
     def digest(self) -> str:
+        """A hash of the kept ids."""
         return hashlib.sha256(_kept(self).data).hexdigest()
 
 
@@ -121,6 +126,7 @@ class Hashed(Chosen):
 
 
 def check_slice_by(text: str) -> str:
+    """Return `text` if it is a valid value of `slice_by`, or raise ValueError."""
     try:
         if text in (POSITION, KEY, CONTENT, SUBFOLDER) or re.compile(text).groups:
             return text
@@ -171,7 +177,8 @@ def _names(table: "pa.Table", by: str) -> "pa.Array":
     names = pc.coalesce(table["file"], keys).combine_chunks()
     if by == KEY:
         return names
-    groups = [match and match[1] for match in map(re.compile(by).search, names.to_pylist())]
+    matches = map(re.compile(by).search, names.to_pylist())
+    groups = [match[1] if match else None for match in matches]
     if not all(groups):
         name = names[next(place for place, group in enumerate(groups) if not group)].as_py()
         raise UserError(f"the pattern {by!r} finds no group in the sample {name!r}. It must fit every sample.")

@@ -13,17 +13,18 @@ from vitrail.pipeline.rng import key, scramble
 def support_sets(
     dataset: Dataset, shots: int, repeats: int, seed: int, without: Sequence[int] = ()
 ) -> NDArray[np.int64]:
-    """[repeats, classes, shots] ids, -1 where a class runs out. The first k of a draw are that draw at k shots.
+    """Return the ids of `shots` random samples of each class, [repeats, classes, shots], -1 where a class runs out.
 
-    Each draw gives every sample a random priority, and a class keeps its lowest. One pass over the labels does it.
-    The ids in `without` are passed over, and the next of their class take their places.
+    The first k of a draw are that draw at k shots. Each draw gives every sample a random priority, and a class keeps
+    its lowest, in one pass over the labels. The ids in `without` are passed over, and the next of their class take
+    their places.
     """
     draws = [_Lowest(dataset.classes, shots) for _ in range(repeats)]
     secrets = [key(seed, "support", repeat) for repeat in range(repeats)]
     for ids in dataset.chunks():
         table = dataset.labels(ids)
-        given = (table >= 0) & ~np.isin(ids, without)[:, None]
-        ids, labels = np.broadcast_to(ids[:, None], table.shape)[given], table[given].astype(np.int64)
+        eligible = (table >= 0) & ~np.isin(ids, without)[:, None]
+        ids, labels = np.broadcast_to(ids[:, None], table.shape)[eligible], table[eligible].astype(np.int64)
         for draw, secret in zip(draws, secrets, strict=True):
             draw.offer(ids, labels, scramble(ids.view(np.uint64) + secret))
     return np.stack([draw.settle() for draw in draws])
@@ -46,13 +47,14 @@ class _Lowest:
             self.settle()
 
     def settle(self) -> NDArray[np.int64]:
+        """Drop all but each class's lowest, and return their ids, [classes, shots], padded with -1."""
         ids, labels, priorities = (np.concatenate(column) for column in zip(*self.held, strict=True))
         order = np.lexsort((priorities, labels))
         ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-        kept, ranks = order[ranks < self.shape[1]], ranks[ranks < self.shape[1]]
-        self.held, self.newcomers = [(ids[kept], labels[kept], priorities[kept])], 0
-        last = kept[ranks == self.shape[1] - 1]
+        lowest, ranks = order[ranks < self.shape[1]], ranks[ranks < self.shape[1]]
+        self.held, self.newcomers = [(ids[lowest], labels[lowest], priorities[lowest])], 0
+        last = lowest[ranks == self.shape[1] - 1]
         self.bar[labels[last]] = priorities[last]
         chosen = np.full(self.shape, -1, dtype=np.int64)
-        chosen[labels[kept], ranks] = ids[kept]
+        chosen[labels[lowest], ranks] = ids[lowest]
         return chosen
