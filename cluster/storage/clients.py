@@ -25,7 +25,7 @@ _PACKAGES = dict.fromkeys(GOOGLE, "gcsfs") | dict.fromkeys(AZURE, "adlfs")
 
 
 def filesystem(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The file system that holds a location, and the path within it. Call its methods through `retry`."""
+    """Return the file system that holds a location, and the path within it. Call its methods through `retry`."""
     if not is_remote(location):
         return fsspec.filesystem("file"), location
     check_credentials(location)
@@ -85,6 +85,7 @@ def retry(location: str, action: Callable[[], T], size: int = 0) -> T:
 
 
 async def read_range(location: str, start: int, end: int, fs: fsspec.AbstractFileSystem) -> bytes:
+    """Return bytes `start` to `end` of a remote file, without `end` itself, under the retry policy."""
     if start >= end:  # HTTP has no empty range
         return b""
     path = fs._strip_protocol(location)
@@ -100,12 +101,15 @@ def wait_for(work: Callable[[], Awaitable[T]]) -> T:
 
 
 def begin(work: Coroutine[None, None, T]) -> Future[T]:
-    """The same, without waiting. To cancel the future ends the work."""
+    """Start `work` on fsspec's event loop, without waiting. To cancel the future ends the work."""
     return asyncio.run_coroutine_threadsafe(work, asyn.get_loop())
 
 
 async def _persist_foreign(location: str, action: Callable[[], T], size: int) -> T:
-    """For a client whose requests we do not see. Each attempt has a thread, which is left behind if it hangs."""
+    """Apply the retry policy to a client whose single requests we do not see.
+
+    Each attempt has a thread, which is left behind if it hangs.
+    """
 
     def attempt() -> Awaitable[T]:
         future: Future[T] = Future()
@@ -131,18 +135,20 @@ async def _persist_foreign(location: str, action: Callable[[], T], size: int) ->
 
 
 def _status(error: BaseException) -> int:
-    """The HTTP status behind an error of gcsfs, Azure's SDK, aiohttp or requests, or 0."""
+    """Return the HTTP status behind an error of gcsfs, Azure's SDK, aiohttp or requests, or 0."""
     holders = (error, getattr(error, "response", None), error.__cause__)
     if type(error.__cause__).__module__ == "aiohttp.http_exceptions":  # its own 400, for an answer that was cut
         return 0
-    found = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status", "code"))
-    return next((value for value in found if isinstance(value, int) and 400 <= value < 600), 0)
+    candidates = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status", "code"))
+    return next((value for value in candidates if isinstance(value, int) and 400 <= value < 600), 0)
 
 
 def _errno(error: Exception) -> int:
     kinds = {FileNotFoundError: errno.ENOENT, FileExistsError: errno.EEXIST, PermissionError: errno.EACCES}
-    known = (number for kind, number in kinds.items() if isinstance(error, kind))
-    if number := next(known, None) or getattr(error, "errno", None):
+    for kind, code in kinds.items():
+        if isinstance(error, kind):
+            return code
+    if number := getattr(error, "errno", None):
         return int(number)
     if str(error).startswith("Forbidden") or "Authentication" in type(error).__name__:  # gcsfs; Azure
         return errno.EACCES

@@ -30,6 +30,7 @@ _UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EMLINK, errno
 
 
 def exists(location: str) -> bool:
+    """Return whether there is a file or a folder at a location."""
     if not is_remote(location):
         return os.path.exists(location)
     try:
@@ -46,29 +47,30 @@ def _size(location: str) -> int | None:
 
 
 def names(folder: str) -> list[str]:
-    """The sorted names of what lies directly in a folder, hidden files aside; none if there is no such folder."""
+    """Return the sorted names of what lies directly in a folder, hidden files aside; none if it does not exist."""
     fs, path = filesystem(folder)
     try:
         entries = retry(folder, lambda: fs.ls(path, detail=False))
     except FileNotFoundError:
         return []
-    found = (entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != path)
-    return sorted(name for name in found if not name.startswith("."))
+    children = (entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != path)
+    return sorted(name for name in children if not name.startswith("."))
 
 
 def read(location: str) -> bytes:
+    """Return a file's whole content."""
     fs, path = filesystem(location)
     return bytes(retry(location, lambda: fs.cat_file(path)))
 
 
 def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-    """The bytes of each (location, start, end). Remote ranges are fetched side by side."""
-    found: list[bytes] = [b""] * len(ranges)
+    """Return the bytes of each (location, start, end). Remote ranges are fetched side by side."""
+    pieces: list[bytes] = [b""] * len(ranges)
     remote, clients, client_of = [], {}, {}
     for i, (location, start, end) in enumerate(ranges):
         if not is_remote(location):
             with open(location, "rb", buffering=0) as file:
-                found[i] = os.pread(file.fileno(), end - start, start)
+                pieces[i] = os.pread(file.fileno(), end - start, start)
         else:
             remote.append(i)
             root = "/".join(location.split("/", 3)[:3])  # two Azure URLs may name different accounts
@@ -79,7 +81,7 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
 
     async def fetch() -> None:
         for i in waiting:
-            found[i] = await read_range(*ranges[i], client_of[i])
+            pieces[i] = await read_range(*ranges[i], client_of[i])
 
     async def fetch_all() -> None:
         tasks = [asyncio.ensure_future(fetch()) for _ in remote[:CONNECTIONS]]
@@ -91,16 +93,16 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
 
     if remote:
         wait_for(fetch_all if len(remote) > 1 else fetch)
-    return found
+    return pieces
 
 
 def begin_read(location: str, start: int, end: int) -> Future[bytes]:
-    """Ask a store for a range, and go on while it comes."""
+    """Start fetching a range from a store, and return a future of its bytes."""
     return begin(read_range(location, start, end, filesystem(location)[0]))
 
 
 def open_file(location: str, block: int = BLOCK_BYTES) -> IO[bytes]:
-    """A file to read and seek in. From a store, at least `block` bytes are fetched at a time."""
+    """Open a file to read and seek in. From a store, at least `block` bytes are fetched at a time."""
     if not is_remote(location):
         return open(location, "rb")
     size = _size(location)
@@ -118,7 +120,9 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+        origins = (0, self._position, self._size)  # for SEEK_SET, SEEK_CUR and SEEK_END
+        position = origins[whence] + offset
+        if position < 0:
             raise OSError("a seek before the file's start")
         self._position = position
         return position
@@ -257,6 +261,7 @@ def remove(location: str) -> None:
 
 
 def remove_file(location: str) -> None:
+    """Remove one file, if it is there."""
     fs, path = filesystem(location)
     with suppress(FileNotFoundError):  # an earlier try of ours may have arrived
         retry(location, lambda: fs.rm_file(path))
@@ -295,7 +300,7 @@ def read_json(location: str, version: int) -> dict[str, Any]:
 
 
 def local_copy(location: str, version: str) -> Path:
-    """A path on this node with a file's content. A remote file is fetched once for each `version`."""
+    """Return a path on this node with a file's content. A remote file is fetched once for each `version`."""
     if not is_remote(location):
         return Path(location)
     copy = cache_folder() / hashlib.sha256(f"{location}\n{version}".encode()).hexdigest()[:32]

@@ -16,16 +16,18 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
 def is_remote(location: str) -> bool:
+    """Return whether a location is a URL, and not a path."""
     return _SCHEME.match(location) is not None
 
 
 def scheme(location: str) -> str:
+    """Return a URL's scheme, such as `s3`, or `file` for a path."""
     match = _SCHEME.match(location)
     return match[1] if match else "file"
 
 
 def resolve(location: str, base: str | Path = ".") -> str:
-    """An absolute location. `~` is the home folder, and a relative path starts at `base`."""
+    """Return a location in absolute form. `~` is the home folder, and a relative path starts at `base`."""
     if location.startswith("pipe:"):
         # The command is not shown: its arguments may be a token.
         raise UserError("pipe: URLs run a shell, so they are not read. Give a path or an s3:// URL.")
@@ -51,4 +53,5 @@ def check_credentials(url: str) -> None:
 
 
 def join(location: str, *parts: str) -> str:
+    """Return a path or URL with `parts` appended, each after a slash."""
     return "/".join([location.rstrip("/"), *parts])

@@ -44,7 +44,8 @@ def readers_of(sources: Iterable[str], copy: str) -> Readers:
             return OWNER
         try:
             readers &= _allowed(source, _READ)
-            for path in (source, os.path.realpath(source)) if os.path.islink(source) else (source,):
+            paths = [source, os.path.realpath(source)] if os.path.islink(source) else [source]
+            for path in paths:
                 readers &= _allowed_above(path, seen)
         except OSError:
             return OWNER
@@ -70,7 +71,8 @@ def _allowed(path: str, bits: int) -> Readers:
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
         bits |= _ENTER
-    group_may, others_may = (status.st_mode >> 3) & bits == bits, status.st_mode & bits == bits
+    group_may = ((status.st_mode >> 3) & bits) == bits
+    others_may = (status.st_mode & bits) == bits
     if group_may and others_may:
         return EVERYONE
     return Readers(group=status.st_gid) if group_may and not _has_access_list(path) else OWNER

@@ -15,7 +15,7 @@ from vitrail.errors import Outage, UserError
 
 
 def answers(location: str, seconds: float) -> bool:
-    """Whether the store that holds a location answers within `seconds`. A refusal is an answer."""
+    """Return whether the store that holds a location answers within `seconds`. A refusal is an answer."""
     try:
         with patience(seconds):
             files.read_ranges([(join(location, ".probe"), 0, 1)])
@@ -71,6 +71,8 @@ def _trying(verb: str, location: str, right: str) -> Iterator[None]:
             remedy = "Choose another place, or change its permissions or its mount."
         elif isinstance(error, PermissionError):
             remedy = f"This needs {right if scheme(location).startswith('s3') else 'that right'} on that prefix."
+        elif location.startswith("s3"):
+            remedy = "Check the URL, the bucket's name and AWS_ENDPOINT_URL."
         else:
-            remedy = "Check the URL" + (", the bucket's name and AWS_ENDPOINT_URL." * location.startswith("s3") or ".")
+            remedy = "Check the URL."
         raise UserError(f"Cannot {verb} {redact_url(location)}: {describe(error)}. {remedy}") from None

@@ -27,14 +27,15 @@ _seen: frozenset[str] = frozenset()
 
 
 def redact(text: str) -> str:
-    """`text` without the user names, passwords and queries of its URLs, or any secret that this process was given."""
-    if known := _known(_seen, tuple((name, os.environ.get(name, "")) for name in os.environ if _may_hold_one(name))):
+    """Return `text` without its URLs' user names, passwords and queries, or any secret that this process was given."""
+    variables = tuple((name, os.environ.get(name, "")) for name in os.environ if _may_hold_one(name))
+    if known := _known(_seen, variables):
         text = known.sub(HIDDEN, text)
     return _URL.sub(_redact_match, text) if "://" in text else text
 
 
 def redact_url(url: str) -> str:
-    """`redact` for text that is one URL or address, even with spaces in it. From now on `redact` knows its secrets."""
+    """Redact text that is one URL or address, even with spaces in it. From now on `redact` knows its secrets."""
     global _seen
     shown, secrets = _split_whole(url)
     _seen |= secrets
@@ -54,7 +55,7 @@ def _split_whole(url: str) -> tuple[str, set[str]]:
 
 
 def _split(scheme: str, rest: str) -> tuple[str, set[str]]:
-    """What follows `scheme://`, as the part that may be shown and the secrets.
+    """Split what follows `scheme://` into the part that may be shown and the secrets.
 
     People do not escape passwords, so one may hold any of `/@?#`. Where a URL reads two ways, both are hidden.
     """
@@ -73,10 +74,13 @@ def _split(scheme: str, rest: str) -> tuple[str, set[str]]:
         secrets.add(authority.rpartition("@")[0])
         rest = rest[authority.rindex("@") + 1 :]
     if query := (_WEB_QUERY if is_web else _QUERY).search(rest):
-        if re.search(r'[\s"<]', whole := rest[query.start() + 1 :]):  # in a sentence, it would seem to end there
+        whole = rest[query.start() + 1 :]
+        if re.search(r'[\s"<]', whole):  # in a sentence, it would seem to end there
             secrets.add(whole)
-        kept = [] if is_web else list(filter(_HARMLESS.fullmatch, rest[query.start() + 1 :].split("&")))
-        rest = rest[: query.start()] + "?" * bool(kept) + "&".join(kept)
+        harmless = [] if is_web else list(filter(_HARMLESS.fullmatch, whole.split("&")))
+        rest = rest[: query.start()]
+        if harmless:
+            rest += "?" + "&".join(harmless)
     return rest, secrets
 
 
@@ -87,6 +91,7 @@ def _may_hold_one(variable: str) -> bool:
 
 @lru_cache(maxsize=1)
 def _known(seen: frozenset[str], variables: tuple[tuple[str, str], ...]) -> re.Pattern[str] | None:
+    """Return a pattern that matches every known secret in any of its spellings, or None if there is none."""
     secrets = set(seen)
     for name, value in variables:
         secrets |= {value} if _SECRET_VARIABLE.fullmatch(name) else _split_whole(value)[1]

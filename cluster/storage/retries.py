@@ -37,6 +37,8 @@ _jitter = random.SystemRandom()  # processes that were seeded alike must not ret
 
 
 class Failure(Enum):
+    """The kinds of failed request, which decide whether and how it is tried again."""
+
     LASTING = auto()  # an answer, such as "no such file"
     PASSING = auto()
     THROTTLED = auto()
@@ -54,6 +56,7 @@ def patience(seconds: float) -> Iterator[None]:
 
 
 def default_patience() -> float:
+    """Return how many seconds a failing request is tried for: `VITRAIL_STORAGE_SECONDS`, or ten minutes."""
     text = os.environ.get("VITRAIL_STORAGE_SECONDS") or str(PATIENCE_SECONDS)
     try:
         if 0 < (seconds := float(text)) < math.inf:
@@ -128,9 +131,13 @@ async def persist(
     A client notices by itself when an answer stops coming, but not when an upload stops going. So give the `size` of
     what is sent, and an attempt gets the time that this takes on the slowest of links.
     """
-    store = _stores.get(_root(location)) or _stores.setdefault(_root(location), _Store())
+    root = _root(location)
+    if root not in _stores:
+        _stores[root] = _Store()
+    store = _stores[root]
     transfer, began = size / SLOWEST_TRANSFER, time.monotonic()
-    seconds = default_patience() + transfer if (asked := _patience.get()) is None else asked
+    asked = _patience.get()
+    seconds = default_patience() + transfer if asked is None else asked
     last: Exception | None = None
     pause, loop = FIRST_PAUSE, asyncio.get_running_loop()
     try:
@@ -182,6 +189,7 @@ def certificate_problem(error: BaseException | None) -> str | None:
 
 
 def describe(error: BaseException) -> str:
+    """Return an error as one short line, without secrets."""
     if isinstance(error, TimeoutError) or "Timeout" in type(error).__name__:
         return "no answer"
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -68,21 +68,24 @@ class _Client(S3FileSystem):  # type: ignore[misc]
         return response
 
     async def _explain(self, bucket: str, key: str) -> None:
-        """A refused HEAD gives no reason, and S3 may refuse a missing key to those who can list only a prefix."""
+        """Raise FileNotFoundError if a listing shows that a refused key does not exist.
+
+        A refused HEAD gives no reason, and S3 may refuse a missing key to those who can list only a prefix.
+        """
         for prefix in (key, key + "/"):
             try:
-                found = await S3FileSystem._call_s3(self, "list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
+                listing = await S3FileSystem._call_s3(self, "list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
             except OSError as error:
                 if _reply(error)[1] != "AccessDenied":
                     raise
             else:
-                if key not in [each["Key"] for each in found.get("Contents", [])]:
+                if key not in [entry["Key"] for entry in listing.get("Contents", [])]:
                     raise FileNotFoundError("No such file")
                 return
 
 
 def _drop_headers(response_dict: dict[str, Any], **_: Any) -> None:
-    """Only a range's bytes are used, and botocore is slow to parse its headers, the date above all."""
+    """Drop a range's headers before botocore parses them, which is slow, for the date above all. None is used."""
     if response_dict["status_code"] == 206:
         response_dict["headers"] = {}
 
@@ -99,7 +102,10 @@ class _Received:
 
 
 class FileSystem(_Client):
-    """A worker goes by its node's credentials, and by the driver's temporary keys where those are absent or refused."""
+    """The S3 file system, with each request under the retry policy.
+
+    A worker goes by its node's credentials, and by the driver's temporary keys where those are absent or refused.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -121,8 +127,10 @@ class FileSystem(_Client):
             raise _translated(error, location) from None
 
     async def _send_as_any(self, method: str, lists: tuple[Any, ...], arguments: dict[str, Any]) -> Any:
+        """Send a request with each set of credentials until one is accepted, which is then tried first in future."""
         refusals = []
-        for client in (clients := self._clients):
+        clients = self._clients
+        for client in clients:
             try:
                 response = await client.send(method, *lists, **arguments)
             except Exception as error:
@@ -141,7 +149,7 @@ class FileSystem(_Client):
         await super()._put_file(lpath, rpath, **{"chunksize": part} | arguments)
 
     async def _get_file(self, rpath: str, lpath: str, **_: Any) -> None:
-        """By ranges: s3fs would open the whole object first, and here that reads it."""
+        """Download a file by ranges: s3fs would open the whole object first, and here that reads it."""
         if os.path.isdir(lpath):
             return
         size = (await self._info(rpath))["size"]
@@ -151,7 +159,7 @@ class FileSystem(_Client):
 
 
 def filesystem() -> FileSystem:
-    """The client for this process and the AWS variables as they are now."""
+    """Return the client for this process and the AWS variables as they are now."""
     variables = tuple((name, os.environ.get(name)) for name in os.environ if name.startswith(("AWS_", LENT)))
     return _filesystem(os.getpid(), variables)
 
@@ -173,7 +181,7 @@ def _filesystem(*_: object) -> FileSystem:
 
 
 def _reply(error: BaseException) -> tuple[int, str]:
-    """The HTTP status and S3's code for an error, or (0, "") if no answer came."""
+    """Return the HTTP status and S3's code for an error, or 0 and no code if no answer came."""
     cause = error if isinstance(error, boto.ClientError) else error.__cause__
     if not isinstance(cause, boto.ClientError):
         return 0, ""

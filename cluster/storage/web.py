@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 class FileSystem(HTTPFileSystem):  # type: ignore[misc]
+    """The HTTP file system, with each request under the retry policy, and ranges even from a server that has none."""
+
     async def _info(self, url: str, **_: Any) -> dict[str, Any]:
         async def request() -> dict[str, Any]:
             async with await self._open_answer("HEAD", url) as answer:
@@ -62,6 +64,7 @@ class FileSystem(HTTPFileSystem):  # type: ignore[misc]
 
 
 def filesystem() -> FileSystem:
+    """Return the client for HTTP and HTTPS URLs."""
     timeout = aiohttp.ClientTimeout(sock_connect=retries.CONNECT_SECONDS, sock_read=retries.SILENCE_SECONDS)
     return FileSystem(client_kwargs={"timeout": timeout})
 
@@ -114,7 +117,7 @@ async def _look_for(url: str, request: Callable[[], Awaitable[T]]) -> T:
 
 
 async def _persist(url: str, request: Callable[[], Awaitable[T]]) -> T:
-    """aiohttp's errors quote the whole URL, so none of them is let through."""
+    """Send a request under the retry policy, and replace aiohttp's errors, which quote the whole URL."""
     try:
         return await retries.persist(url, request, _judge)
     except Outage as outage:
