@@ -29,8 +29,8 @@ def cpu_quota(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/
         top = root / "cpu" if controllers else root  # version 2 names no controller
         group = Path(name.lstrip("/"))
         # In a container the name may be the host's, and then the container's own group is mounted at the top.
-        for each in (group, *group.parents):
-            quota = min(quota, _own_quota(top / each))
+        for level in (group, *group.parents):
+            quota = min(quota, _own_quota(top / level))
     return quota
 
 

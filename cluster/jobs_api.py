@@ -25,6 +25,8 @@ ENDED = ("succeeded", "failed", "stopped")
 
 @dataclass(frozen=True)
 class Submission:
+    """The state of one job that was submitted to a Ray cluster."""
+
     id: str
     status: str  # pending | running | succeeded | failed | stopped
     message: str
@@ -40,7 +42,7 @@ class _NotFound(RunError):
 
 
 def normalise(address: str) -> str:
-    """The dashboard's URL. A bare host:port is taken as http."""
+    """Return the dashboard's URL, or raise UserError. A bare host:port is taken as http."""
     url = (address if storage.is_remote(address) else f"http://{address}").rstrip("/")
     shown = storage.redact_url(url)
     try:
@@ -56,7 +58,7 @@ def normalise(address: str) -> str:
 
 
 def _find_token() -> tuple[str, str]:
-    """The token, which may be empty, and where it was looked for: the same places as Ray's, in the same order."""
+    """Return the token, which may be empty, and where it was looked for: Ray's own places, in the same order."""
     if token := os.environ.get("RAY_AUTH_TOKEN", "").strip():
         source = "RAY_AUTH_TOKEN"
     else:
@@ -74,7 +76,7 @@ def _find_token() -> tuple[str, str]:
 
 
 class JobsApi:
-    """A cluster that has answered and has accepted our token."""
+    """A client for one cluster's Jobs API. Making one checks that the cluster answers and accepts our token."""
 
     def __init__(self, address: str) -> None:
         self.url = normalise(address)
@@ -131,6 +133,7 @@ class JobsApi:
             raise UserError(f"The Ray cluster at {self.url} has no job {id}. A new head knows no old jobs.") from None
 
     def head_ip(self) -> str:
+        """Return the IP address of the cluster's head."""
         where = {"filter_keys": "is_head_node", "filter_predicates": "=", "filter_values": "true"}
         return str(
             json.loads(self._ask("GET", "/api/v0/nodes", params=where))["data"]["result"]["result"][0]["node_ip"]
@@ -146,10 +149,12 @@ class JobsApi:
         return f"gcs://{name}"
 
     def submit(self, id: str, entrypoint: str, runtime_env: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+        """Start a job under `id`, which runs the shell command `entrypoint`."""
         request = {"submission_id": id, "entrypoint": entrypoint, "runtime_env": runtime_env, "metadata": metadata}
         self._ask("POST", "/api/jobs/", json=request)
 
     def look_up(self, id: str) -> Submission:
+        """Return a job's present state, or raise UserError if the cluster has no such job."""
         job = self._ask_about(id)
         started, ended = (job[key] / 1000 if job.get(key) else None for key in ("start_time", "end_time"))
         return Submission(
@@ -164,18 +169,21 @@ class JobsApi:
         )
 
     def drivers(self) -> list[tuple[str, int]]:
-        """The address and process ID of each running job's driver."""
+        """Return the address and process ID of each running job's driver."""
         running = (job for job in json.loads(self._ask("GET", "/api/jobs/")) if job["status"] == "RUNNING")
-        return [(info["node_ip_address"], int(info["pid"])) for job in running if (info := job.get("driver_info"))]
+        drivers = (job.get("driver_info") for job in running)
+        return [(info["node_ip_address"], int(info["pid"])) for info in drivers if info]
 
     def stop(self, id: str) -> None:
+        """Ask the cluster to stop a job, without waiting for it to end."""
         self._ask_about(id, "POST", "/stop")
 
     def log(self, id: str) -> str:
+        """Return all that a job has printed so far."""
         return str(self._ask_about(id, part="/logs")["logs"])
 
     def last_line(self, node: str, file: str) -> str | None:
-        """The end of a file in a node's log folder, or None if there is no such file."""
+        """Return the last line of a file in a node's log folder, or None if there is no such file."""
         try:
             return self._ask(
                 "GET", "/api/v0/logs/file", params={"node_id": node, "filename": file, "lines": 1}

@@ -23,7 +23,7 @@ _ACCELERATOR = "accelerator_type:"  # Ray gives a node one unit of this resource
 
 @dataclass(frozen=True)
 class Request:
-    """What a stage asks for. With neither bound it gets every free GPU, or else one worker."""
+    """The workers that a stage asks for. With neither bound it gets every free GPU, or else one worker."""
 
     min_workers: int | None
     max_workers: int | None
@@ -36,11 +36,14 @@ class Request:
 
     @property
     def fewest(self) -> int:
+        """The smallest number of workers that the stage will start with."""
         return self.min_workers or 1
 
 
 @dataclass(frozen=True)
 class Grant:
+    """The workers that a stage gets: how many, and the resources of each."""
+
     workers: int
     gpu: bool
     resources: dict[str, float]  # one worker's bundle
@@ -48,10 +51,10 @@ class Grant:
 
 
 def worker_bundle(request: Request, nodes: Sequence[Node], *, expect_gpus: bool = False) -> dict[str, float]:
-    """What one worker holds. With `expect_gpus`, `auto` means a GPU even while none is up."""
+    """Return the Ray resources that one worker holds. With `expect_gpus`, `auto` means a GPU even while none is up."""
     bundle = {"CPU": max(float(request.cpus), 0.01)}  # Ray refuses an empty bundle
-    seen = any(node.resources.get("GPU") for node in nodes)
-    if request.device == "gpu" or (request.device == "auto" and (seen or expect_gpus or request.accelerator)):
+    has_gpus = any(node.resources.get("GPU") for node in nodes)
+    if request.device == "gpu" or (request.device == "auto" and (has_gpus or expect_gpus or request.accelerator)):
         bundle["GPU"] = 1
         if request.accelerator:
             bundle[_ACCELERATOR + request.accelerator] = 0.001
@@ -59,7 +62,7 @@ def worker_bundle(request: Request, nodes: Sequence[Node], *, expect_gpus: bool 
 
 
 def fit(request: Request, bundle: Mapping[str, float], nodes: Sequence[Node]) -> Grant:
-    """As many workers as there is free room for, within the bounds. The fewest may have to wait for other work."""
+    """Grant as many workers as there is free room for, within the bounds. The fewest may have to wait for room."""
     gpu, nodes = "GPU" in bundle, [node for node in nodes if not node.draining]
     places = sum(node.holds(bundle, now=True) for node in nodes)
     only_one = not gpu and request.min_workers is None
@@ -70,7 +73,7 @@ def fit(request: Request, bundle: Mapping[str, float], nodes: Sequence[Node]) ->
 
 
 def shortfall(request: Request, bundle: Mapping[str, float], nodes: Sequence[Node]) -> str | None:
-    """One line on why the nodes cannot meet a request and what to change, or None if they can."""
+    """Return one line on why the nodes cannot meet a request and what to change, or None if they can."""
     nodes = [node for node in nodes if not node.draining]
     places = sum(node.holds(bundle) for node in nodes)
     if places < request.fewest:
@@ -109,7 +112,7 @@ def _describe(resources: Mapping[str, float]) -> str:
 
 
 def capacity(request: Request, nodes: Sequence[Node]) -> int:
-    """The workers that would fit now. If that is short of the most asked for, an autoscaler is told of the rest."""
+    """Return how many workers would fit now. If that is short of the most wanted, ask an autoscaler for the rest."""
     fits = fit(request, worker_bundle(request, nodes), nodes)
     if request.max_workers and any(node.launched for node in nodes):
         autoscaler.wish_for(fits.resources, request.max_workers - fits.workers)
@@ -117,7 +120,10 @@ def capacity(request: Request, nodes: Sequence[Node]) -> int:
 
 
 def grant(request: Request, survey: Callable[[], Sequence[Node]], *, recovering: bool = False) -> Grant:
-    """The workers to start. Too few is an error at once, unless an autoscaler or a returning node may add some."""
+    """Return the workers to start. Too few is an error at once, unless an autoscaler or a returning node may add some.
+
+    `survey` returns the nodes as they are now.
+    """
     nodes = survey()
     scales = any(node.launched for node in nodes)
     # A cluster that scales from zero shows no GPU until one is asked for.
@@ -131,7 +137,11 @@ def grant(request: Request, survey: Callable[[], Sequence[Node]], *, recovering:
     limit, started, reminded = request.wait_minutes * 60, time.monotonic(), -float(REMINDER_SECONDS)
     asking = autoscaler.demand(bundle, request.fewest, request.decode_nodes) if scales else nullcontext(lambda: False)
     with asking as is_refused:
-        while problem := shortfall(request, bundle, nodes := survey()):
+        while True:
+            nodes = survey()
+            problem = shortfall(request, bundle, nodes)
+            if not problem:
+                break
             waited = time.monotonic() - started
             if is_refused() and not recovering:
                 raise UserError(f"{problem} The autoscaler's node types and limits do not allow that many.")

@@ -17,14 +17,16 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Machine:
-    name: str  # for people, and no other's
+    """A live node, with its address and a name for people that no other node has."""
+
+    name: str
     address: str
     node: Node
     is_here: bool = False  # the driver runs on it
 
 
 def machines() -> list[Machine]:
-    """The live nodes of the Ray that this process has joined, its own first. With no Ray, none."""
+    """Return the live nodes of the Ray that this process has joined, its own first. With no Ray there are none."""
     if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
         return []
     import ray
@@ -32,15 +34,15 @@ def machines() -> list[Machine]:
     nodes, here = {node.id: node for node in autoscaler.nodes()}, ray.get_runtime_context().get_node_id()
     rows = [row for row in ray.nodes() if row["NodeID"] in nodes]
     labels = [f"{row['NodeManagerHostname']} ({row['NodeManagerAddress']})" for row in rows]
-    counts, found = Counter(labels), []
+    counts, live = Counter(labels), []
     for row, label in zip(rows, labels, strict=True):
         name = label if counts[label] == 1 else f"{label} {row['NodeID'][:8]}"
-        found.append(Machine(name, row["NodeManagerAddress"], nodes[row["NodeID"]], row["NodeID"] == here))
-    return sorted(found, key=lambda machine: (not machine.is_here, machine.name))
+        live.append(Machine(name, row["NodeManagerAddress"], nodes[row["NodeID"]], row["NodeID"] == here))
+    return sorted(live, key=lambda machine: (not machine.is_here, machine.name))
 
 
 def send_whole(module: ModuleType) -> None:
-    """From now on this module's functions travel as code, and so run on a node with another Vitrail or none."""
+    """Make Ray send a module's functions as code from now on, so they run on a node with another Vitrail or none."""
     from ray import cloudpickle
 
     cloudpickle.register_pickle_by_value(module)
@@ -58,14 +60,17 @@ def _caller() -> Any:
 
 
 class RayAgent:
-    """It holds no CPU, so it starts beside a running job. Its process starts at the first call."""
+    """A Ray actor that calls functions on one machine.
+
+    It holds no CPU, so it starts beside a running job. Its process starts at the first call.
+    """
 
     def __init__(self, machine: Machine, gpu: bool = False) -> None:
         self.machine, self._gpu = machine, gpu
         self._actor: Any = None
 
     def call(self, function: Callable[..., T], *arguments: Any) -> Callable[[float], T]:
-        """Start a call. What is returned waits so many seconds for its result, and raises what it raised."""
+        """Start a call, and return a function that waits so many seconds for its result and raises what it raised."""
         import ray
         from ray import cloudpickle
 
@@ -88,6 +93,7 @@ class RayAgent:
         return result
 
     def close(self) -> None:
+        """End the process. A later call starts another."""
         import ray
 
         if self._actor is not None:

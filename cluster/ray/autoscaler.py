@@ -25,11 +25,14 @@ _wishes: list[Any] = []
 
 
 class NoAnswer(WorkersLost):
-    """From the cluster's head."""
+    """The cluster's head does not answer."""
 
 
 def _status(patience: float = 60) -> Any:
-    """No public call tells what each node has free, which are being drained, or what an autoscaler has refused."""
+    """Return the cluster's status as the autoscaler gets it, trying for `patience` seconds.
+
+    No public call tells what each node has free, which are being drained, or what an autoscaler has refused.
+    """
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
     from ray.exceptions import RayError
     from ray.experimental.internal_kv import internal_kv_get_gcs_client
@@ -46,6 +49,7 @@ def _status(patience: float = 60) -> Any:
 
 
 def nodes(patience: float = 60) -> list[Node]:
+    """Return the cluster's live nodes, or raise `NoAnswer` if the head is silent for `patience` seconds."""
     state = _status(patience).cluster_resource_state
     live = [
         Node(
@@ -96,14 +100,14 @@ def _autoscaler_arguments(session: str) -> list[str]:
     """Return the command line of the autoscaler that `ray start --head` began on this machine, or an empty list."""
     for process in psutil.process_iter(["cmdline"]):
         arguments = process.info["cmdline"] or []
-        is_autoscaler = any("autoscaler" in each and each.endswith("/monitor.py") for each in arguments)
-        if is_autoscaler and any(session in each for each in arguments):
+        is_autoscaler = any("autoscaler" in argument and argument.endswith("/monitor.py") for argument in arguments)
+        if is_autoscaler and any(session in argument for argument in arguments):
             return list(arguments)
     return []
 
 
 def wait_until_fresh() -> None:
-    """Until `nodes` shows what has just been freed as free."""
+    """Wait, briefly, until `nodes` shows the CPUs that have just been freed as free."""
     deadline = time.monotonic() + STALE_SECONDS
     while time.monotonic() < deadline and any(node.busy.get("CPU") for node in nodes(0)):
         time.sleep(0.05)

@@ -53,6 +53,7 @@ def connect(
 
 
 def is_connected() -> bool:
+    """Return whether this process has joined a Ray cluster, without importing Ray."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
@@ -92,7 +93,7 @@ def _joined(address: str) -> Iterator[None]:
 
 
 def _find_head(address: str) -> str:
-    """The head's host:port, once it has answered. Left to itself, Ray tries a dead address for many minutes."""
+    """Return the head's host:port, once it has answered. Left to itself, Ray tries a dead address for many minutes."""
     import grpc
     from ray._private.grpc_utils import init_grpc_channel
     from ray._private.services import canonicalize_bootstrap_address, find_node_ids

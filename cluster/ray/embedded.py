@@ -43,12 +43,15 @@ _SYSTEM_CONFIG: dict[str, Any] = {
 
 
 def logical_cpus(cores: int, wanted: int) -> int:
-    """Enough to try a job for several workers on a laptop, but not so many that a cluster's job would start."""
+    """Return the number of CPUs for an embedded Ray to offer, which may be more than the cores.
+
+    It is enough to try a job for several workers on a laptop, but not so many that a cluster's job would start.
+    """
     return max(cores, min(wanted, max(8, 2 * cores)))
 
 
 def import_path() -> list[str]:
-    """The folders from which workers can import what the driver can."""
+    """Return the folders from which workers can import what the driver can."""
     folders = [*sys.path, str(Path(vitrail.__file__).parents[1])]
     return list(dict.fromkeys(os.path.abspath(folder) for folder in folders))
 
@@ -59,7 +62,7 @@ def _python_path() -> str:
 
 
 def fork_server(modules: Sequence[str]) -> ForkServer | None:
-    """One for `started`, whose processes then begin with `modules` imported."""
+    """Return a fork server for `started`, whose processes begin with `modules` imported. Off Linux, return None."""
     if sys.platform != "linux":
         return None
     open_files.raise_own_limit()
@@ -145,9 +148,10 @@ def _daemons(node: Any) -> list[psutil.Process]:
 
 @contextmanager
 def _watched(node: Any) -> Iterator[None]:
-    """If this process is killed, its daemons and workers follow, but the raylet's agents take a minute to give up.
+    """Within the block, have the raylet's agents killed if this process dies.
 
-    So a shell waits on a pipe that only our death closes.
+    Its daemons and workers follow it by themselves, but the agents take a minute to give up. So a shell waits on a pipe
+    that only our death closes.
     """
     agents = [str(child.pid) for daemon in _daemons(node) for child in daemon.children()]
     command = ["/bin/sh", "-c", 'read _; kill -9 "$@"', "vitrail-watch", *agents]
@@ -160,7 +164,7 @@ def _watched(node: Any) -> Iterator[None]:
 
 
 def _stop_node(node: Any) -> None:
-    """The node holds nothing that lasts, so there is no reason to wait for it to wind down."""
+    """Kill the node's processes. It holds nothing that lasts, so there is no reason to wait for it to wind down."""
     node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
     node.destroy_external_storage()
 

@@ -17,17 +17,22 @@ _HOOK = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 
 
 def command(module: str) -> str:
+    """Return the shell command that runs `module` with the cluster's own Python."""
     # With `exec` no shell is left to die of SIGTERM first.
     return f'exec "${{JOB_PYTHON:-python}}" -m {module}'
 
 
 def runtime_env(working_dir: str) -> dict[str, Any]:
+    """Return the runtime environment of a submitted job whose uploaded files are at `working_dir`."""
     variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), _HOOK: f"{__name__}.{name_interpreter.__name__}"}
     return {"working_dir": working_dir, "env_vars": variables}
 
 
 def name_interpreter() -> None:
-    """Runs in the Ray worker that starts the shell. The `python` on its PATH need not be the one that has Ray."""
+    """Set JOB_PYTHON to this interpreter, since the `python` on the PATH need not be the one that has Ray.
+
+    Ray calls this in the worker that starts the job's shell.
+    """
     os.environ["JOB_PYTHON"] = sys.executable
 
 
@@ -40,5 +45,8 @@ def enter() -> str:
 
 
 def log_folder(working_dir: Path) -> Path:
-    """The folder whose files the dashboard serves. Uploads lie in <session>/runtime_resources/working_dir_files/."""
+    """Return the folder whose files the dashboard serves.
+
+    Uploads, such as `working_dir`, lie in <session>/runtime_resources/working_dir_files/.
+    """
     return working_dir.parents[2] / "logs"

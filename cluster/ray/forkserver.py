@@ -27,7 +27,7 @@ POLL_SECONDS = 0.5
 
 
 class ForkServer:
-    """The server from the driver's side. `variables` are those that `modules` may read as they are imported."""
+    """The driver's handle on the fork server. `variables` are those that `modules` may read as they are imported."""
 
     def __init__(self, modules: Sequence[str], variables: Mapping[str, str]) -> None:
         self.name = f"{TITLE}-{secrets.token_hex(16)}"
@@ -36,11 +36,14 @@ class ForkServer:
         self.process: psutil.Process | None = None
 
     def start(self) -> None:
-        """Start it, unless it is at work or has given up. It takes requests at once, and answers when it is ready."""
+        """Start the server, unless it is at work or has given up. It takes requests at once, and answers when ready."""
         if self._child and self.process:
             status = self._child.poll()
-            if self.process.status() != psutil.STATUS_STOPPED if status is None else status >= 0:
-                return
+            if status is None:
+                if self.process.status() != psutil.STATUS_STOPPED:
+                    return  # it is at work
+            elif status >= 0:
+                return  # it ended by itself, and not by a signal, so it has given up
         self.close()
         with socket.socket(socket.AF_UNIX) as listener, termination.withheld_from_children():
             listener.bind(f"\0{self.name}")
@@ -57,19 +60,23 @@ class ForkServer:
         self.process = psutil.Process(self._child.pid)
 
     def close(self) -> None:
+        """Kill the server, if it was started."""
         if self._child:
             self._child.kill()
             self._child.wait()
 
 
 def has_opened_a_gpu() -> bool:
-    """A process cannot use CUDA if its parent had begun to. No import that we know of does."""
+    """Return whether this process has a GPU's device open, after which its forks could not use CUDA.
+
+    No import that we know of opens one.
+    """
     opened = (os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd"))
     return any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dxg")) for path in opened)
 
 
 def _serve(listener: socket.socket, driver: int) -> Any:
-    """Returns in each fork, with its request."""
+    """Fork for each request, for as long as the driver lives. This returns only in a fork, with its request."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that forks leave no zombies
     listener.settimeout(POLL_SECONDS)
     while os.getppid() == driver:
@@ -86,7 +93,7 @@ def _serve(listener: socket.socket, driver: int) -> Any:
 
 
 def _become_worker(arguments: list[str], environment: dict[str, str], folder: str) -> None:
-    """What Ray's own `setup_worker.py` does for a runtime environment of variables, without its `exec`."""
+    """Run a Ray worker here, as Ray's own `setup_worker.py` does for an environment of variables, without `exec`."""
     from ray._private.runtime_env.context import RuntimeEnvContext
     from ray._private.utils import update_envs
     from ray._private.workers.setup_worker import parser
@@ -101,11 +108,12 @@ def _become_worker(arguments: list[str], environment: dict[str, str], folder: st
     update_envs(RuntimeEnvContext.deserialize(options.serialized_runtime_env_context or "{}").env_vars)
     Config.initialize("")  # the token is newer than the server
     AuthenticationTokenLoader.instance().reset_cache()
-    sys.argv = rest[next(i for i, each in enumerate(rest) if each.endswith(".py")) :]
+    sys.argv = rest[next(i for i, argument in enumerate(rest) if argument.endswith(".py")) :]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def main() -> None:
+    """Run the server. Its arguments are the socket's descriptor, the driver's process ID and the modules to import."""
     descriptor, driver, *modules = sys.argv[1:]
     gc.disable()  # what is imported lives for ever, and a collection in a fork would copy all its pages
     from ray._raylet import setproctitle  # type: ignore[attr-defined]

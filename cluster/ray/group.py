@@ -18,10 +18,13 @@ POLL_SECONDS = 0.5
 
 
 class WorkerGroup:
-    """No call here waits without limit, since any process that it asks may be frozen."""
+    """A group of Ray Train workers that performs one task after another.
+
+    No call here waits without limit, since any process that it asks may be frozen.
+    """
 
     def __init__(self, grant: Grant, main: str, patience: float = 60) -> None:
-        """Each worker calls `main`, a `module:function`, with the mailbox and whether it has a GPU."""
+        """Start the workers. Each calls `main`, a `module:function`, with the mailbox and whether it has a GPU."""
         self.grant, self._patience = grant, patience
         self.nodes: dict[int, str] = {}
         self.is_closed = self._is_idle = False
@@ -67,6 +70,7 @@ class WorkerGroup:
                 self._mailbox.post.remote(None, PAUSE)
 
     def close(self, wait: bool) -> None:
+        """End the workers. With `wait`, idle ones may exit by themselves, and their room gets time to show as free."""
         try:
             with suppress(RayError, WorkersLost):  # a Ray that is lost holds nothing
                 health.check()

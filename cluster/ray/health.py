@@ -21,17 +21,18 @@ _monitor: "_Monitor | None" = None
 
 
 def naming_seconds(stall_seconds: float) -> float:
-    """How long a stall lasts before the log names its culprit."""
+    """Return how many seconds a stall lasts before the log names its culprit."""
     return min(NAMING_SECONDS, stall_seconds / 2)
 
 
 def check() -> None:
+    """Raise `WorkersLost` if this process's embedded Ray has failed."""
     if failure:
         raise WorkersLost(*failure.args)
 
 
 def note_no_node() -> None:
-    """The head has given up on the only node, whose raylet may be frozen or still winding down."""
+    """Fail an embedded Ray whose head has given up on its only node. Its raylet may be frozen or winding down."""
     if _monitor:
         _monitor.fail("Ray's raylet is gone")
     check()
@@ -41,7 +42,10 @@ def note_no_node() -> None:
 def monitored(
     daemons: Mapping[str, Popen[bytes]], stall_seconds: float, forks: ForkServer | None = None
 ) -> Iterator[None]:
-    """Sets `failure` if a daemon dies. At the end, kills all that the daemons have started, even if they are gone."""
+    """Watch the daemons within the block, and set `failure` if one dies.
+
+    At the end, kill all that the daemons have started, even if they are gone.
+    """
     global failure, _monitor
     monitor = _monitor = _Monitor(daemons, stall_seconds, forks)
     monitor.start()
@@ -84,7 +88,7 @@ class _Monitor(threading.Thread):
                 process.kill()
 
     def _server(self) -> list[psutil.Process]:
-        """It is not killed with its forks, since it serves the next Ray too."""
+        """Return the fork server's process, if any. It outlives its forks, since it serves the next Ray too."""
         return [self._forks.process] if self._forks and self._forks.process else []
 
     def _processes(self) -> set[psutil.Process]:
@@ -95,7 +99,10 @@ class _Monitor(threading.Thread):
         return self._known
 
     def _kill_stopped(self) -> None:
-        """Time is counted in looks, so that Ctrl-Z, which stops this thread too, counts for nothing."""
+        """Warn of processes that are stopped, and kill those that have been for too long.
+
+        Time is counted in polls, so that Ctrl-Z, which stops this thread too, counts for nothing.
+        """
         before, self._stopped = self._stopped, {}
         for process in self._processes().union(self._server()):
             with suppress(psutil.Error):
@@ -110,11 +117,17 @@ class _Monitor(threading.Thread):
 
 
 def is_reader(title: str) -> bool:
+    """Return whether a Ray process's title is that of a reader, at work or idle."""
     return title.startswith(("ray::Read", "ray::IDLE"))
 
 
 def describe(process: psutil.Process) -> str:
-    """Ray writes what a process is doing into its title."""
+    """Return words for a process in the log. Its role comes from its title, where Ray writes what it is doing."""
     title = next(iter(process.cmdline()), "").rpartition("/")[2]
-    role = "A reader" if is_reader(title) else "A process of Ray's"
-    return f"{'A worker' if 'RayTrainWorker' in title else role} ({title.strip()}, process {process.pid})"
+    if "RayTrainWorker" in title:
+        role = "A worker"
+    elif is_reader(title):
+        role = "A reader"
+    else:
+        role = "A process of Ray's"
+    return f"{role} ({title.strip()}, process {process.pid})"

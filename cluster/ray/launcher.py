@@ -15,13 +15,19 @@ PATIENCE_SECONDS = 30  # for the server's imports. The raylet gives a process 60
 
 
 def is_same_user(connection: socket.socket) -> bool:
-    """An abstract socket has no permissions, and a request holds the environment with its secrets."""
+    """Return whether the process at the other end is this user's.
+
+    An abstract socket has no permissions, and a request holds the environment with its secrets.
+    """
     _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return bool(user == os.geteuid())
 
 
 def ask(name: str, arguments: list[str]) -> bool:
-    """Whether a fork has taken over. It goes on only at our last word, so a late one cannot double the process."""
+    """Ask the fork server `name` for a process, and return whether a fork has taken over.
+
+    The fork goes on only at our last word, so a late one cannot double the process.
+    """
     with suppress(OSError), socket.socket(socket.AF_UNIX) as server:
         server.settimeout(PATIENCE_SECONDS)
         server.connect(f"\0{name}")
@@ -35,5 +41,5 @@ def ask(name: str, arguments: list[str]) -> bool:
 
 
 if __name__ == "__main__" and not ask(os.environ[VARIABLE], sys.argv[1:]):
-    worker = next(each for each in sys.argv if each.endswith("default_worker.py"))
+    worker = next(argument for argument in sys.argv if argument.endswith("default_worker.py"))
     os.execv(sys.executable, [sys.executable, os.path.join(os.path.dirname(worker), "setup_worker.py"), *sys.argv[1:]])

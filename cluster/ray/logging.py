@@ -12,7 +12,7 @@ from vitrail.cluster.patching import replaced
 
 
 class _Lossy(io.FileIO):
-    """Drops what it cannot write. A full disk is for the job to report, not for every line that Ray logs."""
+    """A log file that drops what it cannot write. A full disk is for the job to report, not for each line of Ray's."""
 
     def write(self, data: Any, /) -> int:
         with suppress(OSError):  # whole lines come here, and a worker's traceback may quote a URL

@@ -14,15 +14,18 @@ PAUSE = "pause"  # for rank 0
 
 
 class Mailbox:
+    """Named queues of messages between a driver and its workers."""
+
     def __init__(self) -> None:
         self._queues: dict[int | str, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
 
     async def post(self, message: Any, *names: int | str) -> None:
+        """Put a message in each of the named queues."""
         for name in names:
             self._queues[name].put_nowait(message)
 
     async def collect(self, name: int | str, seconds: float | None = None) -> list[Any]:
-        """All that a queue holds, as soon as it holds something; or nothing, after `seconds`."""
+        """Return all that a queue holds, as soon as it holds something; or nothing, after `seconds`."""
         queue = self._queues[name]
         try:
             async with asyncio.timeout(seconds):

@@ -10,7 +10,10 @@ _received = threading.Event()
 
 @contextmanager
 def withheld_from_children() -> Iterator[None]:
-    """Processes started in the block, and theirs, never get SIGTERM. Ray replaces a handler, but leaves a mask."""
+    """Block SIGTERM, so that processes started in the block, and theirs, never get it.
+
+    Ray replaces a signal's handler, but leaves the mask.
+    """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         yield
@@ -19,9 +22,10 @@ def withheld_from_children() -> Iterator[None]:
 
 
 def defer() -> None:
-    """In a worker's main thread, in the place of Ray's handler, which exits."""
+    """Make SIGTERM only set a flag, in place of Ray's handler, which exits. Call it in a worker's main thread."""
     signal.signal(signal.SIGTERM, lambda *_: _received.set())
 
 
 def is_requested() -> bool:
+    """Return whether this process has been sent SIGTERM, be it handled or still blocked."""
     return _received.is_set() or signal.SIGTERM in signal.sigpending()

@@ -38,10 +38,11 @@ class TrainRun:
         self._controller, self._running = controller, controller.run.remote()
 
     def has_ended(self, seconds: float = 0) -> bool:
+        """Return whether the run has ended, after waiting up to `seconds` for that."""
         return bool(ray.wait([self._running], timeout=seconds)[0])
 
     def failure(self) -> Exception:
-        """Why it has ended."""
+        """Return the error that says why the run has ended."""
         try:
             error = ray.get(self._controller.get_result.remote(), timeout=10).error
         except RayError:
@@ -53,7 +54,10 @@ class TrainRun:
         return WorkersLost(f"worker {min(failures)} or its node died" if failures else str(error).strip()[:500])
 
     def kill(self, seconds: float) -> None:
-        """Ray Train has no way to stop. Its workers follow its controller, but the room that they held stays taken."""
+        """Kill the controller, wait up to `seconds` for it, and remove its placement groups.
+
+        Ray Train has no way to stop. Its workers follow its controller, but the room that they held stays taken.
+        """
         from ray._private.state import state
         from ray.core.generated.gcs_pb2 import PlacementGroupTableData  # type: ignore[attr-defined]
 
@@ -114,7 +118,10 @@ class _AsGranted(FixedScalingPolicy):
 
 
 class _Inline:
-    """In the place of Ray's wrapper. A driver that owns anything in the object store is ended when its raylet is."""
+    """Holds a value in the place of Ray's wrapper, which would put it in the object store.
+
+    A driver that owns anything in the object store is ended when its raylet is.
+    """
 
     def __init__(self, value: Any) -> None:
         self._value = value
@@ -125,7 +132,7 @@ class _Inline:
 
 class _Trainer(DataParallelTrainer):
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-        """Ray Train takes no scaling policy but its own, and would wait for its controller without limit."""
+        """Start the controller and return at once. Ray's own takes no other scaling policy, and waits without limit."""
         arguments["train_fn_ref"] = _Inline(arguments["train_fn_ref"].get())
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0", **get_env_vars_to_propagate()}
@@ -135,9 +142,12 @@ class _Trainer(DataParallelTrainer):
         return TrainRun(controller.remote(**arguments | {"scaling_policy": _AsGranted(cast(Any, self.scaling_config))}))
 
     def _create_default_callbacks(self) -> list[Any]:
-        """Each of these starts a process. Workers build their own Datasets, and the group removes its own room."""
+        """Return Ray's callbacks without two that each start a process.
+
+        Workers build their own Datasets, and the group removes its own placement group.
+        """
         unwanted = "DatasetsCallback", "PlacementGroupCleanerCallback"
-        return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unwanted]
+        return [callback for callback in super()._create_default_callbacks() if type(callback).__name__ not in unwanted]
 
 
 def _serve(config: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ _MEGABYTE = 1e6  # as MLflow counts; the GPUs' memory is reported in MiB
 
 
 def node_usage() -> dict[str, float]:
-    """`system/<node>/<metric>` for this node, and for every other live one that has reported."""
+    """Return the metrics `system/<node>/<metric>` for this node, and for every other live one that has reported."""
     import ray
     from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
@@ -47,15 +47,18 @@ def node_usage() -> dict[str, float]:
 
 
 def node_names(nodes: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    """Host names, which last over restarts; with the address or the id added where two nodes share one."""
+    """Return each node's host name, which lasts over restarts, with its address or id added where two share one."""
     names = {node: str(entry["NodeManagerHostname"]) for node, entry in nodes.items()}
-    for detail in ({node: entry["NodeManagerAddress"] for node, entry in nodes.items()}, {n: n[:6] for n in nodes}):
+    addresses = {node: entry["NodeManagerAddress"] for node, entry in nodes.items()}
+    short_ids = {node: node[:6] for node in nodes}
+    for detail in (addresses, short_ids):
         taken = list(names.values())
         names = {node: f"{name}-{detail[node]}" if taken.count(name) > 1 else name for node, name in names.items()}
     return {node: re.sub(r"[^\w.-]", "_", name) for node, name in names.items()}
 
 
 def as_metrics(cpu: float, memory: int, available: int, gpus: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    """Return one node's readings under MLflow's names. `cpu` is a percentage; `memory` and `available` are bytes."""
     metrics = {
         "cpu_utilization_percentage": cpu,
         "system_memory_usage_megabytes": (memory - available) / _MEGABYTE,
@@ -91,7 +94,7 @@ def _gpu_reader() -> Any:
 
 @functools.cache
 def latest_reports(address: str) -> dict[str, dict[str, float]]:
-    """The latest report of each node of a cluster, kept up to date in the background."""
+    """Return a dictionary of each node's latest report, which a thread keeps up to date."""
     reports: dict[str, dict[str, float]] = {}
     threading.Thread(target=lambda: asyncio.run(_listen(address, reports)), name="node-usage", daemon=True).start()
     return reports

@@ -64,7 +64,7 @@ def setup_hook() -> Callable[[], None]:
         if profiles:
             import botocore.session
 
-            if set(profiles.values()) <= set(botocore.session.Session().available_profiles):
+            if set(profiles.values()).issubset(botocore.session.Session().available_profiles):
                 os.environ.update(profiles)
             else:  # the node goes by its own credentials, to the store that the profile names
                 os.environ.update({name: value for name, value in profile_settings.items() if name not in variables})
