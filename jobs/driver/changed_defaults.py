@@ -18,20 +18,23 @@ logger = logging.getLogger(__name__)
 
 def keys_to_keep(job: Job, trials: dict[str, list[Trial]]) -> dict[str, list[str]]:
     """Return, for each stage that leaned on a default that has changed, the overrides that give it its old values."""
-    found = {}
+    by_stage = {}
     for name, candidates in trials.items():
         folders = StageFolders(job.output, name)
-        pairs = [(trial, record) for trial in candidates if (record := folders.under_older_defaults(trial.label))]
+        pairs = []
+        for trial in candidates:
+            if record := folders.under_older_defaults(trial.label):
+                pairs.append((trial, record))
         overrides = _stage_overrides(name, pairs)
         overrides += [override for trial, record in pairs for override in _dataset_overrides(job, trial, record)]
         if overrides:
-            found[name] = list(dict.fromkeys(overrides))
-    return found
+            by_stage[name] = list(dict.fromkeys(overrides))
+    return by_stage
 
 
 def advice(keep: dict[str, list[str]]) -> str:
     """Return what `plan` and `run` say about the result of `keys_to_keep`."""
-    overrides = dict.fromkeys(override for each in keep.values() for override in each)
+    overrides = dict.fromkeys(override for stage_overrides in keep.values() for override in stage_overrides)
     return (
         f"Defaults have changed since this output's {', '.join(keep)} ran. To keep what is stored, add these keys to "
         "the job, or give them as overrides. Without them the new defaults apply:"
@@ -40,6 +43,7 @@ def advice(keep: dict[str, list[str]]) -> str:
 
 
 def warn_of_changed_defaults(job: Job, trials: dict[str, list[Trial]]) -> None:
+    """Log the overrides that would keep stored stages as they are, if any default has changed under them."""
     if keep := keys_to_keep(job, trials):
         logger.warning("%s", advice(keep))
 
@@ -55,7 +59,8 @@ def _stage_overrides(stage: str, pairs: list[tuple[Trial, dict[str, Any]]]) -> l
                 changed.append(key)
     overrides = []
     for key in dict.fromkeys(changed):
-        if len(values := set(old_values[key].values())) == 1:
+        values = set(old_values[key].values())
+        if len(values) == 1:
             overrides.append(f"stages.{stage}.{key}={values.pop()}")
         else:
             overrides += [f"{key}={old} in the sweep of {stage}, for {label}" for label, old in old_values[key].items()]
@@ -92,8 +97,8 @@ def _dataset_overrides(job: Job, trial: Trial, record: dict[str, Any]) -> Iterat
     for dataset in trial.task.datasets:
         if dataset.name not in record["data"]:
             continue
-        given = job.datasets[dataset.name]
-        if given.images and given.slice_by is None and (given.slice != (0, 1) or given.limit):
+        settings = job.datasets[dataset.name]
+        if settings.images and settings.slice_by is None and (settings.slice != (0, 1) or settings.limit):
             yield f"datasets.{dataset.name}.slice_by=position"
         if "left_out" in dataset.identity():
             yield f"datasets.{dataset.name}.keep_seen=true"

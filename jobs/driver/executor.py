@@ -29,37 +29,48 @@ _PRELOADED = WORKER, "vitrail.cluster.ray.trainer", "vitrail.pipeline.loading.ra
 
 
 class RunningWorkers(Protocol):
+    """A group of worker processes that performs one task after another."""
+
     grant: Grant
     nodes: dict[int, str]  # of the workers that have arrived, by rank
 
     def perform(self, task: Task, config: WorkerConfig, reporter: "Reporter") -> None:
-        """Returns when the task is done. After any error but `Diverged`, the group is only good for closing."""
+        """Run a task to its end. After any error but `Diverged`, the group is only good for closing."""
 
     def close(self, wait: bool) -> None:
-        """With `wait`, the group's resources are free on return; without, soon afterwards."""
+        """End the workers. With `wait` their resources are free on return; without it, soon afterwards."""
 
 
 class Executor(Protocol):
+    """A source of worker groups, and of facts about the nodes that they run on."""
+
     survey_seconds: float = 2  # between looks at the nodes
     settle_seconds: float = 10  # that new room must last before a job grows into it, as nodes come in bunches
     start_ray: Callable[[], None] | None = None  # for indexing; with None, that is done in this process
 
     def nodes(self, patient: bool = True) -> list[Node]:
-        """Raises `WorkersLost` if the cluster does not answer: in `stall_seconds`, or else in a moment."""
+        """Return the cluster's nodes.
 
-    def group(self, grant: Grant) -> RunningWorkers: ...
+        Raises `WorkersLost` if the cluster does not answer: within `stall_seconds` if `patient`, else in a moment.
+        """
 
-    def usage(self) -> dict[str, float]: ...
+    def group(self, grant: Grant) -> RunningWorkers:
+        """Start a group of workers with the granted resources."""
+
+    def usage(self) -> dict[str, float]:
+        """Return the load on the nodes, as metrics for the journal."""
 
     def failure(self) -> WorkersLost | None:
-        """Why no group can be started until `mend` has been called."""
+        """Return the failure that keeps groups from starting until `mend` has been called, or None."""
         return None
 
     def mend(self) -> None:
-        """For the thread that started the job. It can do nothing until every group is closed."""
+        """Recover from a `failure`, once every group is closed. Only the thread that started the job may call it."""
 
 
 class RayExecutor(Executor):
+    """Runs workers with Ray Train, on the cluster at `address` or else on an embedded Ray."""
+
     def __init__(self, job: Job, address: str | None, stack: ExitStack) -> None:
         """Ray is joined or started at first use, by a thread that must outlive the job, and left with `stack`."""
         self._job, self._address, self._stack = job, address, stack
@@ -83,7 +94,7 @@ class RayExecutor(Executor):
         self.start_ray()
         if self._mending:
             raise WorkersLost(*self._mending.args)
-        return autoscaler.nodes(self._patience * patient)
+        return autoscaler.nodes(self._patience if patient else 0.0)
 
     def group(self, grant: Grant) -> RunningWorkers:
         from vitrail.cluster.ray.group import WorkerGroup
@@ -92,7 +103,7 @@ class RayExecutor(Executor):
             if self._forks:
                 self._forks.start()  # again, if it has been killed
             group = WorkerGroup(grant, f"{WORKER}:main", self._patience)
-            self._groups = [*(each for each in self._groups if not each.is_closed), group]
+            self._groups = [*(earlier for earlier in self._groups if not earlier.is_closed), group]
         return group
 
     def usage(self) -> dict[str, float]:
@@ -119,8 +130,9 @@ class RayExecutor(Executor):
             local = Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "ray.log")
             self._stack.callback(_upload, local, log)
         stages = (variant.settings for stage in self._job.stages.values() for variant in stage.variants)
-        most = max(wanted.min if (wanted := stage.workers or self._job.workers) else 1 for stage in stages)
-        cpus = int(most * self._job.resources.cpus_per_worker + 0.999)
+        worker_ranges = (stage.workers or self._job.workers for stage in stages)
+        most_workers = max(workers.min if workers else 1 for workers in worker_ranges)
+        cpus = int(most_workers * self._job.resources.cpus_per_worker + 0.999)
         self._stack.enter_context(
             connect(
                 self._address, log_file=local, min_cpus=cpus, stall_seconds=self._job.stall_seconds, forks=self._forks

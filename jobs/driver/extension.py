@@ -29,11 +29,12 @@ class EarlierRun:
 
 
 def begins_alike(identity: Identity, changed: Collection[str]) -> bool:
+    """Return whether this is a `wsd` run and the `changed` keys act only from its cooldown on."""
     return "optimizer.cooldown_steps" in identity and set(changed) <= ENDING
 
 
 def takes_over(identity: Identity, folder: str, other: Identity) -> bool:
-    """Whether a run can use all that one which begins alike has done, but for its cooldown."""
+    """Return whether a run can use all that the like run in `folder` has done, apart from that run's cooldown."""
     commit = _latest(folder, _cooldown_after(other))
     return commit is None or commit.step <= _cooldown_after(identity)
 
@@ -41,24 +42,34 @@ def takes_over(identity: Identity, folder: str, other: Identity) -> bool:
 def start(
     folder: str, identity: Identity, others: Sequence[EarlierRun], warn: Callable[[str], None] | None = None
 ) -> tuple[str, Commit] | None:
-    """The run that begins alike and has the furthest checkpoint of use, and that checkpoint, if it beats our own."""
-    found = []
-    for other in (other for other in others if begins_alike(identity, other.changes)):
+    """Return the folder and the furthest checkpoint that this run could go on from, if that beats its own latest."""
+    candidates = []
+    for other in others:
+        if not begins_alike(identity, other.changes):
+            continue
         commit = _latest(other.folder, min(_cooldown_after(identity), _cooldown_after(other.identity)), warn)
         if commit and (not other.busy or commit.step == _cooldown_after(other.identity)):  # any other may be pruned
-            found.append((other.folder, commit))
-    best = max(found, key=lambda each: each[1].step, default=None)
-    return best if best and not ((own := _latest(folder)) and own.step >= best[1].step) else None
+            candidates.append((other.folder, commit))
+    if not candidates:
+        return None
+    source, furthest = max(candidates, key=lambda candidate: candidate[1].step)
+    own = _latest(folder)
+    if own and own.step >= furthest.step:
+        return None
+    return source, furthest
 
 
 def extend(title: str, folder: str, identity: Identity, others: Sequence[EarlierRun]) -> int | None:
-    """Bring a folder as far as another run takes it, and return that step. Say so if only a default prevents it."""
+    """Copy the checkpoint that `start` picks into `folder`, and return its step, or None if there is none.
+
+    Warn if only a default that follows the run's length prevents it.
+    """
 
     def warn(message: str) -> None:
         logger.warning("%s: %s", title, message)
 
-    while found := start(folder, identity, others, warn):
-        source, commit = found
+    while starting_point := start(folder, identity, others, warn):
+        source, commit = starting_point
         try:
             checkpoint_store.verify(commit)
         except Damaged as damage:
@@ -67,8 +78,11 @@ def extend(title: str, folder: str, identity: Identity, others: Sequence[Earlier
         logger.info("%s: going on from step %d of %s.", title, commit.step, source)
         _copy(source, commit, folder)
         return commit.step
-    for other in others if others and not journal.segments(folder) else ():
-        if "steps" in other.changes and (keys := other.changes.keys() - ENDING) and keys <= BY_LENGTH:
+    if not others or journal.segments(folder):
+        return None
+    for other in others:
+        keys = other.changes.keys() - ENDING
+        if "steps" in other.changes and keys and keys <= BY_LENGTH:
             message = "%s: starting from step 1, and not from %s, because %s was %s there and is %s here."
             logger.warning(message, title, other.folder, min(keys), *other.changes[min(keys)])
             break
@@ -78,10 +92,11 @@ def extend(title: str, folder: str, identity: Identity, others: Sequence[Earlier
 def _copy(source: str, commit: Commit, folder: str) -> None:
     """Give a folder what training to that step would leave. The checkpoint vouches for the rest, so it is last."""
     logged, records = journal.history(folder), []
-    for record in (record for segment in journal.segments(source) for record in journal.read_segment(segment)):
-        missing = {name: value for name, value in record.metrics.items() if record.step not in logged.get(name, ())}
-        if missing and record.step <= commit.step:
-            records.append(dataclasses.replace(record, metrics=missing))
+    for segment in journal.segments(source):
+        for record in journal.read_segment(segment):
+            missing = {name: value for name, value in record.metrics.items() if record.step not in logged.get(name, ())}
+            if missing and record.step <= commit.step:
+                records.append(dataclasses.replace(record, metrics=missing))
     if records:
         journal.write_segment(folder, records)
     if storage.exists(picture := storage.join(source, "batch.png")):

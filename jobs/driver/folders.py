@@ -23,15 +23,16 @@ from vitrail.model.weights.store import CARD_FILE, open_weights
 
 
 def weights_of(folder: str) -> str | None:
-    """Where the trial's weights are, if its training has finished."""
+    """Return the location of the trial's weights, or None if its training has not finished."""
     weights = storage.join(folder, "weights")
     return weights if storage.exists(storage.join(weights, CARD_FILE)) else None
 
 
 def remaining(task: Task) -> Task | None:
-    """What is left to do, going by what the folder holds."""
+    """Return the task without the work that its folder already holds, or None if nothing is left to do."""
     if task.training:
-        if not (weights := weights_of(task.folder)):
+        weights = weights_of(task.folder)
+        if not weights:
             return task
         steps = best_file.read(task.folder).get("best_step", task.steps)
         task = dataclasses.replace(task, training=None, source=open_weights(weights), steps=steps)
@@ -40,7 +41,7 @@ def remaining(task: Task) -> Task | None:
 
 
 class StageFolders:
-    """The folders of one stage."""
+    """The numbered trial folders of one stage, and the record (`trial.json`) that each holds."""
 
     def __init__(self, output: str, stage: str) -> None:
         self._output, self._stage = output, stage
@@ -52,35 +53,39 @@ class StageFolders:
         self._assigned: list[str] = []
 
     def assign(self, wanted: list[tuple[Trial, Identity]], restart: bool, refuse: bool = True) -> list[str]:
-        """Each trial's folder: the one that it had before, or else a new name."""
+        """Return a folder for each trial: the one with the same identity, or else a new name.
+
+        With `restart`, folders that match or are unfinished are retired first. With `refuse`, a trial that would leave
+        unfinished training behind raises `UserError`.
+        """
         if restart:
-            for folder, record in self._records.items():
-                is_wanted = any(not _setting_changes(record, trial, each) for trial, each in wanted)
-                if is_wanted or self._is_unfinished(folder):
-                    self.note(folder, retired=True)
-                elif any(extension.begins_alike(each, _changes(record, trial, each)) for trial, each in wanted):
-                    self.note(folder, extendable=False)
+            self._retire(wanted)
         free = [folder for folder, record in self._records.items() if not record.get("retired")]
-        found: dict[int, str] = {}
+        folder_of: dict[int, str] = {}
         for same_label in (True, False):  # two trials may differ only in what is no part of an identity
             for i, (trial, identity) in enumerate(wanted):
-                for folder in free if i not in found else ():
+                if i in folder_of:
+                    continue
+                for folder in free:
                     record = self._records[folder]
                     if (not same_label or record["label"] == trial.label) and not _changes(record, trial, identity):
-                        found[i] = folder
+                        folder_of[i] = folder
                         free.remove(folder)
                         break
         for i, (trial, identity) in enumerate(wanted):
-            if i not in found:
+            if i not in folder_of:
                 if refuse:
                     self._refuse_to_abandon(trial, identity, free)
-                found[i] = storage.join(self._root, str(self._next))
+                folder_of[i] = storage.join(self._root, str(self._next))
                 self._next += 1
-        self._assigned = [found[i] for i in range(len(wanted))]
+        self._assigned = [folder_of[i] for i in range(len(wanted))]
         return self._assigned
 
     def other_runs(self, trial: Trial, identity: Identity, folder: str) -> list[extension.EarlierRun]:
-        """Those that a trial may go on from. It does so once: a copy that was deleted as damaged stays deleted."""
+        """Return the stage's other runs, whose checkpoints a `wsd` trial may go on from.
+
+        A trial is extended only once, so that a copy which was deleted as damaged stays deleted.
+        """
         if not extension.begins_alike(identity, ()) or "extends_from_step" in self._records.get(folder, {}):
             return []
         return [
@@ -90,11 +95,13 @@ class StageFolders:
         ]
 
     def extend(self, trial: Trial, folder: str) -> None:
+        """Copy into the trial's folder the furthest checkpoint of use from another `wsd` run, if there is one."""
         identity = self._records[folder]["identity"]
         if step := extension.extend(trial.title, folder, identity, self.other_runs(trial, identity, folder)):
             self.note(folder, extends_from_step=step)
 
     def has_label(self, label: str) -> bool:
+        """Return whether a trial with this label has ever had a folder."""
         return any(record["label"] == label for record in self._records.values())
 
     def under_older_defaults(self, label: str) -> dict[str, Any] | None:
@@ -110,31 +117,33 @@ class StageFolders:
         return records[older[0]]
 
     def changes(self, trial: Trial, identity: Identity) -> tuple[list[str], bool]:
-        """The keys that differ from the trial's last run, and whether that stops the command, as it is unfinished."""
+        """Return the keys that differ from the trial's last run, and whether that run is unfinished and so blocks."""
         free = [
             folder
             for folder, record in self._records.items()
             if not record.get("retired") and folder not in self._assigned
         ]
-        left = self._abandoned(trial, identity, free)
-        blocking = next((folder for folder in left if not self._is_taken_over(folder, trial, identity)), None)
+        abandoned = self._abandoned(trial, identity, free)
+        blocking = next((folder for folder in abandoned if not self._is_taken_over(folder, trial, identity)), None)
         last = blocking or next((folder for folder in free if self._records[folder]["label"] == trial.label), None)
-        return list(_changes(self._records[last], trial, identity)) if last else [], bool(blocking)
+        changed_keys = list(_changes(self._records[last], trial, identity)) if last else []
+        return changed_keys, bool(blocking)
 
     def divergence(self, folder: str) -> str | None:
-        """The message that a trial diverged with. It would only do so again."""
+        """Return the message that the trial diverged with, or None. Running it again would only diverge again."""
         return self._records.get(folder, {}).get("diverged")
 
     def note(self, folder: str, **fields: Any) -> None:
+        """Set fields of a folder's record, and write `trial.json` if any has changed."""
         record = self._records.setdefault(folder, {"id": uuid.uuid4().hex, "created": time.time()})
-        if any(record.get(key, ...) != value for key, value in fields.items()):
+        if any(key not in record or record[key] != value for key, value in fields.items()):
             record.update(fields)
             trial_file.write(folder, record)
 
     def describe(self, trial: Trial, task: Task, identity: Identity) -> None:
         """Record what a trial is, for reuse, MLflow and reports."""
         settings = job_keys.plain(trial.settings) | trial.settings.resolved(task)
-        source = task.source and task.source.location
+        source = task.source.location if task.source else None
         if source and trial.parent:
             source = source.removeprefix(f"{self._output}/").removesuffix("/weights")
         architecture = task.card.architecture
@@ -164,15 +173,24 @@ class StageFolders:
         if trial.images_seen and not self._records[folder]["flops"]:
             self.note(folder, flops=per_image * trial.images_seen if per_image else trial.flops)
 
+    def _retire(self, wanted: list[tuple[Trial, Identity]]) -> None:
+        """Keep the `wanted` trials from reusing, resuming or extending anything that the stage has stored."""
+        for folder, record in self._records.items():
+            is_wanted = any(not _setting_changes(record, trial, identity) for trial, identity in wanted)
+            if is_wanted or self._is_unfinished(folder):
+                self.note(folder, retired=True)
+            elif any(extension.begins_alike(identity, _changes(record, trial, identity)) for trial, identity in wanted):
+                self.note(folder, extendable=False)
+
     def _is_unfinished(self, folder: str) -> bool:
-        """Whether it holds training that could be carried on."""
+        """Return whether the folder holds training that could be resumed."""
         record = self._records[folder]
         if not record["steps"] or record.get("taken_over") or self.divergence(folder) or weights_of(folder):
             return False
         return bool(checkpoint_store.latest(storage.join(folder, "checkpoints")) or journal.segments(folder))
 
     def _abandoned(self, trial: Trial, identity: Identity, free: list[str]) -> Iterator[str]:
-        """The folders of unfinished training that the trial would leave behind."""
+        """Yield the folders of unfinished training that the trial would leave behind."""
         for folder in free:
             record = self._records[folder]
             follows_a_change = trial.follows.keys() & _changes(record, trial, identity)
@@ -180,7 +198,7 @@ class StageFolders:
                 yield folder
 
     def _is_taken_over(self, folder: str, trial: Trial, identity: Identity) -> bool:
-        """Whether a longer `wsd` run goes on with all that the folder has done."""
+        """Return whether a longer `wsd` run goes on with all that the folder has done."""
         record = self._records[folder]
         is_alike = extension.begins_alike(identity, _changes(record, trial, identity))
         return is_alike and extension.takes_over(identity, folder, record["identity"])
@@ -203,7 +221,10 @@ class StageFolders:
 
 
 def _changes(record: dict[str, Any], trial: Trial, identity: Identity) -> dict[str, tuple[Any, Any]]:
-    """A user's code is on record beside the identity, so a trial that has no such record still matches."""
+    """Return the (old, new) values of the settings and the user's code that differ from the record.
+
+    The code's digests are stored apart from the identity, so a record that has none still matches.
+    """
     old, new = record.get("code", {}), source_digests(trial.task.card.architecture.factory)
     edits = {f"the code of {name}": (old[name], new[name]) for name in new if old.get(name, new[name]) != new[name]}
     return _setting_changes(record, trial, identity) | edits

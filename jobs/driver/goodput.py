@@ -14,9 +14,11 @@ logger = logging.getLogger(__name__)
 
 
 class Goodput:
+    """Measures the share of a trial's wall time that went on work that was kept, and counts its restarts."""
+
     def __init__(self, task: Task, is_trained: bool, on_change: Callable[[dict[str, Any]], None]) -> None:
         self._task, self._is_trained, self._on_change = task, is_trained, on_change
-        self._uptime = Uptime.read(task.folder) or Uptime(inherited_seconds=self._checkpointed())
+        self._uptime = Uptime.read(task.folder) or Uptime(inherited_seconds=self._checkpointed_seconds())
         # Scores that are added to a finished training are no part of its time.
         self._counts = not is_trained or self._uptime.running_since is not None
         self._uptime.note_lost_driver(task.folder)
@@ -31,15 +33,18 @@ class Goodput:
         self._store(running=False, is_cut_short=error is not None)
 
     def hear(self, progress: Progress) -> None:
+        """Update the time spent on kept work from a worker's progress report."""
         if progress.step_seconds is not None:
             self._uptime.kept_seconds = progress.step_seconds - self._uptime.inherited_seconds
             if progress.step == progress.steps:
                 self._is_trained = True
                 self._store(running=True)
         elif not self._task.training:
-            self._scoring = (self._scoring or (time.monotonic(),))[0], time.monotonic()
+            started = self._scoring[0] if self._scoring else time.monotonic()
+            self._scoring = started, time.monotonic()
 
     def restarted(self) -> None:
+        """Count a restart, and drop the time of the work that it lost."""
         self._uptime.restarts += 1
         if self._task.part_folders:  # those that were written are kept
             self._keep_scoring()
@@ -50,15 +55,17 @@ class Goodput:
         if self._scoring:
             self._uptime.kept_seconds += self._scoring[1] - self._scoring[0]
 
-    def _checkpointed(self) -> float:
-        commit = self._task.training and checkpoint_store.latest(storage.join(self._task.folder, "checkpoints"))
+    def _checkpointed_seconds(self) -> float:
+        if not self._task.training:
+            return 0
+        commit = checkpoint_store.latest(storage.join(self._task.folder, "checkpoints"))
         return commit.counters.get("step_seconds", 0) if commit else 0
 
     def _store(self, *, running: bool, is_cut_short: bool = False) -> None:
         try:
             with storage.patience(5):  # the figures are written again later, and must hold nothing up
                 if is_cut_short and self._task.training and not self._is_trained:
-                    self._uptime.kept_seconds = max(0, self._checkpointed() - self._uptime.inherited_seconds)
+                    self._uptime.kept_seconds = max(0, self._checkpointed_seconds() - self._uptime.inherited_seconds)
                 if self._counts:
                     self._uptime.write(self._task.folder, running=running)
                     self._on_change(figures([self._uptime]))

@@ -1,4 +1,6 @@
-"""What decides a trial's result. Workers, strategy, micro-batches, cadences, `eval` and locations are no part of it.
+"""A trial's identity: the settings and data that decide its result.
+
+Workers, strategy, micro-batches, cadences, `eval` and locations are no part of it.
 
 An identity is flat, and a key that is missing counts as null. A stage's `identity` gives the values that are worked
 out. Any other setting joins it when it is off its default, unless it is marked INCIDENTAL: so a new setting leaves
@@ -35,14 +37,14 @@ def identify(stage: Stage, task: Task) -> Identity:
     model = task.card.architecture.to_dict() | {"classes": task.card.architecture.classes or 1}  # no head counts as 1
     settings = {
         "kind": stage.kind,
-        "from": task.source and task.source.digest,
+        "from": task.source.digest if task.source else None,
         "resolution": model.pop("resolution"),
         "model": model | {"mean": task.card.mean, "std": task.card.std},
         "precision": task.execution.precision,
         "loss": task.loss_fn.name,
     }
-    later = {key: value for key, value in _off_default(stage) if not _WORKED_OUT.match(key)}
-    identity: Identity = json.loads(json.dumps(later | flattened(settings | stage.identity(task))))
+    off_default = {key: value for key, value in _off_default(stage) if not _WORKED_OUT.match(key)}
+    identity: Identity = json.loads(json.dumps(off_default | flattened(settings | stage.identity(task))))
     return identity
 
 
@@ -53,8 +55,10 @@ def stored_identity(record: dict[str, Any], wanted: Identity, card: Card) -> Ide
         return identity
 
     # Interpolation had no key. Libraries' models trained with their own, as did a factory's that stated its own crop.
-    a = card.architecture
-    had_own = FAMILIES[a.family].library or (a.factory and record["settings"]["eval_resize"] == "center")
+    architecture = card.architecture
+    had_own = FAMILIES[architecture.family].library or (
+        architecture.factory and record["settings"]["eval_resize"] == "center"
+    )
     if had_own and card.interpolation != "bilinear":
         identity["augment.interpolation"] = card.interpolation
 
@@ -68,15 +72,17 @@ def stored_identity(record: dict[str, Any], wanted: Identity, card: Card) -> Ide
 
 
 def differences(old: Identity, new: Identity) -> dict[str, tuple[Any, Any]]:
+    """Return the (old, new) values of each key in which two identities differ."""
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
 def _off_default(settings: Any, default: Any = None, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of each setting that is off its default and is not INCIDENTAL."""
     for key, field, marks in job_keys.keys(settings):
-        value, usual = getattr(settings, field.name), getattr(default, field.name, field.default)
-        if job_keys.INCIDENTAL in marks or value == usual:
+        value, default_value = getattr(settings, field.name), getattr(default, field.name, field.default)
+        if job_keys.INCIDENTAL in marks or value == default_value:
             continue
         if dataclasses.is_dataclass(value):
-            yield from _off_default(value, usual, f"{prefix}{key}.")
-        if not dataclasses.is_dataclass(usual):
-            yield prefix + key, dataclasses.is_dataclass(value) or value
+            yield from _off_default(value, default_value, f"{prefix}{key}.")
+        if not dataclasses.is_dataclass(default_value):
+            yield prefix + key, True if dataclasses.is_dataclass(value) else value

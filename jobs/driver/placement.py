@@ -17,8 +17,11 @@ def place(
     candidates: list[Trial], results: Results, folders: StageFolders, *, restart: bool = False, refuse: bool = True
 ) -> list[tuple[Trial, Task, Identity]]:
     """Return the trials whose earlier trials have finished, each with their weights and its folder filled in."""
-    trials = [trial for trial in candidates if all(each in results for each in trial.follows.values())]
-    tasks = [_with_weights(trial.task, {key: results[each] for key, each in trial.follows.items()}) for trial in trials]
+    trials = [trial for trial in candidates if all(followed in results for followed in trial.follows.values())]
+    tasks = [
+        _with_weights(trial.task, {key: results[followed] for key, followed in trial.follows.items()})
+        for trial in trials
+    ]
     identities = [identify(trial.settings, task) for trial, task in zip(trials, tasks, strict=True)]
     assigned = folders.assign(list(zip(trials, identities, strict=True)), restart, refuse)
     tasks = [dataclasses.replace(task, folder=folder) for task, folder in zip(tasks, assigned, strict=True)]
@@ -34,7 +37,7 @@ def _with_weights(task: Task, made: Mapping[str, Weights]) -> Task:
 def winner(select: str, task: Task, metrics: Sequence[Mapping[str, float]]) -> int:
     """Return the place of the best metrics, and of equals the first. A missing or non-finite score always loses."""
     sign = dict(task.metrics)[select]
-    ranks = [sign * each[select] if is_finite(each.get(select)) else -math.inf for each in metrics]
+    ranks = [sign * scores[select] if is_finite(scores.get(select)) else -math.inf for scores in metrics]
     return ranks.index(max(ranks))
 
 

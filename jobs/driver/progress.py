@@ -1,4 +1,4 @@
-"""What the driver shows while trials run: progress bars or plain lines, and each node's load in the journal."""
+"""The driver's display of running trials: progress bars or plain lines, and each node's load in the journal."""
 
 import dataclasses
 import datetime
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def details(progress: Progress, logged: Progress | None = None) -> str:
-    """`logged` is an earlier step that had a loss."""
+    """Return the loss, epoch, learning rate and speed as one line. `logged` is an earlier step that had a loss."""
     parts = []
     if progress.loss is not None:
         parts.append(f"loss {progress.loss:.4f}")
@@ -50,7 +50,7 @@ def details(progress: Progress, logged: Progress | None = None) -> str:
 
 @dataclasses.dataclass
 class _Trial:
-    """What has been heard of a running trial."""
+    """A running trial's latest progress, and when it last had a line in the log."""
 
     latest: Progress
     logged: Progress | None = None  # the last that had a loss
@@ -64,14 +64,16 @@ class _Trial:
             self.logged = progress
 
     def takes_line(self, now: float) -> bool:
-        """Steps with a loss are preferred. Others get a line only where those are far apart."""
+        """Return whether a log line is due, and count it as printed. Steps with no loss get one only as a fallback."""
         if self.latest.loss is not None:
-            if is_due := now - self.loss_line_at > LINE_SECONDS:
+            is_due = now - self.loss_line_at > LINE_SECONDS
+            if is_due:
                 self.line_at = self.loss_line_at = now
             return is_due
         if self.line_at < 0 and self.latest.activity != "training":  # most scoring is over before it is worth a line
             self.line_at = now
-        if is_due := now - self.line_at > 2 * LINE_SECONDS:
+        is_due = now - self.line_at > 2 * LINE_SECONDS
+        if is_due:
             self.line_at = now
         return is_due
 
@@ -81,6 +83,8 @@ class _Trial:
 
 
 class ProgressDisplay:
+    """Shows the running trials as bars on a terminal or as log lines, and passes their status to `on_status`."""
+
     def __init__(self, summary: Summary, on_status: Callable[[dict[str, Any]], None] | None) -> None:
         self._summary, self._on_status = summary, on_status
         self._trials: dict[str, _Trial] = {}  # by folder
@@ -134,13 +138,13 @@ class ProgressDisplay:
             self._bars.remove_task(bar)
 
     def tick(self, node_usage: Callable[[], dict[str, float]]) -> None:
+        """Send the status, and write the nodes' load in the running trials' journals, when each is due."""
         now = time.monotonic()
         if now - self._status_at > STATUS_SECONDS:
             self._status_at = now
             self._tell_status()
-        if (
-            running := {folder: trial.latest for folder, trial in dict(self._trials).items()}
-        ) and now - self._usage_at > USAGE_SECONDS:
+        running = {folder: trial.latest for folder, trial in dict(self._trials).items()}
+        if running and now - self._usage_at > USAGE_SECONDS:
             self._usage_at = now
             try:
                 usage = node_usage()

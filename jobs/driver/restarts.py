@@ -10,15 +10,17 @@ Headway = tuple[int, ...]
 
 
 def headway(task: Task) -> Headway:
-    """What is left of a trial, as a value that grows with all work that a restart keeps."""
+    """Return how far a trial has come, as a tuple that grows with all work that a restart keeps."""
     if task.training:
         commit = checkpoint_store.latest(storage.join(task.folder, "checkpoints"))
         return 0, commit.step if commit else 0
-    parts = sum(len(storage.names(each)) for each in task.part_folders)
+    parts = sum(len(storage.names(folder)) for folder in task.part_folders)
     return 1, -sum(len(scoring.queries) for scoring in task.scorings), parts
 
 
 class Restarts:
+    """The count of restarts since the last progress, which threads share."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._used, self._lock = 0, threading.Lock()
@@ -26,14 +28,20 @@ class Restarts:
         self._shared: Exception | None = None
 
     def renew(self) -> None:
+        """Set the count back to zero."""
         with self._lock:
             self._used = 0
 
     def spend(self, trial: str, reached: Headway | None, shared: Exception | None) -> int:
-        """The number of this restart. A fault that is `shared` by all trials counts once."""
+        """Count a restart and return its number, starting afresh if the trial has `reached` further than before.
+
+        A fault that is `shared` by all trials counts once.
+        """
         with self._lock:
             if reached is not None and reached > self._furthest.setdefault(trial, reached):
                 self._used, self._furthest[trial] = 0, reached
-            self._used += shared is None or shared is not self._shared or not self._used
+            already_counted = shared is not None and shared is self._shared and self._used > 0
+            if not already_counted:
+                self._used += 1
             self._shared = shared or self._shared
             return self._used

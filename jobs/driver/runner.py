@@ -63,7 +63,8 @@ def run_job(
         except OSError as error:
             raise UserError(storage.redact(f"output: cannot write to {job.output}: {error}")) from None
         if not executor:
-            executor = RayExecutor(job, address, ray := ExitStack())
+            ray = ExitStack()
+            executor = RayExecutor(job, address, ray)
             stack.enter_context(executor.preparing_workers())
             stack.enter_context(ray)
         scheduler = stack.enter_context(closing(Scheduler(job, executor, stop)))
@@ -113,18 +114,22 @@ class _Placed:
 
 
 def _in_turns(trials: Sequence[_Placed]) -> list[list[_Placed]]:
-    """Of trials that need the same features, one goes first. Side by side, each would compute them."""
-    first: dict[object, _Placed] = {}
-    later = []
-    for each in trials:
-        task, a, needs = each.task, each.task.card.architecture, object()
-        has_noise = a.dropout or a.stochastic_depth or a.patch_dropout
+    """Split trials into turns, so that one trial computes shared features before the others that need them run."""
+    first, later = [], []
+    computed = set()
+    for placed in trials:
+        task, architecture = placed.task, placed.task.card.architecture
+        has_noise = architecture.dropout or architecture.stochastic_depth or architecture.patch_dropout
         is_random = task.training and (task.training.sampler.spec.is_random or has_noise)
         if task.source and task.only_needs_features and not is_random:
-            needs = task.source.digest, a.resolution, a.pool, task.card.cropping, *(d.name for d in task.datasets)
-        if first.setdefault(needs, each) is not each:
-            later.append(each)
-    return [turn for turn in ([*first.values()], later) if turn]
+            names = [dataset.name for dataset in task.datasets]
+            features = (task.source.digest, architecture.resolution, architecture.pool, task.card.cropping, *names)
+            if features in computed:
+                later.append(placed)
+                continue
+            computed.add(features)
+        first.append(placed)
+    return [turn for turn in (first, later) if turn]
 
 
 def _not_finite(task: Task) -> str | None:
@@ -149,6 +154,8 @@ def _discard_results(folder: str) -> None:
 
 
 class _Run:
+    """One pass over a job's stages, which runs their trials and keeps the summary up to date."""
+
     def __init__(
         self, job: Job, trials: dict[str, list[Trial]], summary: Summary, scheduler: Scheduler, display: ProgressDisplay
     ) -> None:
@@ -160,23 +167,23 @@ class _Run:
     def run(self, restart: Sequence[str]) -> None:
         for name, stage in self._job.stages.items():
             folders = StageFolders(self._job.output, name)
-            placed = self._place(stage, folders, name in restart)
-            left = []
-            for each in placed:
-                if each.trial.swept and (message := folders.divergence(each.task.folder)):
-                    self._update(each, status="failed", reused=True, error=message, **_reached(each.task))
-                elif remaining(each.task) is not None:
-                    left.append(each)
-                elif message := _not_finite(each.task):
-                    self._fail(each, folders, message)
+            placed_trials = self._place(stage, folders, name in restart)
+            unfinished = []
+            for placed in placed_trials:
+                if placed.trial.swept and (message := folders.divergence(placed.task.folder)):
+                    self._update(placed, status="failed", reused=True, error=message, **_reached(placed.task))
+                elif remaining(placed.task) is not None:
+                    unfinished.append(placed)
+                elif message := _not_finite(placed.task):
+                    self._fail(placed, folders, message)
                 else:
-                    logger.info("%s: reused.", each.trial.title)
-                    self._finish(each, folders, reused=True)
-            for turn in _in_turns(left):
+                    logger.info("%s: reused.", placed.trial.title)
+                    self._finish(placed, folders, reused=True)
+            for turn in _in_turns(unfinished):
                 self._check_cluster(name)
-                work = [(each.trial.request, functools.partial(self._perform, each, folders)) for each in turn]
+                work = [(placed.trial.request, functools.partial(self._perform, placed, folders)) for placed in turn]
                 self._scheduler.run(work, self._display.tick)
-            self._conclude(stage, placed)
+            self._conclude(stage, placed_trials)
 
     def _place(self, stage: SweptStage, folders: StageFolders, restart: bool) -> list[_Placed]:
         ready = place(self._trials[stage.name], self._results, folders, restart=restart)
@@ -186,15 +193,17 @@ class _Run:
         datasets = (dataset for task in tasks for dataset in task.datasets)
         privacy.restrict_copies(storage.join(self._job.output, "stages", stage.name), datasets)
         with self._summary.edit() as content:
-            whole = content["stages"][stage.name]
-            parts = [whole]
+            stage_entry = content["stages"][stage.name]
+            trial_entries = [stage_entry]
             if any(trial.swept for trial in trials):
-                parts = whole["trials"] = [pending(kind=stage.kind, label=t.label, settings=t.swept) for t in trials]
-            for part, task in zip(parts, tasks, strict=True):
-                part.update(folder=task.folder, **({"steps": task.steps} if task.training else {}))
-                part.update(figures([Uptime.read(task.folder)]))
-            whole["status"] = "running"
-        return [_Placed(*each) for each in zip(trials, tasks, parts, strict=True)]
+                trial_entries = stage_entry["trials"] = [
+                    pending(kind=stage.kind, label=t.label, settings=t.swept) for t in trials
+                ]
+            for entry, task in zip(trial_entries, tasks, strict=True):
+                entry.update(folder=task.folder, **({"steps": task.steps} if task.training else {}))
+                entry.update(figures([Uptime.read(task.folder)]))
+            stage_entry["status"] = "running"
+        return [_Placed(*fields) for fields in zip(trials, tasks, trial_entries, strict=True)]
 
     def _check_cluster(self, stage: str) -> None:
         """Before the first worker starts, see that the cluster can hold the later stages too."""
@@ -206,6 +215,7 @@ class _Run:
             check_nodes(later)
 
     def _perform(self, placed: _Placed, folders: StageFolders, supervisor: Supervisor, groups: int) -> None:
+        """Take one trial through its training and scoring, and record how it ended."""
         trial, task = placed.trial, replace(placed.task, features_folder=storage.join(self._job.output, "features"))
         trained_before = bool(task.training and weights_of(task.folder))
         if not trained_before and Uptime.read(task.folder) is None:  # until now it has only waited for its turn
@@ -220,7 +230,7 @@ class _Run:
                 logger.warning("%s: %s", trial.title, note)
         try:
             with (
-                Goodput(task, trained_before, lambda found: self._update(placed, **found)) as goodput,
+                Goodput(task, trained_before, lambda fields: self._update(placed, **fields)) as goodput,
                 self._display.following(trial.title, task.folder) as show,
             ):
 
@@ -254,9 +264,10 @@ class _Run:
 
     def _finish(self, placed: _Placed, folders: StageFolders, reused: bool) -> None:
         folders.note_flops(placed.trial, placed.task.folder)
-        weights: Entry = {"breakdowns": found} if (found := scores.breakdowns(placed.task)) else {}
+        breakdowns = scores.breakdowns(placed.task)
+        locations: Entry = {"breakdowns": breakdowns} if breakdowns else {}
         if placed.task.training and (location := weights_of(placed.task.folder)):
-            weights["weights"] = location
+            locations["weights"] = location
             update_card(location, placed.task.card)  # `eval_resize` may have changed since they were saved
         if files := placed.task.predictions:
             self._update(placed, predictions=files)
@@ -266,28 +277,40 @@ class _Run:
             status="finished",
             reused=reused,
             metrics=scores.stored(placed.task)[0],
-            **weights,
+            **locations,
         )
 
     def _update(self, placed: _Placed, **fields: Any) -> None:
         with self._summary.edit():
             placed.entry.update(fields)
 
-    def _conclude(self, stage: SweptStage, placed: list[_Placed]) -> None:
+    def _conclude(self, stage: SweptStage, trials: list[_Placed]) -> None:
         """Pick a sweep's winner, and note whose weights the later stages start from."""
-        kept = [each for each in placed if each.entry["status"] == "finished"]
-        if not kept:
-            raise RunError(f"{stage.name}: every trial diverged. The first: {placed[0].entry['error']}")
-        if placed[0].trial.swept:
-            result = {"status": "finished", "reused": all(each.entry["reused"] for each in placed)}
-            result |= figures(Uptime.read(each.task.folder) for each in placed)
+        finished = [placed for placed in trials if placed.entry["status"] == "finished"]
+        if not finished:
+            raise RunError(f"{stage.name}: every trial diverged. The first: {trials[0].entry['error']}")
+        if trials[0].trial.swept:
+            result = {"status": "finished", "reused": all(placed.entry["reused"] for placed in trials)}
+            result |= figures(Uptime.read(placed.task.folder) for placed in trials)
             if select := stage.select:
-                kept = [kept[winner(select, kept[0].task, [each.entry["metrics"] for each in kept])]]
-                won = kept[0].entry
-                if select not in won["metrics"]:
+                finished = [
+                    finished[winner(select, finished[0].task, [placed.entry["metrics"] for placed in finished])]
+                ]
+                winning_entry = finished[0].entry
+                if select not in winning_entry["metrics"]:
                     raise UserError(f"stages.{stage.name}.select: no trial has a score for `{select}`. Choose another.")
-                result |= {key: won[key] for key in _OF_THE_WINNER if key in won} | {"selected": won["label"]}
-                logger.info("%s: selected %s, with %s %.4f.", stage.name, won["label"], select, won["metrics"][select])
+                result |= {key: winning_entry[key] for key in _OF_THE_WINNER if key in winning_entry} | {
+                    "selected": winning_entry["label"]
+                }
+                logger.info(
+                    "%s: selected %s, with %s %.4f.",
+                    stage.name,
+                    winning_entry["label"],
+                    select,
+                    winning_entry["metrics"][select],
+                )
             with self._summary.edit() as content:
                 content["stages"][stage.name].update(result)
-        self._results |= {each.trial: open_weights(each.entry["weights"]) for each in kept if each.task.training}
+        self._results |= {
+            placed.trial: open_weights(placed.entry["weights"]) for placed in finished if placed.task.training
+        }

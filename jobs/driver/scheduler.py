@@ -23,17 +23,20 @@ logger = logging.getLogger(__name__)
 
 
 class Scheduler:
+    """Runs trials on supervisors, one thread each, and keeps one group of workers up between stages."""
+
     def __init__(self, job: Job, executor: Executor, stop: Stop) -> None:
         self._executor, self._stop = executor, stop
         self._new_supervisor = functools.partial(Supervisor, job, executor, stop, Restarts(job.max_restarts))
-        self._kept = self._new_supervisor()  # whose workers stay up between stages
+        self._standing_supervisor = self._new_supervisor()  # whose workers stay up between stages
 
     def close(self) -> None:
-        self._kept.close(wait=False)
+        """End the workers that were kept, without waiting for them."""
+        self._standing_supervisor.close(wait=False)
 
     def check(self, requests: Sequence[Request]) -> None:
         """Refuse what the cluster cannot meet. One with an autoscaler is asked only when the time comes."""
-        nodes = self._mended(self._executor.nodes)
+        nodes = self._retry_after_mending(self._executor.nodes)
         if not any(node.launched for node in nodes):
             for request in requests:
                 resources.grant(request, lambda: nodes)
@@ -42,21 +45,25 @@ class Scheduler:
         """Do all the work, side by side as far as there is room. Each second, `tick` may ask for the nodes' use."""
         requests = [request for request, _ in work]
         alike = all(request == requests[0] for request in requests)
-        lanes = min(len(work), self._mended(lambda: self._kept.grant(requests[0])).room) if alike else 1
-        supervisors = [self._kept, *(self._new_supervisor() for _ in range(lanes - 1))]
+        lanes = (
+            min(len(work), self._retry_after_mending(lambda: self._standing_supervisor.grant(requests[0])).room)
+            if alike
+            else 1
+        )
+        supervisors = [self._standing_supervisor, *(self._new_supervisor() for _ in range(lanes - 1))]
         waiting, lock = iter(work), threading.Lock()
 
         def lane(supervisor: Supervisor) -> None:
             try:
-                for _, each in waiting:
-                    each(supervisor, lanes)
+                for _, perform in waiting:
+                    perform(supervisor, lanes)
             except BaseException:
                 self._stop.request()
                 raise
             finally:
                 with lock:  # the last supervisor at work is kept for the next stage; the others make room
                     supervisors.remove(supervisor)
-                    self._kept, last = supervisor, not supervisors
+                    self._standing_supervisor, last = supervisor, not supervisors
                 if not last:
                     supervisor.close()
 
@@ -69,16 +76,17 @@ class Scheduler:
             except BaseException:
                 self._stop.request()
                 raise
-        if errors := [error for future in futures if (error := future.exception())]:
+        errors = [error for error in (future.exception() for future in futures) if error]
+        if errors:  # the cause comes before the `Stopped` that it led to in the other threads
             raise min(errors, key=lambda error: isinstance(error, Stopped))
 
-    def _mended(self, ask: Callable[[], T]) -> T:
-        """The answer to a question between stages, when no supervisor is at work to notice that Ray has failed."""
+    def _retry_after_mending(self, ask: Callable[[], T]) -> T:
+        """Return `ask()`, mending Ray and asking once more if it fails. Between stages no supervisor would notice."""
         try:
             return ask()
         except WorkersLost as lost:
             logger.warning("%s. Trying once more.", lost)
-            self._kept.close()
+            self._standing_supervisor.close()
             self._executor.mend()
         try:
             return ask()

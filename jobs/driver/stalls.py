@@ -14,13 +14,18 @@ TOGETHER = 10  # a step in which all workers are in the network's own code may t
 
 
 class Stalled(WorkersLost):
+    """The workers are alive, but have made no progress for too long."""
+
     def __init__(self, message: str, is_slow_step: bool = False) -> None:
         super().__init__(message)
         self.is_slow_step = is_slow_step  # perhaps: no worker was waiting for anything of ours
 
 
 class StallWatch:
-    """For one task. Its clock runs only while it is being asked, so a driver that was suspended sees no stall."""
+    """Watches the heartbeats of one task's workers for a stall.
+
+    Its clock runs only while `check` is being called, so a driver that was suspended sees no stall.
+    """
 
     def __init__(
         self,
@@ -41,17 +46,20 @@ class StallWatch:
         self._outage: str | None = None  # a location that did not answer when last tried
         self._beats: dict[int, Beat] = {}
         self._heard_at: dict[int, float] = {}
-        self._advances, self._is_named = 0, False
+        self._advances, self._has_warned = 0, False
 
     def hear(self, beat: Beat) -> None:
-        before = self._beats.get(beat.rank)
-        if before and beat.batches != before.batches:
-            if all(each.doing == "own" for each in self._beats.values()):
+        """Record a worker's heartbeat, and whether it shows progress or CPU use."""
+        previous = self._beats.get(beat.rank)
+        if previous and beat.batches != previous.batches:
+            if all(latest.doing == "own" for latest in self._beats.values()):
                 self.step_seconds = max(self.step_seconds, self._now - self._active_at)
-            self._advanced_at, self._advances = self._now, self._advances + (beat.rank == 0)
-        elif not before:
             self._advanced_at = self._now
-        if beat.busy or not before or beat.batches != before.batches:
+            if beat.rank == 0:
+                self._advances += 1
+        elif not previous:
+            self._advanced_at = self._now
+        if beat.busy or not previous or beat.batches != previous.batches:
             self._active_at = self._now
         self._beats[beat.rank], self._heard_at[beat.rank] = beat, self._now
 
@@ -63,25 +71,25 @@ class StallWatch:
             if rank not in self._heard_at:
                 self._heard_at[rank] = self._active_at = self._advanced_at = self._now
         silence = self._now - min(self._heard_at.values(), default=self._now)
-        naming = naming_seconds(self._seconds)
-        self._probe_storage(naming)
+        warn_after = naming_seconds(self._seconds)
+        self._probe_storage(warn_after)
         quiet = max(silence, self._now - (self._advanced_at if self._outage else self._active_at))  # retries use CPU
         if self._now - self._advanced_at > max(BUSY_SECONDS, 12 * self._seconds):
             raise Stalled(f"the workers have been busy for {self._now - self._advanced_at:.0f} s without ending a step")
-        if quiet < naming:
-            if self._is_named:
+        if quiet < warn_after:
+            if self._has_warned:
                 self._warn("the stall is over.")
-            self._is_named = False
+            self._has_warned = False
             return
-        silent = [rank for rank, at in sorted(self._heard_at.items()) if self._now - at >= naming / 2]
+        silent = [rank for rank, at in sorted(self._heard_at.items()) if self._now - at >= warn_after / 2]
         is_slow_step = not silent and self._are_all("own")
         limit = self._limit(is_slow_step) if silence < self._seconds else self._seconds
         if quiet >= limit:
             raise Stalled(f"nothing has moved for {quiet:.0f} s: {self._culprit(silent)}", is_slow_step)
         is_expected = is_slow_step and quiet < 2 * self.step_seconds
         is_starting = not silent and len(self._heard_at) < self._workers and quiet < naming_seconds(limit)
-        if not (self._is_named or is_expected or is_starting):
-            self._is_named = True
+        if not (self._has_warned or is_expected or is_starting):
+            self._has_warned = True
             culprit = self._culprit(silent)
             self._warn(f"nothing has moved for {quiet:.0f} s: {culprit}. The workers restart at {limit:.0f} s.")
 
@@ -90,12 +98,14 @@ class StallWatch:
             self._outage = None
         elif self._now - self._probed_at >= min(PROBE_EVERY, after):
             is_awaited = any(beat.doing in ("data", "storage") for beat in self._beats.values())
-            self._outage, self._probed_at = self._silent_storage() if is_awaited else None, self._now
+            self._outage = self._silent_storage() if is_awaited else None
+            self._probed_at = self._now
 
     def _are_all(self, doing: str) -> bool:
         return len(self._beats) == self._workers and all(beat.doing == doing for beat in self._beats.values())
 
     def _limit(self, is_slow_step: bool) -> float:
+        """Return the seconds without activity after which the workers are restarted."""
         if len(self._heard_at) < self._workers or (is_slow_step and self._advances < 2):
             return max(self._seconds, START_SECONDS, 3 * self.step_seconds)
         if is_slow_step:
@@ -103,6 +113,7 @@ class StallWatch:
         return self._seconds
 
     def _culprit(self, silent: list[int]) -> str:
+        """Return the likeliest cause of the stall, in words. `silent` are the ranks that send no heartbeat."""
         if len(silent) == self._workers > 1:
             return "no worker answers, so their node or Ray is at fault"
         if silent:

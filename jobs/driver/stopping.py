@@ -21,23 +21,29 @@ class Stopped(RunError):
 
 
 class Stop:
+    """A request to stop, which the driver's threads share, with a deadline for a last checkpoint."""
+
     def __init__(self) -> None:
         self._message: str | None = None
         self._deadline = math.inf
         self.superseded = False
 
     def request(self, message: str = "Stopped. Run the same command to resume.", grace: float = GRACE_SECONDS) -> None:
+        """Ask the job to stop within `grace` seconds. The first message and the earliest deadline hold."""
         self._message = self._message or message
         self._deadline = min(self._deadline, time.monotonic() + grace)
 
     def supersede(self) -> None:
+        """Stop at once, because another driver has taken over the output."""
         self.superseded = True
         self.request("Another driver has taken over this output, so this one has stopped.", grace=0)
 
     def is_set(self) -> bool:
+        """Return whether a stop has been asked for."""
         return self._message is not None
 
     def is_urgent(self) -> bool:
+        """Return whether the time for a last checkpoint has run out."""
         return time.monotonic() >= self._deadline
 
     def check(self) -> None:
@@ -57,9 +63,9 @@ class Stop:
                 self.request(grace=0)
 
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, handle) for number in numbers}
+        previous_handlers = {number: signal.signal(number, handle) for number in numbers}
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, handler)

@@ -28,12 +28,16 @@ logger = logging.getLogger(__name__)
 
 
 def silent_storage(task: Task) -> str | None:
-    """The first of a task's locations that does not answer, as it may be shown."""
+    """Return the first of a task's locations that does not answer, without its secrets, or None."""
     locations = dict.fromkeys([*(dataset.index.shard_url(0) for dataset in task.datasets), task.folder])
-    return next((storage.redact(each) for each in locations if not storage.answers(each, PROBE_SECONDS)), None)
+    return next(
+        (storage.redact(location) for location in locations if not storage.answers(location, PROBE_SECONDS)), None
+    )
 
 
 class Supervisor:
+    """Owns one group of workers at a time, and replaces it as often as a trial needs."""
+
     def __init__(self, job: Job, executor: Executor, stop: Stop, restarts: Restarts) -> None:
         self._job, self._executor, self._stop, self._restarts = job, executor, stop, restarts
         self._group: RunningWorkers | None = None
@@ -48,7 +52,7 @@ class Supervisor:
         on_restart: Callable[[], None],
         groups: int = 1,
     ) -> None:
-        """See a trial through. `remaining` gives what is left of it, which changes as it goes."""
+        """Run a trial to its end, through faults. `remaining` returns what is left of it at each new attempt."""
 
         def say(level: int, message: str) -> None:
             logger.log(level, "%s: %s", title, message)
@@ -69,9 +73,9 @@ class Supervisor:
                 self.close(wait=not self._stop.is_set())
                 self._recovering = True
             except Reconfigure as request_to_change:  # each lowers a size or turns something off, so they end
-                reason, more = request_to_change.args
+                reason, new_changes = request_to_change.args
                 say(logging.INFO, reason)
-                changes |= more
+                changes |= new_changes
                 self.close(wait=not self._stop.is_set())
                 self._recovering = True
             except NotPlaced:
@@ -96,7 +100,7 @@ class Supervisor:
                 raise
 
     def _restart(self, title: str, lost: Exception, task: Task | None, remaining: Callable[[], Task | None]) -> None:
-        """Returns when new workers can start."""
+        """Close the lost group, count the restart, and return once new workers can start."""
         self.close(wait=not self._stop.is_set())
         self._stop.check()
         shared = self._executor.failure()
@@ -104,8 +108,10 @@ class Supervisor:
         if task and limit:
             self._wait_for_storage(title, task, cause)
             with suppress(Outage), storage.patience(PROBE_SECONDS):
-                reached = headway(left) if (left := remaining()) else None
-        if (restart := self._restarts.spend(title, reached, shared)) > limit:
+                work_left = remaining()
+                reached = headway(work_left) if work_left else None
+        restart = self._restarts.spend(title, reached, shared)
+        if restart > limit:
             raise RunError(f"{title}: {cause}, and max_restarts ({limit}) is used up. Run the same command to resume.")
         logger.warning("%s: %s. Restart %d of %d.", title, cause, restart, limit)
         while self._executor.failure():
@@ -147,11 +153,14 @@ class Supervisor:
         return SimpleNamespace(report=on_progress, say=say, beat=hear, pause_wanted=pause_wanted)
 
     def close(self, wait: bool = True) -> None:
+        """End the current group of workers, if there is one."""
         group, self._group = self._group, None
         if group:
             group.close(wait)
 
     def grant(self, request: Request) -> Grant:
+        """Return the workers and resources that the cluster can give for `request`, waiting for room if need be."""
+
         def survey() -> list[Node]:
             self._stop.check()
             return self._nodes()
@@ -159,7 +168,7 @@ class Supervisor:
         return resources.grant(request, survey, recovering=self._recovering)
 
     def _nodes(self, patient: bool = True) -> list[Node]:
-        """What the group holds counts as free, as it is for the group that replaces it."""
+        """Return the nodes with this group's resources counted as free, as they are for the group that replaces it."""
         bundle, homes = (self._group.grant.resources, [*self._group.nodes.values()]) if self._group else ({}, [])
         return [node.without(bundle, homes.count(node.id)) for node in self._executor.nodes(patient)]
 
@@ -172,14 +181,15 @@ class Supervisor:
         return self._group
 
     def _pauses(self, group: RunningWorkers, request: Request, say: Callable[[int, str], None]) -> Iterator[bool]:
-        """Whether the workers are to save and end their task, each time that they ask."""
+        """Yield, each time that the workers ask, whether they are to save and end their task."""
         surveyed = no_room_at = time.monotonic()
         pausing = False
         while True:
             is_up, now = len(group.nodes) == group.grant.workers, time.monotonic()
             if self._stop.is_urgent() or not is_up:
                 self._stop.check()  # there is no time to save, or nothing to
-            pausing |= self._stop.is_set()
+            if self._stop.is_set():
+                pausing = True
             if not pausing and is_up and now - surveyed >= self._executor.survey_seconds:
                 try:
                     surveyed, nodes = now, {node.id: node for node in self._nodes(patient=False)}
@@ -188,10 +198,13 @@ class Supervisor:
                     continue
                 if lost := [rank for rank, home in group.nodes.items() if home not in nodes]:
                     raise WorkersLost(f"worker {min(lost)} or its node died")
-                if (room := resources.capacity(request, [*nodes.values()])) <= group.grant.workers:
+                room = resources.capacity(request, [*nodes.values()])
+                if room <= group.grant.workers:
                     no_room_at = now
-                if pausing := any(nodes[home].draining for home in group.nodes.values()):
+                if any(nodes[home].draining for home in group.nodes.values()):
+                    pausing = True
                     say(logging.WARNING, "a node has been given notice. Saving, to carry on without it.")
-                elif pausing := now - no_room_at > self._executor.settle_seconds:
+                elif now - no_room_at > self._executor.settle_seconds:
+                    pausing = True
                     say(logging.INFO, f"there is room for {room} workers. Saving, to grow.")
             yield pausing

@@ -16,25 +16,27 @@ _OF_TRAINING = {"train/loss", "train/lr"}
 
 @dataclass(frozen=True)
 class Record:
+    """The metrics that were logged at one step."""
+
     step: int
     time: float  # when the step ended, in seconds since 1970
     metrics: dict[str, float]
 
 
 def beside_training(scores: Mapping[str, float]) -> dict[str, float]:
-    """Scores as they are charted, so that a dataset called `train` keeps off the training curve."""
+    """Rename the score `train/loss`, so that a dataset called `train` stays off the training curve."""
     return {"train/eval_loss" if name == "train/loss" else name: value for name, value in scores.items()}
 
 
 def segments(folder: str) -> list[str]:
-    """The locations of a trial's segments, oldest first."""
+    """Return the locations of a trial's segments, oldest first."""
     journal = storage.join(folder, "journal")
     return [storage.join(journal, name) for name in storage.names(journal)]
 
 
 def last_written(folder: str) -> float:
-    """In seconds since 1970."""
-    return max((int(each.rpartition("/")[2].partition("-")[0]) / 1e9 for each in segments(folder)), default=0)
+    """Return when the newest segment was written, in seconds since 1970, or 0 if there is none."""
+    return max((int(segment.rpartition("/")[2].partition("-")[0]) / 1e9 for segment in segments(folder)), default=0)
 
 
 def last_step(folder: str) -> int:
@@ -46,8 +48,9 @@ def last_step(folder: str) -> int:
 
 
 def read_segment(location: str) -> list[Record]:
+    """Return the records of one segment, in the order that they were logged."""
     records = storage.read_json(location, FORMAT)["records"]
-    return [Record(each["step"], each["time"], as_numbers(each["metrics"])) for each in records]
+    return [Record(record["step"], record["time"], as_numbers(record["metrics"])) for record in records]
 
 
 def as_numbers(metrics: Mapping[str, float | None]) -> dict[str, float]:
@@ -56,16 +59,17 @@ def as_numbers(metrics: Mapping[str, float | None]) -> dict[str, float]:
 
 
 def history(folder: str) -> dict[str, dict[int, float]]:
-    """Each metric's value by step. A step that was taken again after a crash counts once."""
-    found: dict[str, dict[int, float]] = {}
+    """Return each metric's values by step. A step that was taken again after a crash counts once."""
+    by_name: dict[str, dict[int, float]] = {}
     for segment in segments(folder):
         for record in read_segment(segment):
             for name, value in record.metrics.items():
-                found.setdefault(name, {})[record.step] = value
-    return {name: dict(sorted(values.items())) for name, values in found.items()}
+                by_name.setdefault(name, {})[record.step] = value
+    return {name: dict(sorted(values.items())) for name, values in by_name.items()}
 
 
 def write_segment(folder: str, records: list[Record]) -> None:
+    """Write `records` as a new segment, under a name that sorts by time."""
     name = f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}.json"
     storage.write_json(storage.join(folder, "journal", name), FORMAT, {"records": [asdict(r) for r in records]})
 
@@ -89,9 +93,11 @@ class Journal:
         self.flush()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Queue a step's metrics for the next flush."""
         self._pending.append(Record(step, time.time(), dict(metrics)))
 
     def flush(self) -> None:
+        """Write the queued records now. They stay queued if that fails."""
         with self._writing:
             if records := self._pending[:]:
                 write_segment(self._folder, records)

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def is_held(output: str) -> bool:
+    """Return whether a live driver owns the output."""
     _, owner = _latest(output)
     return owner is not None and _is_alive(owner)
 
@@ -75,6 +76,7 @@ def hold(output: str, on_superseded: Callable[[], None]) -> Iterator[int]:
 
 
 def _latest(output: str) -> tuple[int, dict[str, Any] | None]:
+    """Return the newest attempt's number and its owner's record, or (0, None) if there is none."""
     folder = storage.join(output, "attempts")
     latest = max((int(name) for name in storage.names(folder) if name.isdecimal()), default=0)
     if not latest:
@@ -91,7 +93,7 @@ def _is_alive(owner: dict[str, Any]) -> bool:
 
 
 def _beats_again(output: str, owner: dict[str, Any]) -> bool:
-    """An old heartbeat in a store may only mean that the store was down until a moment ago."""
+    """Wait for a new heartbeat, and return whether one came. An old one may only mean that the store was down."""
     if not (storage.is_remote(output) and _may_be_running(owner)) or time.time() - owner["heartbeat"] > LONGEST_OUTAGE:
         return False
     logger.info(
@@ -102,7 +104,7 @@ def _beats_again(output: str, owner: dict[str, Any]) -> bool:
     deadline = time.monotonic() + WATCH_SECONDS
     while time.monotonic() < deadline:
         time.sleep(HEARTBEAT_SECONDS / 5)
-        if (now := _latest(output)[1]) and _is_alive(now):
+        if (latest_owner := _latest(output)[1]) and _is_alive(latest_owner):
             return True
     return False
 

@@ -33,16 +33,16 @@ SERVER_ENVIRONMENT = QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PY
 
 
 def tracking_uri(configured: str | None) -> str:
-    """The job's own URI, else `MLFLOW_TRACKING_URI`, else the embedded store. A SQLite path is made absolute."""
+    """Return the job's own URI, else `MLFLOW_TRACKING_URI`, else the embedded store's. SQLite paths become absolute."""
     uri = escaped(configured or os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(embedded_file()))
     file = sqlite_file(uri)
     return uri if file is None else sqlite_uri(file) + "".join(uri.partition("?")[1:])
 
 
 def escaped(uri: str) -> str:
-    """A server's URL with its password percent-encoded: after a bare `/`, the user's name would be taken for the host.
+    """Return a server's URL with its password percent-encoded, and make any URI's secrets known to `storage.redact`.
 
-    It also makes the secrets of any URI known to `storage.redact`.
+    After a bare `/` in a password, the user's name would be taken for the host.
     """
     shown, parts = storage.redact_url(uri), re.fullmatch(r"(https?://)([^:/?#]*):(.*)@(.*)", uri, re.DOTALL)
     if parts is None or shown.startswith(f"{parts[1]}{parts[2]}:{parts[3]}@"):  # a port, and a path with an `@`
@@ -53,6 +53,7 @@ def escaped(uri: str) -> str:
 
 
 def embedded_file() -> Path:
+    """Return the path of the SQLite store that is used when no URI is given."""
     return Path(storage.resolve(os.environ.get("VITRAIL_HOME") or "~/.local/share/vitrail"), "mlflow.db")
 
 
@@ -63,39 +64,43 @@ def close_embedded_artifacts() -> None:
 
 
 def sqlite_uri(file: Path) -> str:
+    """Return the `sqlite:///` URI of a database file."""
     return _SQLITE + "".join(quote(letter) if letter in "%?" else letter for letter in str(file))
 
 
 def sqlite_file(uri: str) -> Path | None:
-    """The database that a `sqlite:///` URI names; None for any other URI."""
+    """Return the database file that a `sqlite:///` URI names, or None for any other URI."""
     if not uri.startswith(_SQLITE):
         return None
     return Path(storage.resolve(unquote(uri.removeprefix(_SQLITE).partition("?")[0])))
 
 
 def is_on_this_machine(uri: str) -> bool:
-    """Whether it names a file or a folder. Databricks, and SageMaker with its `arn:`, are services with no `://`."""
+    """Return whether the URI names a file or a folder. Databricks and SageMaker's `arn:` are services with no `://`."""
     is_service = storage.is_remote(uri) or is_databricks(uri) or uri.startswith("arn:")
     return uri.startswith(("sqlite:", "file:")) or not is_service
 
 
 def is_databricks(uri: str) -> bool:
+    """Return whether the URI is `databricks` or `databricks://<profile>`."""
     return uri.partition("://")[0] == "databricks"
 
 
 def registry_uri(uri: str) -> str:
-    """`MLFLOW_REGISTRY_URI`, else the tracking store's own registry, which on Databricks is Unity Catalog."""
+    """Return `MLFLOW_REGISTRY_URI`, else the tracking store's own registry, which on Databricks is Unity Catalog."""
     own = uri.replace("databricks", _UNITY_CATALOG, 1) if is_databricks(uri) else uri
     return os.environ.get("MLFLOW_REGISTRY_URI") or own
 
 
 def uses_unity_catalog(uri: str) -> bool:
+    """Return whether the models of this tracking store are registered in Unity Catalog."""
     return registry_uri(uri).partition("://")[0] == _UNITY_CATALOG
 
 
 def check_uri(uri: str, key: str) -> None:
     """Refuse a URI that no MLflow could use. `key` says where it was given."""
-    scheme = match[1].lower() if (match := re.match(r"([A-Za-z][\w.-]*)(\+\w+)?:", uri)) else ""
+    match = re.match(r"([A-Za-z][\w.-]*)(\+\w+)?:", uri)
+    scheme = match[1].lower() if match else ""
     if (file := sqlite_file(uri)) and file.name != ":memory:" and not file.is_dir():
         return
     if is_databricks(uri) or scheme == "arn" or (scheme in _SERVICES and "://" in uri):
@@ -122,6 +127,7 @@ def client_problem(uri: str) -> str | None:
 
 
 def check_experiment(uri: str, name: str) -> None:
+    """Raise `UserError` if the store would refuse this name for an experiment."""
     if is_databricks(uri) and not name.startswith("/"):
         raise UserError(
             f"tracking.experiment: Databricks takes only an absolute path in the workspace, such as /Shared/{name}."
@@ -131,7 +137,7 @@ def check_experiment(uri: str, name: str) -> None:
 
 
 def check_model_name(uri: str, name: str, key: str) -> None:
-    """A registry would refuse the name only once the training is over."""
+    """Raise `UserError` if the registry would refuse this model name, which it would do only after the training."""
     if not re.fullmatch(r"(?!\.$|\.\.|\s*$)[^/:]{1,256}", name):
         raise UserError(
             f"{key}: MLflow's registry refuses `{name:.60}`. A name has up to 256 characters, no `/` or `:`, "

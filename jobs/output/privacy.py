@@ -20,7 +20,8 @@ def readers_of(datasets: Iterable[Dataset], copy: str) -> storage.Readers:
 
 def pictures(folder: str) -> list[str]:
     """Return the locations of the pictures that a trial's objective has drawn."""
-    names = storage.names(place := storage.join(folder, PICTURES))
+    place = storage.join(folder, PICTURES)
+    names = storage.names(place)
     return [storage.join(place, name) for name in names if name.endswith(".png")]
 
 
@@ -44,7 +45,9 @@ def restrict_copies(stage_folder: str, datasets: Iterable[Dataset]) -> None:
 
 def sources_in(job: Mapping[str, Any]) -> list[str]:
     """Return the files and folders that a saved job's images come from. A pattern stands for its folder."""
-    datasets = job.get("datasets", {}).values()
-    given = (each for dataset in datasets for each in (*dataset.get("shards", ()), dataset.get("images")) if each)
-    parts = (part for location in given for part in location.split("::"))
+    parts: list[str] = []
+    for dataset in job.get("datasets", {}).values():
+        for location in (*dataset.get("shards", ()), dataset.get("images")):
+            if location:
+                parts += location.split("::")
     return [part if os.path.exists(part) else re.sub(r"/[^/]*[*?\[{].*", "", part) for part in parts]

@@ -35,11 +35,11 @@ def save(output: str, text: str, summary: Mapping[str, Any] | None, source: Path
         location = storage.join(output, name)
         if not storage.exists(location):
             break
-        found = _saved_content(storage.read(location))
-        if found == yaml.safe_load(text):
+        saved_content = _saved_content(storage.read(location))
+        if saved_content == yaml.safe_load(text):
             return name
         is_being_run = source is not None and not storage.is_remote(location) and os.path.samefile(source, location)
-        if name == last and not is_being_run and found:
+        if name == last and not is_being_run and saved_content:
             break
     storage.write(location, text.encode())
     return name

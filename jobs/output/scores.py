@@ -35,19 +35,21 @@ def write(task: Task, scoring: Scoring, query: Dataset, metrics: dict[str, float
 def stored(task: Task) -> tuple[dict[str, float], Task]:
     """Return the task's stored metrics, and the task with only the scores that have yet to be measured."""
     metrics: dict[str, float] = {}
-    left = []
+    unmeasured = []
     for scoring in task.scorings:
         missing = []
         for query in scoring.queries:
             content = _read_if_current(task, scoring, query)
-            found = content["metrics"] | scoring.seen.get(query.name, {}) if content else {}
-            metrics |= found
-            lacks_wanted = any(name in task.wanted and name not in found for name, _ in task.metrics_of(scoring, query))
+            stored_metrics = content["metrics"] | scoring.seen.get(query.name, {}) if content else {}
+            metrics |= stored_metrics
+            lacks_wanted = any(
+                name in task.wanted and name not in stored_metrics for name, _ in task.metrics_of(scoring, query)
+            )
             if not content or lacks_wanted:
                 missing.append(query)
         if missing:
-            left.append(dataclasses.replace(scoring, queries=tuple(missing)))
-    return metrics, dataclasses.replace(task, scorings=tuple(left))
+            unmeasured.append(dataclasses.replace(scoring, queries=tuple(missing)))
+    return metrics, dataclasses.replace(task, scorings=tuple(unmeasured))
 
 
 def breakdowns(task: Task) -> dict[str, str]:
@@ -59,7 +61,8 @@ def breakdowns(task: Task) -> dict[str, str]:
 
 def forget(task: Task, query: Dataset, metric: str) -> None:
     """Remove the stored scores that have this metric, whatever their settings."""
-    for name in storage.names(folder := storage.join(task.folder, "scores")):
+    folder = storage.join(task.folder, "scores")
+    for name in storage.names(folder):
         if f"{query.name}/{metric}" in storage.read_json(storage.join(folder, name), FORMAT)["metrics"]:
             storage.remove(storage.join(folder, name))
 

@@ -19,7 +19,7 @@ Entry = dict[str, Any]  # the job's, a stage's or a trial's part of the file
 
 
 def pending(**fields: Any) -> Entry:
-    """The entry of a stage or trial that has not started."""
+    """Return the entry of a stage or trial that has not started."""
     return {"status": "pending", "reused": False, "mlflow_run_id": None, "metrics": {}, **figures([]), **fields}
 
 
@@ -44,6 +44,7 @@ class Summary:
 
     @classmethod
     def open(cls, output: str) -> Self:
+        """Load an output's summary, or raise `UserError` if it has none."""
         if (content := read(output)) is None:
             raise UserError(f"{output} is not a job's output: it has no {FILE}.")
         return cls(output, content)
@@ -52,14 +53,14 @@ class Summary:
     def begin(
         cls, output: str, name: str, kinds: Mapping[str, str], uri: str, experiment: str, job_file: str = saved_job.FILE
     ) -> Self:
-        """The summary of a job that is starting. An output keeps its `id`, and so its MLflow run, for ever."""
-        before = read(output) or {}
+        """Write the summary of a job that is starting. An output keeps its `id`, and so its MLflow run, for ever."""
+        previous = read(output) or {}
         summary = cls(output, {})
         with summary.edit() as content:
             content.update(
                 format=FORMAT,
                 name=name,
-                id=before.get("id", uuid.uuid4().hex),
+                id=previous.get("id", uuid.uuid4().hex),
                 status="running",
                 job_file=job_file,
                 tracking={"uri": storage.redact(uri), "experiment": experiment},
@@ -69,12 +70,13 @@ class Summary:
         return summary
 
     def snapshot(self) -> Entry:
+        """Return a deep copy of the content."""
         with self._lock:
             return copy.deepcopy(self._content)
 
     @contextmanager
     def edit(self) -> Iterator[Entry]:
-        """The content, to change in place. It is saved when the block ends."""
+        """Yield the content to be changed in place, and save it when the block ends."""
         with self._lock:
             yield self._content
             if self.is_ours():
@@ -84,10 +86,10 @@ class Summary:
         """Set fields of the trial in `folder`; with no folder, of `stage`; with neither, of the job."""
         with self.edit() as content:
             if folder is not None:
-                found = [entry for entry in entries(content) if entry.get("folder") == folder]
+                targets = [entry for entry in entries(content) if entry.get("folder") == folder]
             else:
-                found = [content if stage is None else content["stages"][stage]]
-            for entry in found:
+                targets = [content if stage is None else content["stages"][stage]]
+            for entry in targets:
                 entry.update(fields)
 
     def mark_stopped(self) -> None:
@@ -99,16 +101,17 @@ class Summary:
 
 
 def entries(content: Mapping[str, Any]) -> Iterator[Entry]:
-    """Every stage's entry, each followed by its trials'."""
+    """Yield every stage's entry, each followed by its trials' entries."""
     for stage in content["stages"].values():
         yield stage
         yield from stage.get("trials", ())
 
 
 def has_started(entry: Mapping[str, Any]) -> bool:
+    """Return whether the entry is of a trial that has begun to run, even if it was then stopped."""
     return bool(entry.get("folder") and (entry["status"] != "pending" or entry.get("stopped")))
 
 
 def trial_folder(output: str, entry: Mapping[str, Any]) -> str:
-    """Where a trial lies now: an output may have been moved or downloaded since its summary was written."""
+    """Return where a trial lies now: an output may have been moved or downloaded since its summary was written."""
     return storage.join(output, *entry["folder"].split("/")[-3:])

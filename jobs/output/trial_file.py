@@ -11,14 +11,17 @@ FILE = "trial.json"
 
 
 def exists(folder: str) -> bool:
+    """Return whether the folder has a `trial.json`."""
     return storage.exists(storage.join(folder, FILE))
 
 
 def read(folder: str) -> dict[str, Any]:
+    """Return the content of a folder's `trial.json`."""
     return storage.read_json(storage.join(folder, FILE), FORMAT)
 
 
 def write(folder: str, content: dict[str, Any]) -> None:
+    """Replace a folder's `trial.json` with `content`."""
     storage.write_json(storage.join(folder, FILE), FORMAT, content)
 
 

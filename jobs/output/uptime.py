@@ -14,6 +14,8 @@ FILE = "uptime.json"
 
 @dataclasses.dataclass
 class Uptime:
+    """A trial's restarts, its wall time, and the part of that time whose work was kept."""
+
     restarts: int = 0
     seconds: float = 0  # while a driver was running it
     kept_seconds: float = 0  # on steps that were kept
@@ -22,19 +24,21 @@ class Uptime:
 
     @classmethod
     def read(cls, folder: str) -> Self | None:
+        """Load a trial's uptime, or return None if it has never run."""
         if not storage.exists(location := storage.join(folder, FILE)):
             return None
         content = storage.read_json(location, FORMAT)
         return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls)})
 
     def write(self, folder: str, *, running: bool) -> None:
+        """Add the time since the last write and store the result. `running` says whether the clock goes on."""
         now = time.time()
         self.seconds += now - (self.running_since or now)
         self.running_since = now if running else None
         storage.write_json(storage.join(folder, FILE), FORMAT, dataclasses.asdict(self))
 
     def note_lost_driver(self, folder: str) -> None:
-        """One that was killed is a restart, and ran until about when the journal ends."""
+        """If the last driver was killed, count a restart, and its time up to the journal's last write."""
         if self.running_since:
             self.restarts += 1
             self.seconds += max(0, journal.last_written(folder) - self.running_since)
@@ -42,10 +46,10 @@ class Uptime:
 
 
 def figures(uptimes: Iterable[Uptime | None]) -> dict[str, Any]:
-    """For the summary, of one trial or of a sweep's."""
-    known = [each for each in uptimes if each]
-    seconds, kept = sum(each.seconds for each in known), sum(each.kept_seconds for each in known)
+    """Return the summary's `restarts` and `goodput`, for one trial or for all those of a sweep."""
+    known = [uptime for uptime in uptimes if uptime]
+    seconds, kept_seconds = sum(uptime.seconds for uptime in known), sum(uptime.kept_seconds for uptime in known)
     return {
-        "restarts": sum(each.restarts for each in known),
-        "goodput": round(min(1, kept / seconds), 6) if seconds else None,
+        "restarts": sum(uptime.restarts for uptime in known),
+        "goodput": round(min(1, kept_seconds / seconds), 6) if seconds else None,
     }

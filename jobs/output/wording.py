@@ -9,18 +9,21 @@ from vitrail.model.evaluation.metrics import METRICS
 
 
 def title(metric: str) -> str:
-    """top-1, macro F1, 5-shot."""
-    return (
-        METRICS[metric].title if metric in METRICS else metric.replace("shot", "-shot").replace("knn_top1", "kNN top-1")
-    )
+    """Return a metric's name as people write it, such as top-1, macro F1 or 5-shot."""
+    if metric in METRICS:
+        return METRICS[metric].title
+    return metric.replace("shot", "-shot").replace("knn_top1", "kNN top-1")
 
 
 def _is_headline(metric: str) -> bool:
-    """Whether it is a share that sums an evaluation up. The rest are details, for which there is not always room."""
-    return metric != "top5" and METRICS[metric].is_share if metric in METRICS else metric.endswith(("shot", "knn_top1"))
+    """Return whether the metric is a share that sums an evaluation up. There is not always room for the rest."""
+    if metric in METRICS:
+        return metric != "top5" and METRICS[metric].is_share
+    return metric.endswith(("shot", "knn_top1"))
 
 
 def headline(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Return only the metrics that sum an evaluation up, such as top-1, without details such as top-5 or the loss."""
     return {key: value for key, value in metrics.items() if _is_headline(key.rpartition("/")[2])}
 
 
@@ -49,7 +52,10 @@ def seen_phrase(metrics: Mapping[str, float], key: str) -> str:
 
 
 def by_dataset(metrics: Mapping[str, float]) -> dict[str, str]:
-    """Such as {"val": "top-1 64.5%, loss 1.250, 300 images, leaves out 4 images seen in training"}."""
+    """Return each dataset's scores in words.
+
+    For example: {"val": "top-1 64.5%, loss 1.250, 300 images, leaves out 4 images seen in training"}.
+    """
     phrases: dict[str, list[str]] = {}
     for key, value in sorted(metrics.items(), key=lambda item: _is_seen_count(item[0])):
         dataset, _, name = key.partition("/")
@@ -72,11 +78,12 @@ def by_dataset(metrics: Mapping[str, float]) -> dict[str, str]:
 
 
 def sentence(metrics: Mapping[str, float]) -> str:
+    """Return the scores of all datasets in one line."""
     return "; ".join(f"{dataset} {text}" for dataset, text in by_dataset(metrics).items())
 
 
 def mlflow_link(summary: Mapping[str, Any]) -> str | None:
-    """A line that says where the job's run is, once it has one."""
+    """Return a line that says where the job's MLflow run is, or None until it has one."""
     if not (run := summary.get("mlflow_run_id")):
         return None
     uri, experiment = summary["tracking"]["uri"], summary.get("mlflow_experiment_id")

@@ -15,6 +15,7 @@ from vitrail.jobs.submission.send import is_this_machine
 
 
 def evict(address: str = "http://127.0.0.1:8265") -> None:
+    """Send SIGTERM to the drivers that run on this machine, and wait for them to save and exit."""
     drivers = []
     for host, pid in JobsApi(address).drivers():
         if is_this_machine(host):

@@ -26,30 +26,33 @@ Report = Mapping[str, Any]  # time, summary, error; and accepted, once the job h
 
 
 def report_name(id: str) -> str:
+    """Return the name of a job's report file in the head's Ray log folder."""
     return f"vitrail-{id}.json"
 
 
-def _record(id: str) -> str:
+def _address_file(id: str) -> str:
+    """Return the path of the local file that holds a submitted job's cluster address."""
     return str(mlflow_store.embedded_file().with_name("submissions") / f"{quote(id, safe='')[:200]}.json")
 
 
 def remember(id: str, url: str) -> None:
+    """Store the cluster's address on this machine, so that later commands need only the job's ID."""
     try:
-        storage.write_json(_record(id), FORMAT, {"address": url})
+        storage.write_json(_address_file(id), FORMAT, {"address": url})
     except OSError as error:  # as in a container with a read-only home
         logger.info("The job's address cannot be noted (%s), so give --address to `status`, `logs` and `stop`.", error)
 
 
 def cluster_of(id: str, address: str | None) -> JobsApi:
-    """The cluster at `address`, or else the one that this machine submitted the job to."""
-    if address is None and not storage.exists(_record(id)):
+    """Return the cluster at `address`, or else the one that this machine submitted the job to."""
+    if address is None and not storage.exists(_address_file(id)):
         raise UserError(f"No job {id} was submitted from this machine. Check the ID, or add --address.")
-    return JobsApi(address or storage.read_json(_record(id), FORMAT)["address"])
+    return JobsApi(address or storage.read_json(_address_file(id), FORMAT)["address"])
 
 
 def fetch(api: JobsApi, job: Submission) -> Report:
-    """The driver's latest report; empty before its first."""
-    line = job.node and api.last_line(job.node, report_name(job.id))
+    """Return the driver's latest report, which is empty before its first."""
+    line = api.last_line(job.node, report_name(job.id)) if job.node else None
     try:
         report: Report = json.loads(line or "{}")
     except ValueError:  # replaced while it was being read
@@ -81,10 +84,12 @@ def raise_failure(api: JobsApi, job: Submission) -> None:
     if job.status == "stopped":
         raise RunError(f"The job {job.id} was stopped. Submit it again to resume it.")
     if job.status == "failed":
-        raise (UserError if job.exit_code == 2 else RunError)(cause(job, fetch(api, job)))
+        error_type = UserError if job.exit_code == 2 else RunError
+        raise error_type(cause(job, fetch(api, job)))
 
 
 def cause(job: Submission, report: Report) -> str:
+    """Return why a job failed: the driver's own error, or else its exit status and last line of output."""
     lines = [line for line in job.message.splitlines() if line.strip() and not line.startswith("Running entrypoint")]
     last_line = lines[-1] if lines else ""
     ending = "failed" if job.exit_code is None else f"ended with status {job.exit_code}"
@@ -92,8 +97,8 @@ def cause(job: Submission, report: Report) -> str:
 
 
 def describe(job: Submission, report: Report, now: float) -> str:
-    """The job's state, and a row for each stage or trial."""
-    took = f" for {_clock((job.ended or now) - job.started)}" if job.started and job.status not in ENDED else ""
+    """Return the text of `vitrail status`: the job's state, and a row for each stage or trial."""
+    took = f" for {_duration((job.ended or now) - job.started)}" if job.started and job.status not in ENDED else ""
     lines = [f"{job.id}: {job.status}{took}"]
     if "output" in job.metadata:
         lines.append(f"output: {job.metadata['output']}")
@@ -105,7 +110,7 @@ def describe(job: Submission, report: Report, now: float) -> str:
     elif job.status == "running" and report.get("note"):
         lines.append(report["note"])
     if job.status == "running" and report.get("accepted") and now - report["time"] > STALE_SECONDS:
-        lines.append(f"The driver last reported {_clock(now - report['time'])} ago.")
+        lines.append(f"The driver last reported {_duration(now - report['time'])} ago.")
 
     rows: list[tuple[str, ...]] = [
         ("stage", "status", "step", "epoch", "lr", "images/s", "left", "bottleneck", "result")
@@ -120,16 +125,27 @@ def describe(job: Submission, report: Report, now: float) -> str:
 
 
 def _row(name: str, entry: Mapping[str, Any], job: Submission) -> tuple[str, ...]:
-    status = "stopped" if entry.get("stopped") else "reused" if entry.get("reused") else entry["status"]
+    """Return the cells of one stage's or trial's row in the status table."""
+    if entry.get("stopped"):
+        status = "stopped"
+    elif entry.get("reused"):
+        status = "reused"
+    else:
+        status = entry["status"]
     if status == "running" and job.status in ENDED:  # the driver was killed
         status = job.status
     progress = entry.get("progress") or {}
     if progress.get("activity", "training") != "training" and status == "running":
         return name, progress["activity"], f"batch {progress['step']}/{progress['steps']}", *[""] * 5, _result(progress)
-    step = f"{progress['step']}/{progress['steps']}" if progress else ""
-    step = str(entry.get("steps") or "") if entry["status"] == "finished" else step
+    step = ""
+    if entry["status"] == "finished":
+        step = str(entry.get("steps") or "")
+    elif progress:
+        step = f"{progress['step']}/{progress['steps']}"
     live = progress if status == "running" else {}
-    speed, left, wait, epochs, lr = map(live.get, ("images_per_second", "seconds_left", "data_wait", "epochs", "lr"))
+    speed, seconds_left, data_wait, epochs, lr = map(
+        live.get, ("images_per_second", "seconds_left", "data_wait", "epochs", "lr")
+    )
     return (
         name,
         status,
@@ -137,8 +153,8 @@ def _row(name: str, entry: Mapping[str, Any], job: Submission) -> tuple[str, ...
         f"{epochs * live['step'] / live['steps']:.1f}/{epochs:.1f}" if epochs else "",
         "" if lr is None else f"{lr:.3g}",
         "" if speed is None else f"{speed:,.0f}",
-        "" if left is None else _clock(left),
-        "" if wait is None else f"{'data' if wait > DATA_BOUND else 'model'} (waits {wait:.0%})",
+        "" if seconds_left is None else _duration(seconds_left),
+        "" if data_wait is None else f"{'data' if data_wait > DATA_BOUND else 'model'} (waits {data_wait:.0%})",
         _result(live or {"scores": entry["metrics"]}),
     )
 
@@ -151,5 +167,5 @@ def _result(progress: Mapping[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def _clock(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(max(0, seconds))))

@@ -32,7 +32,7 @@ DRIVER = "vitrail.jobs.commands.head"
 def submit(
     job: Job, address: str, restart: Sequence[str] = (), *, driver: str = DRIVER
 ) -> tuple[jobs_api.JobsApi, str]:
-    """Start a job on the cluster whose dashboard is at `address`. Returns the cluster and the submission's ID.
+    """Start a job on the cluster whose dashboard is at `address`, and return the cluster and the submission's ID.
 
     `driver` is the module that the head runs.
     """
@@ -40,12 +40,12 @@ def submit(
     tracking = mlflow_store.escaped(job.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI", ""))
     _check_locations(job, tracking)
     code = upload.named_code(job.factories() + _stored_factories(job), job.folder)
-    nearby = is_this_machine(urlsplit(url).hostname or "")
-    if not nearby:
+    is_local_address = is_this_machine(urlsplit(url).hostname or "")
+    if not is_local_address:
         _check_remote_tracking(tracking)
 
     api = jobs_api.JobsApi(url)
-    if nearby and is_this_machine(api.head_ip()):  # a loopback address may be a tunnel's near end
+    if is_local_address and is_this_machine(api.head_ip()):  # a loopback address may be a tunnel's near end
         tracking = mlflow_store.tracking_uri(tracking)
     else:
         _check_remote_tracking(tracking)
@@ -60,8 +60,11 @@ def submit(
     resolved = copy.deepcopy(job.resolved)
     if tracking:
         resolved["tracking"]["uri"] = tracking
-    order = {"format": 1, "restart": list(restart), "arguments": [storage.redact(word) for word in job.arguments]}
-    texts = {"job.yaml": dump_job(dataclasses.replace(job, resolved=resolved)), "submission.json": json.dumps(order)}
+    submission = {"format": 1, "restart": list(restart), "arguments": [storage.redact(word) for word in job.arguments]}
+    texts = {
+        "job.yaml": dump_job(dataclasses.replace(job, resolved=resolved)),
+        "submission.json": json.dumps(submission),
+    }
     package = upload.archive({**code, **upload.own_code(), **texts})
 
     id = f"{job.name}-{secrets.token_hex(3)}"
@@ -72,13 +75,13 @@ def submit(
 
 
 def _stored_factories(job: Job) -> list[str]:
-    """Those that the weights of a `from` name, if this machine sees the weights and the code is beside the job."""
-    found = []
+    """Return the factories that the stages' weights name, where those are readable and the code is beside the job."""
+    factories = []
     for location in (place for key, place in job.locations().items() if key.startswith("stages.")):
         with contextlib.suppress(UserError, RunError, OSError):  # they may be for the cluster alone to read
             if not location.startswith("hf://") and storage.exists(storage.join(location, CARD_FILE)):
-                found.append(open_weights(location).card.architecture.factory or "")
-    roots = {factory: job.folder / re.split("[.:]", factory)[0] for factory in found if factory}
+                factories.append(open_weights(location).card.architecture.factory or "")
+    roots = {factory: job.folder / re.split("[.:]", factory)[0] for factory in factories if factory}
     return [factory for factory, root in roots.items() if root.is_dir() or root.with_suffix(".py").exists()]
 
 
@@ -108,9 +111,10 @@ def _check_remote_tracking(uri: str | None) -> None:
 
 
 def is_this_machine(host: str) -> bool:
+    """Return whether a host name or an IP address is one of this machine's own."""
     try:
         if ipaddress.ip_address(host).is_loopback:
             return True
     except ValueError:
         return host.lower() in ("localhost", socket.gethostname().lower())
-    return any(host == found.address for interface in psutil.net_if_addrs().values() for found in interface)
+    return any(host == entry.address for interface in psutil.net_if_addrs().values() for entry in interface)

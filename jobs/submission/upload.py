@@ -19,12 +19,12 @@ MOST_BYTES = 50 * 2**20  # Ray takes 100 MiB
 
 
 def own_code() -> dict[str, Path]:
-    """Vitrail's modules and templates by their place in the upload. An editable install's symlinks are followed."""
+    """Return Vitrail's modules and templates by their place in the upload, following an editable install's links."""
     return dict(_sources(Path(vitrail.__file__).parent, "vitrail", (".py", ".html")))
 
 
 def named_code(factories: Sequence[str], folder: Path) -> dict[str, Path]:
-    """The modules or packages that hold the factories, and those that they import in turn.
+    """Return the files of the factories' modules, and of those that they import, by their place in the upload.
 
     Whatever is installed in site-packages is a dependency, and the cluster's to have. Nothing here is run.
     """
@@ -47,10 +47,10 @@ def named_code(factories: Sequence[str], folder: Path) -> dict[str, Path]:
                 continue  # an optional import
             places = spec.submodule_search_locations or ([spec.origin] if spec.has_location and spec.origin else [])
             for place in (Path(place) for place in places if not _is_installed(place)):
-                found = dict(_sources(place, name)) if place.is_dir() else {place.name: place}
-                files |= found
+                sources = dict(_sources(place, name)) if place.is_dir() else {place.name: place}
+                files |= sources
                 _check_size(files, factory)
-                waiting = {imported: factory for file in found.values() for imported in _imports(file)} | waiting
+                waiting = {imported: factory for file in sources.values() for imported in _imports(file)} | waiting
     return files
 
 
@@ -97,7 +97,7 @@ def _imports(file: Path) -> Iterator[str]:
 
 
 def archive(files: Mapping[str, Path | str]) -> bytes:
-    """A zip file of paths and texts, the same for the same content, so that a cluster stores it once."""
+    """Return a zip file of paths and texts. Equal content gives equal bytes, so that a cluster stores it once."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as packed:
         for name, source in sorted(files.items()):
