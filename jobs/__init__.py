@@ -24,5 +24,5 @@ def run(
     from vitrail.jobs.driver.runner import run_job
     from vitrail.jobs.settings.jobfile import load_job
 
-    overrides, restart = ([each] if isinstance(each, str) else each for each in (overrides, restart))
+    overrides, restart = ([value] if isinstance(value, str) else value for value in (overrides, restart))
     return run_job(load_job(job, overrides), address=address, restart=restart)

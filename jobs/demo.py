@@ -74,6 +74,7 @@ def prepare(folder: Path) -> Path:
 
 
 def write_digits(folder: Path) -> None:
+    """Write the digits as 8 x 8 PNGs, in WebDataset shards under `train` and `test` in `folder`."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()

@@ -1,4 +1,4 @@
-"""What the driver hands to the workers, and what comes back. Plain values: no pydantic, Ray or torch."""
+"""The messages between the driver and the workers. They are plain values, with no pydantic, Ray or torch."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from copy import copy
@@ -53,19 +53,19 @@ class Scoring:
         return True
 
     def metrics(self) -> dict[str, int]:
-        """Those that a stage can be judged by, each with 1 if higher is better and -1 if lower is."""
+        """Return the metrics that a stage can be judged by, each with 1 if higher is better and -1 if lower is."""
         raise NotImplementedError
 
     def gives(self, task: "Task", query: Dataset, metric: str) -> bool:
-        """Whether one of `metrics` is measured on this dataset."""
+        """Return whether `metric`, one of `metrics`, is measured on this dataset."""
         return True
 
     def predictions_of(self, task: "Task", query: Dataset) -> str | None:
-        """The file or folder of predictions that it writes, if any."""
+        """Return the file or folder of predictions that it writes for this dataset, if any."""
         return None
 
     def device_bytes(self, features: int, images: int, workers: int) -> int:
-        """What it holds on a device beside the network, for features of this width and so many images a pass."""
+        """Return the bytes that it holds on a device beside the network, for this feature width and images a pass."""
         return 0
 
     def run(self, scorer: Any) -> Iterator[dict[str, float]]:
@@ -75,6 +75,8 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Cadence:
+    """How often training logs, evaluates and saves checkpoints, and how many checkpoints it keeps."""
+
     log_every: Annotated[Count, INCIDENTAL] = 10
     eval_every: Annotated[Count | None, INCIDENTAL] = None
     checkpoint_every: Annotated[Count, INCIDENTAL] = 1000
@@ -84,6 +86,8 @@ class Cadence:
 
 @dataclass(frozen=True)
 class KeepBest:
+    """The metric by which training picks the weights to keep, and when it stops early."""
+
     metric: str
     sign: int  # 1 if higher is better, -1 if lower is
     patience: int | None = None  # evaluations without a gain before training stops
@@ -93,6 +97,8 @@ class KeepBest:
 
 @dataclass(frozen=True)
 class Training:
+    """The part of a task that trains: its data, its objective, its optimiser and its cadence."""
+
     sampler: TrainSampler
     optimization: Optimization
     cadence: Cadence = field(default_factory=Cadence)
@@ -113,9 +119,8 @@ class Task:
     seed: int = 0
     source: Weights | None = None  # None: random weights
     training: Training | None = None
-    loss_fn: ClassificationLoss = field(
-        default_factory=ClassificationLoss
-    )  # the loss on labels, wherever they are used
+    # The loss on labels, wherever they are used.
+    loss_fn: ClassificationLoss = field(default_factory=ClassificationLoss)
     scorings: tuple[Scoring, ...] = ()
     steps: int = 0  # the step that final scores are logged at
     wanted: tuple[str, ...] = ()  # metrics that it is judged by: stored scores that lack one are measured again
@@ -126,7 +131,8 @@ class Task:
 
     @property
     def datasets(self) -> list[Dataset]:
-        scored = [dataset for each in self.scorings for dataset in (each.support, *each.queries) if dataset]
+        """Every dataset that the task trains on, fits to or scores, with repeats."""
+        scored = [dataset for scoring in self.scorings for dataset in (scoring.support, *scoring.queries) if dataset]
         return [*(self.training.sampler.datasets if self.training else ()), *scored]
 
     @property
@@ -134,7 +140,7 @@ class Task:
         """Whether its backbone stays as its source has it, and all that it learns or fits lies on top."""
         if self.training:
             return self.training.optimization.freeze_backbone
-        return self.source is not None and all(each.support for each in self.scorings)
+        return self.source is not None and all(scoring.support for scoring in self.scorings)
 
     @property
     def label_classes(self) -> int:
@@ -143,19 +149,19 @@ class Task:
 
     @property
     def setup(self) -> Setup:
-        """What it trains."""
+        """The architectures, objective, batch layout and loss that the task trains with."""
         assert self.training
         sources = {name: card.architecture for name, card in self.training.source_cards.items()}
         return Setup(self.card.architecture, self.training.objective, self.training.sampler.spec, self.loss_fn, sources)
 
     @cached_property
     def work(self) -> Work:
-        """What training costs for one image. Counting it takes torch."""
+        """The cost of training on one image. Counting it imports torch."""
         return cost.training_work(self.setup)
 
     @cached_property
     def inference_cost(self) -> Cost:
-        """What scoring costs for one image. Counting it takes torch."""
+        """The cost of scoring one image. Counting it imports torch."""
         return cost.inference_cost(self.card.architecture)
 
     def with_execution(self, **changes: Any) -> "Task":
@@ -171,8 +177,10 @@ class Task:
 
     @property
     def predictions(self) -> dict[str, str]:
-        """Their locations, by dataset."""
-        pairs = ((query.name, each.predictions_of(self, query)) for each in self.scorings for query in each.queries)
+        """The locations of the predictions that the task writes, by dataset."""
+        pairs = (
+            (query.name, scoring.predictions_of(self, query)) for scoring in self.scorings for query in scoring.queries
+        )
         return {name: location for name, location in pairs if location}
 
     @property
@@ -182,8 +190,10 @@ class Task:
 
     @property
     def metrics(self) -> list[tuple[str, int]]:
-        """Those of its scorings, by their full names."""
-        return [pair for each in self.scorings for query in each.queries for pair in self.metrics_of(each, query)]
+        """The full name and the sign of each metric that the task's scorings give."""
+        return [
+            pair for scoring in self.scorings for query in scoring.queries for pair in self.metrics_of(scoring, query)
+        ]
 
     def metrics_of(self, scoring: Scoring, query: Dataset) -> list[tuple[str, int]]:
         """Return the full name and the sign of each metric that a scoring gives on a dataset."""
@@ -193,6 +203,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Progress:
+    """A report from the workers to the driver on how far training or scoring has come."""
+
     activity: str  # "training", or what is being scored
     step: int
     steps: int
@@ -226,6 +238,7 @@ class Beat:
 
 
 def beat_seconds(workers: int) -> float:
+    """Return the seconds between a worker's heartbeats: 1 for up to 64 workers, rising to 5."""
     return min(max(1, workers / 64), 5)
 
 

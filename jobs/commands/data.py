@@ -49,7 +49,7 @@ Address = Annotated[str | None, typer.Option("--address", help="A Ray cluster to
 
 @contextmanager
 def _ray_on_demand(address: str | None) -> Iterator[Callable[[], None]]:
-    """Yields a function that starts or joins Ray, which then stays until the block ends."""
+    """Yield a function that starts or joins Ray, which then stays until the block ends."""
     from vitrail.cluster import storage
     from vitrail.cluster.ray.connect import connect
 
@@ -74,7 +74,7 @@ def reading_options(
     layout: str | None = None,
     allow_left_out: bool = False,
 ) -> "PackOptions":
-    """The options for reading a source, as they were typed."""
+    """Return the command line's options for reading a source as `PackOptions`."""
     from vitrail.cluster import storage
     from vitrail.pipeline.pack.options import PackOptions
 
@@ -91,13 +91,21 @@ def reading_options(
     )
 
 
-def _source(shards: list[str], split: str | None, skip: bool, read: "PackOptions") -> "Source":
+def _source(shards: list[str], split: str | None, skip: bool, reading: "PackOptions") -> "Source":
     from vitrail.pipeline.sources.files import resolve_patterns
     from vitrail.pipeline.sources.shards import Source
 
     patterns = resolve_patterns(shards)
     return Source(
-        patterns, read.image, read.label, split, read.labels, skip, read.key, read.label_separator, read.allow_left_out
+        patterns,
+        reading.image,
+        reading.label,
+        split,
+        reading.labels,
+        skip,
+        reading.key,
+        reading.label_separator,
+        reading.allow_left_out,
     )
 
 
@@ -130,17 +138,17 @@ def pack(
     from vitrail.pipeline.pack import packing, survey
     from vitrail.pipeline.sources.files import resolve_patterns
 
-    read = reading_options(image, label, labels, key, label_separator, layout, allow_left_out)
-    options = replace(read, max_side=max_side, shard_samples=shard_size, seed=seed, bit_depth=bit_depth)
+    reading = reading_options(image, label, labels, key, label_separator, layout, allow_left_out)
+    options = replace(reading, max_side=max_side, shard_samples=shard_size, seed=seed, bit_depth=bit_depth)
     if bit_depth and not max_side:
         print("The images are packed as they are, so a job's dataset needs `bit_depth` too.", file=sys.stderr)
     source = storage.resolve(src)
     if not storage.exists(source):
         source = "::".join(resolve_patterns([src]))
     if dry_run:
-        found = survey.survey(source, options, [storage.resolve(dest)] if dest else [])
-        print_survey(found, most=None)
-        found.account.warn(source)
+        source_survey = survey.survey(source, options, [storage.resolve(dest)] if dest else [])
+        print_survey(source_survey, most=None)
+        source_survey.account.warn(source)
         return
     if dest is None:
         raise UserError("Give DEST, the folder for the shards, or --dry-run.")
@@ -167,8 +175,8 @@ def index(
     from vitrail.pipeline.index.indexing import open_index
     from vitrail.pipeline.sources.splits import splits_in
 
-    read = reading_options(image, label, labels, key, label_separator, allow_left_out=allow_left_out)
-    source = _source(shards, split, skip_bad_shards, read)
+    reading = reading_options(image, label, labels, key, label_separator, allow_left_out=allow_left_out)
+    source = _source(shards, split, skip_bad_shards, reading)
     splits = splits_in(source.shards[0]) if len(source.shards) == 1 and not split else []
     with _ray_on_demand(address) as start_ray:
         for name in splits if len(splits) > 1 else [split]:
@@ -199,21 +207,23 @@ def inspect(
     from vitrail.pipeline import inspection
     from vitrail.pipeline.index.indexing import find_index
 
-    read = reading_options(image, label, labels, key, label_separator, allow_left_out=allow_left_out)
-    source = _source(shards, split, skip_bad_shards, read)
+    reading = reading_options(image, label, labels, key, label_separator, allow_left_out=allow_left_out)
+    source = _source(shards, split, skip_bad_shards, reading)
     if png:
         drawings.check_free(storage.resolve(png))
     with _ray_on_demand(address) as start_ray:
-        found, account = find_index(source, write_under=str(storage.cache_folder() / "indexes"), start_ray=start_ray)
+        shard_index, account = find_index(
+            source, write_under=str(storage.cache_folder() / "indexes"), start_ray=start_ray
+        )
         try:
-            inspection.check_depth(found, bit_depth)
+            inspection.check_depth(shard_index, bit_depth)
         except UserError as error:
             if png or verify or bit_depth:
                 raise
             account.doubt(str(error))  # the counts are right all the same
-        facts = inspection.describe(found, bit_depth)
+        facts = inspection.describe(shard_index, bit_depth)
         if verify:
-            failures = inspection.verify(found, start_ray, bool(address), account, bit_depth)
+            failures = inspection.verify(shard_index, start_ray, bool(address), account, bit_depth)
             facts["bad_samples"] = [asdict(failure) for failure in failures]
     account.warn(source)
     facts["warnings"] = account.warnings
@@ -222,12 +232,12 @@ def inspect(
     else:
         print_facts(facts)
     if png:
-        shown = (found.shard_url(number) for number in range(found.shard_count))
-        readers = storage.readers_of(shown, storage.resolve(png))
-        drawings.save(storage.resolve(png), inspection.draw(found, bit_depth), readers)
+        shard_urls = (shard_index.shard_url(number) for number in range(shard_index.shard_count))
+        readers = storage.readers_of(shard_urls, storage.resolve(png))
+        drawings.save(storage.resolve(png), inspection.draw(shard_index, bit_depth), readers)
         print(f"Drew {png}", file=sys.stderr)
     if bad := facts.get("bad_samples"):
         raise UserError(
-            f"{len(bad):,} of {found.samples:,} images cannot be decoded; the first is {bad[0]['key']!r} in "
+            f"{len(bad):,} of {shard_index.samples:,} images cannot be decoded; the first is {bad[0]['key']!r} in "
             f"{bad[0]['shard']}. Training gives them no weight, up to `max_bad_samples`."
         )

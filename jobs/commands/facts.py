@@ -1,4 +1,4 @@
-"""What `pack` and `inspect` print about a dataset."""
+"""Prints a dataset's counts and facts, for `pack` and `inspect`."""
 
 from typing import Any
 
@@ -10,15 +10,17 @@ from vitrail.pipeline.pack.survey import Survey
 
 
 def print_survey(survey: Survey, most: int | None = 50) -> None:
-    """A row for each class, up to `most`, and a column for each split."""
-    classes = f"{counted(survey.classes, 'class')}{', multi-label,' * survey.multi_label} from {survey.labels_from}"
+    """Print a table of image counts, with a row for each class, up to `most`, and a column for each split."""
+    multi_label = ", multi-label," if survey.multi_label else ""
+    classes = f"{counted(survey.classes, 'class')}{multi_label} from {survey.labels_from}"
     print(printable(f"Found {counted(survey.samples, 'image')}, with {classes if survey.classes else 'no labels'}."))
     names, splits = survey.class_names or range(survey.classes), survey.splits.values()
     rows = [["", *(name or ("other" if len(splits) > 1 else "images") for name in survey.splits)]]
     listed = [n for n in range(survey.classes) if survey.class_names or any(s.class_counts[n] for s in splits)]
     rows += [[str(names[n]), *(f"{split.class_counts[n]:,}" for split in splits)] for n in listed[:most]]
     hidden = len(listed) - len(listed[:most])
-    rows += [[f"({hidden:,} more: see --dry-run)", *[""] * len(splits)]] * bool(hidden)
+    if hidden:
+        rows.append([f"({hidden:,} more: see --dry-run)", *[""] * len(splits)])
     rows += [["(all)", *(f"{split.samples:,}" for split in splits)]]
     rows = [list(map(printable, row)) for row in rows]
     first, *widths = (min(40, max(map(len, column))) for column in zip(*rows, strict=True))
@@ -27,6 +29,8 @@ def print_survey(survey: Survey, most: int | None = 50) -> None:
 
 
 def print_facts(facts: dict[str, Any]) -> None:
+    """Print the facts that `inspection.describe` gives, one a line, and then any bad samples."""
+
     def spread(name: str) -> str:
         return "{min:,} to {max:,}, median {median:,}".format(**facts[name])
 
@@ -34,9 +38,14 @@ def print_facts(facts: dict[str, Any]) -> None:
     ranked = sorted((count, number) for number, count in enumerate(counts) if count)
     names = facts["class_names"] or range(len(counts))
     sizes = {name: decimal(size) for name, size in facts["image_bytes"].items()}
+    mixing = ""
+    if counts:
+        mixing = f"{facts['mixing']:.2f} (1 is shuffled, 0 is sorted by class)"
+        if facts["class_sorted"]:
+            mixing += "; training will read these samples one by one"
     rows = {
         "samples": f"{facts['samples']:,}",
-        "left out": facts["left_out"] and f"{facts['left_out']:,} with a negative label",
+        "left out": f"{facts['left_out']:,} with a negative label" if facts["left_out"] else "",
         "shards": f"{facts['shards']:,}, {decimal(facts['bytes'])} in all; samples in each: {spread('shard_samples')}",
         "classes": (f"{facts['classes']:,}" if counts else "none: the samples have no labels")
         + (", multi-label" if facts["multi_label"] else "")
@@ -45,12 +54,10 @@ def print_facts(facts: dict[str, Any]) -> None:
         "smallest": ", ".join(f"{names[number]} ({count:,})" for count, number in ranked[:-5][:5]),
         "fields": ", ".join(f"{field} ({count:,})" for field, count in facts["fields"].items()),
         "image size": "{min} to {max}, mean {mean}".format(**sizes),
-        "pixels": facts["width"] and f"width {spread('width')}; height {spread('height')} (from a sample)",
-        "mixing": counts
-        and f"{facts['mixing']:.2f} (1 is shuffled, 0 is sorted by class)"
-        + ("; training will read these samples one by one" if facts["class_sorted"] else ""),
+        "pixels": f"width {spread('width')}; height {spread('height')} (from a sample)" if facts["width"] else "",
+        "mixing": mixing,
         "digest": facts["digest"],
-        "bad images": "bad_samples" in facts and f"{len(facts['bad_samples']):,}",
+        "bad images": f"{len(facts['bad_samples']):,}" if "bad_samples" in facts else "",
     }
     for name, text in rows.items():
         if text:

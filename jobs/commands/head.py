@@ -1,4 +1,4 @@
-"""What a cluster's head runs for `vitrail submit`, from within the uploaded files."""
+"""The entry point that a cluster's head runs for `vitrail submit`, from within the uploaded files."""
 
 import json
 import logging
@@ -28,6 +28,7 @@ class StatusReporter(logging.Handler):
         self._report: dict[str, Any] = {"format": progress.FORMAT}
 
     def update(self, **fields: Any) -> None:
+        """Set fields of the report, and rewrite its file."""
         with self._guard:
             self._report |= {"time": time.time(), **fields}
             try:
@@ -39,24 +40,29 @@ class StatusReporter(logging.Handler):
         self.update(accepted=True, note=record.getMessage(), noted=time.time())
 
     def on_status(self, summary: dict[str, Any]) -> None:
+        """Put the driver's latest summary in the report, and drop a note that is no longer being repeated."""
         if time.time() - self._report.get("noted", 0) > resources.REMINDER_SECONDS + 5:
             self._report["note"] = None
         self.update(accepted=summary["status"] != "failed", summary=summary)
 
 
 def run(folder: Path, reporter: StatusReporter) -> None:
+    """Run the job that was uploaded to `folder`, and print its results."""
     from vitrail.jobs.commands.results import print_results
     from vitrail.jobs.driver.runner import run_job
     from vitrail.jobs.settings.jobfile import load_job
 
     log.info("Vitrail %s, from %s", vitrail.__version__, Path(vitrail.__file__).parent)
-    order = storage.read_json(str(folder / "submission.json"), 1)
-    job = replace(load_job(folder / "job.yaml"), arguments=tuple(order["arguments"]))
-    summary = run_job(job, address=os.environ["RAY_ADDRESS"], restart=order["restart"], on_status=reporter.on_status)
+    submission = storage.read_json(str(folder / "submission.json"), 1)
+    job = replace(load_job(folder / "job.yaml"), arguments=tuple(submission["arguments"]))
+    summary = run_job(
+        job, address=os.environ["RAY_ADDRESS"], restart=submission["restart"], on_status=reporter.on_status
+    )
     print_results(summary)
 
 
 def main() -> int:
+    """Run the submitted job, and return the exit status. A failure's message also goes in the report."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("vitrail").setLevel(logging.INFO)
     folder = Path.cwd()

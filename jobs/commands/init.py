@@ -44,9 +44,9 @@ def init(
         raise UserError(f"{job} exists, and is never overwritten. Move it away, or name another file with --job.")
     folder, source = job.absolute().parent, storage.resolve(src)
     options, without = data.reading_options(image, label, labels, key, label_separator, layout), [str(folder / "runs")]
-    found, splits = survey_and_split(source, options, without)
-    print_survey(found)
-    found.account.warn(source)
+    source_survey, splits = survey_and_split(source, options, without)
+    print_survey(source_survey)
+    source_survey.account.warn(source)
 
     def from_the_job(typed: str) -> str:
         """A relative path stays one, so that the job can move with its data."""
@@ -55,13 +55,15 @@ def init(
         return os.path.relpath(location, folder) if is_relative else location
 
     machine = recipe.LocalMachine.here()
-    opened = open_weights(weights := weights or (recipe.GPU_WEIGHTS if machine.gpus else recipe.CPU_WEIGHTS))
+    weights = weights or (recipe.GPU_WEIGHTS if machine.gpus else recipe.CPU_WEIGHTS)
+    opened = open_weights(weights)
     weights = re.sub(r"^[\w-]+$", r"./\g<0>", from_the_job(weights))  # a bare word would name a stage
     keys = {"images": from_the_job(src)} | {key: value for key in READING if (value := getattr(options, key))}
-    keys |= {"labels": from_the_job(labels)} if labels else {}
+    if labels:
+        keys["labels"] = from_the_job(labels)
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", source.rpartition("/")[2].partition(".")[0]).strip("-")[:100] or "job"
     side = _typical_side(source, options, without)
-    text = job_text(name, keys, found, splits, side, weights, opened.card.architecture, machine)
+    text = job_text(name, keys, source_survey, splits, side, weights, opened.card.architecture, machine)
     if storage.redact(text) != text:
         raise UserError("A location holds a password or a token, which a job file must not. Use the environment.")
     storage.create(str(job.absolute()), text.encode())
@@ -69,7 +71,7 @@ def init(
 
 
 def _typical_side(source: str, options: "PackOptions", without: list[str]) -> int | None:
-    """The median short side of a few images. What lies in archives is not looked at."""
+    """Return the median short side of a few images, or None if they lie in archives or none can be read."""
     from vitrail.cluster import storage
     from vitrail.pipeline.decoding.decode import BadImage, open_image
     from vitrail.pipeline.pack import inputs, survey

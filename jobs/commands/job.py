@@ -91,7 +91,7 @@ def peek(
 def _resolved(
     path: Path, overrides: list[str] | None, upto: str | None = None
 ) -> tuple["Job", dict[str, list["Trial"]]]:
-    """A job and its trials. Ray starts only if a large dataset has no index yet."""
+    """Return a job and its trials. Ray starts only if a large dataset has no index yet."""
     from vitrail.jobs.driver.executor import RayExecutor
     from vitrail.jobs.settings.assets import Assets
     from vitrail.jobs.settings.jobfile import load_job

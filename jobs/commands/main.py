@@ -46,6 +46,7 @@ class _Log(logging.Handler):
 
 
 def main() -> None:
+    """Run the command line. An error is printed without secrets, and decides the exit status."""
     use_utf8()
     logger = logging.getLogger("vitrail")
     logger.handlers, logger.propagate = [_Log()], False

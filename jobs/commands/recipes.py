@@ -18,8 +18,8 @@ def recipes(
     texts = {file.stem: file.read_text(encoding="utf-8") for file in sorted(FOLDER.glob("*.yaml"))}
     if name is None:
         width = max(map(len, texts))
-        for each, text in texts.items():
-            typer.echo(f"{each:{width}}  {text.splitlines()[0].removeprefix('# ')}")
+        for recipe, text in texts.items():
+            typer.echo(f"{recipe:{width}}  {text.splitlines()[0].removeprefix('# ')}")
         typer.echo("\nCopy one out with `vitrail recipes NAME`.", err=True)
         return
 

@@ -1,4 +1,4 @@
-"""What is printed when a job ends: its scores, where its results are, and what to do next."""
+"""Prints a job's scores when it ends, where its results are, and the commands to try next."""
 
 import shlex
 from collections.abc import Iterator
@@ -14,12 +14,14 @@ from vitrail.jobs.output.summary import Entry, entries
 
 
 def print_results(summary: dict[str, Any]) -> None:
+    """Print a finished job's table of scores, where its results are, and the commands to try next."""
     table = Table("Stage", "Status", "Dataset", "Scores", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for title, entry, is_selected in _trials(summary):
         status = "reused" if entry["reused"] and entry["status"] == "finished" else entry["status"]
-        status += ", selected" * is_selected + (
-            f", best at step {entry['best_step']}" if entry.get("best_step") else ""
-        )
+        if is_selected:
+            status += ", selected"
+        if entry.get("best_step"):
+            status += f", best at step {entry['best_step']}"
         for dataset, scores in (wording.by_dataset(entry["metrics"]) or {"": ""}).items():
             table.add_row(title, status, dataset, scores)
             title = status = ""
@@ -35,7 +37,7 @@ def _trials(summary: dict[str, Any]) -> Iterator[tuple[str, Entry, bool]]:
 
 
 def _places(summary: dict[str, Any]) -> Iterator[str]:
-    """Of a sweep with a winner, the winner's."""
+    """Yield a line for each place that holds a result. Of a sweep with a winner, only the winner's are given."""
     losers = [trial for stage in summary["stages"].values() if stage.get("selected") for trial in stage["trials"]]
     for title, entry, is_selected in _trials(summary):
         if is_selected or entry not in losers:

@@ -1,4 +1,4 @@
-"""What the commands print for people to read: plans and rows of samples."""
+"""Prints plans, tables and rows of samples for people to read."""
 
 import math
 from typing import Any
@@ -9,27 +9,30 @@ from rich.table import Column, Table
 
 
 def print_plan(plan: dict[str, Any]) -> None:
+    """Print the result of `planning.plan.plan`: tables of sizes and of speeds, and what would be reused."""
     sizes = _table("Stage", "Model", "Classes", "Parameters", "Steps", "Epochs", "FLOPs", "Workers", "CPUs", "Memory")
     speeds = _table("Estimate", "Bound by", "Images/s", "Time", "Next bound", "Decoding cores", "Requests/s", "MB/s")
     outlooks = []
     for name, stage in plan["stages"].items():
-        for each in stage.get("trials", [stage]):
-            title = f"{name} ({each['label']})" if "label" in each else name
-            outlooks.append((each["action"], f"{title}: {each['reason']}."))
-            trains = each["steps"] > 0
-            training = [f"{each['steps']:,}", f"{each['epochs']:,.2f}", f"{each['flops']:.2e}"] if trains else [""] * 3
+        for trial in stage.get("trials", [stage]):
+            title = f"{name} ({trial['label']})" if "label" in trial else name
+            outlooks.append((trial["action"], f"{title}: {trial['reason']}."))
+            trains = trial["steps"] > 0
+            training = (
+                [f"{trial['steps']:,}", f"{trial['epochs']:,.2f}", f"{trial['flops']:.2e}"] if trains else [""] * 3
+            )
             sizes.add_row(
                 title,
-                f"{each['model']}, {each['resolution']} px",
-                f"{each['classes']:,}" if each["classes"] else "",
-                f"{each['parameters']:,}",
+                f"{trial['model']}, {trial['resolution']} px",
+                f"{trial['classes']:,}" if trial["classes"] else "",
+                f"{trial['parameters']:,}",
                 *training,
-                str(each["workers"]),
-                f"{each['cpus']:g}",
-                f"{each['memory_bytes_per_worker'] / 2**30:,.2f} GiB",
+                str(trial["workers"]),
+                f"{trial['cpus']:g}",
+                f"{trial['memory_bytes_per_worker'] / 2**30:,.2f} GiB",
             )
             if trains:
-                speeds.add_row(title, *_speed(each))
+                speeds.add_row(title, *_speed(trial))
     actions = {action for action, _ in outlooks}
     verdict = "`run` would stop at an unfinished stage" if "refuse" in actions else "The job is sound"
     print_table(
@@ -41,8 +44,11 @@ def print_plan(plan: dict[str, Any]) -> None:
         assumed = ", ".join(f"{name}={value:g}" for name, value in plan["assumed"].items())
         note = "Speed is an estimate for H100s, by arithmetic that no GPU has checked. --assume changes these:"
         print_table(speeds, f"{note} {assumed}.", "")
-    for line in [line for _, line in outlooks] if actions != {"new"} else ["Nothing is reused: every stage is new."]:
-        print(line)
+    if actions == {"new"}:
+        print("Nothing is reused: every stage is new.")
+    else:
+        for _, line in outlooks:
+            print(line)
     print(f"{verdict}. Its training takes {plan['flops']:.2e} FLOPs in all.")
 
 
@@ -54,9 +60,10 @@ def _table(first: str, second: str, *numbers: str) -> Table:
 def _speed(figures: dict[str, Any]) -> list[str]:
     estimate = figures["estimate"]
     rate, part = min((rate, part) for part, rate in estimate["ceilings"].items() if part != estimate["bound"])
-    size, unit = next(
-        (each for each in ((86400, "d"), (3600, "h"), (60, "min")) if estimate["seconds"] >= 2 * each[0]), (1, "s")
-    )
+    size, unit = 1, "s"
+    for larger_size, larger_unit in ((60, "min"), (3600, "h"), (86400, "d")):
+        if estimate["seconds"] >= 2 * larger_size:
+            size, unit = larger_size, larger_unit
     return [
         estimate["bound"],
         f"{estimate['images_per_second']:,.0f}",
@@ -69,15 +76,17 @@ def _speed(figures: dict[str, Any]) -> list[str]:
 
 
 def print_row(*cells: str) -> None:
+    """Print the cells as one line, with tabs between them."""
     print("\t".join(map(printable, cells)))
 
 
 def printable(text: str) -> str:
-    """Keys and class names come from the data, and must neither steer the terminal nor break a row."""
+    """Escape unprintable characters, so that names from the data neither steer the terminal nor break a row."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def print_table(table: Table, *lines: str) -> None:
+    """Print a table, and then `lines` without wrapping them."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 1000  # a file or a pipe gets each row on one line

@@ -20,6 +20,8 @@ Source = Annotated[
 
 
 class Format(enum.StrEnum):
+    """The formats that `vitrail export` writes."""
+
     transformers = "transformers"
     timm = "timm"
     onnx = "onnx"
@@ -42,7 +44,7 @@ def export(
 
     source, folder = open_weights(weights), storage.resolve(dest)
     try:
-        exporting.export(source, folder, form and form.value, backbone_only)
+        exporting.export(source, folder, form.value if form else None, backbone_only)
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise UserError(f"Cannot write the folder {storage.redact(folder)}: {error}") from None
     print(folder)
@@ -118,7 +120,7 @@ def _check_bit_depth(images: list[str], bit_depth: int | None) -> None:
 
 
 def _listed(paths: list[str]) -> Iterator[tuple[str, bool]]:
-    """Each image under the path that it was given by, and whether it was found in a folder."""
+    """Yield each image under the path that it was given by, and whether it was found in a folder."""
     from vitrail.cluster import storage
     from vitrail.pipeline.pack.inputs import images_in
     from vitrail.pipeline.sources import files

@@ -20,7 +20,10 @@ SAMPLES = 8
 
 
 def try_output(output: str, mark: str | None = None) -> None:
-    """`mark` is a file that the driver has put there. A folder that lacks it is another, and is left alone."""
+    """Raise unless this process can write to the output, and sees the file `mark` that the driver put there.
+
+    A folder that lacks the mark is another folder, and is left alone.
+    """
     with storage.patience(STORAGE_SECONDS):
         if mark and not storage.is_remote(output) and not storage.exists(mark):
             raise UserError(f"it does not see the driver's {output}. Use S3, or a folder that all nodes mount.")
@@ -30,6 +33,7 @@ def try_output(output: str, mark: str | None = None) -> None:
 
 
 def output(location: str, agents: Mapping[str, Agent]) -> Check:
+    """Check that the driver and every node can use the output at `location`."""
     try:
         with _marked(location) as mark:
             done, errors = ask(agents, try_output, lambda _: (location, mark))
@@ -42,6 +46,7 @@ def output(location: str, agents: Mapping[str, Agent]) -> Check:
 
 @contextmanager
 def _marked(folder: str) -> Iterator[str]:
+    """Put an empty file in `folder` and yield its location. Afterwards remove it, and any folders made for it."""
     mark = storage.join(folder, f".doctor-{uuid.uuid4().hex}")
     new = [] if storage.is_remote(folder) else [parent for parent in Path(mark).parents if not parent.exists()]
     with storage.patience(STORAGE_SECONDS):
@@ -66,9 +71,10 @@ def try_index(shard: str, index: Index) -> None:
 
 
 def data(indexes: Mapping[str, Index], agents: Mapping[str, Agent]) -> list[Finding]:
+    """Return findings on whether every node can read each dataset."""
     findings: list[Finding] = []
     for index in dict.fromkeys(indexes.values()):
-        names = ", ".join(name for name, each in indexes.items() if each == index)
+        names = ", ".join(name for name, other in indexes.items() if other == index)
         done, errors = ask(agents, try_index, lambda _: (index.shard_url(0), index))  # noqa: B023
         failed = by_node({node: ("failed", f"{names}: {text}") for node, text in errors.items()})
         findings += failed or [("ok", f"{names}: read by the driver and {counted(len(done), 'node')}.")]

@@ -31,6 +31,8 @@ ROUNDS, ROUND_SECONDS = 5, 0.1
 
 @dataclass(frozen=True)
 class Rate:
+    """One node's measured speed of decoding."""
+
     per_core: float  # images a second
     cores: float  # of the machine that this process may use. Hyperthreads are not counted
     lacks: tuple[str, ...] = ()  # fast libraries that Pillow stands in for
@@ -38,13 +40,15 @@ class Rate:
 
 @dataclass(frozen=True)
 class Need:
+    """The speed of decoding that a stage's workers would need."""
+
     stage: str
     by_node: dict[str, float]  # images a second that the workers there would take
     elsewhere: bool = False  # the job has `decode_nodes`, which serve all workers together
 
 
 def measure(sampler: TrainSampler | None) -> Rate:
-    """On images of the first batch, or with no job on a made-up photograph."""
+    """Measure this node's decoding on images of the first batch, or on a made-up photograph if there is no job."""
     with storage.patience(STORAGE_SECONDS):
         images = _first_images(sampler) if sampler else [_photograph()]
     spec = sampler.spec if sampler else one_view(224, Crop("inception"))
@@ -52,15 +56,17 @@ def measure(sampler: TrainSampler | None) -> Rate:
     views = [view for view in spec.views.values() for _ in range(view.count * repeats)]
     outs = [np.empty((*view.size, 3), np.uint8) for view in views]
     draws = np.random.default_rng(0).random((SAMPLES, len(views), CROP_DRAWS)).tolist()
-    cuts = [tuple((view.size, view.crop, own) for view, own in zip(views, row, strict=True)) for row in draws]
+    cuts = [
+        tuple((view.size, view.crop, view_draws) for view, view_draws in zip(views, row, strict=True)) for row in draws
+    ]
     rates, done = [], 0
     for _ in range(ROUNDS):
-        started, before = time.perf_counter(), done
-        while (spent := time.perf_counter() - started) < ROUND_SECONDS or done == before:
+        started, done_before = time.perf_counter(), done
+        while (spent := time.perf_counter() - started) < ROUND_SECONDS or done == done_before:
             with suppress(BadImage):  # a job counts these, and `inspect` lists them
                 decode_crops(images[done % len(images)], outs, cuts[done % SAMPLES])
             done += 1
-        rates.append((done - before) * repeats / spent)
+        rates.append((done - done_before) * repeats / spent)
     usable = usable_cores()
     lacks = tuple(name for name in ("turbojpeg", "cykooz_resizer") if not importlib.util.find_spec(name))
     return Rate(statistics.median(rates), min(usable, psutil.cpu_count(logical=False) or usable), lacks)
@@ -73,7 +79,7 @@ def _first_images(sampler: TrainSampler) -> list[bytes]:
 
 
 def _photograph() -> bytes:
-    """Of ImageNet's usual size: 500 x 375, and about 100 kB."""
+    """Return a JPEG of ImageNet's usual size: 500 x 375, and about 100 kB."""
     noise = np.random.default_rng(0).integers(0, 256, (150, 200, 3), np.uint8)
     file = io.BytesIO()
     Image.fromarray(noise).resize((500, 375), Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
@@ -81,16 +87,22 @@ def _photograph() -> bytes:
 
 
 def cores_of(machine: Machine, rate: Rate) -> float:
+    """Return the cores that a node can decode with: its physical ones, but no more than Ray has there."""
     return min(machine.node.resources.get("CPU", 0), rate.cores)
 
 
 def judge(
     machines: Sequence[Machine], rates: Mapping[str, Rate], errors: Mapping[str, str], need: Need | None
 ) -> Check:
+    """Report the nodes' rates, and warn of any that is below the job's need, lacks a fast library or is slow."""
     findings = failures(errors, "See the data and versions checks.")
     if not rates:
         return combined("decode", findings or [("skipped", "No node that would decode is up.")])
-    totals = {each.name: rate.per_core * cores_of(each, rate) for each in machines if (rate := rates.get(each.name))}
+    totals = {
+        machine.name: rate.per_core * cores_of(machine, rate)
+        for machine in machines
+        if (rate := rates.get(machine.name))
+    }
     per_core = {name: rate.per_core for name, rate in rates.items()}
     what = f"the images of {need.stage}" if need else "500 x 375 JPEGs to 224 px"
     findings.append(

@@ -1,4 +1,4 @@
-"""What a job would ask of the nodes that are up."""
+"""The workers, decoding speed and object store that a job would need of the nodes that are up."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,8 @@ from vitrail.pipeline.sampling.sampler import STORE_SHARES
 
 
 def room(requests: Sequence[Request], machines: Sequence[Machine]) -> Check:
-    nodes = [each.node for each in machines]
+    """Check that the nodes have room for the workers of each request."""
+    nodes = [machine.node for machine in machines]
     scales = any(node.launched for node in nodes)
     findings: list[Finding] = []
     for request in requests:
@@ -33,9 +34,9 @@ def room(requests: Sequence[Request], machines: Sequence[Machine]) -> Check:
 
 
 def places(requests: Sequence[Request], machines: Sequence[Machine]) -> dict[str, int]:
-    """The most workers that each node may get in any stage. With no job, 0 for each node that has a CPU."""
+    """Return the most workers that each node may get in any stage. With no job, it is 0 for each node with a CPU."""
     if not requests:
-        return {each.name: 0 for each in machines if each.node.resources.get("CPU")}
+        return {machine.name: 0 for machine in machines if machine.node.resources.get("CPU")}
     most: dict[str, int] = {}
     for request in requests:
         most |= {name: max(n, most.get(name, 0)) for name, n in _workers_on(request, machines).items()}
@@ -43,27 +44,30 @@ def places(requests: Sequence[Request], machines: Sequence[Machine]) -> dict[str
 
 
 def _workers_on(request: Request, machines: Sequence[Machine]) -> dict[str, int]:
-    """The most workers that each node may get, for those that may get any."""
-    bundle = resources.worker_bundle(request, [each.node for each in machines])
+    """Return the most workers that each node may get, for the nodes that may get any."""
+    bundle = resources.worker_bundle(request, [machine.node for machine in machines])
     most = _most_workers(request, machines)
-    return {each.name: min(count, most) for each in machines if (count := each.node.holds(bundle))}
+    return {machine.name: min(count, most) for machine in machines if (count := machine.node.holds(bundle))}
 
 
 def _most_workers(request: Request, machines: Sequence[Machine]) -> int:
-    empty = [replace(each.node, busy={}) for each in machines]
+    empty = [replace(machine.node, busy={}) for machine in machines]
     return resources.fit(request, resources.worker_bundle(request, empty), empty).workers
 
 
 def need(trial: Trial, wanted: Resources, machines: Sequence[Machine], tflops: float | None) -> Need:
-    """The scaling model's pace, at a GPU's measured rate. On CPUs, `tflops` is a core's, and only products count."""
+    """Return the images a second that each node's workers would take, by the scaling model at the measured `tflops`.
+
+    On CPUs, `tflops` is one core's, and only matrix products count.
+    """
     task, seats = trial.task, _workers_on(trial.request, machines)
     workers, hardware = _most_workers(trial.request, machines), scaling.Hardware()
-    on_gpus = "GPU" in resources.worker_bundle(trial.request, [each.node for each in machines])
+    on_gpus = "GPU" in resources.worker_bundle(trial.request, [machine.node for machine in machines])
     if on_gpus and tflops:  # a slower card's memory is slower by about as much
         memory = hardware.memory_gb_s * tflops / hardware.tflops
         hardware = replace(hardware, tflops=tflops, memory_gb_s=memory)
-    each = scaling.estimate(task, workers, wanted, hardware).without("decoding", "storage") / workers
-    rates = {name: count * each for name, count in seats.items()}
+    per_worker = scaling.estimate(task, workers, wanted, hardware).without("decoding", "storage") / workers
+    rates = {name: count * per_worker for name, count in seats.items()}
     if tflops and not on_gpus:
         cores = {machine.name: machine.node.resources.get("CPU", 0) for machine in machines}
         rates = {name: min(r, cores[name] * tflops * 1e12 / task.work.flops) for name, r in rates.items()}
@@ -73,7 +77,7 @@ def need(trial: Trial, wanted: Resources, machines: Sequence[Machine], tflops: f
 
 
 def hungriest(trials: Sequence[Trial], wanted: Resources) -> Trial | None:
-    """The trial whose GPUs would each need the most cores to decode."""
+    """Return the trial whose GPUs would each need the most cores to decode, or None if none trains."""
 
     def cores(trial: Trial) -> float:
         workers = trial.request.fewest
@@ -83,5 +87,5 @@ def hungriest(trials: Sequence[Trial], wanted: Resources) -> Trial | None:
 
 
 def store_bytes(places: Mapping[str, int], wanted: Resources) -> dict[str, int]:
-    """The object store that each node needs, for its workers to have their whole buffers."""
+    """Return the bytes of object store that each node needs for its workers to have their whole buffers."""
     return {name: STORE_SHARES * count * wanted.buffer_mb * 2**20 for name, count in places.items()}

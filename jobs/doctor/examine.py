@@ -26,6 +26,7 @@ _NO_JOB = "Give a job file, to have this checked."
 
 
 def examine(job: Job | None, address: str | None) -> Iterator[Check]:
+    """Yield the result of each check as it ends, on the Ray at `address` or else on an embedded one."""
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="vitrail-doctor-"))
         mlflow = stack.enter_context(ThreadPoolExecutor(1)).submit(tracking.check, job.tracking if job else Tracking())
@@ -46,28 +47,31 @@ def examine(job: Job | None, address: str | None) -> Iterator[Check]:
 
 
 def on_nodes(prepared: Prepared | None, machines: Sequence[Machine], new_agent: Start) -> Iterator[Check]:
+    """Yield the checks that need a process on each node. `new_agent` starts such a process."""
     with ExitStack() as stack:
 
         def start(machine: Machine, gpu: bool) -> Agent:
             return stack.enter_context(closing(new_agent(machine, gpu)))
 
-        agents = {each.name: start(each, False) for each in machines if not each.node.draining}
-        found, silent = ask(agents, facts.facts)
+        agents = {machine.name: start(machine, False) for machine in machines if not machine.node.draining}
+        node_facts, silent = ask(agents, facts.facts)
         yield _nodes(machines, silent)
         trials, wanted = (prepared.trials, prepared.job.resources) if prepared else ([], Resources())
         if trials:
             yield demand.room([trial.request for trial in trials], machines)
-        machines = [each for each in machines if each.name in found]
+        machines = [machine for machine in machines if machine.name in node_facts]
         places = demand.places([trial.request for trial in trials], machines)
         workers = decoders = {name: agents[name] for name in places}
         if selector := wanted.decode_nodes:
-            decoders = {each.name: agents[each.name] for each in machines if each.node.matches(selector)}
+            decoders = {machine.name: agents[machine.name] for machine in machines if machine.node.matches(selector)}
 
         if machines:
-            here = [each.name for each in machines if each.is_here]
-            own = found[here[0]] if here else facts.facts()
-            yield software.versions(own, {name: each for name, each in found.items() if name not in here})
-            yield software.shared_memory(machines, found, demand.store_bytes(places, wanted))
+            here = [machine.name for machine in machines if machine.is_here]
+            driver_facts = node_facts[here[0]] if here else facts.facts()
+            yield software.versions(
+                driver_facts, {name: other for name, other in node_facts.items() if name not in here}
+            )
+            yield software.shared_memory(machines, node_facts, demand.store_bytes(places, wanted))
         yield from _storage(prepared, workers, decoders)
         if not machines:
             return
@@ -76,11 +80,11 @@ def on_nodes(prepared: Prepared | None, machines: Sequence[Machine], new_agent: 
             names = "driver", "compiler", "gpu-rate", "gpu-agreement"
             yield from (Check(name, "skipped", "resources.device is cpu, so no GPU is used.") for name in names)
         else:
-            yield software.driver(machines, found)
-            yield software.compiler(machines, found)
+            yield software.driver(machines, node_facts)
+            yield software.compiler(machines, node_facts)
             ranks, cards, errors = gpus.measure(machines, start)
             yield from gpus.judge(machines, cards, errors)
-        if wanted.device != "cpu" and any(each.node.resources.get("GPU") for each in machines):
+        if wanted.device != "cpu" and any(machine.node.resources.get("GPU") for machine in machines):
             yield network.check(ranks, "cuda")
             tflops = [card.tflops for card in cards.values()]
         else:
@@ -90,7 +94,10 @@ def on_nodes(prepared: Prepared | None, machines: Sequence[Machine], new_agent: 
 
 
 def _on_cpus(workers: Mapping[str, Agent], start: Start) -> tuple[Check, list[float]]:
-    """The all-reduce, and a core's TFLOP/s on each node. The product comes first, so all have torch loaded in time."""
+    """Return the all-reduce's check, and one core's TFLOP/s on each node.
+
+    The matrix product comes first, so that every process has torch loaded in time.
+    """
     ranks = dict(workers)
     if len(ranks) == 1:
         ranks |= {f"{name}, a second process": start(only.machine, False) for name, only in workers.items()}
@@ -100,7 +107,7 @@ def _on_cpus(workers: Mapping[str, Agent], start: Start) -> tuple[Check, list[fl
 
 
 def _nodes(machines: Sequence[Machine], silent: Mapping[str, str]) -> Check:
-    cpus, cards = (sum(each.node.resources.get(name, 0) for each in machines) for name in ("CPU", "GPU"))
+    cpus, cards = (sum(machine.node.resources.get(name, 0) for machine in machines) for name in ("CPU", "GPU"))
     findings = failures(silent, "Nothing else was checked there. Restart Ray on it, or take it out.")
     findings += by_node({m.name: ("warning", "it is being drained: not tried.") for m in machines if m.node.draining})
     has = f"{counted(len(machines), 'node')} with {counted(cpus, 'CPU')} and {counted(cards, 'GPU')}."
@@ -124,7 +131,7 @@ def _decode(
     tflops: float | None,
 ) -> Check:
     sampler, need = None, None
-    trial = prepared and demand.hungriest(prepared.trials, prepared.job.resources)
+    trial = demand.hungriest(prepared.trials, prepared.job.resources) if prepared else None
     if prepared and trial and trial.task.training:
         sampler = trial.task.training.sampler
         need = demand.need(trial, prepared.job.resources, machines, tflops)

@@ -15,6 +15,8 @@ MOST_ERROR = 0.03  # bf16's own rounding gives about 0.005
 
 @dataclass(frozen=True)
 class Gpu:
+    """One card's measured rate, whether a product repeats exactly on it, and its relative error against the CPU."""
+
     kind: str  # the card's name
     tflops: float
     repeatable: bool
@@ -24,7 +26,7 @@ class Gpu:
 def measure(
     machines: Sequence[Machine], start: Callable[[Machine, bool], Agent]
 ) -> tuple[dict[str, Agent], dict[str, Gpu], dict[str, str]]:
-    """Every free GPU, all at once, as in a job. By name: the agents of those that work, their figures, and errors."""
+    """Measure all free GPUs at once, as in a job. Return the working ones' agents, their figures, and errors."""
     started = {
         f"{machine.name} free GPU {number}": start(machine, True)
         for machine in machines
@@ -34,19 +36,23 @@ def measure(
     ids = {f"{started[name].machine.name} GPU {id}": id for name, id in held.items()}
     agents = dict(zip(ids, (started[name] for name in held), strict=True))
 
-    def beside(name: str) -> list[str]:
+    def ids_on_same_node(name: str) -> list[str]:
         return sorted(id for other, id in ids.items() if agents[other].machine is agents[name].machine)
 
-    kinds, unopened = ask(agents, kernels.open_gpu, lambda name: (beside(name), ids[name]))
+    kinds, unopened = ask(agents, kernels.open_gpu, lambda name: (ids_on_same_node(name), ids[name]))
     rates, unrated = ask({name: agents[name] for name in kinds}, kernels.product_rate, lambda _: ["cuda"])
-    found, untried = ask({name: agents[name] for name in rates}, kernels.disagreement, lambda _: ["cuda"])
-    gpus = {name: Gpu(kinds[name], *rates[name], error) for name, error in found.items()}
+    disagreements, untried = ask({name: agents[name] for name in rates}, kernels.disagreement, lambda _: ["cuda"])
+    gpus = {name: Gpu(kinds[name], *rates[name], error) for name, error in disagreements.items()}
     return {name: agents[name] for name in gpus}, gpus, errors | unopened | unrated | untried
 
 
 def judge(machines: Sequence[Machine], gpus: Mapping[str, Gpu], errors: Mapping[str, str]) -> list[Check]:
+    """Return the checks of the GPUs' rates and of their agreement with the CPU."""
     common = failures(errors, "See the driver check, and `nvidia-smi` and `dmesg` on that node.")
-    busy = {each.name: each.node.resources.get("GPU", 0) - each.node.holds({"GPU": 1}, now=True) for each in machines}
+    busy = {
+        machine.name: machine.node.resources.get("GPU", 0) - machine.node.holds({"GPU": 1}, now=True)
+        for machine in machines
+    }
     common += by_node({name: ("warning", f"{counted(n, 'GPU')} in use, not tried.") for name, n in busy.items() if n})
     if not gpus:
         rest = Check("gpu-agreement", "skipped", "No GPU was tried." if common else "Ray has no GPU.")

@@ -1,4 +1,4 @@
-"""What is run with torch on a node: products, a small network, and an all-reduce."""
+"""The measurements that run with torch on a node: matrix products, a small network, and an all-reduce."""
 
 import copy
 import os
@@ -20,11 +20,12 @@ _listeners: dict[int, socket.socket] = {}
 
 
 def held_gpu() -> str:
+    """Return the id of the GPU that Ray has given this process."""
     return os.environ["CUDA_VISIBLE_DEVICES"]
 
 
 def open_gpu(visible: Sequence[str], own: str) -> str:
-    """Take a GPU as a worker does, with the node's others in sight for NCCL. Returns its name."""
+    """Take a GPU as a worker does, with the node's others visible for NCCL, and return its name."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
     import torch
 
@@ -44,7 +45,10 @@ def _seconds(work: Callable[[], object], times: int, device: "torch.device") -> 
 
 
 def product_rate(kind: str) -> tuple[float, bool]:
-    """TFLOP/s, in bf16 on a GPU and in fp32 on one core; and whether the last product is the same as the first."""
+    """Return a matrix product's TFLOP/s, and whether its last result equals its first.
+
+    It runs in bf16 on a GPU, or in fp32 on one core.
+    """
     import torch
 
     device = torch.device(kind)
@@ -62,7 +66,7 @@ def product_rate(kind: str) -> tuple[float, bool]:
 
 
 def disagreement(kind: str) -> float:
-    """The relative error of a block's output or gradients in bf16 on this device, against fp32 on the CPU."""
+    """Return the relative error of a block's output or gradients in bf16 on this device, against fp32 on the CPU."""
     import torch
     from torch import nn
 
@@ -75,14 +79,14 @@ def disagreement(kind: str) -> float:
         with torch.autocast(device, torch.bfloat16, enabled=bf16):
             tokens = placed[1](placed[0](images.to(device)).flatten(2).mT).float()
         gradients = torch.autograd.grad(tokens.square().mean(), list(placed.parameters()))
-        return [tokens.detach().cpu(), torch.cat([each.flatten() for each in gradients]).cpu()]
+        return [tokens.detach().cpu(), torch.cat([gradient.flatten() for gradient in gradients]).cpu()]
 
     pairs = zip(results(kind, bf16=True), results("cpu", bf16=False), strict=True)
-    return float(torch.stack([(found - wanted).norm() / wanted.norm() for found, wanted in pairs]).max())
+    return float(torch.stack([(actual - expected).norm() / expected.norm() for actual, expected in pairs]).max())
 
 
 def meeting_place(address: str | None) -> str | tuple[str, int]:
-    """For rank 0 to call first: a port at its address, or with none a file, where all ranks are on its node."""
+    """Return where the ranks meet: a port at `address`, or a file if they share a node. Rank 0 calls this first."""
     if address is None:
         return os.path.join(tempfile.gettempdir(), f"vitrail-doctor-{os.urandom(8).hex()}")
     listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
@@ -93,7 +97,7 @@ def meeting_place(address: str | None) -> str | tuple[str, int]:
 def all_reduce(
     place: str | tuple[str, int], address: str, rank: int, size: int, kind: str, patience: float
 ) -> tuple[float, str]:
-    """Bus bandwidth in GB/s, as nccl-tests counts it; and NCCL's log, which a process writes only the first time."""
+    """Return the bus bandwidth in GB/s, as nccl-tests counts it, and NCCL's log, which a process writes only once."""
     import torch
     import torch.distributed as dist
 

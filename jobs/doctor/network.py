@@ -19,7 +19,7 @@ Results = dict[str, tuple[float, str]]  # by rank's name: GB/s, and NCCL's log
 
 
 def check(ranks: Mapping[str, Agent], kind: str) -> Check:
-    """All ranks together; then the nodes two by two, since a whole ring goes at one pace and shows no culprit."""
+    """Time an all-reduce over all ranks, then over pairs of nodes, since a whole ring shows no slow culprit."""
     if len(ranks) < 2:
         return Check("all-reduce", "skipped", "There are no two devices to connect.")
     nodes = list(dict.fromkeys(agent.machine.name for agent in ranks.values()))
@@ -37,7 +37,7 @@ def check(ranks: Mapping[str, Agent], kind: str) -> Check:
 
 
 def pairings(nodes: Sequence[str]) -> list[list[tuple[str, str]]]:
-    """Rounds of disjoint pairs, in which each node meets both its neighbours. Of two nodes, neither can be blamed."""
+    """Return rounds of disjoint pairs in which each node meets both neighbours. Of two nodes, neither can be blamed."""
     if len(nodes) < 3:
         return []
     ring = list(zip(nodes, [*nodes[1:], nodes[0]], strict=True))
@@ -45,7 +45,7 @@ def pairings(nodes: Sequence[str]) -> list[list[tuple[str, str]]]:
 
 
 def _reduce(ranks: Mapping[str, Agent], groups: Sequence[Sequence[str]], kind: str) -> tuple[Results, dict[str, str]]:
-    """One all-reduce in each group of nodes, side by side."""
+    """Run one all-reduce in each group of nodes, side by side, and return the results and the errors by rank."""
     teams = [[name for name, agent in ranks.items() if agent.machine.name in group] for group in groups]
     team_of = {name: team for team in teams for name in team}
     address = {name: agent.machine.address for name, agent in ranks.items()}
@@ -62,16 +62,19 @@ def _reduce(ranks: Mapping[str, Agent], groups: Sequence[Sequence[str]], kind: s
 
 
 def transports(logs: Iterable[str]) -> list[str]:
-    """From lines such as `Channel 00/0 : 7[7] -> 8[0] [send] via NET/IB/3/GDRDMA`."""
-    found = set()
+    """Return the transports that NCCL's logs name.
+
+    They are in lines such as `Channel 00/0 : 7[7] -> 8[0] [send] via NET/IB/3/GDRDMA`.
+    """
+    used = set()
     for log in logs:
         for kind, name, rest in re.findall(r"Channel .* via (\w+)/([^/\n]+)(.*)", log):
-            found.add(f"NET/{name.strip()}{'/GDRDMA' * ('GDRDMA' in rest)}" if kind == "NET" else kind)
-    return sorted(found)
+            used.add(f"NET/{name.strip()}{'/GDRDMA' if 'GDRDMA' in rest else ''}" if kind == "NET" else kind)
+    return sorted(used)
 
 
 def judge(whole: Results, nodes: int, best: Mapping[str, float], kind: str) -> Check:
-    """`best` has each node's rate with the better of its two partners."""
+    """Report the bandwidth, and warn of slow transports and nodes. `best` is each node's rate in its better pair."""
     used = transports(log for _, log in whole.values())
     over = (
         f"NCCL, by {', '.join(used) or 'a transport that its log does not name'}" if kind == "cuda" else "gloo, by TCP"

@@ -1,4 +1,4 @@
-"""What the driver can find out about a job by itself, before any node is asked."""
+"""The checks of a job that the driver makes by itself, before any node is asked."""
 
 from dataclasses import dataclass, field, replace
 
@@ -21,6 +21,8 @@ class _Large(Exception):
 
 @dataclass
 class Prepared:
+    """A job with its trials and indexes, and the problems that the driver met in working them out."""
+
     job: Job
     check: Check = Check("job", "skipped", "The file is valid, but its stages are not checked without their data.")
     output_problem: str | None = None
@@ -30,12 +32,15 @@ class Prepared:
 
 
 def prepare(job: Job, scratch: str) -> Prepared:
-    """A small dataset is indexed, as by `plan`. `scratch` stands in for an output that cannot be used."""
-    found = Prepared(job)
+    """Try the job's output, open its datasets and resolve its trials.
+
+    A small dataset is indexed, as by `plan`. `scratch` stands in for an output that cannot be used.
+    """
+    prepared = Prepared(job)
     try:
         access.try_output(job.output)
     except _EXPECTED as error:
-        found.output_problem = cause(error) + f" {_OUTAGE}" * isinstance(error, Outage)
+        prepared.output_problem = f"{cause(error)} {_OUTAGE}" if isinstance(error, Outage) else cause(error)
         job = replace(job, output=scratch)
 
     def refuse() -> None:
@@ -44,15 +49,15 @@ def prepare(job: Job, scratch: str) -> Prepared:
     with storage.patience(access.STORAGE_SECONDS):
         try:
             assets = Assets(job, refuse)
-            opened = [_open(name, assets, scratch, found) for name in _used(job)]
+            opened = [_open(name, assets, scratch, prepared) for name in _used(job)]
             if all(opened):
-                found.trials = [trial for each in resolve(job, assets).values() for trial in each]
-                found.check = Check("job", "ok", f"{job.name} is sound: {counted(len(job.stages), 'stage')}.")
+                prepared.trials = [trial for stage_trials in resolve(job, assets).values() for trial in stage_trials]
+                prepared.check = Check("job", "ok", f"{job.name} is sound: {counted(len(job.stages), 'stage')}.")
         except Outage as error:  # each further dataset would wait as long
-            found.data_findings.append(("failed", f"{cause(error)} {_OUTAGE}"))
+            prepared.data_findings.append(("failed", f"{cause(error)} {_OUTAGE}"))
         except _EXPECTED as error:
-            found.check = Check("job", "failed", cause(error))
-    return found
+            prepared.check = Check("job", "failed", cause(error))
+    return prepared
 
 
 def _used(job: Job) -> list[str]:
@@ -60,23 +65,24 @@ def _used(job: Job) -> list[str]:
     return list(dict.fromkeys(name for stage in stages for names in stage.uses().values() for name in names))
 
 
-def _open(name: str, assets: Assets, scratch: str, found: Prepared) -> bool:
+def _open(name: str, assets: Assets, scratch: str, prepared: Prepared) -> bool:
+    """Open a dataset, note its index or its problem in `prepared`, and return whether it opened."""
     try:
         index = assets.dataset(name).index
     except Outage:
         raise
     except _Large:
-        found.data_findings.append(("warning", f"{name} has no index yet. Run `vitrail plan`, and then this again."))
+        prepared.data_findings.append(("warning", f"{name} has no index yet. Run `vitrail plan`, and then this again."))
         return False
     except _EXPECTED as error:
         text = cause(error)
-        found.data_findings.append(("failed", text if text.startswith("datasets.") else f"datasets.{name}: {text}"))
-        given = found.job.datasets[name]
-        if any(location.startswith("s3") for location in (*given.shards, given.images or "")):
-            found.data_findings.append(("failed", "Check the bucket's name, the prefix and AWS_ENDPOINT_URL."))
+        prepared.data_findings.append(("failed", text if text.startswith("datasets.") else f"datasets.{name}: {text}"))
+        settings = prepared.job.datasets[name]
+        if any(location.startswith("s3") for location in (*settings.shards, settings.images or "")):
+            prepared.data_findings.append(("failed", "Check the bucket's name, the prefix and AWS_ENDPOINT_URL."))
         return False
     if index.folder.startswith(scratch):
-        found.data_findings.append(("skipped", f"{name}: its index belongs in the output, so no node was asked."))
+        prepared.data_findings.append(("skipped", f"{name}: its index belongs in the output, so no node was asked."))
     else:
-        found.indexes[name] = index
+        prepared.indexes[name] = index
     return True

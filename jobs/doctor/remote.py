@@ -20,6 +20,7 @@ QUIET_SECONDS = 240  # longer than any check may take
 
 
 def examine_through(job: Job | None, url: str) -> Iterator[Check]:
+    """Run the checks as a Ray job through the dashboard at `url`, and yield each as it appears in the log."""
     if job:
         api, id = send.submit(job, url, driver=MODULE)
     else:
@@ -47,6 +48,7 @@ def examine_through(job: Job | None, url: str) -> Iterator[Check]:
 
 
 def checks_in(log: str) -> list[Check]:
+    """Return the checks in a job's log, leaving out a last line that is not yet complete."""
     whole = log.split("\n")[:-1]
     return [Check(**json.loads(line.removeprefix(MARK))) for line in whole if line.startswith(MARK)]
 

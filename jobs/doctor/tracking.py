@@ -17,6 +17,7 @@ CHILD_SECONDS = 50  # with MLflow's import
 
 
 def check(settings: Tracking) -> Check:
+    """Check that the job's MLflow store answers, or that its SQLite file can be made."""
     uri = mlflow_store.tracking_uri(settings.uri)
     remedy = (
         "Start the server, or correct tracking.uri or MLFLOW_TRACKING_URI, and the credentials in MLFLOW_TRACKING_*."
@@ -37,7 +38,10 @@ def check(settings: Tracking) -> Check:
 
 
 def _unwritable(file: Path) -> str | None:
-    """SQLite also writes a journal beside its file. Closing that file here would drop this process's locks on it."""
+    """Return why SQLite could not write its file, or the journal beside it, or None.
+
+    The file is not opened, since closing it here would drop this process's locks on it.
+    """
     try:
         with tempfile.TemporaryFile(dir=next(folder for folder in file.parents if folder.exists())):
             return "it is read-only." if file.exists() and not os.access(file, os.W_OK) else None
@@ -74,14 +78,16 @@ def _main() -> None:
 
         experiment = open_client(uri).get_experiment_by_name(name)
         deleted = experiment is not None and experiment.lifecycle_stage == "deleted"
-        problem = f"its experiment {name!r} was deleted: restore it, or change tracking.experiment." * deleted
+        problem = ""
+        if deleted:
+            problem = f"its experiment {name!r} was deleted: restore it, or change tracking.experiment."
     except Exception as error:
         root: BaseException = error
         while deeper := root.__cause__ or root.__context__:  # MLflow wraps a socket's error in four others
             root = deeper
         problem = cause(root if isinstance(root, OSError) else error)
     print(problem, file=sys.stderr, flush=True)
-    os._exit(bool(problem))  # unloading MLflow takes a second
+    os._exit(1 if problem else 0)  # unloading MLflow takes a second
 
 
 if __name__ == "__main__":

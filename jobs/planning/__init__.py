@@ -1,1 +1,1 @@
-"""What can be said of a job before it runs: its cost, its speed and its batches."""
+"""A job's cost, speed and batches, worked out before it runs."""

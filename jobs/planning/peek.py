@@ -12,7 +12,8 @@ MOST_DRAWN = 1024
 
 
 def choose(trials: dict[str, list[Trial]], stage: str | None, label: str | None, step: int) -> Task:
-    training = [name for name, each in trials.items() if each[0].task.training]
+    """Return the task of the named stage and trial, by default the first that trains, if it has this step."""
+    training = [name for name, stage_trials in trials.items() if stage_trials[0].task.training]
     stage = stage or next(iter(training), "")
     if stage not in training:
         raise UserError(f"--stage: the job has no pretrain or finetune stage `{stage}`. {nearest(stage, training)}")
@@ -35,7 +36,7 @@ def save_picture(task: Task, step: int, path: str) -> None:
 
 
 def draw(task: Task, step: int) -> bytes:
-    """A PNG of the step's first images, as the network gets them."""
+    """Return a PNG of the step's first images, as the network gets them."""
     from vitrail.pipeline.loading.local import read
     from vitrail.pipeline.loading.prefetch import to_device
     from vitrail.pipeline.transforms.picture import picture

@@ -1,4 +1,4 @@
-"""What a job will cost: no network is allocated and no worker started."""
+"""Estimates a job's cost. No network is allocated and no worker is started."""
 
 from dataclasses import asdict
 from functools import partial
@@ -16,7 +16,10 @@ FORMAT = 1
 
 
 def plan(job: Job, trials: dict[str, list[Trial]], hardware: scaling.Hardware | None = None) -> dict[str, Any]:
-    """A stage's figures are its first trial's. After a `select`, the first candidate stands in for the winner."""
+    """Return each stage's sizes, cost, estimated speed and outlook, as `vitrail plan --json` prints them.
+
+    A stage's figures are its first trial's. After a `select`, the first candidate stands in for the winner.
+    """
     stages, outlooks = {}, outlook(job, trials)
     hardware = hardware or scaling.Hardware()
     figures_of = partial(_figures, resources=job.resources, hardware=hardware)

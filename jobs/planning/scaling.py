@@ -34,7 +34,7 @@ BUCKET_BYTES = 25 * 2**20  # DDP reduces so many bytes of gradients at a time
 
 @dataclass(frozen=True)
 class Hardware:
-    """What is assumed: nodes of eight H100s with RDMA between them. docs/sizing.md has each figure's origin."""
+    """The assumed cluster: nodes of eight H100s with RDMA between them. docs/sizing.md has each figure's origin."""
 
     tflops: float = 550  # a GPU's sustained rate for bf16 products
     memory_gb_s: float = 2700  # a GPU's
@@ -50,7 +50,7 @@ class Hardware:
     requests_s: float = 5500  # that an object store serves for one prefix
 
     def assuming(self, assignments: Sequence[str]) -> Self:
-        """With figures given as `name=number`."""
+        """Return a copy with the figures that are given as `name=number`."""
         names = [field.name for field in dataclasses.fields(self)]
         for assignment in assignments:
             name, _, text = assignment.partition("=")
@@ -62,13 +62,16 @@ class Hardware:
             except ValueError:
                 value = 0
             if not 1e-6 <= value <= 1e9:
-                raise UserError(f"--assume {assignment}: give a {'whole ' * whole}number above 0 and up to 1e9.")
+                kind = "whole number" if whole else "number"
+                raise UserError(f"--assume {assignment}: give a {kind} above 0 and up to 1e9.")
             self = dataclasses.replace(self, **{name: value})  # type: ignore[arg-type]
         return self
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A training stage's estimated speed, and the part of the system that bounds it."""
+
     images_per_second: float
     bound: str  # the lowest of `ceilings`
     ceilings: dict[str, float]  # images a second, if nothing else were slower. A part that sets no limit is left out
@@ -76,7 +79,7 @@ class Estimate:
     decode_cores: float  # in all, to decode as fast as the workers would train
 
     def without(self, *parts: str) -> float:
-        """Images a second, if these parts kept up."""
+        """Return the images a second that training would reach if these parts kept up."""
         return min(rate for part, rate in self.ceilings.items() if part not in parts)
 
 
@@ -91,47 +94,49 @@ def estimate(task: Task, workers: int, resources: Resources, hardware: Hardware)
     task = on_assumed_gpus(task, workers, hardware)
     assert task.training
     sampler = task.training.sampler
-    held = len(worker_slots(sampler.batch_size, 0, workers))  # no worker has more
-    passes, node_size = task.execution.passes(held), min(workers, hardware.gpus_per_node)
+    worker_images = len(worker_slots(sampler.batch_size, 0, workers))  # no worker has more
+    passes, node_size = task.execution.passes(worker_images), min(workers, hardware.gpus_per_node)
     shards = shard_count(task.execution.parallel, workers, node_size)
     cores = max(1, max(hardware.cores_per_gpu, resources.cpus_per_worker) - 1)
     core_seconds = decode_seconds(sampler) / hardware.core_speed
-    computing = held * _image_seconds(task, passes, hardware)
+    computing = worker_images * _image_seconds(task, passes, hardware)
     update = _update_bytes(task) / shards / (hardware.memory_gb_s * 1e9)
     seconds = {"gpu": computing + update, "host": _host_seconds(task, passes, hardware)}  # of a step
     if workers > 1:
         # DDP has no gradient to send until the last pass turns back, two thirds of a pass before its end.
-        before = computing * (1 - 2 / 3 / passes) if shards == 1 else 0
-        seconds["network"] = before + _network_seconds(task, workers, shards, passes, hardware) + update
+        before_sending = computing * (1 - 2 / 3 / passes) if shards == 1 else 0
+        seconds["network"] = before_sending + _network_seconds(task, workers, shards, passes, hardware) + update
     if resources.decode_nodes:  # as many as it takes; their pixels come in as stored bytes otherwise do
-        seconds["decoding"] = node_size * held * sampler.spec.pixel_bytes / (hardware.storage_gb_s * 1e9)
+        seconds["decoding"] = node_size * worker_images * sampler.spec.pixel_bytes / (hardware.storage_gb_s * 1e9)
     else:
-        seconds["decoding"] = held * core_seconds / min(cores, resources.readers or cores)
-        seconds["storage"] = node_size * held * read_bytes(sampler) / (hardware.storage_gb_s * 1e9)
+        seconds["decoding"] = worker_images * core_seconds / min(cores, resources.readers or cores)
+        seconds["storage"] = node_size * worker_images * read_bytes(sampler) / (hardware.storage_gb_s * 1e9)
     if any(is_remote(dataset.index) for dataset in sampler.datasets):
-        asking = requests(sampler, workers, resources, hardware) / hardware.requests_s
-        seconds["storage"] = max(seconds.get("storage", 0), asking)
-    ceilings = {part: sampler.batch_size / each for part, each in seconds.items() if each}
+        request_seconds = requests(sampler, workers, resources, hardware) / hardware.requests_s
+        seconds["storage"] = max(seconds.get("storage", 0), request_seconds)
+    ceilings = {part: sampler.batch_size / part_seconds for part, part_seconds in seconds.items() if part_seconds}
     bound = max(seconds, key=lambda part: seconds[part])
-    taken = min(rate for part, rate in ceilings.items() if part not in ("decoding", "storage"))
-    return Estimate(ceilings[bound], bound, ceilings, task.steps * seconds[bound], taken * core_seconds)
+    training_rate = min(rate for part, rate in ceilings.items() if part not in ("decoding", "storage"))
+    return Estimate(ceilings[bound], bound, ceilings, task.steps * seconds[bound], training_rate * core_seconds)
 
 
 def read_bytes(sampler: TrainSampler) -> float:
-    """Stored bytes for each image of a batch."""
-    mean = sum(share * each.index.mean_bytes for share, each in zip(sampler.shares, sampler.datasets, strict=True))
+    """Return the mean stored bytes that are read for each image of a batch."""
+    mean = sum(
+        share * dataset.index.mean_bytes for share, dataset in zip(sampler.shares, sampler.datasets, strict=True)
+    )
     return mean * sampler.repeats.images / sampler.batch_size
 
 
 def requests(sampler: TrainSampler, workers: int, resources: Resources, hardware: Hardware) -> float:
-    """Range reads for a global batch."""
+    """Return the number of range reads for one global batch."""
     readers = resources.readers or math.ceil(max(hardware.cores_per_gpu, resources.cpus_per_worker))
     options = StreamOptions(resources.buffer_mb, readers)
     return requests_per_step(sampler, worker_slots(sampler.batch_size, 0, workers), options)
 
 
 def decode_seconds(sampler: TrainSampler) -> float:
-    """Of one core, for each image of a batch."""
+    """Return one core's seconds of decoding for each image of a batch."""
     return (
         CROP_SECONDS * sampler.spec.crops
         + BYTE_SECONDS * read_bytes(sampler)
@@ -157,18 +162,22 @@ def _image_seconds(task: Task, passes: int, hardware: Hardware) -> float:
     precision: Precision = "fp32" if not bf16 else "bf16_residual" if execution.bf16_residual else "bf16"
     forwards = _forwards(task, passes)
     flops = 2 * (forwards * work.trained.macs + work.frozen.macs)
-    kept = forwards * work.trained.kept_bytes(precision) + work.frozen.kept_bytes(precision)
-    moved = kept * ACTIVATION_MOVES / 3 + AUGMENTATION_BYTES * task.training.sampler.spec.pixel_bytes
+    activation_bytes = forwards * work.trained.kept_bytes(precision) + work.frozen.kept_bytes(precision)
+    moved = activation_bytes * ACTIVATION_MOVES / 3 + AUGMENTATION_BYTES * task.training.sampler.spec.pixel_bytes
     return flops * (1 if bf16 else FP32_SLOWDOWN) / (hardware.tflops * 1e12) + moved / (hardware.memory_gb_s * 1e9)
 
 
 def _update_bytes(task: Task) -> int:
-    """The weights, the gradients (for clipping), the optimiser's state and the EMA are each read and written."""
+    """Return the bytes that an update moves, in reading and writing weights, gradients, optimiser state and EMA.
+
+    The gradients are written too, by clipping.
+    """
     assert task.training
     optimization, parameters = task.training.optimization, memory.trained_parameters(task)
     matrices = min(parameters, task.work.trained.block_matrices)
     state = OPTIMIZERS[optimization.name].state_values(parameters, matrices)
-    return 8 * ((2 + bool(optimization.ema)) * parameters + state)
+    copies = 3 if optimization.ema else 2
+    return 8 * (copies * parameters + state)
 
 
 def _host_seconds(task: Task, passes: int, hardware: Hardware) -> float:
@@ -181,12 +190,12 @@ def _host_seconds(task: Task, passes: int, hardware: Hardware) -> float:
     elif execution.parallel != "ddp":
         blocks *= 1 + HOST_SHARDING
     views = task.training.sampler.spec.views.values()
-    rest = HOST_REST + HOST_RANDAUGMENT * sum(bool(view.transforms.randaugment) for view in views)
+    rest = HOST_REST + HOST_RANDAUGMENT * sum(1 for view in views if view.transforms.randaugment)
     return (passes * blocks + rest) * hardware.block_ms / 1e3
 
 
 def traffic(task: Task, workers: int, shards: int, passes: int) -> tuple[float, float]:
-    """The bytes that a GPU sends in a step: to those that share its copy of the network, and to the other copies.
+    """Return the bytes that a GPU sends in a step: within its copy of the network, and to the other copies.
 
     To gather or scatter S bytes among n, each sends S (n - 1) / n. An all-reduce is one of each.
     """

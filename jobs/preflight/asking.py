@@ -17,9 +17,11 @@ class Agent(Protocol):
 
     machine: Machine
 
-    def call(self, function: Callable[..., T], *arguments: Any) -> Callable[[float], T]: ...
+    def call(self, function: Callable[..., T], *arguments: Any) -> Callable[[float], T]:
+        """Start a call in the process, and return a function that waits up to so many seconds for its result."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the process."""
 
 
 def ask(
@@ -28,7 +30,7 @@ def ask(
     arguments: Callable[[str], Sequence[Any]] = lambda _: (),
     seconds: float = ANSWER_SECONDS,
 ) -> tuple[dict[str, T], dict[str, str]]:
-    """By each agent's name: the answers, and why the others have none."""
+    """Call `function` on all agents at once. Return the answers, and why the others have none, by agent's name."""
     waiting = {name: agent.call(function, *arguments(name)) for name, agent in agents.items()}
     deadline = time.monotonic() + seconds
     answers, errors = {}, {}
@@ -41,4 +43,5 @@ def ask(
 
 
 def failures(errors: Mapping[str, str], remedy: str) -> list[Finding]:
+    """Return the nodes' errors as failed findings followed by `remedy`, or nothing if there are none."""
     return [*by_node({name: ("failed", text) for name, text in errors.items()}), ("failed", remedy)] if errors else []

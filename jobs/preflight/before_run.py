@@ -18,35 +18,40 @@ ANSWER_SECONDS = 20
 
 
 def check_nodes(requests: Sequence[Request]) -> None:
-    """Of the nodes that are up now. This node's facts are taken here, so an embedded Ray starts no process."""
-    if not (machines := [each for each in agents.machines() if not each.node.draining]):
+    """Check the nodes that are up now. This node's facts are taken here, so an embedded Ray starts no process."""
+    machines = [machine for machine in agents.machines() if not machine.node.draining]
+    if not machines:
         return
     agents.send_whole(facts)
     with ExitStack() as stack:
         others = {
-            each.name: stack.enter_context(closing(agents.RayAgent(each))) for each in machines if not each.is_here
+            machine.name: stack.enter_context(closing(agents.RayAgent(machine)))
+            for machine in machines
+            if not machine.is_here
         }
-        found, errors = ask(others, facts.facts, seconds=ANSWER_SECONDS)
+        node_facts, errors = ask(others, facts.facts, seconds=ANSWER_SECONDS)
     if errors:
         logger.warning("%s could not be checked: %s Try `vitrail doctor`.", listed(errors), next(iter(errors.values())))
-    judge([each for each in machines if each.name not in errors], facts.facts(), found, requests)
+    judge([machine for machine in machines if machine.name not in errors], facts.facts(), node_facts, requests)
 
 
 def judge(
     machines: Sequence[agents.Machine], own: facts.Facts, others: Mapping[str, facts.Facts], requests: Sequence[Request]
 ) -> None:
     """Refuse a job that no GPU could run, or that may get a card that torch cannot drive. Warn of the rest."""
-    found = {each.name: others.get(each.name, own) for each in machines}
-    bundles = [resources.worker_bundle(request, [each.node for each in machines]) for request in requests]
-    gpus = [each for each in machines if any("GPU" in bundle and each.node.holds(bundle) for bundle in bundles)]
-    checks = [software.versions(own, others), software.shared_memory(machines, found, {})]
+    node_facts = {machine.name: others.get(machine.name, own) for machine in machines}
+    bundles = [resources.worker_bundle(request, [machine.node for machine in machines]) for request in requests]
+    gpus = [
+        machine for machine in machines if any("GPU" in bundle and machine.node.holds(bundle) for bundle in bundles)
+    ]
+    checks = [software.versions(own, others), software.shared_memory(machines, node_facts, {})]
     if gpus:
-        checks.append(software.driver(gpus, found))
-        if all(software.driver_of(each, found[each.name])[0] == "failed" for each in gpus):
+        checks.append(software.driver(gpus, node_facts))
+        if all(software.driver_of(machine, node_facts[machine.name])[0] == "failed" for machine in gpus):
             raise UserError(checks[-1].detail)
-        for each in gpus:
-            if refusal := software.unusable_card(each, found[each.name]):
-                raise UserError(f"{each.name}: {refusal}")
+        for machine in gpus:
+            if refusal := software.unusable_card(machine, node_facts[machine.name]):
+                raise UserError(f"{machine.name}: {refusal}")
     for check in checks:
         if check.status == "failed" or (check.status == "warning" and check.name != "versions"):
             logger.warning("%s: %s", check.name, check.detail)

@@ -1,4 +1,4 @@
-"""What a node can say of itself in a moment.
+"""The facts about its software and GPUs that a node can report in a moment.
 
 This module is sent to the nodes whole and uses only the standard library, so that one with a broken install answers.
 """
@@ -21,6 +21,8 @@ ANSWER_SECONDS = 15  # for a program that is asked
 
 
 class Facts(TypedDict):
+    """A node's package versions, GPU driver and cards, compiler and shared memory."""
+
     packages: dict[str, str]  # versions, by normalised name
     torch_cuda: str | None  # the CUDA that torch was built for, such as 13.0
     driver_cuda: int | None  # the newest that the driver runs, such as 13000. None: libcuda does not load
@@ -79,18 +81,22 @@ def _output_of(*command: str) -> str:
 
 
 def _packages() -> dict[str, str]:
-    found: dict[str, str] = {}
-    for each in importlib.metadata.distributions():  # in the order of sys.path, so the one that is imported is first
-        text = each.read_text("METADATA") or each.read_text("PKG-INFO") or ""  # `metadata` parses it all, and is slow
+    versions: dict[str, str] = {}
+    for (
+        distribution
+    ) in importlib.metadata.distributions():  # in the order of sys.path, so the one that is imported is first
+        text = (
+            distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+        )  # `metadata` parses it all, and is slow
         name, version = (re.search(rf"(?m)^{key}: *(\S+)", text) for key in ("Name", "Version"))
         if name and version:
-            found.setdefault(re.sub(r"[-_.]+", "-", name[1]).lower(), version[1])
-    found.pop("vitrail", None)
-    return found
+            versions.setdefault(re.sub(r"[-_.]+", "-", name[1]).lower(), version[1])
+    versions.pop("vitrail", None)
+    return versions
 
 
 def _own_code() -> dict[str, str]:
-    """Vitrail goes by its source: two checkouts may state one version, and `submit` brings its own."""
+    """Return a digest of Vitrail's source as its version: checkouts may state the same, and `submit` brings its own."""
     if not (package := _folder_of("vitrail")):
         return {}
     digest = hashlib.sha256()
@@ -107,14 +113,14 @@ def _folder_of(package: str) -> Path | None:
 
 def _search(file: Path, pattern: str) -> str | None:
     try:
-        found = re.search(pattern, file.read_text())
+        match = re.search(pattern, file.read_text())
     except OSError:
         return None
-    return found[1] if found else None
+    return match[1] if match else None
 
 
 def _driver_cuda() -> int | None:
-    """The library is asked, since a compatibility package may run a newer CUDA than its kernel module does."""
+    """Return the newest CUDA that libcuda runs. A compatibility package may run a newer one than the kernel module."""
     version = ctypes.c_int()
     try:
         failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))  # it opens no context

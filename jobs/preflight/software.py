@@ -17,7 +17,7 @@ NCCL_SHARED_BYTES = 2**30  # what NVIDIA asks of a container
 
 
 def versions(own: Facts, others: Mapping[str, Facts]) -> Check:
-    """Against the driver's. A build such as `+cpu` does not count: a head needs no CUDA."""
+    """Compare each node's packages with the driver's. A build such as `+cpu` does not count: a head needs no CUDA."""
     ours = _public(own["packages"])
     findings: dict[str, Finding] = {}
     for node, facts in others.items():
@@ -31,7 +31,7 @@ def versions(own: Facts, others: Mapping[str, Facts]) -> Check:
         remedy = "Give every node one image, or install each with `pip install -c constraints.txt`."
         return combined("versions", [*by_node(findings), ("warning", remedy)])
     chief = ", ".join(f"{name} {own['packages'].get(name, 'missing')}" for name in ("python", "torch", "ray", "numpy"))
-    return Check("versions", "ok", f"{chief}{', alike on every node' * bool(others)}.")
+    return Check("versions", "ok", f"{chief}{', alike on every node' if others else ''}.")
 
 
 def _public(packages: Mapping[str, str]) -> dict[str, str]:
@@ -39,10 +39,12 @@ def _public(packages: Mapping[str, str]) -> dict[str, str]:
 
 
 def driver(machines: Sequence[Machine], facts: Mapping[str, Facts]) -> Check:
-    return combined("driver", by_node({each.name: driver_of(each, facts[each.name]) for each in machines}))
+    """Check NVIDIA's driver on every node."""
+    return combined("driver", by_node({machine.name: driver_of(machine, facts[machine.name]) for machine in machines}))
 
 
 def driver_of(machine: Machine, facts: Facts) -> Finding:
+    """Return a finding on whether a node's NVIDIA driver and cards suit its build of torch."""
     torch = f"torch {facts['packages'].get('torch', '(missing)')}"
     major = int((facts["torch_cuda"] or "0").partition(".")[0])
     needed = f"NVIDIA driver {OLDEST_DRIVER[major]} or later" if major in OLDEST_DRIVER else f"a CUDA {major} driver"
@@ -80,18 +82,23 @@ def unusable_card(machine: Machine, facts: Facts) -> str | None:
 
 
 def compiler(machines: Sequence[Machine], facts: Mapping[str, Facts]) -> Check:
+    """Check that each node with a GPU has the tools that `torch.compile` needs."""
     findings: dict[str, Finding] = {}
-    for each in (each for each in machines if each.node.resources.get("GPU")):
-        findings[each.name] = "ok", "a C compiler and Python's headers are there."
-        if lacks := " and ".join(facts[each.name]["compiler_lacks"]):
+    for machine in machines:
+        if not machine.node.resources.get("GPU"):
+            continue
+        findings[machine.name] = "ok", "a C compiler and Python's headers are there."
+        if lacks := " and ".join(facts[machine.name]["compiler_lacks"]):
             remedy = "Stages will run uncompiled, which is slower. Install gcc and python3-dev."
-            findings[each.name] = "warning", f"torch.compile lacks {lacks}. {remedy}"
+            findings[machine.name] = "warning", f"torch.compile lacks {lacks}. {remedy}"
     return combined("compiler", by_node(findings) or [("skipped", "No GPU, so nothing is compiled by default.")])
 
 
 def shared_memory(machines: Sequence[Machine], facts: Mapping[str, Facts], buffers: Mapping[str, int]) -> Check:
-    """`buffers` has the object store that the job's workers need on a node, in bytes."""
-    findings = {each.name: _shared(each, facts[each.name], buffers.get(each.name, 0)) for each in machines}
+    """Check each node's /dev/shm and Ray object store. `buffers` has the bytes that its workers need in the store."""
+    findings = {
+        machine.name: _shared(machine, facts[machine.name], buffers.get(machine.name, 0)) for machine in machines
+    }
     return combined("shared-memory", by_node(findings))
 
 

@@ -48,6 +48,7 @@ class Result:
 
     @property
     def mean(self) -> float:
+        """The mean score over the seeds."""
         return statistics.fmean(self.by_seeds.values())
 
     @property

@@ -48,6 +48,7 @@ class StoredTrial:
 
     @property
     def kind(self) -> type[Stage]:
+        """The class of the trial's kind of stage, such as `Pretrain`."""
         return KINDS[self.facts["kind"]]
 
     @property

@@ -26,6 +26,11 @@ PINS_FORMAT = 1
 
 
 class Assets:
+    """Opens a job's datasets and outside weights, through the cached functions `dataset` and `weights`.
+
+    `start_ray` is called if a dataset is so large that indexing or packing it needs Ray.
+    """
+
     def __init__(self, job: Job, start_ray: Callable[[], None] | None = None) -> None:
         self._job, self._start_ray = job, start_ray
         self._pins_file = storage.join(job.output, "pins.json")
@@ -49,33 +54,35 @@ class Assets:
             storage.write_json(self._pins_file, PINS_FORMAT, {"revisions": self._pins})
 
     def _dataset(self, name: str) -> Dataset:
-        given = self._job.datasets[name]
+        settings = self._job.datasets[name]
         try:
-            if given.images:
-                index = self._pack(given.images, given).split(given.split)
+            if settings.images:
+                index = self._pack(settings.images, settings).split(settings.split)
             else:
-                index = self._index(part(Source, given))
-            self._check_depth(index, given.bit_depth)
-            only, without = (SampleList.at(each) if each else None for each in (given.only, given.without))
+                index = self._index(part(Source, settings))
+            self._check_depth(index, settings.bit_depth)
+            only, without = (
+                SampleList.at(location) if location else None for location in (settings.only, settings.without)
+            )
         except UserError as error:
             raise UserError(f"datasets.{name}: {error}") from None
         return Dataset(
             name,
             index,
-            given.slice,
-            given.read_run,
-            slice_by=given.slice_by or (KEY if given.images else POSITION),
-            limit=given.limit,
+            settings.slice,
+            settings.read_run,
+            slice_by=settings.slice_by or (KEY if settings.images else POSITION),
+            limit=settings.limit,
             only=only,
             without=without,
-            keep_seen=given.keep_seen,
-            bit_depth=given.bit_depth,
+            keep_seen=settings.keep_seen,
+            bit_depth=settings.bit_depth,
         )
 
-    def _pack(self, source: str, given: DatasetSettings) -> "PackedSource":
+    def _pack(self, source: str, settings: DatasetSettings) -> "PackedSource":
         from vitrail.pipeline.pack.on_demand import pack_under
 
-        options = PackOptions(**{key: getattr(given, key) for key in READING})
+        options = PackOptions(**{key: getattr(settings, key) for key in READING})
         if (source, options) not in self._packed:
             output = self._job.output
             # The output may lie within the source, and so may other jobs' outputs beside it.

@@ -31,7 +31,9 @@ class _Loader(yaml.SafeLoader):
     depth = values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth, self.values = self.depth + 1, self.values + (index is not None)  # a key has no index
+        self.depth += 1
+        if index is not None:  # a key has no index
+            self.values += 1
         if self.depth > MAX_DEPTH or self.values > MAX_VALUES:
             raise ValueError(_TOO_DEEP if self.depth > MAX_DEPTH else _TOO_LARGE)
         node = super().compose_node(parent, index)
@@ -88,6 +90,7 @@ _Loader.add_constructor("!real", lambda _, node: float(node.value))
 
 
 def parse(text: str | bytes, origin: str) -> Any:
+    """Return YAML text as plain data, or raise a `UserError` that names `origin` and the line."""
     try:
         return unshared(yaml.load(text, _Loader))
     except yaml.MarkedYAMLError as error:
@@ -106,7 +109,7 @@ def parse(text: str | bytes, origin: str) -> Any:
 
 
 def unshared(value: Any, depth: int = 0) -> Any:
-    """A copy in which no two places hold the same object, so that changing one use of an anchor leaves the rest."""
+    """Return a copy in which no two places hold one object, so that changing one use of an anchor leaves the rest."""
     if depth > MAX_DEPTH:  # a mapping from Python has been through no parser
         raise UserError(f"The job cannot be read: {_TOO_DEEP}.")
     if isinstance(value, dict):
@@ -115,6 +118,7 @@ def unshared(value: Any, depth: int = 0) -> Any:
 
 
 def read(path: Path) -> dict[str, Any]:
+    """Return a job file's content, not yet checked against the schema."""
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
@@ -129,7 +133,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their full paths, such as `optimizer.lr`."""
+    """Return nested settings as one mapping by dotted path, such as `optimizer.lr`."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
@@ -176,14 +180,14 @@ def override(document: dict[str, Any], argument: str) -> None:
 
 
 def overruling(document: dict[str, Any], argument: str) -> str | None:
-    """In a checked job, the axis of a sweep that takes the place of what this override set."""
+    """Return the axis of a sweep that takes the place of what this override set, if any. The job is already checked."""
     path, _, text = argument.partition("=")
     match path.split(".", 2):
         case ["stages", name, key] if name in document["stages"]:
             sweep, value = document["stages"][name].get("sweep") or {}, parse(text, path)
-            given = [] if sweep.get(key) == [value] else flattened({key: value})
+            overridden = [] if sweep.get(key) == [value] else flattened({key: value})
             for axis in sweep:
-                for swept, each in itertools.product(map(str.strip, axis.split(",")), given):
-                    if f"{each}.".startswith(f"{swept}.") or swept == _RIVALS.get(each):
+                for swept, full_key in itertools.product(map(str.strip, axis.split(",")), overridden):
+                    if f"{full_key}.".startswith(f"{swept}.") or swept == _RIVALS.get(full_key):
                         return str(axis)
     return None

@@ -14,12 +14,16 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Tracking:
+    """A job's `tracking` section: the MLflow store and experiment that its runs are copied to."""
+
     uri: str | None = None
     experiment: Text = "vitrail"
 
 
 @dataclass(frozen=True)
 class Resources:
+    """A job's `resources` section: what each worker asks of the cluster."""
+
     device: Literal["auto", "cpu", "gpu"] = "auto"
     accelerator: str | None = None
     cpus_per_worker: Positive = Request.cpus
@@ -31,6 +35,8 @@ class Resources:
 
 @dataclass(frozen=True, kw_only=True)
 class JobSettings:
+    """The top-level keys of a job file, as they are written."""
+
     format: Count = FORMAT
     name: Name
     output: Annotated[str, Before(lambda location: "" if location is None else location)] = ""  # runs/<name>

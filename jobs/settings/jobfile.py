@@ -31,6 +31,8 @@ class Variant:
 
 @dataclass(frozen=True)
 class SweptStage:
+    """A stage of a job, with its settings for each combination of its sweep."""
+
     name: str
     kind: str
     variants: tuple[Variant, ...]  # one, with nothing swept, if the stage has no sweep
@@ -39,6 +41,8 @@ class SweptStage:
 
 @dataclass(frozen=True, kw_only=True)
 class Job(JobSettings):
+    """A checked job, with its overrides applied, its locations absolute and its sweeps expanded."""
+
     stages: dict[str, SweptStage]  # type: ignore[assignment]
     folder: Path  # where relative paths start
     relative_keys: tuple[str, ...]  # the keys that were given as relative paths
@@ -47,7 +51,7 @@ class Job(JobSettings):
     file: Path | None = None  # what it was read from, unless it was given as a mapping
 
     def locations(self) -> dict[str, str]:
-        """Every place that the job reads or writes, by key."""
+        """Return every place that the job reads or writes, by key."""
         return {key: holder[at] for key, holder, at in _locations(self.resolved)}
 
     def factories(self) -> list[str]:
@@ -57,7 +61,7 @@ class Job(JobSettings):
 
 
 def is_stage_name(source: str) -> bool:
-    """Whether a `from` is a bare word, and so names a stage."""
+    """Return whether a `from` is a bare word, and so names a stage."""
     return re.fullmatch(r"[A-Za-z0-9_-]+", source) is not None
 
 
@@ -112,7 +116,7 @@ def _check_takes_effect(argument: str, content: dict[str, Any], job: Job, declar
 
 
 def _learn_secrets(value: Any) -> None:
-    """In a message, a password with a space in it cannot be told from the words around it unless it is known."""
+    """Make the passwords in a value's URLs known to `storage.redact`, which could not guess one with a space in it."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             _learn_secrets(item)
@@ -121,7 +125,7 @@ def _learn_secrets(value: Any) -> None:
 
 
 def dump_job(job: Job) -> str:
-    """The job as YAML that `load_job` reads back, with no secrets."""
+    """Return the job as YAML that `load_job` reads back, with no secrets."""
     return as_yaml(_redacted(job.resolved))
 
 
@@ -137,7 +141,7 @@ def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) ->
     if isinstance(content.get("format"), int) and content["format"] > FORMAT:
         raise UserError(f"format is {content['format']}, and this Vitrail reads up to {FORMAT}. Upgrade.")
     top = job_schema.validate(JobSettings, content, "")
-    resolved = document.unshared(_given(job_keys.plain(top)) | {"output": top.output or f"runs/{top.name}"})
+    resolved = document.unshared(_without_nulls(job_keys.plain(top)) | {"output": top.output or f"runs/{top.name}"})
     resolved["stages"] = document.unshared(top.stages)
     relative = []
     for key, holder, at in _locations(resolved):
@@ -158,8 +162,8 @@ def _check(content: dict[str, Any], folder: Path, arguments: tuple[str, ...]) ->
         raise UserError("resources.accelerator names a kind of GPU, and resources.device is cpu. Take one of them out.")
     sweep.check_total(top.stages)
     stages: dict[str, SweptStage] = {}
-    for name, given in top.stages.items():
-        stages[name] = _stage(name, given)
+    for name, stage_keys in top.stages.items():
+        stages[name] = _stage(name, stage_keys)
         for variant in stages[name].variants:
             _check_names(name, variant.settings, top, stages)
             if model_name := getattr(variant.settings, "register_as", None):
@@ -177,12 +181,16 @@ def _check_encodable(key: str, location: str) -> None:
         raise UserError(f"{key}: this locale cannot name {location!a}. Start Python with PYTHONUTF8=1.") from None
 
 
-def _given(value: Any) -> Any:
-    return {key: _given(item) for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+def _without_nulls(value: Any) -> Any:
+    return (
+        {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        if isinstance(value, dict)
+        else value
+    )
 
 
 def _locations(resolved: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """The key of each location in a job, with the list or mapping that holds it and its place there."""
+    """Yield the key of each location in a job, with the list or mapping that holds it and its place there."""
     yield "output", resolved, "output"
     for name, dataset in resolved["datasets"].items():
         for i in range(len(dataset["shards"])):
@@ -193,8 +201,13 @@ def _locations(resolved: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     for name, stage in resolved["stages"].items():
         for shown, key, holder, at in _values(stage):
             for path, inner, place in _leaves(holder, at):
-                names = key + path == "from" or names_weights((key + path).partition("objective.")[2])
-                if names and isinstance(inner[place], str) and inner[place] and not is_stage_name(inner[place]):
+                is_weights_key = key + path == "from" or names_weights((key + path).partition("objective.")[2])
+                if (
+                    is_weights_key
+                    and isinstance(inner[place], str)
+                    and inner[place]
+                    and not is_stage_name(inner[place])
+                ):
                     yield f"stages.{name}.{shown}{path}", inner, place
 
 
@@ -208,27 +221,31 @@ def _leaves(holder: Any, at: Any, path: str = "") -> Iterator[tuple[str, Any, An
 
 
 def _values(stage: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
-    """Each value that a stage or its sweep gives: its key as messages show it, its key, its holder and its place."""
+    """Yield each value of a stage or its sweep as: its key as messages show it, its key, its holder and its place."""
     yield from ((key, key, stage, key) for key in stage)
-    for joined, rows in stage["sweep"].items() if isinstance(stage.get("sweep"), dict) else ():
+    if not isinstance(stage.get("sweep"), dict):
+        return
+    for joined, rows in stage["sweep"].items():
+        if not isinstance(rows, list):
+            continue
         keys = [key.strip() for key in joined.split(",")]
-        for i, row in enumerate(rows) if isinstance(rows, list) else ():
+        for i, row in enumerate(rows):
             if len(keys) == 1:
                 yield f"sweep.{keys[0]}[{i}]", keys[0], rows, i
             elif isinstance(row, list) and len(row) == len(keys):
                 yield from ((f"sweep.{key}[{i}]", key, row, at) for at, key in enumerate(keys))
 
 
-def _stage(name: str, given: dict[str, Any]) -> SweptStage:
+def _stage(name: str, stage_keys: dict[str, Any]) -> SweptStage:
     where = f"stages.{name}"
-    base = {key: value for key, value in given.items() if key not in ("sweep", "select")}
-    kind, select = base.get("kind"), given.get("select")
+    base = {key: value for key, value in stage_keys.items() if key not in ("sweep", "select")}
+    kind, select = base.get("kind"), stage_keys.get("select")
     if not isinstance(kind, str) or kind not in KINDS:
         problem = "is missing" if kind is None else f"cannot be `{kind}`"
         raise UserError(f"{where}.kind {problem}. {nearest(str(kind or ''), KINDS)}")
     if select is not None and not isinstance(select, str):
         raise UserError(f"{where}.select must name a metric, such as holdout/top1.")
-    variants, combinations = [], sweep.combinations(given.get("sweep") or {}, f"{where}.sweep")
+    variants, combinations = [], sweep.combinations(stage_keys.get("sweep") or {}, f"{where}.sweep")
     for swept in combinations:
         filled = document.unshared(base)
         for key, value in sorted(swept.items(), key=lambda item: item[0].count(".")):  # `model`, then `model.depth`
@@ -242,7 +259,9 @@ def _stage(name: str, given: dict[str, Any]) -> SweptStage:
 
 def _check_kind(filled: dict[str, Any], where: str) -> None:
     keys = [*job_schema.known_keys(KINDS[filled["kind"]]), "sweep", "select"]
-    for key in filled.keys() - keys:
+    unknown_keys = filled.keys() - keys
+    if unknown_keys:
+        key = next(iter(unknown_keys))
         others = [kind for kind, section in KINDS.items() if key in job_schema.known_keys(section)]
         if others:
             raise UserError(f"{where}.{key} is for {' and '.join(others)} stages, and this one is {filled['kind']}.")

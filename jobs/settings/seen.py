@@ -21,7 +21,10 @@ _EXAMPLES = 3
 
 
 class SeenImages:
-    """Serves all of a job's trials, so that each pair of datasets is compared once and each finding is said once."""
+    """Finds the scored images that were trained on.
+
+    One instance serves all of a job's trials, so each pair of datasets is compared once and each warning is given once.
+    """
 
     def __init__(self) -> None:
         self._shared_bits = functools.cache(shared_bits)
@@ -29,23 +32,23 @@ class SeenImages:
 
     def leave_out(self, task: Task, ancestors: Sequence[Task]) -> Task:
         """Return the task with seen images left out of its scorings, and counted. Ancestors come nearest first."""
-        mixes = [labelled for each in (task, *ancestors) if (labelled := _labels_learnt(each))]
+        mixes = [labelled for trainer in (task, *ancestors) if (labelled := _labels_learnt(trainer))]
         scorings: list[Scoring] = []
         counts: dict[str, tuple[int, bool]] = {}  # by dataset, those that `<dataset>/seen` stands for
         for scoring in task.scorings:
             if not scoring.metrics():
                 scorings.append(scoring)
                 continue
-            queries, known = [], {}
+            queries, seen_metrics = [], {}
             for query in scoring.queries:
                 query, seen = self._without_seen(query, mixes, scoring.support)
                 is_scored = seen > 0 and query.left_out is None
                 name = f"{query.name}/seen"
                 if counts.setdefault(query.name, (seen, is_scored)) != (seen, is_scored):
                     name = f"{query.name}/probe_{next(iter(scoring.metrics()))}_seen"
-                known[query.name] = {name: seen} | ({f"{name}_scored": seen} if is_scored else {})
+                seen_metrics[query.name] = {name: seen} | ({f"{name}_scored": seen} if is_scored else {})
                 queries.append(query)
-            scorings.append(replace(scoring, queries=tuple(queries), seen=known))
+            scorings.append(replace(scoring, queries=tuple(queries), seen=seen_metrics))
         return replace(task, scorings=tuple(scorings))
 
     def _without_seen(

@@ -14,7 +14,7 @@ _FIXED = ("kind", "sweep", "select")
 
 
 def combinations(sweep: Any, where: str) -> list[dict[str, Any]]:
-    """Every combination of the sweep's axes. An axis is one key, or several joined by commas that vary together."""
+    """Return every combination of a sweep's axes. An axis is a key, or keys joined by commas that vary together."""
     if not isinstance(sweep, dict):
         raise UserError(f"{where} must map keys to lists of values, such as {{optimizer.lr: [0.01, 0.03]}}.")
     axes = [_axis(keys, values, where) for keys, values in sweep.items()]
@@ -29,18 +29,19 @@ def combinations(sweep: Any, where: str) -> list[dict[str, Any]]:
 
 
 def check_count(trials: int, where: str) -> None:
+    """Raise `UserError` if a stage has more than `MAX_TRIALS` trials."""
     if trials > MAX_TRIALS:
         raise UserError(f"{where} makes {trials:,} trials; the limit for a stage is {MAX_TRIALS:,}.")
 
 
 def check_total(stages: Mapping[str, Mapping[str, Any]]) -> None:
-    """Sweeps multiply what a file holds, so count before any trial is made."""
+    """Raise `UserError` if a job's sweeps would make too many trials or values, before any trial is made."""
     trials = values = 0
     for name, stage in stages.items():
         swept = combinations(stage.get("sweep") or {}, f"stages.{name}.sweep")
-        fixed = _values({key: value for key, value in stage.items() if key != "sweep"})
-        for each in swept:
-            trials, values = trials + 1, values + fixed + _values(each)
+        fixed = _count_values({key: value for key, value in stage.items() if key != "sweep"})
+        for combination in swept:
+            trials, values = trials + 1, values + fixed + _count_values(combination)
             if trials > MAX_JOB_TRIALS or values > MAX_JOB_VALUES:
                 raise UserError(
                     f"stages.{name} takes the job past the limit of {MAX_JOB_TRIALS:,} trials, or of "
@@ -48,9 +49,12 @@ def check_total(stages: Mapping[str, Mapping[str, Any]]) -> None:
                 )
 
 
-def _values(value: Any) -> int:
-    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return 1 + sum(map(_values, inside))
+def _count_values(value: Any) -> int:
+    if isinstance(value, dict):
+        return 1 + sum(map(_count_values, value.values()))
+    if isinstance(value, list):
+        return 1 + sum(map(_count_values, value))
+    return 1
 
 
 def _axis(joined: str, values: Any, where: str) -> list[dict[str, Any]]:
@@ -67,7 +71,7 @@ def _axis(joined: str, values: Any, where: str) -> list[dict[str, Any]]:
 
 
 def brief(swept: Mapping[str, Any], rivals: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A model that is given with its sizes goes by its name alone, if no other in the sweep has that name."""
+    """Return the swept values for a label: a model given with its sizes goes by name, unless a rival has that name."""
 
     def name(value: Any) -> Any:
         return value.get("name", value) if isinstance(value, Mapping) else value
@@ -79,7 +83,7 @@ def brief(swept: Mapping[str, Any], rivals: Sequence[Mapping[str, Any]]) -> dict
 
 
 def label(settings: Mapping[str, Any]) -> str:
-    """A trial's name: `model=ViT-B/16, optimizer.lr=0.01`."""
+    """Return a trial's name, such as `model=ViT-B/16, optimizer.lr=0.01`."""
     return ", ".join(
         f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()
     )

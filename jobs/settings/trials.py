@@ -39,37 +39,47 @@ class Trial:
 
     @property
     def parent(self) -> "Trial | None":
+        """The earlier trial whose weights this one starts from, if any."""
         return self.follows.get("from")
 
     @property
     def ancestors(self) -> list["Trial"]:
         """All the trials that its result depends on."""
-        return list(dict.fromkeys(each for trial in self.follows.values() for each in (trial, *trial.ancestors)))
+        return list(
+            dict.fromkeys(ancestor for trial in self.follows.values() for ancestor in (trial, *trial.ancestors))
+        )
 
     @property
     def label(self) -> str:
+        """The swept values as text, which is empty outside a sweep."""
         return sweep.label(self.brief)
 
     @property
     def title(self) -> str:
+        """The stage's name and the label, as messages show them."""
         return f"{self.stage} ({self.label})" if self.swept else self.stage
 
     @property
     def lineage(self) -> list[Task]:
+        """This trial's task, followed by those of its ancestors."""
         return [self.task, *(trial.task for trial in self.ancestors)]
 
     @property
     def images_seen(self) -> int:
+        """The number of images in all its training steps."""
         return self.task.steps * self.task.training.sampler.batch_size if self.task.training else 0
 
     @property
     def flops(self) -> int:
-        """Those of its training, as papers count them. Counting takes torch."""
+        """The FLOPs of its training, as papers count them. Counting them imports torch."""
         return published_flops(self.task.setup) * self.images_seen if self.task.training else 0
 
 
 def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list[Trial]]:
-    """Each stage's trials. After a sweep with `select` there is a set for each possible winner, with equal labels."""
+    """Return each stage's checked trials, up to the stage `upto`.
+
+    After a sweep with `select` there is a set of trials for each possible winner, with equal labels.
+    """
     # A network may lie beside the job file, even if only stored weights name it.
     user_code.use_job_folder(str(job.folder), first=bool(job.factories()))
     trials: dict[str, list[Trial]] = {}
@@ -93,11 +103,11 @@ def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list
 
 
 def _combinations(settings: Stage, trials: dict[str, list[Trial]]) -> Iterator[dict[str, Trial]]:
-    """The earlier trials that a stage may follow. Where two of them descend from one sweep, it is from one trial."""
+    """Yield each choice of earlier trials that a stage may follow. Two that descend from one sweep share its trial."""
     named = {key: trials[source] for key, source in settings.sources().items() if is_stage_name(source)}
     for chosen in itertools.product(*named.values()):
-        involved = {each for trial in chosen for each in (trial, *trial.ancestors)}
-        if len(involved) == len({each.stage for each in involved}):
+        involved = {ancestor for trial in chosen for ancestor in (trial, *trial.ancestors)}
+        if len(involved) == len({ancestor.stage for ancestor in involved}):
             yield dict(zip(named, chosen, strict=True))
 
 
@@ -105,21 +115,23 @@ def _trial(
     job: Job, stage: SweptStage, variant: Variant, follows: dict[str, Trial], assets: Assets, seen: SeenImages
 ) -> Trial:
     settings, swept, brief = variant.settings, variant.swept, variant.brief
-    for parent in (parent for parent in follows.values() if not job.stages[parent.stage].select):
+    for parent in follows.values():
+        if job.stages[parent.stage].select:
+            continue
         swept = {f"{parent.stage}.{key}": value for key, value in parent.swept.items()} | swept
         brief = {f"{parent.stage}.{key}": value for key, value in parent.brief.items()} | brief
     peek = ["vitrail", "peek", *job.arguments, "--stage", stage.name]
-    peek += ["--trial", sweep.label(brief)] if swept else []
+    if swept:
+        peek += ["--trial", sweep.label(brief)]
     try:
         outside = {key: assets.weights(source) for key, source in settings.sources().items() if key not in follows}
-        cards = {key: each.card for key, each in outside.items()} | {
-            key: each.task.card for key, each in follows.items()
-        }
+        cards = {key: weights.card for key, weights in outside.items()}
+        cards |= {key: trial.task.card for key, trial in follows.items()}
         card, seed = cards.get("from"), job.seed if settings.seed is None else settings.seed
         command = storage.redact(shlex.join(peek))
         task = settings.task(Given(assets.dataset, seed, card, outside.get("from"), command, of_objective(cards)))
         task = replace(task, sources=of_objective(outside))
-        task = seen.leave_out(task, [each for trial in follows.values() for each in trial.lineage])
+        task = seen.leave_out(task, [earlier_task for trial in follows.values() for earlier_task in trial.lineage])
         _check_select(stage.select, task)
         task = replace(task, wanted=(*task.wanted, stage.select)) if stage.select else task
         parameters = sizes(task.card.architecture).parameters
@@ -130,25 +142,27 @@ def _trial(
         if str(error).startswith("datasets."):
             raise
         raise UserError(f"stages.{stage.name}{f' ({sweep.label(brief)})' if swept else ''}: {error}") from None
-    workers, wanted = settings.workers or job.workers, job.resources
+    workers, resources = settings.workers or job.workers, job.resources
     request = Request(
         workers.min if workers else None,
         workers.max if workers else None,
-        cpus=wanted.cpus_per_worker,
-        device=wanted.device,
-        accelerator=wanted.accelerator,
-        decode_nodes=wanted.decode_nodes,
-        wait_minutes=wanted.wait_minutes,
+        cpus=resources.cpus_per_worker,
+        device=resources.device,
+        accelerator=resources.accelerator,
+        decode_nodes=resources.decode_nodes,
+        wait_minutes=resources.wait_minutes,
         key=f"stages.{stage.name}.workers" if settings.workers else "workers",
     )
     return Trial(stage.name, swept, brief, settings, task, parameters, request, follows)
 
 
 def _check_use(task: Task, is_trained: bool) -> None:
-    a, execution = task.card.architecture, task.execution
+    architecture, execution = task.card.architecture, task.execution
     batch_size = task.training.sampler.batch_size if task.training else 0
     in_parts = (execution.micro_batch_size or batch_size) < batch_size
-    FAMILIES[a.family].check_use(a, Use(bool(batch_size), is_trained, in_parts, execution.parallel != "ddp"))
+    FAMILIES[architecture.family].check_use(
+        architecture, Use(bool(batch_size), is_trained, in_parts, execution.parallel != "ddp")
+    )
     if not task.training:
         return
     for source in task.setup.sources.values():
@@ -160,7 +174,7 @@ def _check_use(task: Task, is_trained: bool) -> None:
 def _needs_whole_batch(task: Task, is_trained: bool) -> bool:
     """Return whether batch normalisation learns its statistics. A user's own objective is tried out for that."""
     assert task.training
-    a, objective = task.card.architecture, task.training.objective
+    architecture, objective = task.card.architecture, task.training.objective
     if objective.job_settings is not None:
         from vitrail.model.training.objective_check import check_objective
 
@@ -171,7 +185,7 @@ def _needs_whole_batch(task: Task, is_trained: bool) -> bool:
                     "`micro_batch_size`, or use torch.nn.LayerNorm."
                 )
             return True
-    return not is_trained and FAMILIES[a.family].has_batch_norm(a)
+    return not is_trained and FAMILIES[architecture.family].has_batch_norm(architecture)
 
 
 def of_objective(by_key: Mapping[str, T]) -> dict[str, T]:

@@ -1,4 +1,4 @@
-"""What `mlflow.pyfunc.load_model` returns for a logged model. MLflow finds it by this module's name."""
+"""The object that `mlflow.pyfunc.load_model` returns for a logged model. MLflow finds it by this module's name."""
 
 import base64
 import binascii
