@@ -14,28 +14,34 @@ from vitrail.pipeline.dataset import Dataset
 
 
 class BadSamples:
+    """Logs the samples that do not decode, and raises an error once they exceed `max_bad_samples`."""
+
     NAMED = 100  # by each worker; past that the log would only drown
 
     def __init__(self, context: WorkerContext, limit: int | None, count: int = 0) -> None:
         self.count = count
         self._context, self._limit = context, limit
-        self._named: dict[str, None] = {}
+        self._logged: dict[str, None] = {}
 
     def name(self, batch: Batch) -> int:
         """Log this worker's bad samples, and return how many there are."""
         for sample in batch.bad:
-            if sample not in self._named and len(self._named) < self.NAMED:
-                self._named[sample] = None
+            if sample not in self._logged and len(self._logged) < self.NAMED:
+                self._logged[sample] = None
                 self._context.reporter.say(logging.WARNING, f"Bad sample, given no weight: {sample}")
         return len(batch.bad)
 
     def add(self, count: int, read: int) -> None:
-        """Add all workers' count for a step. Every worker calls this with the same numbers."""
+        """Add all workers' count of new bad samples, and raise if it is too many for the `read` samples so far.
+
+        Every worker calls this with the same numbers.
+        """
         self.count += count
         budget = max(10, read // 1000) if self._limit is None else self._limit
         if self.count > budget:
             world = self._context.world
-            latest = world.broadcast([name for names in world.gather(list(self._named)[-3:]) for name in names][:3])
+            names_by_worker = world.gather(list(self._logged)[-3:])
+            latest = world.broadcast([name for names in names_by_worker for name in names][:3])
             raise UserError(
                 f"{self.count} of the {read:,} samples read would not decode, and max_bad_samples allows {budget}. "
                 f"Among them: {'; '.join(latest)}. List them all with `vitrail inspect --verify`, or raise "
@@ -44,13 +50,14 @@ class BadSamples:
 
 
 class Losses:
-    """What a pass over a scored dataset loses to images that do not decode."""
+    """Counts the images, and the whole classes, that one pass over a scored dataset loses to decoding errors."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._count = 0
         self._decoded, self._failed = np.zeros((2, dataset.classes + 1), bool)  # by class; padding marks the last
 
     def add(self, batch: Batch) -> None:
+        """Count the undecodable images of this worker's batch, and note which classes did and did not decode."""
         failed = (batch.ids >= 0) & (batch.weights == 0)
         self._count += int(failed.sum())
         self._failed[batch.labels[failed]] = True
@@ -58,9 +65,11 @@ class Losses:
 
     def totals(self, world: Distributed) -> tuple[int, list[int]]:
         """Return how many images all workers lost, and the classes that lost every one. All call this at once."""
-        if not (count := int(world.all_reduce([self._count])[0])):
+        count = int(world.all_reduce([self._count])[0])
+        if not count:
             return 0, []
-        decoded, failed = (np.array(world.all_reduce(each[:-1].tolist())) > 0 for each in (self._decoded, self._failed))
+        decoded = np.array(world.all_reduce(self._decoded[:-1].tolist())) > 0
+        failed = np.array(world.all_reduce(self._failed[:-1].tolist())) > 0
         return count, np.flatnonzero(failed & ~decoded).tolist()
 
 

@@ -1,4 +1,4 @@
-"""Puts an evaluation's breakdown together, on rank 0."""
+"""Builds an evaluation's breakdown on rank 0: scores by class, confusions and the worst mistakes."""
 
 import base64
 import io
@@ -22,6 +22,7 @@ _MOST_NAMED = 8
 def assemble(
     dataset: Dataset, scores: Mapping[str, Score], confusions: Sequence[Sequence[int]], mistakes: Sequence[Mistake]
 ) -> Breakdown:
+    """Return the breakdown of a dataset's scores, with a thumbnail of each mistaken image."""
     by_class = {
         name: [None if math.isnan(value) else value for value in column.tolist()]
         for score in scores.values()
@@ -32,7 +33,7 @@ def assemble(
 
 
 def never_predicted(dataset: Dataset, breakdown: Breakdown) -> str | None:
-    """A warning, if there are such classes. Top-1 can be high all the same."""
+    """Return a warning that names the classes which are never predicted, if any. Top-1 can be high all the same."""
     if not (missed := breakdown.never_predicted):
         return None
     names = ", ".join(repr(breakdown.name(number)[:60]) for number in missed[:_MOST_NAMED])
@@ -62,6 +63,7 @@ def _examples(dataset: Dataset, mistakes: Sequence[Mistake]) -> list[Example]:
 
 
 def _thumbnail(data: memoryview, bit_depth: int | None) -> str:
+    """Return a small copy of an encoded image, as a JPEG in base64."""
     image, file = open_image(data, bit_depth), io.BytesIO()
     image.thumbnail(_THUMBNAIL)
     image.save(file, "JPEG", quality=90, subsampling=0)

@@ -18,17 +18,22 @@ from vitrail.pipeline.transforms.settings import Augmentation
 
 
 class Reporter(Protocol):
-    """To the driver. No call waits for an answer."""
+    """A worker's channel to the driver. No call waits for an answer."""
 
-    def report(self, progress: Progress) -> None: ...
+    def report(self, progress: Progress) -> None:
+        """Send the task's progress."""
 
-    def say(self, level: int, message: str) -> None: ...
+    def say(self, level: int, message: str) -> None:
+        """Write a message in the driver's log, at a level of `logging`."""
 
-    def pause_wanted(self) -> bool: ...
+    def pause_wanted(self) -> bool:
+        """Return whether this worker has been asked to save its work and stop."""
 
 
 @dataclass(frozen=True)
 class WorkerContext:
+    """Everything that a worker needs to run a task, apart from the task itself."""
+
     world: Distributed
     reader: Reader
     reporter: Reporter
@@ -40,14 +45,14 @@ class WorkerContext:
         """Yield this worker's slice of each step, on its device."""
         slots = worker_slots(sampler.batch_size, self.world.rank, self.world.size)
         with closing(to_device(self.reader(sampler, steps, slots), sampler.spec, classes, self.world.device)) as stream:
-            for each in stream:
+            for inputs in stream:
                 self.on_batch()
-                yield each
+                yield inputs
 
     def scoring_batch_size(self, task: Task, samples: int) -> int:
-        """Of all workers together, for one pass over so many samples."""
-        each = min(task.execution.scoring_batch_size, -(-samples // self.world.size))
-        return (each + each % 2) * self.world.size
+        """Return the batch size, of all workers together, for scoring `samples` images. Each worker's is even."""
+        per_worker = min(task.execution.scoring_batch_size, math.ceil(samples / self.world.size))
+        return (per_worker + per_worker % 2) * self.world.size
 
     def scoring_passes(self, task: Task, batch_size: int) -> int:
         """Return the forward passes that each worker makes of its slice of a scoring batch."""

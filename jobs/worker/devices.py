@@ -25,7 +25,7 @@ _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 
 @dataclass(frozen=True)
 class Device:
-    """What one worker computes on."""
+    """The memory and abilities of one worker's GPU, or of its share of the CPUs."""
 
     name: str
     usable_bytes: int  # from its size and not from what is free, so that a resumed run cuts its batches alike
@@ -39,15 +39,15 @@ def describe_device(context: WorkerContext) -> Device:
     if device.type != "cuda":
         neighbours = context.world.node_size * context.groups
         return Device("CPU", int(HOST_SHARE * _host_bytes() / neighbours))
-    card = torch.cuda.get_device_properties(device)
-    capability, obstacle = (card.major, card.minor), None
+    gpu = torch.cuda.get_device_properties(device)
+    capability, obstacle = (gpu.major, gpu.minor), None
     if capability < cards.OLDEST_FOR_TRITON:
-        obstacle = f"Triton does not support the {card.name}"
+        obstacle = f"Triton does not support the {gpu.name}"
     elif not importlib.util.find_spec("triton"):
         obstacle = "Triton is not installed"
     elif lacks := compiler_lacks():
         obstacle = f"a node lacks {' and '.join(lacks)} (install gcc and python3-dev)"
-    return Device(card.name, memory.usable_gpu_bytes(card.total_memory), capability >= cards.NATIVE_BF16, obstacle)
+    return Device(gpu.name, memory.usable_gpu_bytes(gpu.total_memory), capability >= cards.NATIVE_BF16, obstacle)
 
 
 def check_card(device: torch.device) -> None:
@@ -65,18 +65,19 @@ def fit_to_devices(task: Task, context: WorkerContext) -> tuple[Task, int]:
     """
     world, execution = context.world, task.execution
     devices = world.all_gather(describe_device(context))
-    on_gpu, capacity = world.device.type == "cuda", min(each.usable_bytes for each in devices)
+    on_gpu = world.device.type == "cuda"
+    capacity = min(device.usable_bytes for device in devices)
 
     def say(message: str) -> None:
         if world.is_main:
             context.reporter.say(logging.INFO, message)
 
-    without_bf16 = [each.name for each in devices if not each.has_bf16]
+    without_bf16 = [device.name for device in devices if not device.has_bf16]
     if on_gpu and execution.precision == "auto" and without_bf16:
         say(f"Computing in fp32, since the {without_bf16[0]} has no bf16.")
         task = task.with_execution(precision="fp32", bf16_residual=False, bf16_gather=False)
 
-    obstacles = [each.compile_obstacle for each in devices if each.compile_obstacle]
+    obstacles = [device.compile_obstacle for device in devices if device.compile_obstacle]
     if obstacles and execution.compile:
         raise UserError(f"`compile: true` cannot be honoured: {obstacles[0]}. Leave it out, to run without compiling.")
     if obstacles and execution.compile is None:

@@ -46,7 +46,7 @@ class Fallbacks:
 
     @contextmanager
     def placing(self) -> Iterator[None]:
-        """Around building the network and its optimiser, where no micro-batch size makes a difference."""
+        """Explain a lack of memory while the network and its optimiser are built, where no micro-batch size helps."""
         try:
             yield
         except Exception as error:
@@ -56,7 +56,10 @@ class Fallbacks:
 
     @contextmanager
     def running(self, *, training: bool) -> Iterator[None]:
-        """Around training, or else scoring. Each has its own micro-batch size."""
+        """Turn a lack of memory or a compiler's failure into `Reconfigure`, or into an error with a remedy.
+
+        `training` is false around scoring, which has a micro-batch size of its own.
+        """
         try:
             yield
         except Exception as error:

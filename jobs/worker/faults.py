@@ -1,4 +1,4 @@
-"""What the driver should make of a worker's error. Only `WorkersLost`, `Outage` and `Reconfigure` are retried."""
+"""Classifies a worker's error for the driver, which retries only `WorkersLost`, `Outage` and `Reconfigure`."""
 
 import re
 
@@ -23,7 +23,8 @@ _PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)")
 
 def explain(error: BaseException, rank: int, host: str = "") -> Exception:
     """Return the error to send to the driver: of a kind that says what to do, and with no secret in its message."""
-    message, who = storage.redact(str(error).strip()), f"worker {rank}{f' on {host}' * bool(host)}"
+    message = storage.redact(str(error).strip())
+    who = f"worker {rank} on {host}" if host else f"worker {rank}"
     from_torch = isinstance(error, RuntimeError)
     if isinstance(error, Reconfigure):
         reason, changes = error.args
@@ -53,6 +54,8 @@ def explain(error: BaseException, rank: int, host: str = "") -> Exception:
 
 
 def _brief(message: str) -> str:
-    """CUDA puts the cause first, and NCCL last."""
+    """Return a message's first and last lines, since CUDA puts the cause first and NCCL last."""
     lines = [line.strip()[:250] for line in _ASIDES.sub("", message).splitlines() if line.strip()]
-    return " ... ".join(lines[:1] + lines[1:][-1:])
+    if len(lines) > 2:
+        lines = [lines[0], lines[-1]]
+    return " ... ".join(lines)

@@ -25,7 +25,7 @@ def check_finite(task: Task, replica: Replica, tensors: Mapping[str, Tensor], st
 
 
 def _gives_finite_outputs(replica: Replica, resolution: int) -> bool:
-    """Weights of 1e30 are finite, and overflow on any image."""
+    """Return whether a fixed image has finite outputs. Weights of 1e30 are finite, but overflow on any image."""
     image = torch.linspace(0, 1, 3 * resolution**2, device=replica.world.device).view(1, 3, resolution, resolution)
     with torch.compiler.set_stance("force_eager"):  # one pass is not worth compiling for
         return all(output.isfinite().all() for output in infer(replica, image))

@@ -32,17 +32,16 @@ _WAITS: dict[str, Doing] = {
     "torch.distributed.fsdp": "peers",
     "torch.autograd": "peers",  # the backward pass ends by waiting for the others' gradients
 }
-_HELPERS = (
-    "fsspecIO",
-    "vitrail-fetch",
-    "vitrail-stream",
-    "checkpoint",
-)  # threads that the training thread may wait for
+# The names of the threads that the training thread may wait for.
+_HELPERS = ("fsspecIO", "vitrail-fetch", "vitrail-stream", "checkpoint")
 
 
 def doing(frame: FrameType | None) -> Doing:
-    for each, _ in traceback.walk_stack(frame) if frame else ():
-        module = each.f_globals.get("__name__", "")
+    """Return what the thread at this frame is waiting for, or "own" if it is doing its own work."""
+    if frame is None:
+        return "own"
+    for caller, _ in traceback.walk_stack(frame):
+        module = caller.f_globals.get("__name__", "")
         for prefix, waits_for in _WAITS.items():
             if module.startswith(prefix):
                 return waits_for
@@ -50,7 +49,7 @@ def doing(frame: FrameType | None) -> Doing:
 
 
 class Heartbeat:
-    """Made by the training thread. It beats while `is_on` is set."""
+    """Samples the stack of the thread that made it, and posts a `Beat` every few seconds while `is_on` is set."""
 
     def __init__(self, rank: int, workers: int, host: str, post: Callable[[Beat], None], gpu: bool = False) -> None:
         self.is_on = threading.Event()
@@ -61,53 +60,70 @@ class Heartbeat:
         threading.Thread(target=self._beat, name="vitrail-heartbeat", daemon=True).start()
 
     def count_batch(self) -> None:
+        """Record that the training thread has got another batch, which shows the driver that it is moving."""
         self._batches += 1
         if self._probe:
             self._probe.run()
 
     def _beat(self) -> None:
         while self.is_on.wait():
-            batches, started, seen, places = self._batches, time.monotonic(), list[Doing](), set()
-            while not seen or time.monotonic() - started < self._seconds:
+            batches, started = self._batches, time.monotonic()
+            activities: list[Doing] = []
+            places = set()  # the instructions at which the training thread was seen
+            while not activities or time.monotonic() - started < self._seconds:
                 time.sleep(SAMPLE_SECONDS)
                 frame = sys._current_frames().get(self._trainer.ident or 0)
-                seen.append(doing(frame))
-                places.add(frame and (frame.f_code, frame.f_lasti))
+                activities.append(doing(frame))
+                places.add((frame.f_code, frame.f_lasti) if frame else None)
                 del frame  # it would keep the step's tensors alive
             busy, stopped = False, list[int]()
             if self._batches == batches:
                 # A thread that waits for its GPU spins, so there it counts as busy only if it moves on.
-                used, stopped = self._usage(seen[-1], is_moving=not self._probe or len(places) > 1)
+                used, stopped = self._usage(activities[-1], is_moving=not self._probe or len(places) > 1)
                 gain = max((seconds - self._used.get(key, seconds) for key, seconds in used.items()), default=0)
                 busy = not stopped and gain > BUSY_SHARE * (time.monotonic() - started)
                 self._used = used
             else:
                 self._used = {}
-            own = 1 - seen.count("peers") / len(seen)
-            probe = self._probe.seconds if self._probe else None
+            own_share = 1 - activities.count("peers") / len(activities)
+            probe_seconds = self._probe.seconds if self._probe else None
             if self.is_on.is_set():
                 self._post(
-                    Beat(self._rank, self._batches, self._host, os.getpid(), seen[-1], busy, stopped, own, probe)
+                    Beat(
+                        self._rank,
+                        self._batches,
+                        self._host,
+                        os.getpid(),
+                        activities[-1],
+                        busy,
+                        stopped,
+                        own_share,
+                        probe_seconds,
+                    )
                 )
 
     def _usage(self, waits_for: Doing, is_moving: bool) -> tuple[dict[object, float], list[int]]:
-        """The CPU time of all that may be working for the training thread, and the readers here that are stopped."""
-        me, stopped = psutil.Process(), []
-        threads = {each.native_id for each in threading.enumerate() if each.name.startswith(_HELPERS)}
-        threads |= {self._trainer.native_id} if is_moving else set()
+        """Return the CPU seconds of all that may work for the training thread, and the pids of stopped readers."""
+        this_process, stopped = psutil.Process(), []
+        threads = {thread.native_id for thread in threading.enumerate() if thread.name.startswith(_HELPERS)}
+        if is_moving:
+            threads.add(self._trainer.native_id)
         used: dict[object, float] = {
-            each.id: each.user_time + each.system_time
-            for each in me.threads()
-            if each.id in threads or not psutil.LINUX
+            thread.id: thread.user_time + thread.system_time
+            for thread in this_process.threads()
+            if thread.id in threads or not psutil.LINUX
         }
-        others = me.children(recursive=True)  # compilers
-        for sibling in parent.children() if waits_for == "data" and (parent := me.parent()) else ():
+        others = this_process.children(recursive=True)  # compilers
+        parent = this_process.parent() if waits_for == "data" else None
+        siblings = parent.children() if parent else []
+        for sibling in siblings:
             with suppress(psutil.Error):
                 title = "".join(sibling.cmdline()[:1])
                 is_new = time.time() - sibling.create_time() < STARTING_SECONDS
                 if is_reader(title) or (is_new and "ray::" not in title):
                     others.append(sibling)
-                    stopped += [sibling.pid] * (sibling.status() == psutil.STATUS_STOPPED)
+                    if sibling.status() == psutil.STATUS_STOPPED:
+                        stopped.append(sibling.pid)
         for process in others:
             with suppress(psutil.Error):
                 used[process] = sum(process.cpu_times()[:4])

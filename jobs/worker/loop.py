@@ -37,8 +37,10 @@ def train(
     if best.is_out_of_patience:
         return start.step
     meter = Meter(task, training, context, journal, start.step, start.counters)
-    spared = training.optimization.cooldown_after  # a longer run goes on from there
-    saver = checkpoint.Saver(folder, cadence.keep_checkpoints, world, journal.flush, spared, context.reporter.say)
+    cooldown_start = training.optimization.cooldown_after  # its checkpoint is kept: a longer run goes on from it
+    saver = checkpoint.Saver(
+        folder, cadence.keep_checkpoints, world, journal.flush, cooldown_start, context.reporter.say
+    )
     _, passes = memory.training_pass(task, world.size)
     saved_at, step = time.monotonic(), start.step
     stream = cache.inputs(training, range(start.step + 1, steps + 1))
@@ -60,13 +62,13 @@ def train(
 
             overdue = time.monotonic() - saved_at > 60 * cadence.checkpoint_minutes
             meter.record(inputs, result, learner.part_names, Votes(context.reporter.pause_wanted(), overdue))
-            if due := scoring.due(task, step):
+            if scoring_task := scoring.due(task, step):
                 with meter.aside(), learner.final_weights(), fallbacks.running(training=False):
-                    best.consider(step, scoring.Scorer(due, cache, context, final=False).run(step, journal))
+                    best.consider(step, scoring.Scorer(scoring_task, cache, context, final=False).run(step, journal))
 
             saver.check()
             pause, timed_save = meter.take_votes()  # a few steps old, and the same on every worker
-            if pause or timed_save or step % cadence.checkpoint_every == 0 or step == spared:
+            if pause or timed_save or step % cadence.checkpoint_every == 0 or step == cooldown_start:
                 meter.settle()  # never save weights that have diverged
                 pause |= meter.take_votes().pause
                 saver.save(step, learner.state() | best.state(), meter.counters() | best.counters(), last=pause)

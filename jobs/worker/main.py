@@ -1,4 +1,4 @@
-"""What a Ray Train worker does: join the others, then perform the driver's tasks until there are no more."""
+"""The entry point of a Ray Train worker, and its messages to the driver."""
 
 import functools
 import gc
@@ -33,6 +33,7 @@ SHARING_SECONDS = 65  # NFS remembers for up to a minute that a folder was not t
 
 
 def main(mailbox: Any, gpu: bool) -> None:
+    """Join the other workers, then run the tasks from the driver's mailbox until there are no more."""
     context = ray.train.get_context()
     rank, size, host = context.get_world_rank(), context.get_world_size(), socket.gethostname()
     reporter = _MailboxReporter(mailbox, rank, host)
@@ -50,15 +51,17 @@ def main(mailbox: Any, gpu: bool) -> None:
         reporter.post("arrived", rank, node.id)
         while order := ray.get(mailbox.collect.remote(rank))[-1]:
             heartbeat.is_on.set()
-            (task, config), outcome = pickle.loads(order), None
+            task, config = pickle.loads(order)
+            outcome = None
             check_shared(task.folder, host)
             say = say_once if context.get_local_rank() == 0 else lambda _: None
-            reader = functools.partial(stream, options=take_share(seat, config, _nodes, say, network_share(task)))
+            stream_options = take_share(seat, config, _nodes, say, network_share(task))
+            reader = functools.partial(stream, options=stream_options)
             worker = WorkerContext(world, reader, reporter, on_batch=heartbeat.count_batch, groups=config.groups)
             try:
                 run_task(task, worker)
-            except (Diverged, Paused) as agreed:
-                outcome = type(agreed)(*agreed.args)
+            except (Diverged, Paused) as stop:  # every worker raises these at the same step
+                outcome = type(stop)(*stop.args)  # a copy, whose traceback holds no tensors
             world.all_reduce([0])  # rank 0 may still have been writing
             if world.is_main:
                 ray.get(reporter.post("ended", outcome))
@@ -76,7 +79,10 @@ def _nodes() -> list[Node]:
 
 
 def check_shared(folder: str, host: str) -> None:
-    """Workers that each wrote to a disk of their own would leave checkpoints that cannot be loaded."""
+    """Raise an error unless this node sees the output folder.
+
+    Workers that each wrote to a disk of their own would leave checkpoints that cannot be loaded.
+    """
     deadline = time.monotonic() + SHARING_SECONDS
     while not storage.names(folder):  # the driver has written there, but a network file system may lag
         if time.monotonic() > deadline:
@@ -85,10 +91,13 @@ def check_shared(folder: str, host: str) -> None:
 
 
 class _MailboxReporter:
+    """A `Reporter` that posts to the driver's mailbox actor."""
+
     def __init__(self, mailbox: Any, rank: int, host: str) -> None:
         self._mailbox, self.name, self._is_terminated = mailbox, f"worker {rank} on {host}", False
         self._paused = mailbox.collect.remote(PAUSE).future() if rank == 0 else None
-        self._reported = {True: 0.0, False: 0.0}  # with a loss and without, or most losses would be passed over
+        # When a report last went out, with a loss and without. With one clock, most losses would be passed over.
+        self._reported = {True: 0.0, False: 0.0}
 
     def post(self, *news: object) -> Any:
         return self._mailbox.post.remote(pickle.dumps(news), NEWS)

@@ -1,4 +1,4 @@
-"""The most memory that a task's tensors take on one GPU, and the micro-batches that fit."""
+"""Estimates the peak memory of a task's tensors on one device, and finds the micro-batches that fit."""
 
 import bisect
 import math
@@ -29,9 +29,9 @@ def usable_gpu_bytes(total: int) -> int:
 def training_pass(task: Task, workers: int) -> tuple[int, int]:
     """Return the most images in a training pass on any worker, and the passes that each worker makes in a step."""
     assert task.training
-    held = len(worker_slots(task.training.sampler.batch_size, 0, workers))  # no worker has more than the first
-    passes = task.execution.passes(held)
-    return math.ceil(held / passes), passes
+    worker_images = len(worker_slots(task.training.sampler.batch_size, 0, workers))  # no worker has more than the first
+    passes = task.execution.passes(worker_images)
+    return math.ceil(worker_images / passes), passes
 
 
 def scoring_pass(task: Task, workers: int) -> int:
@@ -53,12 +53,13 @@ def with_micro_batches(task: Task, workers: int, node_size: int, capacity: int, 
         sizes["training_limit"], _ = training_pass(task, workers)
     task = task.with_execution(**dict.fromkeys(sizes, 1))
     allowed = max(capacity, worker_bytes(task, workers, node_size, gpu))
-    for key, most in sizes.items():
+    for key, largest in sizes.items():
 
         def needed(size: int, task: Task = task, key: str = key) -> int:
             return worker_bytes(task.with_execution(**{key: size}), workers, node_size, gpu)
 
-        task = task.with_execution(**{key: bisect.bisect_right(range(1, most + 1), allowed, key=needed) or 1})
+        largest_that_fits = bisect.bisect_right(range(1, largest + 1), allowed, key=needed)
+        task = task.with_execution(**{key: max(1, largest_that_fits)})
     return task
 
 
@@ -106,13 +107,15 @@ def _counted_bytes(task: Task, workers: int, node_size: int, gpu: bool) -> int:
     precision: Precision = "fp32"
     if execution.uses_bf16(gpu):
         precision = "bf16_residual" if execution.bf16_residual else "bf16"
-    shards, scoring = shard_count(execution.parallel, workers, node_size), _scoring_bytes(task, workers, precision)
+    shards = shard_count(execution.parallel, workers, node_size)
+    scoring = _scoring_bytes(task, workers, precision)
     if not training:
         gathered = 0 if execution.parallel == "ddp" else _gathered_bytes(task.inference_cost, trains=False)
         return 4 * task.inference_cost.parameters // shards + gathered + scoring
 
-    held = len(worker_slots(training.sampler.batch_size, 0, workers))
-    values, targets = held * training.sampler.spec.pixel_bytes, 4 * held * task.label_classes
+    worker_images = len(worker_slots(training.sampler.batch_size, 0, workers))
+    values = worker_images * training.sampler.spec.pixel_bytes
+    targets = 4 * worker_images * task.label_classes
     resident = _state_bytes(task, training, workers, shards) + values * _INPUT + targets
     step = _step_bytes(task, training, workers, shards, precision)
     between_steps = max(values * _augmenting(training) + 4 * targets, scoring)
@@ -142,7 +145,8 @@ def _state_bytes(task: Task, training: Training, workers: int, shards: int) -> i
 def _step_bytes(task: Task, training: Training, workers: int, shards: int, precision: Precision) -> int:
     """Return the peak of a step's passes."""
     execution, work, trained = task.execution, task.work, trained_parameters(task)
-    (images, passes), batch_size = training_pass(task, workers), training.sampler.batch_size
+    images, passes = training_pass(task, workers)
+    batch_size = training.sampler.batch_size
     if training.optimization.freeze_backbone:
         student = inference_bytes(work.trained.segments, images, precision, trainable=False) + 6 * trained
     else:
@@ -156,29 +160,29 @@ def _step_bytes(task: Task, training: Training, workers: int, shards: int, preci
 
 
 def _augmenting(training: Training) -> int:
+    """Return the extra bytes for each value of a batch while it is augmented."""
     views = training.sampler.spec.views.values()
     mixes = any(view.transforms.mixup or view.transforms.three_augment for view in views)
     return _AUGMENTING + _MIXING if mixes else _AUGMENTING
 
 
 def _scoring_bytes(task: Task, workers: int, precision: Precision) -> int:
-    a, peak = task.card.architecture, 0
+    """Return the peak of the task's most demanding scoring."""
+    architecture, peak = task.card.architecture, 0
     trainable = bool(task.training and not task.training.optimization.freeze_backbone)
     for scoring in task.scorings:
-        samples = max(each.samples for each in (*scoring.queries, scoring.support) if each)
+        samples = max(dataset.samples for dataset in (*scoring.queries, scoring.support) if dataset)
         images = min(task.execution.scoring_batch_size, math.ceil(samples / workers))
         images += images % 2
-        values, passing = (
-            images * 3 * a.resolution**2,
-            inference_bytes(task.inference_cost.segments, images, precision, trainable),
-        )
-        own = scoring.device_bytes(network_sizes(a).features, images, workers)
-        peak = max(peak, values * _INPUT + max(passing, values * _AUGMENTING) + own)
+        values = images * 3 * architecture.resolution**2
+        forward_bytes = inference_bytes(task.inference_cost.segments, images, precision, trainable)
+        scorer_bytes = scoring.device_bytes(network_sizes(architecture).features, images, workers)
+        peak = max(peak, values * _INPUT + max(forward_bytes, values * _AUGMENTING) + scorer_bytes)
     return peak
 
 
 def _gathered_bytes(network: Cost, trains: bool) -> int:
-    """What FSDP holds whole: the largest block and all that is in no block, in fp32."""
+    """Return the bytes that FSDP holds unsharded: copies of the largest block and of all that is in no block."""
     largest = max((part.parameters for part in network.segments if part.given), default=0)
     rest = sum(part.parameters for part in network.segments if not part.given)
     return 4 * (_SHARDED_COPIES * largest + 2 * rest if trains else 3 * largest + 2 * rest)

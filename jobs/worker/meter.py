@@ -28,18 +28,21 @@ _PEAKS |= {"L40S": 362, "L40": 181, "L4": 121}
 
 
 def peak_flops(device: torch.device) -> float | None:
+    """Return the device's peak bf16 FLOP/s, or None if it is not a GPU in the table."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     return next((teraflops * 1e12 for card, teraflops in _PEAKS.items() if card in name), None)
 
 
 class Votes(NamedTuple):
-    """Clocks and messages differ between workers, so they vote, and one vote carries."""
+    """Requests that any one worker can make for all, since clocks and messages differ between workers."""
 
     pause: bool = False
     overdue: bool = False  # a checkpoint, by the clock
 
 
 class Meter:
+    """Reduces each step's loss across workers, checks that it is finite, and logs it with the speed of training."""
+
     def __init__(
         self,
         task: Task,
@@ -51,7 +54,7 @@ class Meter:
     ) -> None:
         """`step` and `counters` are those of the checkpoint that training goes on from."""
         self._training, self._context, self._journal = training, context, journal
-        self._exchange = Exchange(context.world, context.exchange_seconds, self._take)
+        self._exchange = Exchange(context.world, context.exchange_seconds, self._take_reduced_step)
         self._bad_images = DistinctBadImages(training.sampler, context.world, counters.get("bad_images", ()))
         self._bad = BadSamples(context, task.max_bad_samples, len(self._bad_images.known))
         self._votes = Votes()  # of the last step that has been reduced
@@ -73,7 +76,7 @@ class Meter:
         self._mfu_per_image = task.work.flops / (peak * context.world.size) if peak else 0
 
     def record(self, inputs: Inputs, result: Tensor, part_names: Sequence[str], votes: Votes) -> None:
-        """Take the result of `Learner.step`, which lies on the device."""
+        """Queue a step's result from `Learner.step`, which lies on the device, with this worker's votes."""
         self._part_names = part_names
         began, self._step_ended = self._step_ended, time.monotonic()
         self._durations.append(self._step_ended - began)
@@ -86,7 +89,7 @@ class Meter:
         self._count_bad_images()
 
     def take_votes(self) -> Votes:
-        """Each vote is given out once."""
+        """Return the votes of the last step that has been reduced, and clear them."""
         votes, self._votes = self._votes, Votes()
         return votes
 
@@ -101,7 +104,7 @@ class Meter:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """Time spent in this block does not count against the speed of training."""
+        """Leave the time spent in this block out of the speed of training."""
         self.settle()
         started = time.monotonic()
         yield
@@ -111,16 +114,17 @@ class Meter:
     def _device_hours(self) -> float:
         return self._hours_before + (time.monotonic() - self._started) * self._context.world.size / 3600
 
-    def _take(self, sums: Row, maxima: Row) -> None:
-        bad, total, weight, norms, *part_sums = sums
+    def _take_reduced_step(self, sums: Row, maxima: Row) -> None:
+        """Check and log one step, from its values reduced over all workers."""
+        bad_images, loss_sum, weight, norm_sum, *part_sums = sums
         waited, *votes = maxima  # all wait for the worker that waits longest
         training, world, seconds = self._training, self._context.world, self._durations.popleft()
         self._step, self._votes = self._step + 1, Votes(*map(bool, votes))
         self._seconds += seconds
         self._waited += waited
-        self._count(seconds, waited)
-        self._bad_images.take_step(int(bad))
-        loss, norm = total / max(weight, 1), norms / world.size
+        self._add_step_time(seconds, waited)
+        self._bad_images.take_step(int(bad_images))
+        loss, norm = loss_sum / max(weight, 1), norm_sum / world.size
         if not math.isfinite(loss + norm):
             if world.is_main:  # so that the journal says how far training came
                 lr = training.optimization.learning_rate(self._step)
@@ -132,7 +136,9 @@ class Meter:
             )
         if self._step % training.cadence.log_every == 0 or self._step == training.optimization.steps:
             self._count_bad_images()
-            parts = {name: each / max(weight, 1) for name, each in zip(self._part_names, part_sums, strict=True)}
+            parts = {
+                name: part_sum / max(weight, 1) for name, part_sum in zip(self._part_names, part_sums, strict=True)
+            }
             self._log(loss, norm, parts)
         if world.is_main:
             self._context.reporter.report(self._progress())
@@ -142,15 +148,19 @@ class Meter:
             sampler = self._training.sampler
             self._bad.add(new, read=min(self._step * sampler.batch_size, sampler.samples))
 
-    def _count(self, seconds: float, waited: float) -> None:
-        """For goodput, the first step's wait for its stream and a stall are time lost, not time spent on a step."""
+    def _add_step_time(self, seconds: float, waited: float) -> None:
+        """Add a step's useful time, for goodput. The first step's wait for its stream and a stall count as lost."""
         usual = self._usual_seconds
-        spent = max(0, seconds - waited) if usual is None else min(seconds, max(LONG_STEP_SECONDS, 10 * usual))
-        self._usual_seconds = spent if usual is None else 0.9 * usual + 0.1 * spent
+        if usual is None:
+            spent = max(0, seconds - waited)
+            self._usual_seconds = spent
+        else:
+            spent = min(seconds, max(LONG_STEP_SECONDS, 10 * usual))
+            self._usual_seconds = 0.9 * usual + 0.1 * spent
         self._step_seconds += spent
 
     def _speed(self) -> float:
-        """In images a second, since the last step that was logged."""
+        """Return the images a second since the last step that was logged."""
         return (self._step - self._logged_step) * self._training.sampler.batch_size / self._seconds
 
     def _log(self, loss: float, norm: float, parts: Mapping[str, float]) -> None:
@@ -185,7 +195,7 @@ class Meter:
             optimization.steps,
             loss=self._latest["train/loss"] if step == self._logged_step else None,
             images_per_second=speed,
-            seconds_left=speed and (optimization.steps - step) * sampler.batch_size / speed,
+            seconds_left=(optimization.steps - step) * sampler.batch_size / speed if speed else speed,
             data_wait=self._latest.get("speed/data_wait"),
             epochs=optimization.steps * sampler.batch_size / sampler.samples,
             lr=optimization.learning_rate(step),

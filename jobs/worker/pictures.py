@@ -1,4 +1,4 @@
-"""What an objective shows of its progress, such as reconstructions: `pictures/<view>s-<step>.png`."""
+"""Stores pictures of an objective's progress, such as reconstructions, as `pictures/<view>s-<step>.png`."""
 
 from torch import Tensor
 
@@ -14,17 +14,15 @@ _FIRST = 1000
 
 
 def is_due(training: Training, step: int) -> bool:
-    """At the last step, and at 1,000, 2,000, 4,000 and so on, so that a run of any length leaves few."""
-    doubles = step % _FIRST == 0 and (step // _FIRST).bit_count() == 1
-    return bool(training.objective.picture_captions) and (doubles or step == training.optimization.steps)
+    """Return whether to draw this step: the last, or 1,000, 2,000, 4,000 and so on, so that any run leaves few."""
+    is_doubling = step % _FIRST == 0 and (step // _FIRST).bit_count() == 1
+    return bool(training.objective.picture_captions) and (is_doubling or step == training.optimization.steps)
 
 
 def write(folder: str, training: Training, step: int, views: Tensor) -> None:
-    """`views` is [images, views, 3, H, W]."""
-    captions, pixels = (
-        training.objective.picture_captions,
-        as_pixels(views.flatten(0, 1), training.sampler.spec.first_view.transforms),
-    )
+    """Store a contact sheet of `views`, [images, views, 3, H, W], for no more readers than its images have."""
+    captions = training.objective.picture_captions
+    pixels = as_pixels(views.flatten(0, 1), training.sampler.spec.first_view.transforms)
     sheet = contact_sheet(pixels, captions * len(views), _ACROSS * len(captions))
     location = storage.join(folder, privacy.PICTURES, f"{captions[-1]}s-{step:07d}.png")
     storage.write(location, sheet, privacy.readers_of(training.sampler.datasets, location))

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import re
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,7 +24,10 @@ Rows = dict[str, NDArray[Any]]
 
 
 def remove_outdated_parts(folder: str, naming: str | None, score: str) -> None:
-    """Remove the parts that quote other names than today's. A `score` that still exists has been found outdated."""
+    """Remove the parts that were written for other image or class names than those that `naming` hashes.
+
+    `score` is the location of the stage's record. If it still exists, it has been found outdated, and goes too.
+    """
     parts = [storage.join(folder, name) for name in storage.names(folder) if re.fullmatch(r"part-\d+\.parquet", name)]
     if parts and (predictions.read_naming(parts[0]) not in (None, naming) or storage.exists(score)):
         for part in reversed(parts):  # the first shows that the rest are outdated, so it goes last
@@ -37,7 +41,7 @@ def write_parts(
 ) -> dict[str, float]:
     """Write the missing parts. Return how many rows the folder has, and how many are of undecodable images."""
     task, world, size = scorer.task, scorer.context.world, part_size(dataset.samples)
-    count = -(-dataset.samples // size)
+    count = math.ceil(dataset.samples / size)
     stored = set(world.broadcast(storage.names(folder) if world.is_main else []))
     missing = np.array([part for part in range(count) if _name(part) not in stored], np.int64)
     if stored and world.is_main:
@@ -49,22 +53,27 @@ def write_parts(
         predictions.write(storage.join(folder, _name(part)), table)
 
     if len(missing):
-        each = min(task.execution.scoring_batch_size, size, dataset.samples)
-        batch_size = (each + each % 2) * world.size
+        per_worker = min(task.execution.scoring_batch_size, size, dataset.samples)
+        batch_size = (per_worker + per_worker % 2) * world.size
         sampler = PartSampler(dataset, batch_size, scoring_spec(task.card), parts=missing, workers=world.size)
         # A thread writes, so that the device does not wait for storage.
         with closing(_rows(sampler, scorer, guesses, embeddings)) as rows, ThreadPoolExecutor(1) as writer:
             writing: Future[None] = writer.submit(lambda: None)
             for part in missing[world.rank :: world.size]:
-                batches = list(itertools.islice(rows, -(-int(sampler.lengths(part)) // sampler.each)))
+                steps = math.ceil(int(sampler.lengths(part)) / sampler.each)
+                batches = list(itertools.islice(rows, steps))
                 writing.result()
                 writing = writer.submit(write, part, batches)
             for _ in rows:  # others may have images left, and every worker takes part in every step
                 pass
             writing.result()
     world.all_reduce([0])  # all parts are stored
-    own = (storage.join(folder, _name(part)) for part in range(world.rank, count, world.size))
-    written, undecodable = world.all_reduce(np.sum([(0, 0), *map(predictions.count_rows, own)], 0).tolist())
+    own_rows = own_undecodable = 0
+    for part in range(world.rank, count, world.size):
+        part_rows, part_undecodable = predictions.count_rows(storage.join(folder, _name(part)))
+        own_rows += part_rows
+        own_undecodable += part_undecodable
+    written, undecodable = world.all_reduce([own_rows, own_undecodable])
     return {"count": int(written), "undecodable": int(undecodable)}
 
 
@@ -73,16 +82,16 @@ def _name(part: int) -> str:
 
 
 def _rows(sampler: PartSampler, scorer: Scorer, guesses: bool, embeddings: bool) -> Generator[Rows, None, None]:
-    """Each step's columns on the host, without the padding."""
+    """Yield each step's columns on the host, without the padding."""
     limit = scorer.task.max_bad_samples
     for inputs, features, logits in scorer.outputs_of(sampler, sampler.samples if limit is None else limit):
         batch, errors = inputs.batch, np.full(len(inputs.batch.ids), None)
         errors[(batch.ids >= 0) & (batch.weights == 0)] = batch.bad
         rows: Rows = {"ids": batch.ids, "labels": batch.labels, "errors": errors}
         if guesses:
-            chances = logits.sigmoid() if scorer.task.card.loss == "sigmoid" else logits.softmax(1)
-            best = chances.topk(min(5, logits.shape[1]))
-            rows |= {"guesses": best.indices.cpu().numpy(), "chances": best.values.cpu().numpy()}
+            probabilities = logits.sigmoid() if scorer.task.card.loss == "sigmoid" else logits.softmax(1)
+            top5 = probabilities.topk(min(5, logits.shape[1]))
+            rows |= {"guesses": top5.indices.cpu().numpy(), "chances": top5.values.cpu().numpy()}
         if embeddings:
             rows["features"] = features.cpu().numpy()
         yield {name: column[batch.ids >= 0] for name, column in rows.items()}

@@ -22,12 +22,15 @@ def columns(
     chances: NDArray[np.float32],
     failed: NDArray[np.bool_] | None = None,
 ) -> dict[str, pa.Array]:
-    """`guesses` and `chances` are [n, up to 5], best first. A row that `failed` has its labels and nothing else."""
+    """Return the columns of labels and predictions, by name.
+
+    `guesses` and their probabilities, `chances`, are [n, up to 5], best first. A row that `failed` has only its labels.
+    """
     failed = np.zeros(len(labels), bool) if failed is None else failed
     prediction = pa.array(guesses[:, 0], mask=failed)
     starts = np.append(0, (labels >= 0).sum(1).cumsum()).astype(np.int32)
 
-    def listed(rows: NDArray[Any]) -> pa.Array:
+    def as_lists(rows: NDArray[Any]) -> pa.Array:
         offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1]
         return pa.ListArray.from_arrays(offsets, rows.ravel(), mask=pa.array(failed))
 
@@ -36,8 +39,8 @@ def columns(
         "prediction": prediction,
         "prediction_name": pa.array(class_names).take(prediction) if class_names else pa.nulls(len(labels), "string"),
         "correct": pa.array((labels == guesses[:, :1]).any(1), mask=failed | (labels < 0).all(1)),
-        "top5": listed(guesses),
-        "top5_probabilities": listed(chances),
+        "top5": as_lists(guesses),
+        "top5_probabilities": as_lists(chances),
     }
 
 
@@ -52,11 +55,14 @@ def label_names(dataset: Dataset, labels: NDArray[np.int32]) -> pa.Array:
 def named(dataset: Dataset, ids: NDArray[np.int64], rest: dict[str, pa.Array], naming: str | None = None) -> pa.Table:
     """Return a table that starts with each sample's shard, key and file. `naming` is a hash of all its names."""
     names = dataset.index.names(ids)
-    listed = dict(zip(names.column_names, names.columns, strict=True)) | rest
-    return pa.table(listed, metadata={"vitrail.format": str(FORMAT)} | ({"vitrail.named": naming} if naming else {}))
+    all_columns = dict(zip(names.column_names, names.columns, strict=True)) | rest
+    return pa.table(
+        all_columns, metadata={"vitrail.format": str(FORMAT)} | ({"vitrail.named": naming} if naming else {})
+    )
 
 
 def write(location: str, table: pa.Table) -> None:
+    """Write a table as a Parquet file, which appears whole or not at all."""
     with storage.staged(location) as draft:
         pq.write_table(table, draft, use_dictionary=["shard", "prediction_name"])
 
@@ -65,8 +71,8 @@ def read_naming(location: str) -> str | None:
     """Return the `naming` that a file was written with. A file of a newer format is refused."""
     fs, path = storage.filesystem(location)
     metadata = storage.retry(location, lambda: pq.read_schema(path, filesystem=fs)).metadata or {}
-    if (found := int(metadata.get(b"vitrail.format", FORMAT))) > FORMAT:
-        raise UserError(f"{location} has format {found}, and this Vitrail reads up to {FORMAT}. Upgrade.")
+    if (version := int(metadata.get(b"vitrail.format", FORMAT))) > FORMAT:
+        raise UserError(f"{location} has format {version}, and this Vitrail reads up to {FORMAT}. Upgrade.")
     return metadata.get(b"vitrail.named", b"").decode() or None
 
 
@@ -79,7 +85,7 @@ def read_names(location: str) -> list[tuple[str, str | None]]:
 
 
 def count_rows(location: str) -> tuple[int, int]:
-    """All of a file's rows, and those with an `error`."""
+    """Return how many rows a file has, and how many of them have an `error`."""
     fs, path = storage.filesystem(location)
     errors = storage.retry(location, lambda: pq.read_table(path, columns=["error"], filesystem=fs))["error"]
     return len(errors), len(errors) - errors.null_count

@@ -18,13 +18,13 @@ from vitrail.model.training.distributed import Distributed
 def join_world(gpu: bool) -> Distributed:
     """Start torch's process groups. Workers on one node meet through a file, which opens no port to the world."""
     context = ray.train.get_context()
-    rank, size, here = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
+    rank, size, node_size = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
     address = ray.util.get_node_ip_address()
-    choose_interface(None if here == size else address)
+    choose_interface(None if node_size == size else address)
     store: dist.Store
     if size == 1:
         store = dist.HashStore()
-    elif here == size:
+    elif node_size == size:
         store = dist.FileStore(broadcast_from_rank_zero(f"{tempfile.gettempdir()}/vitrail-{uuid.uuid4().hex}"), size)
     elif rank == 0:
         listener = socket.create_server((address, 0), backlog=size)
@@ -39,4 +39,4 @@ def join_world(gpu: bool) -> Distributed:
 
         device = get_device()
         check_card(device)  # its node may have come up since the driver checked
-    return Distributed.join(store, rank, size, device, node_size=here)
+    return Distributed.join(store, rank, size, device, node_size=node_size)

@@ -70,23 +70,31 @@ def _train_and_score(task: Task, training: Training, context: WorkerContext, fal
 
 def new_learner(task: Task, training: Training, context: WorkerContext) -> Learner:
     """Build the task's model on this worker, with its first weights and a new optimiser."""
-    a, start, objective, sources = task.card.architecture, task.source, training.objective, task.setup.sources
-    backbone = build_backbone(a, "head" if training.optimization.freeze_backbone else "all", start is not None)
+    architecture, start_weights = task.card.architecture, task.source
+    objective, sources = training.objective, task.setup.sources
+    backbone = build_backbone(
+        architecture, "head" if training.optimization.freeze_backbone else "all", start_weights is not None
+    )
     model = build_model(backbone, objective, sources, task.seed)
-    objective.initialise(model.aux_modules, task.seed, start)
+    objective.initialise(model.aux_modules, task.seed, start_weights)
     has_unused_parameters = objective.coupled or not objective.uses_every_parameter
     replica = parallelize(model, task.execution, context.world, has_unused_parameters)
-    if start:
-        fill(backbone, start.adapted_to(a, task.new_head))
+    if start_weights:
+        fill(backbone, start_weights.adapted_to(architecture, task.new_head))
     else:
-        fill(backbone, objective.initial_tensors(a, initial_tensors(a, task.seed)))
-    for name, architecture in sources.items():
-        fill(model[name], task.sources[name].adapted_to(architecture, new_head=False))
+        fill(backbone, objective.initial_tensors(architecture, initial_tensors(architecture, task.seed)))
+    for name, source_architecture in sources.items():
+        fill(model[name], task.sources[name].adapted_to(source_architecture, new_head=False))
     return Learner(replica, training.optimization, task.loss_fn, training.sampler.batch_size, objective)
 
 
 def _frozen(task: Task, context: WorkerContext) -> Replica:
-    a = task.card.architecture
-    tensors = task.source.adapted_to(a, new_head=False) if task.source else initial_tensors(a, task.seed)
+    """Build the task's network on this worker, for inference only."""
+    architecture = task.card.architecture
+    tensors = (
+        task.source.adapted_to(architecture, new_head=False)
+        if task.source
+        else initial_tensors(architecture, task.seed)
+    )
     execution = dataclasses.replace(task.execution, activation_checkpointing=False)
-    return load_replica(a, tensors, execution, context.world, "none", is_trained=True)
+    return load_replica(architecture, tensors, execution, context.world, "none", is_trained=True)

@@ -24,16 +24,18 @@ from vitrail.pipeline.sampling.sampler import EvalSampler
 
 
 def due(task: Task, step: int) -> Task | None:
-    """The task with only the scores that are wanted at this step of training, if any are."""
+    """Return the task with only the scorings that are due at this step of training, or None if none is."""
     is_last = step == task.steps
     if is_last and not (task.training and task.training.keep_best):  # the final scores are this step's
         return None
-    scorings = tuple(each for each in task.scorings if each.every and (is_last or step % each.every == 0))
+    scorings = tuple(scoring for scoring in task.scorings if scoring.every and (is_last or step % scoring.every == 0))
     return dataclasses.replace(task, scorings=scorings) if scorings else None
 
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
+    """Runs a task's scorings, which ask it for the network's outputs on their datasets."""
+
     task: Task
     cache: FeatureCache  # runs the network, or has its features already
     context: WorkerContext
@@ -42,13 +44,16 @@ class Scorer:
     _tolerated: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def run(self, step: int, journal: Journal) -> dict[str, float]:
-        """On rank 0, the metrics. Each final result is stored as it comes, so a pause or a crash loses only one."""
-        every: dict[str, float] = {}
+        """Run every scoring and log its metrics. Return them all, which only rank 0 is sure to have.
+
+        Each final result is stored as it comes, so a pause or a crash loses only one.
+        """
+        all_metrics: dict[str, float] = {}
         for scoring in self.task.scorings:
-            for found, query in zip(scoring.run(self), scoring.queries, strict=False):
-                measured = {f"{query.name}/{name}": value for name, value in found.items()}
+            for result, query in zip(scoring.run(self), scoring.queries, strict=False):
+                measured = {f"{query.name}/{name}": value for name, value in result.items()}
                 metrics = measured | dict(scoring.seen.get(query.name, {}))
-                every |= metrics
+                all_metrics |= metrics
                 if self.context.world.is_main:
                     journal.log(step, beside_training(metrics) if step else metrics)
                     self._announce(step, query, metrics)
@@ -57,7 +62,7 @@ class Scorer:
                         used = filter(None, (query, scoring.support))
                         tolerated = max(self._tolerated.get(dataset.name, 0) for dataset in used)
                         scores.write(self.task, scoring, query, measured, tolerated)
-        return every
+        return all_metrics
 
     def _announce(self, step: int, query: Dataset, metrics: dict[str, float]) -> None:
         if metrics:
@@ -66,13 +71,16 @@ class Scorer:
             self.context.reporter.report(Progress(f"scoring {query.name}", 1, 1, scores=metrics))
 
     def features(self, dataset: Dataset, ids: NDArray[np.int64] | None = None) -> list[NDArray[Any]]:
+        """Return the ids [n], labels [n, most] and features [n, width] of the images that decode, on rank 0 only."""
         return self.collect([self.kept(inputs, features) for inputs, features, _ in self.outputs(dataset, ids)])
 
     def collect(self, rows: list[list[NDArray[Any]]]) -> list[NDArray[Any]]:
-        """On rank 0, every worker's rows as columns, sorted by sample; elsewhere, nothing."""
-        everyones = [row for part in self.context.world.gather(rows) for row in part]
-        columns = [np.concatenate(column) for column in zip(*everyones, strict=True)]
-        order = np.argsort(columns[0]) if columns else None
+        """Gather every worker's rows, and return them as columns sorted by sample. Other ranks than 0 get none."""
+        all_rows = [row for worker_rows in self.context.world.gather(rows) for row in worker_rows]
+        columns = [np.concatenate(column) for column in zip(*all_rows, strict=True)]
+        if not columns:
+            return []
+        order = np.argsort(columns[0])
         return [column[order] for column in columns]
 
     def outputs(
@@ -92,7 +100,8 @@ class Scorer:
 
     def check_losses(self, dataset: Dataset, count: int, classes: Sequence[int] = ()) -> None:
         """Refuse a dataset that loses too many images, or whole `classes`, unless `max_bad_samples` allows for it."""
-        if not (problem := describe_excess(dataset, count, classes)):
+        problem = describe_excess(dataset, count, classes)
+        if not problem:
             return
         if count > (self.task.max_bad_samples or 0):
             raise UserError(
@@ -102,6 +111,7 @@ class Scorer:
         self._tolerated[dataset.name] = count
 
     def outputs_of(self, sampler: EvalSampler, max_bad_samples: int | None) -> Outputs:
+        """Yield this worker's batches with their features and logits. It counts bad samples and heeds a pause."""
         context, dataset, samples = self.context, sampler.dataset, sampler.samples
         bad = BadSamples(context, max_bad_samples)
 
@@ -122,6 +132,10 @@ class Scorer:
 
     @staticmethod
     def kept(inputs: Inputs, *outputs: Tensor) -> list[NDArray[Any]]:
-        """The ids, labels and outputs of the samples that are neither padding nor bad."""
-        columns: list[NDArray[Any]] = [inputs.batch.ids, inputs.batch.labels, *(each.cpu().numpy() for each in outputs)]
+        """Return the ids, labels and outputs of the samples that are neither padding nor bad."""
+        columns: list[NDArray[Any]] = [
+            inputs.batch.ids,
+            inputs.batch.labels,
+            *(output.cpu().numpy() for output in outputs),
+        ]
         return [column[inputs.batch.weights > 0] for column in columns]

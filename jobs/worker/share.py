@@ -22,7 +22,7 @@ _MALLOC = {-1: 2**30, -2: 2**26, -4: 0}
 
 @dataclass(frozen=True)
 class Seat:
-    """Where a worker is, and with how many of its group."""
+    """The resources of a worker's node, and how many workers of its group share them."""
 
     host: str
     cores: int
@@ -33,14 +33,17 @@ class Seat:
 
 
 def keep_freed_memory() -> None:
-    """For a CPU worker. glibc would hand each large tensor's pages back, and fault them in again at the next step."""
+    """Make glibc keep freed memory, on a CPU worker.
+
+    It would otherwise hand each large tensor's pages back, and fault them in again at the next step.
+    """
     if platform.libc_ver()[0] == "glibc":
         for parameter, value in _MALLOC.items():
             ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def network_share(task: Task) -> float:
-    """Of the CPU time for an image, what the network takes and decoding does not.
+    """Return the fraction of an image's CPU time that goes to the network, and not to decoding.
 
     It is estimated and never timed, since the number of threads can change how a sum is rounded.
     """
@@ -57,9 +60,10 @@ def take_share(
     say: Callable[[str], None],
     network: float = 1,
 ) -> StreamOptions:
-    """Ray gives a worker one thread for each CPU that it holds. Use its share of the node's idle cores too.
+    """Set torch's threads to this worker's share of its node, and return its stream's buffer and readers.
 
-    Threads that wait for each other lose much to readers on their cores, so torch gets only the `network`'s part.
+    Ray gives a worker one thread for each CPU that it holds, which would leave the node's other cores idle. Threads
+    that wait for each other lose much to readers on their cores, so torch gets only the `network`'s part.
     """
     neighbours = seat.workers_here * config.groups
     cores = max(1, seat.cores // neighbours)
