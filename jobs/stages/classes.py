@@ -21,17 +21,22 @@ _FOR_A_HEAD: tuple[str, ...] = ("loss", "head", "head_bias", "freeze_backbone")
 _FOR_A_HEAD += ("eval", "eval_every", "predictions", "log_model", "register")
 
 
-def _class_weights(given: Any) -> Any:
-    if given in (None, "balanced"):
-        return given
-    numbers = isinstance(given, list) and all(type(each) in (int, float) and 0 <= each < math.inf for each in given)
-    if not (numbers and any(given)):
+def _class_weights(value: Any) -> Any:
+    """Check the value of `class_weights`, and return a list of numbers as a tuple of floats."""
+    if value in (None, "balanced"):
+        return value
+    is_number_list = isinstance(value, list) and all(
+        type(weight) in (int, float) and 0 <= weight < math.inf for weight in value
+    )
+    if not (is_number_list and any(value)):
         raise ValueError("should be `balanced`, or a list with a number of at least 0 for each class")
-    return tuple(map(float, given))
+    return tuple(map(float, value))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassSettings:
+    """A training stage's keys for its loss and its head, with the checks that they suit its objective and data."""
+
     loss: Loss | None = None  # None: sigmoid on multi-label data, else that of a head that is kept, else softmax
     head: Literal["new", "keep"] = "new"
     label_smoothing: Rate = 0
@@ -48,7 +53,8 @@ class ClassSettings:
             raise UserError(
                 f"`{unused[0]}` would do nothing, as this `{objective.name}` stage learns no labels. Leave it out."
             )
-        if not objective.classes_from and (unused := [key for key in _FOR_A_HEAD if key in stated]):
+        unused = [key for key in _FOR_A_HEAD if key in stated]
+        if unused and not objective.classes_from:
             key = unused[0]
             remedy = "Score its features with `probes`, or a knn stage" if key.startswith("eval") else "Leave it out"
             raise UserError(f"`{key}` needs a head, and this `{objective.name}` stage trains none. {remedy}.")
@@ -56,22 +62,26 @@ class ClassSettings:
     def _numbered(
         self, given: Given, objective: Objective, datasets: list[Dataset]
     ) -> tuple[tuple[Dataset, ...], int, tuple[str, ...] | None]:
-        """The training sets in the head's numbering, with its class count and names."""
+        """Return the training sets in the head's numbering, with the head's class count and class names."""
         if self.head == "keep" and not given.has_head:
             raise UserError("`head: keep` needs `from` to name weights that have a classifier.")
-        kept = given.card if self.head == "keep" else None
-        if not (head := objective.classes_from or kept):
+        kept_head = given.card if self.head == "keep" else None
+        head = objective.classes_from or kept_head
+        if not head:
             return shared_numbering(datasets) if objective.needs_labels else (tuple(datasets), 0, None)
         classes, names = head.architecture.classes, head.class_names
-        if kept and (kept.architecture.classes != classes or (names and kept.class_names not in (None, names))):
-            raise UserError("`head: keep` cannot be used: the weights' classes are not those that the objective gives.")
+        if kept_head:
+            names_differ = bool(names) and kept_head.class_names not in (None, names)
+            if kept_head.architecture.classes != classes or names_differ:
+                raise UserError(
+                    "`head: keep` cannot be used: the weights' classes are not those that the objective gives."
+                )
+        if not objective.needs_labels:
+            return tuple(datasets), classes, names
         try:
-            numbered = (
-                dataset.numbered_as(classes, names) if objective.needs_labels else dataset for dataset in datasets
-            )
-            return tuple(numbered), classes, names
+            return tuple(dataset.numbered_as(classes, names) for dataset in datasets), classes, names
         except UserError as error:
-            raise UserError(f"{'`head: keep`' if kept else 'The labels'} cannot be used. {error}") from None
+            raise UserError(f"{'`head: keep`' if kept_head else 'The labels'} cannot be used. {error}") from None
 
     def _loss(self, given: Given, objective: Objective, datasets: Sequence[Dataset]) -> ClassificationLoss:
         """Return the loss on labels, without its options."""
@@ -79,14 +89,14 @@ class ClassSettings:
         if head and self.loss not in (None, head.loss):
             raise UserError(f"`loss` cannot be {self.loss}: `{objective.name}` gives the network a {head.loss} head.")
         if head:
-            usual = head.loss
+            default = head.loss
         elif objective.needs_labels and any(dataset.multi_label for dataset in datasets):
-            usual = "sigmoid"
+            default = "sigmoid"
         elif given.card and self.head == "keep":
-            usual = given.card.loss
+            default = given.card.loss
         else:
-            usual = "softmax"
-        return ClassificationLoss.named(self.loss or usual, usual)
+            default = "softmax"
+        return ClassificationLoss.named(self.loss or default, default)
 
     def _with_options(self, loss_fn: ClassificationLoss, sampler: TrainSampler) -> ClassificationLoss:
         """Return the loss with the stage's smoothing, class weights and other options."""
@@ -95,10 +105,11 @@ class ClassSettings:
             raise UserError("`mean_over_classes` is for `loss: sigmoid`.")
         if self.whole_mixed_labels and loss_fn.name == "softmax":
             raise UserError("`whole_mixed_labels` is for `loss: sigmoid`: under the softmax, labels share 1.")
-        taken = {key: getattr(self, key) for key in ("label_smoothing", "mean_over_classes", "whole_mixed_labels")}
-        return replace(loss_fn, class_weights=self._weights(sampler), **taken)
+        options = {key: getattr(self, key) for key in ("label_smoothing", "mean_over_classes", "whole_mixed_labels")}
+        return replace(loss_fn, class_weights=self._weights(sampler), **options)
 
     def _weights(self, sampler: TrainSampler) -> tuple[float, ...] | None:
+        """Return each class's weight in the loss, or None if classes are not weighted."""
         classes = sampler.datasets[0].classes
         if self.class_weights == "balanced":  # scikit-learn's: each class that occurs gets an equal share of the loss
             pairs = zip(sampler.shares, sampler.datasets, strict=True)
@@ -107,5 +118,5 @@ class ClassSettings:
             return tuple(weights.tolist())
         if self.class_weights and len(self.class_weights) != classes:
             raise UserError(f"class_weights has {len(self.class_weights)} numbers for {counted(classes, 'class')}.")
-        given: tuple[float, ...] | None = self.class_weights
-        return given
+        listed_weights: tuple[float, ...] | None = self.class_weights
+        return listed_weights

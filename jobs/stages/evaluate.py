@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluate(Stage):
+    """The `evaluate` stage, which scores a trained classifier on labelled datasets."""
+
     title = "Evaluated"
 
     source: From = field()
@@ -51,11 +53,14 @@ class Evaluate(Stage):
 
 
 def numbered_for(card: Card, names: tuple[str, ...], given: Given) -> tuple[Dataset, ...]:
+    """Return the datasets of these names, with their labels numbered as the card's classes."""
     return tuple(given.dataset(name).numbered_as(card.architecture.classes, card.class_names) for name in names)
 
 
 @dataclass(frozen=True)
 class Evaluation(Scoring):
+    """Scores the head's logits with every metric that applies, and stores the breakdown and the predictions."""
+
     predictions: bool = False
 
     def cache_key(self, task: Task) -> list[Any]:
@@ -74,6 +79,7 @@ class Evaluation(Scoring):
         return self._quotes_current_names(task, query)
 
     def _quotes_current_names(self, task: Task, query: Dataset) -> bool:
+        """Return whether the stored predictions, or else the stored mistakes, name images as the dataset does."""
         from vitrail.jobs.worker import predictions
 
         if location := self.predictions_of(task, query):
@@ -83,7 +89,8 @@ class Evaluation(Scoring):
                 key == row["key"] and file in (None, row["file"])
                 for (key, file), row in zip(quoted, current, strict=True)
             )
-        if not storage.exists(location := scores.location_of(task, self, query, breakdown.FOLDER)):
+        location = scores.location_of(task, self, query, breakdown.FOLDER)
+        if not storage.exists(location):
             return True
         unknown = {mistake.name for mistake in breakdown.read(location).mistakes}
         for names in map(query.index.names, query.chunks()):
@@ -109,31 +116,39 @@ class Evaluation(Scoring):
         problem = _problem(task, dataset, world.size)
         tally, mistakes = Tally(problem), Mistakes(problem)
         for inputs, _, logits in scorer.outputs(dataset):
-            tally.update(outputs := _outputs(inputs, logits))
+            outputs = _outputs(inputs, logits)
+            tally.update(outputs)
             if scorer.final:
                 mistakes.update(outputs, inputs.batch.ids, inputs.batch.labels)
             if self.predictions and scorer.final:
-                chances = logits.sigmoid() if task.loss_fn.loss == "sigmoid" else logits.softmax(1)
-                rows.append(scorer.kept(inputs, outputs.guesses, chances.gather(1, outputs.guesses)))
-        again = (_outputs(inputs, logits) for inputs, _, logits in scorer.outputs(dataset))
-        if not (found := tally.result(world, again)):
+                probabilities = logits.sigmoid() if task.loss_fn.loss == "sigmoid" else logits.softmax(1)
+                rows.append(scorer.kept(inputs, outputs.guesses, probabilities.gather(1, outputs.guesses)))
+        # This is lazy: the dataset is read again only if a metric asks for it.
+        second_pass = (_outputs(inputs, logits) for inputs, _, logits in scorer.outputs(dataset))
+        results = tally.result(world, second_pass)
+        if not results:
             raise UserError(f"The dataset {dataset.name} has no sample with a label and an image that decodes.")
         if scorer.final:
-            self._break_down(dataset, scorer, found, mistakes)
-        if rows and (table := scorer.collect(rows)) and (location := self.predictions_of(task, dataset)):
+            self._break_down(dataset, scorer, results, mistakes)
+        table = scorer.collect(rows) if rows else []  # only rank 0 gets it
+        location = self.predictions_of(task, dataset)
+        if table and location:
             from vitrail.jobs.worker import predictions
 
             scores.forget(task, dataset, "top1")  # or those of other settings would vouch for this file
             columns = predictions.columns(task.card.class_names, *table[1:])
             predictions.write(location, predictions.named(dataset, table[0], columns))
-        return {name: score.value for name, score in found.items()}
+        return {name: score.value for name, score in results.items()}
 
-    def _break_down(self, dataset: Dataset, scorer: "Scorer", found: Mapping[str, Score], mistakes: "Mistakes") -> None:
+    def _break_down(
+        self, dataset: Dataset, scorer: "Scorer", results: Mapping[str, Score], mistakes: "Mistakes"
+    ) -> None:
+        """Store the scores by class, the confusions and the worst mistakes. Every worker must call this."""
         from vitrail.jobs.worker.breakdown import assemble, never_predicted
 
         confusions, worst = mistakes.result(scorer.context.world)
         if scorer.context.world.is_main:
-            details = assemble(dataset, found, confusions, worst)
+            details = assemble(dataset, results, confusions, worst)
             location = scores.location_of(scorer.task, self, dataset, breakdown.FOLDER)
             breakdown.write(location, details, privacy.readers_of([dataset], location))
             if warning := never_predicted(dataset, details):

@@ -29,12 +29,15 @@ Columns = list[NDArray[Any]]  # ids [n], labels [n, most] and features [n, width
 
 @dataclass(frozen=True, kw_only=True)
 class Shots:
+    """The keys that the `fewshot` stage and the few-shot probe share."""
+
     train: Name
     eval: Annotated[Names, Filled, INCIDENTAL]
     shots: Annotated[tuple[Count, ...], Filled, Listed, INCIDENTAL] = (1, 5, 10, 25)
     repeats: Annotated[int, Within(ge=1, le=1000)] = 3
 
     def scoring(self, given: Given, every: int | None = None) -> "Probe":
+        """Return the scoring that these keys describe. `every` is the steps between scores while training."""
         support = given.dataset(self.train)
         support.expect_labels()
         queries = tuple(given.dataset(name).numbered_as(support.classes, support.class_names) for name in self.eval)
@@ -46,21 +49,26 @@ class Shots:
         needed = np.flatnonzero(sum((query.class_counts() for query in queries), counts))
         rarest = int(needed[counts[needed].argmin()]) if len(needed) else 0
         is_scored = support.name in self.eval
-        most = int(counts[rarest]) - int(is_scored)
-        shots = tuple(sorted({each for each in self.shots if each <= most}))
+        most_shots = int(counts[rarest])
+        if is_scored:
+            most_shots -= 1
+        shots = tuple(sorted({count for count in self.shots if count <= most_shots}))
         if set(shots) == set(self.shots):
             return shots
         reason = f"{support.name} has {counted(counts[rarest], 'image')} of the class {_class_name(support, rarest)!r}"
-        reason += ", and one must be left to score" if is_scored else ""
+        if is_scored:
+            reason += ", and one must be left to score"
         if shots and self.shots == Shots.shots:
             logger.info("Few-shot scores stop at %s: %s.", counted(shots[-1], "shot"), reason)
             return shots
-        remedy = f"Keep `shots` to {most} or fewer" if most > 0 else "Give it more images of that class"
+        remedy = f"Keep `shots` to {most_shots} or fewer" if most_shots > 0 else "Give it more images of that class"
         raise UserError(f"There is no {max(self.shots)}-shot score: {reason}. {remedy}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fewshot(Shots, Stage):
+    """The `fewshot` stage, which scores frozen features with a linear classifier fitted to a few images a class."""
+
     title = "Few-shot"
 
     source: From = field()
@@ -73,17 +81,19 @@ class Fewshot(Shots, Stage):
         return self._task(given, card, loss_fn=ClassificationLoss(card.loss), scorings=(self.scoring(given),))
 
     def identity(self, task: Task) -> dict[str, Any]:
-        [support] = [each.support.identity() for each in task.scorings if each.support]
+        [support] = [scoring.support.identity() for scoring in task.scorings if scoring.support]
         return super().identity(task) | {"seed": task.seed, "train": support, "repeats": self.repeats}
 
 
 @dataclass(frozen=True)
 class Probe(Scoring):
+    """Fits a ridge regression to each support set, and gives the mean and deviation of its accuracy over repeats."""
+
     shots: tuple[int, ...] = Shots.shots
     repeats: int = Shots.repeats
 
     def cache_key(self, task: Task) -> list[Any]:
-        return [self.support and self.support.identity(), self.shots, self.repeats]
+        return [self.support.identity() if self.support else None, self.shots, self.repeats]
 
     def metrics(self) -> dict[str, int]:
         return {f"{shots}shot": 1 for shots in self.shots}
@@ -101,18 +111,22 @@ class Probe(Scoring):
         queries = [_finite_features(query, scorer) for query in self.queries]
         if not scorer.context.world.is_main:
             return
-        (ids, _, features), device = support, scorer.context.world.device
+        ids, _, features = support
+        device = scorer.context.world.device
         metrics: list[dict[str, float]] = [{} for _ in queries]
         for shots in self.shots:
             accuracies = []  # [repeats, queries]
             for draw in drawn[:, :, :shots]:
                 chosen = draw[draw >= 0]  # a class that no dataset has is all padding
-                ridge = fewshot.fit(features[np.searchsorted(ids, chosen)], np.nonzero(draw >= 0)[0], len(draw), device)
+                chosen_classes = np.nonzero(draw >= 0)[0]
+                ridge = fewshot.fit(features[np.searchsorted(ids, chosen)], chosen_classes, len(draw), device)
                 fitted = self.support.index.fingerprints(chosen)
                 pairs = zip(self.queries, queries, strict=True)
                 accuracies.append([ridge.accuracy(*_scored(query, columns, fitted)) for query, columns in pairs])
-            for found, draws in zip(metrics, zip(*accuracies, strict=True), strict=True):
-                found |= {f"{shots}shot": statistics.fmean(draws), f"{shots}shot_std": statistics.pstdev(draws)}
+            accuracies_by_query = zip(*accuracies, strict=True)
+            for query_metrics, query_accuracies in zip(metrics, accuracies_by_query, strict=True):
+                query_metrics[f"{shots}shot"] = statistics.fmean(query_accuracies)
+                query_metrics[f"{shots}shot_std"] = statistics.pstdev(query_accuracies)
         yield from metrics
 
     def _draw(self, support: Dataset, scorer: "Scorer") -> tuple[NDArray[np.int64], Columns]:
@@ -140,8 +154,11 @@ class Probe(Scoring):
 def _finite_features(dataset: Dataset, scorer: "Scorer", ids: NDArray[np.int64] | None = None) -> Columns:
     """Return the columns of the images that decode. Every worker refuses what cannot be scored, at once."""
     columns = scorer.features(dataset, ids)
-    own = [(~np.isfinite(columns[2]).all(1)).sum(), (columns[1] >= 0).any(1).sum()] if columns else [0, 0]
-    broken, labelled = scorer.context.world.all_reduce(list(map(int, own)))
+    counts = [0, 0]
+    if columns:
+        _, labels, features = columns
+        counts = [int((~np.isfinite(features).all(1)).sum()), int((labels >= 0).any(1).sum())]
+    broken, labelled = scorer.context.world.all_reduce(counts)
     if broken:
         raise not_finite(dataset, broken)
     if ids is None and not labelled:

@@ -1,6 +1,7 @@
-"""What `keep_best` makes of a training stage's task and identity."""
+"""Applies `keep_best` to a training stage's task and to its identity."""
 
 import dataclasses
+import math
 from typing import Any
 
 from vitrail.errors import UserError, nearest
@@ -19,15 +20,15 @@ def watching(task: Task, metric: str, patience: int | None) -> Task:
         advice = nearest(metric, signs) if signs else "List a dataset under `eval`."
         raise UserError(f"keep_best: the stage has no metric `{metric}`. {advice}")
     watched, query = _source(task, metric)
-    regular = dataclasses.replace(watched, every=watched.every or -(-task.steps // EVALUATIONS))
+    regular = dataclasses.replace(watched, every=watched.every or math.ceil(task.steps / EVALUATIONS))
     settings = KeepBest(metric, signs[metric], patience, task.steps, _effective_samples(query, metric))
     training = dataclasses.replace(task.training, keep_best=settings)
-    scorings = tuple(regular if each is watched else each for each in task.scorings)
+    scorings = tuple(regular if scoring is watched else scoring for scoring in task.scorings)
     return dataclasses.replace(task, training=training, scorings=scorings)
 
 
 def identity(task: Task, metric: str) -> dict[str, Any]:
-    """Return the settings of the evaluation that picks the weights, which decides the result as no other does."""
+    """Return the settings of the evaluation that picks the weights. Unlike other scorings, it changes the result."""
     scoring, query = _source(task, metric)
     settings = {"every": scoring.every, "resize": task.card.cropping, "data": query.identity()}
     return settings | {"support": scoring.cache_key(task) if scoring.support else None}
@@ -42,4 +43,6 @@ def _effective_samples(dataset: Dataset, metric: str) -> float:
 
 
 def _source(task: Task, metric: str) -> tuple[Scoring, Dataset]:
-    return next((s, q) for s in task.scorings for q in s.queries if metric in dict(task.metrics_of(s, q)))
+    """Return the scoring that gives a metric, and the dataset that it is measured on."""
+    pairs = ((scoring, query) for scoring in task.scorings for query in scoring.queries)
+    return next((scoring, query) for scoring, query in pairs if metric in dict(task.metrics_of(scoring, query)))

@@ -25,12 +25,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Neighbours:
+    """The keys that the `knn` stage and the kNN probe share."""
+
     train: Name
     eval: Annotated[Names, Filled, INCIDENTAL]
     k: Annotated[int, Within(ge=1, le=1000)] = 20
     temperature: Positive = 0.07
 
     def scoring(self, given: Given, every: int | None = None, metric: str = "knn_top1") -> "Vote":
+        """Return the scoring that these keys describe. `every` is the steps between scores while training."""
         bank = given.dataset(self.train)
         bank.expect_labels()
         if self.k > bank.samples:
@@ -43,6 +46,8 @@ class Neighbours:
 
 @dataclass(frozen=True, kw_only=True)
 class Knn(Neighbours, Stage):
+    """The `knn` stage, which scores frozen features by a vote of each image's nearest labelled neighbours."""
+
     title = "Nearest neighbours"
 
     source: From = field()
@@ -57,18 +62,20 @@ class Knn(Neighbours, Stage):
         )
 
     def identity(self, task: Task) -> dict[str, Any]:
-        [bank] = [each.support.identity() for each in task.scorings if each.support]
+        [bank] = [scoring.support.identity() for scoring in task.scorings if scoring.support]
         return super().identity(task) | {"train": bank, "k": self.k, "temperature": self.temperature}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Vote(Scoring):
+    """Keeps the support set's features in a bank, and classifies each query by a weighted vote of its k nearest."""
+
     k: int
     temperature: float
     metric: str  # while training, `top1` is the head's
 
     def cache_key(self, task: Task) -> list[Any]:
-        return [self.support and self.support.identity(), self.metric, self.k, self.temperature]
+        return [self.support.identity() if self.support else None, self.metric, self.k, self.temperature]
 
     def metrics(self) -> dict[str, int]:
         return {self.metric: 1}
@@ -87,17 +94,18 @@ class Vote(Scoring):
             images = _image_numbers(self.support, batch)[usable]
             bank.add(features[np.flatnonzero(usable).tolist()], batch.ids[usable], batch.labels[usable], images)
         for query in self.queries:
-            right = count = 0
+            correct = count = 0
             for batch, usable, features in _labelled(query, scorer, 1):
-                own = _image_numbers(query, batch) if query.leave_one_out else None
-                guesses = knn.vote(bank.nearest(features, self.k, own), self.support.classes, self.temperature)
-                right += int((batch.labels == guesses[:, None]).any(1)[usable].sum())
+                own_images = _image_numbers(query, batch) if query.leave_one_out else None
+                guesses = knn.vote(bank.nearest(features, self.k, own_images), self.support.classes, self.temperature)
+                correct += int((batch.labels == guesses[:, None]).any(1)[usable].sum())
                 count += int(usable.sum())
-            all_right, all_count = scorer.context.world.all_reduce([right, count])
-            yield {self.metric: all_right / all_count}
+            all_correct, all_count = scorer.context.world.all_reduce([correct, count])
+            yield {self.metric: all_correct / all_count}
 
 
 def not_finite(dataset: Dataset, count: float) -> UserError:
+    """Return the error for a dataset in which `count` images have features that are not finite."""
     return UserError(f"The features of {count:,.0f} images of {dataset.name} are not finite. Check the weights.")
 
 
@@ -111,7 +119,10 @@ def _most_labels(dataset: Dataset) -> int:
 
 
 def _labelled(dataset: Dataset, scorer: "Scorer", fewest: int) -> Iterator[tuple[Batch, NDArray[np.bool_], "Tensor"]]:
-    """This worker's batches, which of their samples decode and have a label, and their features."""
+    """Yield this worker's batches, each with a mask of the samples that decode and have a label, and its features.
+
+    At the end, raise an error if any features are not finite, or if fewer than `fewest` samples were usable.
+    """
     count = broken = 0
     for inputs, features, _ in scorer.outputs(dataset):
         usable = (inputs.batch.weights > 0) & (inputs.batch.labels >= 0).any(1)

@@ -10,13 +10,13 @@ from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.settings import SCHEDULES, Optimization
 
 _DEFAULT = "adamw"
-_SGD_RATE = 3e-3  # from this rate up, AdamW erases what a network has learnt,
-_TINY_NETWORK = 1_000_000  # unless it has fewer parameters than this
+_SGD_RATE = 3e-3  # from this learning rate up, AdamW erases what a network has learnt
+_TINY_NETWORK = 1_000_000  # a network of fewer parameters than this survives such a rate
 
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    """A key that is None takes a default that follows the optimiser, the stage and the network."""
+    """The keys under `optimizer`. One that is None gets a default to suit the optimiser, stage and network."""
 
     name: Annotated[str, one_of(OPTIMIZERS)] | None = None
     lr: Amount | None = None
@@ -34,18 +34,22 @@ class OptimizerSettings:
         name = self.name or _DEFAULT
         for key in ("betas", "momentum"):
             if getattr(self, key) is not None and key not in OPTIMIZERS[name].reads:
-                readers = " or ".join(other for other, kind in OPTIMIZERS.items() if key in kind.reads)
-                raise ValueError(f"{name} has no `{key}`. Leave it out, or set `name` to {readers}")
+                alternatives = " or ".join(other for other, kind in OPTIMIZERS.items() if key in kind.reads)
+                raise ValueError(f"{name} has no `{key}`. Leave it out, or set `name` to {alternatives}")
         if self.cooldown_steps and self.schedule != "wsd":
             raise ValueError("cooldown_steps is for `schedule: wsd`. Leave it out, or set that")
         if self.end_lr and self.schedule == "constant":
             raise ValueError("`schedule: constant` never falls to `end_lr`. Remove one of the two")
 
     def resolved(self, mode: defaults.Mode, parameters: int) -> Optimization:
-        """Return these settings with the defaults for a network of so many parameters, but no length yet."""
+        """Return these settings with every default filled in, for a network of so many `parameters`.
+
+        The result has no number of steps yet: `Optimization.over` gives it one.
+        """
         if mode == "head" and self.layer_decay not in (None, 1):
             raise UserError("optimizer.layer_decay would do nothing, as `freeze_backbone` trains only the head.")
-        if mode == "finetune" and not self.name and (self.lr or 0) >= _SGD_RATE and parameters >= _TINY_NETWORK:
+        has_sgd_rate = self.lr is not None and self.lr >= _SGD_RATE
+        if mode == "finetune" and not self.name and has_sgd_rate and parameters >= _TINY_NETWORK:
             raise UserError(
                 f"optimizer.lr is {self.lr:g}, a rate for SGD, and the default optimiser is AdamW, which would erase "
                 "the weights at that rate. Say which you mean: `optimizer.name: sgd`, or `adamw`."

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Predict(Stage):
+    """The `predict` stage, which writes each image's top classes, its embedding, or both."""
+
     title = "Predicted"
 
     source: From = field()
@@ -57,6 +59,8 @@ def _numbered_for(card: Card, dataset: Dataset) -> Dataset:
 
 @dataclass(frozen=True)
 class Prediction(Scoring):
+    """Writes a dataset's predictions as Parquet parts. Its only results are counts of rows."""
+
     guesses: bool = True
     embeddings: bool = False
 
@@ -64,7 +68,7 @@ class Prediction(Scoring):
         return ["predict"]
 
     def identity_of(self, query: Dataset) -> dict[str, Any]:
-        """Rows name their images. The data's digest leaves names out, and the index's salt does not."""
+        """Return the dataset's identity with its index's salt, which covers the image names that the rows quote."""
         return query.identity() | {"names": query.index.manifest["salt"]}
 
     def named_by(self, task: Task, query: Dataset) -> list[Any]:

@@ -1,4 +1,4 @@
-"""What every kind of stage takes, beside `sweep` and `select`, and what each kind must provide."""
+"""The base class of stages: the keys that every kind takes, and the methods that each kind provides."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -20,6 +20,8 @@ From = Annotated[Text, Key("from")]
 
 @dataclass(frozen=True)
 class Workers:
+    """The least and the most workers that a stage may run on."""
+
     min: Count
     max: Count
 
@@ -33,7 +35,7 @@ WorkerCount = Annotated[Workers | None, short_for("min", "max"), INCIDENTAL]
 
 @dataclass(frozen=True)
 class Given:
-    """What the rest of the job gives a stage."""
+    """The parts of a job that a stage needs to make its task: the datasets, the seed and the starting weights."""
 
     dataset: Callable[[str], Dataset]
     seed: int
@@ -44,11 +46,14 @@ class Given:
 
     @property
     def has_head(self) -> bool:
+        """Whether the weights that `from` names have a classifier."""
         return bool(self.card and self.card.architecture.classes) and (self.source is None or self.source.has_head)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(Execution):
+    """One stage of a job file. Its fields are the stage's keys, apart from `sweep` and `select`."""
+
     title: ClassVar[str]  # of its results, in a report
     trains: ClassVar[bool] = False  # so it leaves weights
     pretrains: ClassVar[bool] = False
@@ -67,7 +72,7 @@ class Stage(Execution):
     cuda_graphs: Annotated[bool, DERIVED] = False
 
     def uses(self) -> dict[str, list[str]]:
-        """The datasets that it names, by key. It learns from those under `train`."""
+        """Return the names of the stage's datasets, by the key that lists them. It learns from those under `train`."""
         return {"eval": list(self.eval)}
 
     def sources(self) -> dict[str, str]:
@@ -75,39 +80,46 @@ class Stage(Execution):
         return {"from": self.source} if self.source else {}
 
     def factories(self) -> list[str]:
-        """The import paths of the user's own code."""
+        """Return the import paths of the user's own code that the stage calls."""
         return []
 
     def task(self, given: Given) -> Task:
+        """Check the stage against its data and weights, and return the task that workers run."""
         raise NotImplementedError
 
     def identity(self, task: Task) -> dict[str, Any]:
-        """What decides its result, beside the network and the settings that `identify` finds by itself."""
-        return {"eval_resize": self.eval_resize or "squash"} | ({"eval_crop": self.eval_crop} if self.eval_crop else {})
+        """Return the settings that decide the result, apart from the network and those that `identify` finds."""
+        settings: dict[str, Any] = {"eval_resize": self.eval_resize or "squash"}
+        if self.eval_crop:
+            settings["eval_crop"] = self.eval_crop
+        return settings
 
     def resolved(self, task: Task) -> dict[str, Any]:
-        """The settings whose value was worked out, for the record."""
+        """Return the values that were worked out for keys which the job may leave out, for the run's record."""
         return {"seed": task.seed, "resolution": task.card.architecture.resolution, "eval_resize": task.card.resize}
 
     def _card(self, given: Given) -> Card:
-        """The weights of `from` as they are, at this stage's resolution."""
+        """Return the card of the weights that `from` names, with this stage's resolution and pooling."""
         assert given.card
-        before, pooling = given.card.architecture, self._pooling(given.card.architecture)
-        side = self.resolution or before.resolution
-        architecture = retarget(before, resolution=side, classes=0 if pooling else None, **pooling)
+        original, pooling = given.card.architecture, self._pooling(given.card.architecture)
+        resolution = self.resolution or original.resolution
+        architecture = retarget(original, resolution=resolution, classes=0 if pooling else None, **pooling)
         names = None if pooling else given.card.class_names
         return dataclasses.replace(given.card, architecture=architecture, class_names=names)
 
-    def _pooling(self, a: Architecture) -> dict[str, Any]:
-        """The change that `pool` makes to the weights' network, if any. No head survives one."""
+    def _pooling(self, architecture: Architecture) -> dict[str, Any]:
+        """Return the change that `pool` makes to the weights' architecture, if any. No head survives one."""
         if not self.pool:
             return {}
-        a.require(FAMILIES[a.family].is_vit, "`pool` is for plain ViTs and hybrids. Leave it out")
-        a.require(self.pool == "mean" or a.has_class_token, "`pool: token` needs a class token, and it has none")
-        pool = "patches" if self.pool == "mean" and a.has_class_token else self.pool
-        return {} if pool == a.pool else {"pool": pool}
+        architecture.require(FAMILIES[architecture.family].is_vit, "`pool` is for plain ViTs and hybrids. Leave it out")
+        architecture.require(
+            self.pool == "mean" or architecture.has_class_token, "`pool: token` needs a class token, and it has none"
+        )
+        pool = "patches" if self.pool == "mean" and architecture.has_class_token else self.pool
+        return {} if pool == architecture.pool else {"pool": pool}
 
     def _task(self, given: Given, card: Card, **rest: Any) -> Task:
+        """Return a task with the settings that all kinds of stage share, and `rest` for its other fields."""
         if self.bf16_residual:
             is_ours = not FAMILIES[card.architecture.family].library
             card.architecture.require(is_ours, "`bf16_residual` is for plain ViTs, hybrids and ResNets. Leave it out")

@@ -52,7 +52,7 @@ _RANDOMNESS = ("dropout", "stochastic_depth", "uniform_stochastic_depth", "patch
 
 
 def _mix(value: Any) -> Any:
-    """A dataset, or a list of them, is short for a mix with no weights."""
+    """Expand one dataset's name, or a list of names, into a mix with no weights."""
     if isinstance(value, dict | None):
         return value
     return {str(name): None for name in (value if isinstance(value, list) else [value])}
@@ -60,6 +60,8 @@ def _mix(value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainStage(Stage, Cadence, ClassSettings):
+    """The keys that pretraining and fine-tuning share, and the making of a training task from them."""
+
     trains = True
     longest_warmup: ClassVar[int]  # of those that it chooses itself
     largest_batch: ClassVar[int]
@@ -89,7 +91,8 @@ class TrainStage(Stage, Cadence, ClassSettings):
     def __post_init__(self) -> None:
         if (self.epochs is None) == (self.steps is None):
             raise ValueError("give either `epochs` or `steps`")
-        if len({weight is None for weight in self.train.values()}) > 1:
+        has_weight = [weight is not None for weight in self.train.values()]
+        if any(has_weight) and not all(has_weight):
             raise ValueError("give every dataset in `train` a weight, or none")
         if self.uniform_stochastic_depth and not self.stochastic_depth:
             raise ValueError("`uniform_stochastic_depth` needs `stochastic_depth`, which gives the rate")
@@ -112,6 +115,7 @@ class TrainStage(Stage, Cadence, ClassSettings):
 
     @property
     def mode(self) -> defaults.Mode:
+        """Which kind of training this is, which decides the defaults."""
         raise NotImplementedError
 
     def task(self, given: Given) -> Task:
@@ -119,16 +123,16 @@ class TrainStage(Stage, Cadence, ClassSettings):
         self._refuse_unused(objective)
         self._refuse_without_eval()
         datasets, classes, class_names = self._numbered(given, objective, [given.dataset(name) for name in self.train])
-        labels = self._loss(given, objective, datasets)
+        loss_fn = self._loss(given, objective, datasets)
         randomness = {key: getattr(self, key) for key in _RANDOMNESS}
-        card = self._network(given, classes, head_bias=self._head_bias(labels, classes, datasets), **randomness)
-        card = dataclasses.replace(card, class_names=class_names, loss=labels.loss, objective=objective.saved_config())
+        card = self._network(given, classes, head_bias=self._head_bias(loss_fn, classes, datasets), **randomness)
+        card = dataclasses.replace(card, class_names=class_names, loss=loss_fn.loss, objective=objective.saved_config())
         if self.augment.crop == "none" and not self.eval_resize:  # it learns from whole images, so it scores them whole
             card = dataclasses.replace(card, resize="squash", crop_share=None)
         objective = objective.for_network(card)
         sampler = self._sampler(given, card, objective, datasets)
         if objective.needs_labels:
-            labels = self._with_options(labels, sampler)
+            loss_fn = self._with_options(loss_fn, sampler)
         steps = self._steps(sampler)
         training = Training(
             sampler,
@@ -137,12 +141,12 @@ class TrainStage(Stage, Cadence, ClassSettings):
             given.peek,
             keep_head=self.head == "keep",
             objective=objective,
-            source_cards={name: objective.source_card(name, each) for name, each in given.sources.items()},
+            source_cards={name: objective.source_card(name, source) for name, source in given.sources.items()},
         )
         scorings: list[Scoring] = [probe.scoring(given, probe.every) for probe in self.probes.values()]
         if queries := numbered_for(card, self.eval, given):
             scorings.insert(0, Evaluation(queries, self.eval_every, predictions=self.predictions))
-        task = self._task(given, card, training=training, loss_fn=labels, scorings=tuple(scorings), steps=steps)
+        task = self._task(given, card, training=training, loss_fn=loss_fn, scorings=tuple(scorings), steps=steps)
         return keep_best.watching(task, self.keep_best, self.patience) if self.keep_best else task
 
     def identity(self, task: Task) -> dict[str, Any]:
@@ -172,13 +176,13 @@ class TrainStage(Stage, Cadence, ClassSettings):
     def resolved(self, task: Task) -> dict[str, Any]:
         assert task.training
         sampler, optimization = task.training.sampler, task.training.optimization
-        unread = {"betas", "momentum"} - set(OPTIMIZERS[optimization.name].reads)
+        unused_keys = {"betas", "momentum"} - set(OPTIMIZERS[optimization.name].reads)
         crop = self._crop(task.card)
         return super().resolved(task) | {
             "steps": task.steps,
             "batch_size": sampler.batch_size,
             "loss": task.loss_fn.name,
-            "optimizer": {key: value for key, value in plain(optimization).items() if key not in unread},
+            "optimizer": {key: value for key, value in plain(optimization).items() if key not in unused_keys},
             "augment": plain(self.augment) | {"crop_area": list(crop.area), "interpolation": crop.interpolation},
             "objective": task.training.objective.settings(),
         }
@@ -188,20 +192,20 @@ class TrainStage(Stage, Cadence, ClassSettings):
             if getattr(self, key) and not self.eval:
                 raise UserError(f"`{key}` would do nothing. List a dataset under `eval`, or leave it out.")
 
-    def _head_bias(self, labels: ClassificationLoss, classes: int, datasets: tuple[Dataset, ...]) -> float:
+    def _head_bias(self, loss_fn: ClassificationLoss, classes: int, datasets: tuple[Dataset, ...]) -> float:
         if self.head_bias is not None:
             return self.head_bias
-        return defaults.sigmoid_bias(classes, datasets) if labels.name == "sigmoid" else 0.0
+        return defaults.sigmoid_bias(classes, datasets) if loss_fn.name == "sigmoid" else 0.0
 
     def _network(self, given: Given, classes: int, head_bias: float, **changes: Any) -> Card:
         """Return the card of the network to train: that of `from`, with this stage's head and resolution."""
         assert given.card
-        before = given.card.architecture
+        original = given.card.architecture
         changes |= {"classes": None} if self.head == "keep" else {"classes": classes, "head_bias": head_bias}
-        if (pooling := self._pooling(before)) and self.head == "keep":
+        if (pooling := self._pooling(original)) and self.head == "keep":
             raise UserError("`head: keep` cannot be used: `pool` changes the features that the head was trained on.")
-        changes |= pooling | {"resolution": self.resolution or before.resolution}
-        return dataclasses.replace(given.card, architecture=retarget(before, **changes))
+        changes |= pooling | {"resolution": self.resolution or original.resolution}
+        return dataclasses.replace(given.card, architecture=retarget(original, **changes))
 
     def _crop(self, card: Card) -> Crop:
         augment = self.augment
@@ -210,7 +214,7 @@ class TrainStage(Stage, Cadence, ClassSettings):
 
     def _batch_spec(self, given: Given, card: Card, objective: Objective) -> BatchSpec:
         """Return the objective's views, each with the stage's seed and the network's normalisation."""
-        side, keyed = card.architecture.resolution, {"seed": given.seed, "mean": card.mean, "std": card.std}
+        side = card.architecture.resolution
         try:
             spec = objective.batch_spec(View((side, side), self._crop(card), self.augment))
         except UserError:
@@ -219,15 +223,20 @@ class TrainStage(Stage, Cadence, ClassSettings):
             raise UserError(f"{objective.name}.batch_spec fails: {error!r}") from None
         if not isinstance(spec, BatchSpec):
             raise UserError(f"{objective.name}.batch_spec must return a BatchSpec, not a {type(spec).__name__}.")
-        replace: Any = dataclasses.replace
-        views = {name: replace(view, transforms=replace(view.transforms, **keyed)) for name, view in spec.views.items()}
+        views = {}
+        for name, view in spec.views.items():
+            transforms: Any = view.transforms
+            transforms = dataclasses.replace(transforms, seed=given.seed, mean=card.mean, std=card.std)
+            views[name] = dataclasses.replace(view, transforms=transforms)
         return BatchSpec(views, tuple(dict.fromkeys((LABELS, *spec.fields))))
 
     def _sampler(self, given: Given, card: Card, objective: Objective, datasets: tuple[Dataset, ...]) -> TrainSampler:
         augment = self.augment
-        weights = tuple(weight or each.samples for weight, each in zip(self.train.values(), datasets, strict=True))
-        suited = defaults.batch_size(sum(each.samples for each in datasets), self.largest_batch)
-        batch_size = self.batch_size or max(suited, 2 * augment.repeats)  # a batch holds every crop of two images
+        weights = tuple(
+            weight or dataset.samples for weight, dataset in zip(self.train.values(), datasets, strict=True)
+        )
+        default_size = defaults.batch_size(sum(dataset.samples for dataset in datasets), self.largest_batch)
+        batch_size = self.batch_size or max(default_size, 2 * augment.repeats)  # a batch holds every crop of two images
         spec = self._batch_spec(given, card, objective)
         return TrainSampler(datasets, weights, batch_size, given.seed, spec, augment.repeats)
 
@@ -247,6 +256,8 @@ class TrainStage(Stage, Cadence, ClassSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class Pretrain(TrainStage):
+    """The `pretrain` stage, which trains a new network (`model`) or goes on from weights (`from`)."""
+
     title, pretrains = "Pretrained", True
     longest_warmup, largest_batch = 10_000, 4096
 
@@ -276,12 +287,15 @@ class Pretrain(TrainStage):
             return super()._network(given, classes, head_bias, **changes)
         changes |= dataclasses.asdict(self.model) | {"head_bias": head_bias}
         changes |= {"resolution": self.resolution or defaults.RESOLUTION, "classes": classes}
-        pixels = changes.pop("mean"), changes.pop("std")
-        return new_card(describe(pretraining=isinstance(self.objective, Classification), **changes), *pixels)
+        mean, std = changes.pop("mean"), changes.pop("std")
+        architecture = describe(pretraining=isinstance(self.objective, Classification), **changes)
+        return new_card(architecture, mean, std)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finetune(TrainStage):
+    """The `finetune` stage, which adapts trained weights to a dataset, or trains only a head on them."""
+
     title = "Fine-tuned"
     longest_warmup, largest_batch = 500, 512
 

@@ -1,1 +1,1 @@
-"""What `vitrail init` writes: a fine-tuning job that suits a source of images and this machine."""
+"""The job that `vitrail init` writes: fine-tuning that suits a source of images and this machine."""

@@ -1,4 +1,4 @@
-"""The job's text. What comes from the user's files is quoted, or made printable in a comment."""
+"""Writes the starter job as YAML. Text from the user's files is quoted, or made printable in a comment."""
 
 import json
 import math
@@ -37,12 +37,12 @@ def job_text(
     machine: LocalMachine,
 ) -> str:
     """Return the job file. `source` has the dataset keys that say how the images are read."""
-    own = survey.splits[splits.train]
-    counts = [count for count in own.class_counts if count]
-    _check(own.samples, len(counts), own.multi_label)
+    train_split = survey.splits[splits.train]
+    counts = [count for count in train_split.class_counts if count]
+    _check(train_split.samples, len(counts), train_split.multi_label)
     datasets, samples = _datasets(source, survey, splits)
     chosen = recipe(network, survey.classes, samples, side, machine)
-    where = counted(machine.gpus, "GPU") if machine.gpus else counted(machine.cores, "CPU core")
+    hardware = counted(machine.gpus, "GPU") if machine.gpus else counted(machine.cores, "CPU core")
     optimizer = {key: getattr(chosen.optimization, key) for key in ("name", "lr", "weight_decay", "layer_decay")}
     augment = {"crop_area": defaults.TRAINED_CROP_AREA, "flip": True}
 
@@ -61,7 +61,7 @@ def job_text(
         (f"optimizer: {_yaml(optimizer)}", ""),
         (f"augment: {_yaml(augment)}", "no flip if a mirrored image means something else"),
     ]
-    if own.multi_label:
+    if train_split.multi_label:
         stage.append(("loss: sigmoid", "an image may have several classes"))
     elif max(counts) >= _UNBALANCED * min(counts):
         stage.append(("class_weights: balanced", f"the classes have from {min(counts):,} to {max(counts):,} images"))
@@ -69,7 +69,7 @@ def job_text(
         stage.append(("label_smoothing: 0.1", ""))
     lines = [
         f"# Fine-tunes on {counted(survey.samples, 'image')} of {counted(survey.classes, 'class')}.",
-        f"# Sized for {where}: very roughly {counted(chosen.minutes, 'minute')} of training.",
+        f"# Sized for {hardware}: very roughly {counted(chosen.minutes, 'minute')} of training.",
         f"name: {_yaml(name)}",
         "",
         "datasets:",
@@ -83,6 +83,7 @@ def job_text(
 
 
 def _check(samples: int, classes: int, multi_label: bool) -> None:
+    """Refuse a training split that has no labels, one class, or too few images."""
     if not classes:
         raise UserError(
             "Fine-tuning needs labels. For images with none, `vitrail recipes` has a job that adapts weights."
@@ -100,13 +101,18 @@ def _datasets(source: Mapping[str, Any], survey: Survey, splits: Splits) -> tupl
 
     def line(name: str, split: str, **rest: Any) -> str:
         folder = folder_of(split, survey.splits)
-        return f"{name}: {_yaml({**source, **({'split': folder} if folder else {}), **rest})}"
+        keys = dict(source)
+        if folder:
+            keys["split"] = folder
+        return f"{name}: {_yaml(keys | rest)}"
 
     samples = survey.splits[splits.train].samples
     if splits.val is not None:
         lines = [line("train", splits.train), line("val", splits.val)]
     else:  # enough for a steady score, and never over a fifth
-        cut = round(1 - min(0.2, max(0.01, max(500, 20 * survey.classes) / samples)), 2)
+        val_images = max(500, 20 * survey.classes)
+        val_share = min(0.2, max(0.01, val_images / samples))
+        cut = round(1 - val_share, 2)
         lines = [f"# {_SLICE_NOTES[splits.slice_by]}"]
         if lone := splits.lone_classes:
             names = [survey.class_names[number] if survey.class_names else str(number) for number in lone[:5]]
@@ -134,5 +140,11 @@ def _yaml(value: Any) -> str:
     is_plain = re.fullmatch(r"(\.{0,2}/|[a-z0-9]+://)?[A-Za-z][\w./-]*", value, re.ASCII)
     if is_plain and value.lower() not in ("yes", "no", "on", "off", "true", "false", "null"):
         return value
-    escaped = (json.dumps(c)[1:-1] if c.isascii() else c if c.isprintable() else f"\\U{ord(c):08x}" for c in value)
-    return '"' + "".join(escaped).replace("\x7f", "\\x7f") + '"'
+    return '"' + "".join(map(_escaped, value)) + '"'
+
+
+def _escaped(character: str) -> str:
+    """Return a character as it is written between YAML's double quotes."""
+    if character.isascii():
+        return json.dumps(character)[1:-1]
+    return character if character.isprintable() else f"\\U{ord(character):08x}"

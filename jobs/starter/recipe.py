@@ -24,22 +24,30 @@ _ENOUGH_EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 4, 30, 200
 
 @dataclass(frozen=True)
 class LocalMachine:
+    """The cores and GPUs that a starter job is sized for."""
+
     cores: int
     gpus: int
 
     @classmethod
     def here(cls) -> "LocalMachine":
+        """Return the machine that this process runs on."""
         import torch
 
         return cls(usable_cores(), torch.cuda.device_count())
 
     @property
     def flops(self) -> float:
-        return self.gpus * _GPU_FLOPS or min(self.cores, 8) * _CORE_FLOPS  # a small batch cannot use more cores
+        """The FLOP/s that training can sustain on it, roughly."""
+        if self.gpus:
+            return self.gpus * _GPU_FLOPS
+        return min(self.cores, 8) * _CORE_FLOPS  # a small batch cannot use more cores
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The settings that are chosen for a starter job, and how long it should take."""
+
     resolution: int
     batch_size: int
     epochs: int
@@ -50,27 +58,30 @@ class Recipe:
 def recipe(network: Architecture, classes: int, samples: int, side: int | None, machine: LocalMachine) -> Recipe:
     """Return what the machine has time for. `side` is the short side of a typical image, if that is known."""
     batch_size = min(32 * max(1, 2 * machine.gpus), max(2, samples))
-    enough = max(_ENOUGH_EPOCHS * samples, _ENOUGH_STEPS * batch_size)
+    enough_images = max(_ENOUGH_EPOCHS * samples, _ENOUGH_STEPS * batch_size)
     for sized in _sizes(network, classes, side):  # the largest that there is time for, or else the smallest
-        price = inference_cost(sized)
-        rate = machine.flops / (6 * price.macs)  # images a second
-        if rate * _SECONDS >= enough:
+        cost = inference_cost(sized)
+        images_per_second = machine.flops / (6 * cost.macs)
+        if images_per_second * _SECONDS >= enough_images:
             break
-    least = math.ceil(_ENOUGH_STEPS * batch_size / samples / 2)
-    epochs = max(least, min(_MOST_EPOCHS, round(rate * _SECONDS / samples)))
-    optimization = OptimizerSettings().resolved("finetune", price.parameters)
-    return Recipe(sized.resolution, batch_size, epochs, optimization, math.ceil(epochs * samples / rate / 60))
+    fewest_epochs = math.ceil(_ENOUGH_STEPS * batch_size / samples / 2)
+    epochs = max(fewest_epochs, min(_MOST_EPOCHS, round(images_per_second * _SECONDS / samples)))
+    optimization = OptimizerSettings().resolved("finetune", cost.parameters)
+    return Recipe(
+        sized.resolution, batch_size, epochs, optimization, math.ceil(epochs * samples / images_per_second / 60)
+    )
 
 
 def _sizes(network: Architecture, classes: int, side: int | None) -> Iterator[Architecture]:
-    """The network at falling resolutions that it allows. Its own, if it allows no other."""
+    """Yield the network at each resolution that it allows, largest first, or at its own if it allows no other."""
     largest, allowed = min(network.resolution, max(side or math.inf, _RESOLUTIONS[-1])), False
-    for resolution in (each for each in _RESOLUTIONS if each <= largest):
+    for resolution in (size for size in _RESOLUTIONS if size <= largest):
         by_14 = 14 * round(resolution / 14)  # patches have 14, 16 or 32 pixels
-        has_14 = network.args.get("vision_config", network.args).get("patch_size") == 14
-        for near in (by_14,) if has_14 else dict.fromkeys((resolution, by_14)):
+        has_14px_patches = network.args.get("vision_config", network.args).get("patch_size") == 14
+        candidates = [by_14] if has_14px_patches or by_14 == resolution else [resolution, by_14]
+        for candidate in candidates:
             with suppress(UserError):
-                sized = retarget(network, resolution=near, classes=classes)
+                sized = retarget(network, resolution=candidate, classes=classes)
                 sizes(sized)  # which refuses a size that a library's network cannot take
                 yield sized
                 allowed = True

@@ -1,4 +1,4 @@
-"""Which of a source's images train, and which are held out."""
+"""Decides which of a source's images train, and which are held out."""
 
 import tempfile
 from collections import Counter, defaultdict
@@ -29,8 +29,8 @@ class Splits:
 
 def survey_and_split(source: str, options: PackOptions, without: Collection[str]) -> tuple[Survey, Splits]:
     """Return what the source holds, and how a job should divide it."""
-    found = find(source, options, without)
-    with tempfile.TemporaryDirectory() as folder, reading(source, found, options, folder, spools=False) as read:
+    files = find(source, options, without)
+    with tempfile.TemporaryDirectory() as folder, reading(source, files, options, folder, spools=False) as read:
         survey = read.survey
         train, val, test = _roles(survey)
         if val is not None or not survey.classes or survey.splits[train].samples > groups.MOST_SAMPLES:
@@ -45,13 +45,13 @@ def _roles(survey: Survey) -> tuple[str, str | None, str | None]:
     labelled = [name for name, split in survey.splits.items() if any(split.class_counts)] or list(survey.splits)
     labelled.sort(key=lambda name: -survey.splits[name].samples)
 
-    def first(*words: str | None) -> str | None:
+    def largest_named(*words: str | None) -> str | None:
         return next((name for name in labelled if split_of(name) in words), None)
 
-    val, test = first("val", "valid", "validation", "dev"), first("test", "testing", "eval")
-    if (train := first("train", "training")) is not None:
+    val, test = largest_named("val", "valid", "validation", "dev"), largest_named("test", "testing", "eval")
+    if (train := largest_named("train", "training")) is not None:
         return train, val, test
-    if (train := first("trainval")) is not None:
+    if (train := largest_named("trainval")) is not None:
         return train, None, test  # it holds the validation images too
     unknown = [name for name in labelled if split_of(name) is None]
     if len(unknown) > 1:
@@ -73,9 +73,14 @@ def _folders(read: Reading, split: str) -> Iterator[tuple[str, int]]:
     """Yield the folder and the class of each of a split's images, once for each of its labels."""
     for origin, entry in read.plan.entries():
         assigned = read.assign(origin, entry)
-        if assigned and assigned[0] == split and (labels := assigned[1]) is not None:
-            folder = (entry.file or entry.path).rpartition("/")[0]
-            yield from ((folder, label) for label in (labels if isinstance(labels, tuple) else [labels]))
+        if not assigned or assigned[0] != split:
+            continue
+        labels = assigned[1]
+        if labels is None:
+            continue
+        folder = (entry.file or entry.path).rpartition("/")[0]
+        for label in labels if isinstance(labels, tuple) else [labels]:
+            yield folder, label
 
 
 def _grouping(images: Counter[tuple[str, int]], class_names: Sequence[str] | None) -> tuple[str, Counter[int]]:
