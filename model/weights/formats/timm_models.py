@@ -36,7 +36,7 @@ def read(stored: TensorShapes, config: Mapping[str, Any]) -> WeightsHeader:
     return WeightsHeader(configs.card_of(a, config), {}, load=load)
 
 
-class TimmReference:
+class Reference:
     """The model and the transform that timm makes of a folder."""
 
     preprocessing_remedy = (

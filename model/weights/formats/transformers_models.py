@@ -63,7 +63,7 @@ def read(stored: TensorShapes, config: Mapping[str, Any], preprocessor: Mapping[
     return WeightsHeader(card, {}, load=load)
 
 
-class TransformersReference:
+class Reference:
     """The image processor and the model that transformers makes of a folder."""
 
     preprocessing_remedy = (
