@@ -21,9 +21,11 @@ def build_backbone(architecture: Architecture, trainable: Trainable = "all", is_
     """Return a network whose tensors are yet to be filled. One that is trained already keeps its batch statistics."""
     backbone = build(architecture)
     backbone.prepare()
-    backbone.keeps_statistics |= is_trained or trainable != "all"
+    if is_trained or trainable != "all":
+        backbone.keeps_statistics = True
     if trainable != "all":
-        backbone.requires_grad_(False).head.requires_grad_(trainable == "head")
+        backbone.requires_grad_(False)
+        backbone.head.requires_grad_(trainable == "head")
     return backbone
 
 

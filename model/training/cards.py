@@ -1,4 +1,4 @@
-"""What an NVIDIA card can do, going by its compute capability. It needs no torch, so the driver can ask too."""
+"""Checks an NVIDIA GPU's abilities by its compute capability. This needs no torch, so the driver can ask too."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ def has_kernels_for(capability: Capability, architectures: Sequence[str]) -> boo
     With the suffix `a`, either runs on that very version alone.
     """
     for name in architectures:
-        if not (parts := re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", name)):
+        parts = re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", name)
+        if not parts:
             return True  # not a build for NVIDIA's cards
         kind, built_for, suffix = parts[1], (int(parts[2]), int(parts[3])), parts[4]
         if suffix == "a":

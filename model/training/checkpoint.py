@@ -28,11 +28,12 @@ logger = logging.getLogger(__name__)
 
 
 class Snapshot:
-    """Host memory for this worker's files, and for no more of the state than those."""
+    """A copy in host memory of the part of the state that this worker's checkpoint files hold."""
 
     def __init__(self, state: Mapping[str, Tensor], world: Distributed) -> None:
         self.tensors, parts = checkpoint_layout.plan(state, world)
-        self._device, listed = world.device, list(self.tensors.items())
+        self._device = world.device
+        listed = list(self.tensors.items())
         self.files = {part: HostBuffer(part.size, pinned=world.device.type == "cuda") for part in parts}
         self._places = {
             name: (buffer, offset)
@@ -60,10 +61,10 @@ class Snapshot:
 
 
 class Saver:
-    """Every worker makes one, and calls `save` at the same steps. `save` exchanges nothing with the others.
+    """Writes checkpoints in a background thread. Every worker makes one, and calls `save` at the same steps.
 
-    Each call has its turn in the background, where the workers agree whether it is written, and then on its outcome.
-    Rank 0 tells `say` of every save that is skipped or fails.
+    `save` exchanges nothing with the other workers. Each call has its turn in the background, where the workers agree
+    whether it is written, and then on its outcome. Rank 0 tells `say` of every save that is skipped or fails.
     """
 
     def __init__(
@@ -89,7 +90,10 @@ class Saver:
         return bool(self._turns) and not self._turns[-1].done()
 
     def save(self, step: int, state: Mapping[str, Tensor], counters: dict[str, float], last: bool = False) -> None:
-        """Skipped if an earlier write is slow or stuck, unless it is the `last` before a pause, which waits."""
+        """Copy the state to the host, and queue it to be written as the checkpoint of `step`.
+
+        The save is skipped if an earlier write is slow or stuck, unless it is the `last` before a pause, which waits.
+        """
         patience = 0 if self._has_failed else max(0, self._patient_until - time.monotonic())
         concurrent.futures.wait(self._turns, None if last else patience)
         self.check()
@@ -97,7 +101,8 @@ class Saver:
         if not self.is_writing or step == self._spared:
             if self.is_writing or not self._snapshots:  # an earlier write still reads from the last one
                 self._snapshots.append(Snapshot(state, self._world))
-            (snapshot := self._snapshots[-1]).take(state)
+            snapshot = self._snapshots[-1]
+            snapshot.take(state)
             self._patient_until = time.monotonic() + PATIENCE_SECONDS
         else:
             self._warn(f"No checkpoint at step {step}: an earlier one is still being written. Training goes on.")
@@ -109,10 +114,12 @@ class Saver:
             self._turns.pop(0).result()
 
     def wait(self) -> None:
+        """Wait until every queued save has been written, skipped or has failed."""
         while self._turns:
             self._turns.pop(0).result()
 
     def close(self) -> None:
+        """Wait for the queued saves, then stop the thread and free the host memory."""
         self.wait()
         self._thread.shutdown()
         self._snapshots.clear()
@@ -128,6 +135,7 @@ class Saver:
         self.close()
 
     def _turn(self, step: int, snapshot: Snapshot | None, counters: dict[str, float]) -> None:
+        """In the background, write a checkpoint if every worker has taken a snapshot for it."""
         busy = torch.tensor([snapshot is None], dtype=torch.int32, device="cpu")
         dist.all_reduce(busy, group=self._world.background_group)
         if snapshot and busy.item():
@@ -136,15 +144,18 @@ class Saver:
             self._write(step, snapshot, counters)
 
     def _write(self, step: int, snapshot: Snapshot, counters: dict[str, float]) -> None:
+        """Write this worker's files, have rank 0 commit them all, and tell every worker whether it did."""
         location = checkpoint_store.new_location(self._folder, step, self._token)
         outcome: list[CheckpointFile] | Exception
         try:
             outcome = snapshot.write(location)
         except (OSError, UserError) as error:
-            outcome = _as_told(error, f"worker {self._world.rank}: " * (self._world.size > 1))
-        outcomes: list[Any] = [None] * self._world.size * self._world.is_main
-        dist.gather_object(outcome, outcomes or None, dst=0, group=self._world.background_group)
-        saved = self._commit(Commit(location, step, counters, tensors=snapshot.tensors), outcomes) if outcomes else None
+            outcome = _picklable(error, f"worker {self._world.rank}: " if self._world.size > 1 else "")
+        outcomes: list[Any] | None = [None] * self._world.size if self._world.is_main else None
+        dist.gather_object(outcome, outcomes, dst=0, group=self._world.background_group)
+        saved = None
+        if outcomes:
+            saved = self._commit(Commit(location, step, counters, tensors=snapshot.tensors), outcomes)
         failed = torch.tensor([saved is None], dtype=torch.int32, device="cpu")
         dist.broadcast(failed, src=0, group=self._world.background_group)
         self._has_failed = bool(failed.item())
@@ -157,9 +168,11 @@ class Saver:
                 self._warn(f"Old checkpoints were not removed this time: {error}")
 
     def _commit(self, commit: Commit, outcomes: list[Any]) -> Commit | None:
+        """On rank 0, write the marker if every worker wrote its files. Return the commit, or None if it failed."""
         try:
-            for failure in (each for each in outcomes if isinstance(each, Exception)):
-                raise failure
+            failures = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+            if failures:
+                raise failures[0]
             commit = dataclasses.replace(commit, parts=[part for parts in outcomes for part in parts])
             self._before_commit()
             checkpoint_store.commit(commit)
@@ -177,6 +190,6 @@ class Saver:
             self._say(logging.WARNING, storage.redact(message))
 
 
-def _as_told(error: Exception, prefix: str) -> OSError:
-    """A client's own errors may not survive pickling."""
+def _picklable(error: Exception, prefix: str) -> OSError:
+    """Return the error as a plain `Outage` or `OSError`, since a client's own errors may not survive pickling."""
     return (Outage if isinstance(error, Outage) else OSError)(f"{prefix}{error}")

@@ -26,6 +26,8 @@ Place = tuple[str, int, int]  # a file's name, and a range of its bytes
 
 
 class Reader:
+    """Reads the pieces of a format 1 checkpoint, and raises `Damaged` for any that is not as it was written."""
+
     def __init__(self, location: str) -> None:
         """The metadata is a pickle, so `location` must be a checkpoint of the job's own."""
         self._location, sizes = location, checkpoint_store.file_sizes(location)
@@ -34,20 +36,21 @@ class Reader:
                 metadata = pickle.loads(storage.read(storage.join(location, DCP_METADATA)))
             except MemoryError:  # it is small, so a length in it is wrong
                 raise ValueError from None
-            self.shapes = {name: tuple(each.size) for name, each in metadata.state_dict_metadata.items()}
+            self.shapes = {name: tuple(tensor.size) for name, tensor in metadata.state_dict_metadata.items()}
             self._places = {name: _places(metadata, name) for name in self.shapes}
             ranges = sorted(place for places in self._places.values() for place in places.values())
-            if any(one[0] == other[0] and one[2] > other[1] for one, other in itertools.pairwise(ranges)):
-                raise ValueError
+            for (file, _, end), (next_file, next_start, _) in itertools.pairwise(ranges):
+                if file == next_file and end > next_start:
+                    raise ValueError
             for file, start, end in ranges:
                 if not 0 <= start < end <= sizes.get(file, 0):
                     raise Damaged(f"{file} is {'cut short' if file in sizes else 'missing'}")
 
     def pieces(self, wanted: Mapping[str, Box]) -> Iterator[tuple[str, Tensor, Box]]:
-        """Those that reach into each tensor's wanted block."""
-        for name, own in wanted.items():
+        """Yield each stored piece that overlaps its tensor's wanted block, with the tensor's name and its own block."""
+        for name, wanted_box in wanted.items():
             for box, (file, start, end) in self._places[name].items():
-                if overlap(box, own) is None:
+                if overlap(box, wanted_box) is None:
                     continue
                 with _reading(f"{name} in {file}"):
                     [data] = storage.read_ranges([(storage.join(self._location, file), start, end)])
@@ -60,10 +63,13 @@ class Reader:
 
 
 def _places(metadata: Any, name: str) -> dict[Box, Place]:
+    """Return where each block of a tensor is stored. The blocks must cover it exactly."""
     from torch.distributed.checkpoint.metadata import MetadataIndex
 
     places, tensor = {}, metadata.state_dict_metadata[name]
-    for chunk in (chunk for chunk in tensor.chunks if math.prod(chunk.sizes)):
+    for chunk in tensor.chunks:
+        if math.prod(chunk.sizes) == 0:
+            continue
         box = tuple((at, at + n) for at, n in zip(chunk.offsets, chunk.sizes, strict=True))
         stored = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
         places[box] = stored.relative_path, stored.offset, stored.offset + stored.length
@@ -73,7 +79,7 @@ def _places(metadata: Any, name: str) -> dict[Box, Place]:
 
 
 def _tile(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
-    """Whether sorted blocks, which are cut along one axis, cover a tensor exactly."""
+    """Return whether sorted blocks, which are cut along one axis, cover a tensor exactly."""
     whole = tuple((0, n) for n in shape)
     return (
         all(overlap(box, whole) == box for box in boxes)
@@ -84,6 +90,7 @@ def _tile(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
 
 @contextmanager
 def _reading(what: str) -> Iterator[None]:
+    """Turn a missing file, or any failure to parse one, into `Damaged`."""
     try:
         yield
     except FileNotFoundError:

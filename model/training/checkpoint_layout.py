@@ -31,59 +31,67 @@ class Holding(NamedTuple):
 
 
 def holding(tensor: Any, rank: int) -> Holding:
+    """Return the shard of a plain or a distributed tensor that the worker of this rank holds."""
     dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
     if not is_sharded(tensor):
         return Holding(Stored(dtype, shape), 0, rank)
-    mesh, (axis, shards, shard, replica) = tensor.device_mesh, (0, 1, 0, 0)
-    for placement, size, at in zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True):
+    mesh = tensor.device_mesh
+    axis, shards, shard, replica = 0, 1, 0, 0
+    for placement, size, coordinate in zip(tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True):
         if placement.is_shard() and shards == 1:
-            axis, shards, shard = placement.dim, size, at
+            axis, shards, shard = placement.dim, size, coordinate
         else:
             assert placement.is_replicate(), f"a checkpoint cannot hold the placements {tensor.placements}"
-            replica = replica * size + at
+            replica = replica * size + coordinate
     return Holding(Stored(dtype, shape, axis, shards), shard, replica)
 
 
 @torch.no_grad()
 def box_of(stored: Stored, shard: int) -> Box:
+    """Return the block of a tensor that the shard of this number covers."""
     box = [(0, length) for length in stored.shape]
     if stored.shards > 1:
         length = stored.shape[stored.axis]
-        chunk = -(-length // stored.shards)
+        chunk = math.ceil(length / stored.shards)
         box[stored.axis] = min(length, shard * chunk), min(length, (shard + 1) * chunk)
     return tuple(box)
 
 
 def overlap(one: Box, other: Box) -> Box | None:
+    """Return the block that two blocks share, or None if they share no value."""
     shared = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
     return shared if all(start < stop for start, stop in shared) else None
 
 
 def copy_overlap(target: Tensor, target_box: Box, source: Tensor, source_box: Box) -> None:
+    """Copy the values that `source` and `target` share. Each is the given block of one larger tensor."""
+
     def within(box: Box, shared: Box) -> tuple[slice, ...]:
         return tuple(slice(start - first, stop - first) for (start, stop), (first, _) in zip(shared, box, strict=True))
 
-    if (shared := overlap(target_box, source_box)) is not None:
+    shared = overlap(target_box, source_box)
+    if shared is not None:
         target.detach()[within(target_box, shared)].copy_(source[within(source_box, shared)])
 
 
 def plan(state: Mapping[str, Tensor], world: Distributed) -> tuple[dict[str, Stored], list[CheckpointFile]]:
-    """The tensors in their stored order, and this worker's files. Replicas divide their shard's bytes evenly."""
+    """Return the tensors in their stored order, and this worker's files. Replicas divide a shard's bytes evenly."""
     holdings = [(name, holding(tensor, world.rank)) for name, tensor in state.items()]
     holdings.sort(key=lambda each: each[1].stored.shards)
     parts, start = [], 0
     for shards, group in itertools.groupby((each for _, each in holdings), key=lambda each: each.stored.shards):
-        alike = list(group)
-        sizes = [_padded_size(each.stored, each.box) for each in alike]
+        same_sharding = list(group)
+        sizes = [_padded_size(each.stored, each.box) for each in same_sharding]
         total, replicas = sum(sizes) + 1, world.size // shards
         offsets = itertools.accumulate(sizes[:-1], initial=0)
+        # A tensor's offset decides which replica writes it, and in which file. Neighbours with both alike share a file.
         places = [(offset * replicas // total, offset // PART_BYTES) for offset in offsets]
         for (replica, _), run in itertools.groupby(zip(places, sizes, strict=True), key=lambda each: each[0]):
-            in_part = [size for _, size in run]
-            if replica == alike[0].replica and sum(in_part):
-                parts.append(CheckpointFile(alike[0].shard, start, start + len(in_part), sum(in_part)))
-            start += len(in_part)
-    return {name: each.stored for name, each in holdings}, parts
+            file_sizes = [size for _, size in run]
+            if replica == same_sharding[0].replica and sum(file_sizes):
+                parts.append(CheckpointFile(same_sharding[0].shard, start, start + len(file_sizes), sum(file_sizes)))
+            start += len(file_sizes)
+    return {name: held.stored for name, held in holdings}, parts
 
 
 def offsets(part: CheckpointFile, tensors: Sequence[tuple[str, Stored]]) -> Iterator[tuple[str, int]]:
@@ -107,5 +115,6 @@ def views(
 
 
 def _padded_size(stored: Stored, box: Box) -> int:
+    """Return a block's size in bytes, rounded up to a multiple of `ALIGNMENT`."""
     size: int = math.prod(stop - start for start, stop in box) * getattr(torch, stored.dtype).itemsize
     return size + -size % ALIGNMENT

@@ -49,32 +49,37 @@ def load(commit: Commit, state: Mapping[str, Tensor], world: Distributed) -> Non
     """Fill `state` in place, or leave it untouched and raise `Damaged` on every worker."""
     boxes = {name: checkpoint_layout.holding(tensor, world.rank).box for name, tensor in state.items()}
     pieces: Pieces = ()
-    found = None
+    own_damage = None
+    read = _read_dcp if commit.format == 1 else _read
     try:
-        pieces = (_read_dcp if commit.format == 1 else _read)(commit, state, boxes, world)
+        pieces = read(commit, state, boxes, world)
     except Damaged as damage:
-        found = str(damage)
-    if found := world.broadcast(next(filter(None, world.gather(found)), None)):
-        raise Damaged(found)
+        own_damage = str(damage)
+    damages = [message for message in world.gather(own_damage) if message]
+    first_damage = world.broadcast(damages[0] if damages else None)
+    if first_damage:
+        raise Damaged(first_damage)
     filled = set()
     for name, piece, box in pieces:
         if name in state:
             checkpoint_layout.copy_overlap(local(state[name]), boxes[name], piece, box)
             filled.add(name)
     for name in state.keys() - filled:
-        if (source := _stored_name(name, filled)) != name:
+        source = _stored_name(name, filled)
+        if source != name:
             state[name].copy_(state[source])
 
 
 def whole_state(commit: Commit) -> dict[str, Tensor]:
-    """All the tensors of a checkpoint, in one process that needs no process group."""
+    """Return all the tensors of a checkpoint, unsharded. This needs no process group."""
     if commit.format == 1:
         reader = checkpoint_dcp.Reader(commit.location)
         shapes = reader.shapes
         pieces = reader.pieces({name: tuple((0, n) for n in shape) for name, shape in shapes.items()})
     else:
-        shapes, tensors = {name: each.shape for name, each in commit.tensors.items()}, list(commit.tensors.items())
-        pieces = (each for part in commit.parts for each in checkpoint_layout.views(_data(commit, part), part, tensors))
+        shapes = {name: stored.shape for name, stored in commit.tensors.items()}
+        tensors = list(commit.tensors.items())
+        pieces = (view for part in commit.parts for view in checkpoint_layout.views(_data(commit, part), part, tensors))
     state: dict[str, Tensor] = {}
     for name, piece, box in pieces:
         if name not in state:
@@ -84,23 +89,29 @@ def whole_state(commit: Commit) -> dict[str, Tensor]:
 
 
 def _read(commit: Commit, state: Mapping[str, Tensor], boxes: Mapping[str, Box], world: Distributed) -> Pieces:
-    """A file that most workers need is read by one of them, and is sent to the others once the pieces are asked for."""
-    _check_fit(commit, {name: each.shape for name, each in commit.tensors.items()}, state)
+    """Read and verify the files that this worker needs, and return their pieces.
+
+    A file that most workers need is read by one of them, and is sent to the others once the pieces are asked for.
+    """
+    _check_fit(commit, {name: stored.shape for name, stored in commit.tensors.items()}, state)
     tensors = list(commit.tensors.items())
 
     def is_needed(part: CheckpointFile) -> bool:
         distinct = {(stored, boxes[name]) for name, stored in tensors[part.start : part.stop] if name in boxes}
-        shared = (checkpoint_layout.overlap(checkpoint_layout.box_of(each, part.shard), own) for each, own in distinct)
-        return any(each is not None for each in shared)
+        return any(
+            checkpoint_layout.overlap(checkpoint_layout.box_of(stored, part.shard), own_box) is not None
+            for stored, own_box in distinct
+        )
 
     needed = [is_needed(part) for part in commit.parts]
-    common = [part for part, n in zip(commit.parts, world.all_reduce(needed), strict=True) if n > (world.size + 1) / 2]
+    demand = world.all_reduce(needed)
+    common = [part for part, workers in zip(commit.parts, demand, strict=True) if workers > (world.size + 1) / 2]
     readers = {part: i % world.size for i, part in enumerate(common)}
-    own = {
-        part: _data(commit, part)
-        for part, needs in zip(commit.parts, needed, strict=True)
-        if (readers[part] == world.rank if part in readers else needs)
-    }
+    own = {}
+    for part, is_needed_here in zip(commit.parts, needed, strict=True):
+        reads_it = readers[part] == world.rank if part in readers else is_needed_here
+        if reads_it:
+            own[part] = _data(commit, part)
 
     def pieces() -> Iterator[tuple[str, Tensor, Box]]:
         for part in [*readers, *(own.keys() - readers.keys())]:
@@ -124,6 +135,7 @@ def _data(commit: Commit, part: CheckpointFile) -> Tensor:
 
 
 def _check_fit(commit: Commit, shapes: Mapping[str, tuple[int, ...]], state: Mapping[str, Tensor]) -> None:
+    """Raise an error unless the checkpoint has every tensor of the state, in the same shape."""
     for name, tensor in state.items():
         if shapes.get(_stored_name(name, shapes)) != tuple(tensor.shape):
             raise RunError(

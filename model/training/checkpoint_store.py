@@ -17,7 +17,7 @@ DCP_METADATA = ".metadata"  # of format 1, which is torch's
 
 
 class Stored(NamedTuple):
-    """A tensor, cut along `axis` as `torch.chunk` cuts it."""
+    """A stored tensor's type and shape. Its shards are cut along `axis`, as `torch.chunk` cuts them."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -41,6 +41,8 @@ class CheckpointFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Commit:
+    """A complete checkpoint, as its marker describes it."""
+
     location: str
     step: int
     counters: dict[str, float]  # running totals of the loop, such as bad samples
@@ -54,21 +56,29 @@ class Unfinished(Damaged):
 
 
 def new_location(folder: str, step: int, token: str | None = None) -> str:
-    """A name of its own for each write: workers that outlive their driver must not share files with the new ones."""
+    """Return the folder for a new checkpoint of this step.
+
+    Each write has a name of its own, so that workers that outlive their driver share no files with the new ones.
+    """
     return storage.join(folder, f"step-{step:09d}-{token or new_token()}")
 
 
 def new_token() -> str:
+    """Return a random suffix for the names of checkpoints."""
     return uuid.uuid4().hex[:8]
 
 
 def commit(written: Commit) -> None:
+    """Write a checkpoint's marker, which makes it usable. Its files must all be stored by now."""
     content = {"step": written.step, "counters": written.counters, "tensors": written.tensors, "parts": written.parts}
     checksum.write_json(storage.join(written.location, MARKER), FORMAT, content)
 
 
 def commits(folder: str, upto: int | None = None, warn: Callable[[str], None] | None = None) -> Iterator[Commit]:
-    """Newest first, those with a sound marker and all their files. `warn` hears of the others."""
+    """Yield the checkpoints up to step `upto` that have a sound marker and all their files, newest first.
+
+    `warn` is told of the others.
+    """
     for step, location in _newest_first(folder):
         if upto is None or step <= upto:
             try:
@@ -79,15 +89,18 @@ def commits(folder: str, upto: int | None = None, warn: Callable[[str], None] | 
 
 
 def latest(folder: str, upto: int | None = None, warn: Callable[[str], None] | None = None) -> Commit | None:
+    """Return the first of `commits`, or None."""
     return next(commits(folder, upto, warn), None)
 
 
 def passing_over(location: str, damage: Damaged) -> str:
+    """Return the warning for a checkpoint that cannot be used."""
     kind = "unfinished" if isinstance(damage, Unfinished) else "damaged"
     return f"The checkpoint {location} is {kind}, and is not used: {str(damage).removeprefix(f'{location}/')}."
 
 
 def read_part(location: str, part: CheckpointFile) -> bytes:
+    """Return the bytes of one of a checkpoint's files, or raise `Damaged` if they are missing or changed."""
     try:
         data = storage.read(storage.join(location, part.name))
     except FileNotFoundError:
@@ -98,23 +111,28 @@ def read_part(location: str, part: CheckpointFile) -> bytes:
 
 
 def note_damage(location: str, damage: Damaged) -> None:
-    """Only reading all of a checkpoint shows that bits have changed, so whoever finds it tells later readers."""
+    """Mark a checkpoint as damaged for later readers, since only reading all of it shows that bits have changed."""
     storage.write(storage.join(location, DAMAGE_NOTE), f"{damage}\n".encode())
 
 
 def verify(commit: Commit) -> None:
+    """Read every file of a checkpoint, and raise `Damaged` unless all match their checksums."""
     for part in commit.parts:
         read_part(commit.location, part)
 
 
 def copy(source: Commit, folder: str) -> None:
+    """Copy a checkpoint into another folder of checkpoints, with its marker last."""
     location = new_location(folder, source.step)
     for name in sorted(file_sizes(source.location), key=lambda name: name == MARKER):
         storage.copy(storage.join(source.location, name), storage.join(location, name))
 
 
 def prune(folder: str, keep: int, newest: Commit, spared: int | None = None) -> None:
-    """Up to the step of `newest`, keep `keep` sound checkpoints with any damaged ones between, and step `spared`."""
+    """Remove old checkpoints, so that `keep` sound ones are left up to the step of `newest`.
+
+    Damaged ones between those stay, and so does the checkpoint of step `spared`.
+    """
     keep -= 1  # `newest` is not looked at: a network file system may be late to show other nodes' files
     for step, location in _newest_first(folder):
         if step > newest.step or location == newest.location:
@@ -122,7 +140,8 @@ def prune(folder: str, keep: int, newest: Commit, spared: int | None = None) -> 
         if keep or step == spared:
             try:
                 _open(location, step)
-                keep -= step != spared
+                if step != spared:
+                    keep -= 1
                 continue
             except Damaged as damage:
                 if not isinstance(damage, Unfinished):
@@ -131,11 +150,13 @@ def prune(folder: str, keep: int, newest: Commit, spared: int | None = None) -> 
 
 
 def remove(location: str) -> None:
+    """Remove a checkpoint's folder."""
     storage.remove(storage.join(location, MARKER))  # first, so that a kill leaves nothing that looks complete
     storage.remove(location)
 
 
 def _open(location: str, step: int) -> Commit:
+    """Return a checkpoint from its marker, or raise `Damaged`. The files' sizes are checked, but not their bytes."""
     try:
         content = checksum.read_json(storage.join(location, MARKER), FORMAT)
     except FileNotFoundError:
@@ -151,14 +172,17 @@ def _open(location: str, step: int) -> Commit:
     if checksum.KEY not in content:
         raise Damaged(f"{MARKER} is not as it was written")
     parts = [CheckpointFile(*part) for part in content["parts"]]
-    for part in (part for part in parts if sizes.get(part.name) != part.size):
-        found = f"has {sizes[part.name]:,} of its {part.size:,} bytes" if part.name in sizes else "is missing"
-        raise Damaged(f"{part.name} {found}")
+    for part in parts:
+        if part.name not in sizes:
+            raise Damaged(f"{part.name} is missing")
+        if sizes[part.name] != part.size:
+            raise Damaged(f"{part.name} has {sizes[part.name]:,} of its {part.size:,} bytes")
     tensors = {name: Stored(dtype, tuple(shape), *cut) for name, (dtype, shape, *cut) in content["tensors"].items()}
     return Commit(location, content["step"], content["counters"], FORMAT, tensors, parts)
 
 
 def file_sizes(location: str) -> dict[str, int]:
+    """Return the size of each file in a checkpoint's folder, by name."""
     fs, path = storage.filesystem(location)
     try:
         entries = storage.retry(location, lambda: fs.ls(path, detail=True))

@@ -18,6 +18,8 @@ TIMEOUT = timedelta(hours=24)
 
 @dataclass(frozen=True)
 class Distributed:
+    """This worker's rank and device, with collectives on plain Python values. Every worker must join each call."""
+
     rank: int
     size: int
     node_size: int  # workers on each node; all of them if nodes differ
@@ -37,14 +39,15 @@ class Distributed:
         groups = [cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=TIMEOUT)) for _ in range(3)]
         sizes: list[Any] = [None] * size
         dist.all_gather_object(sizes, node_size or size, group=groups[0])
-        return cls(rank, size, sizes[0] if len(set(sizes)) == 1 else size, device, *groups)
+        nodes_are_alike = len(set(sizes)) == 1
+        return cls(rank, size, sizes[0] if nodes_are_alike else size, device, *groups)
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def all_reduce(self, values: Sequence[float]) -> list[float]:
-        """Each value, summed over the workers."""
+        """Return each value summed over the workers."""
         if self.size == 1:
             return list(values)
         summed = torch.tensor(values, dtype=torch.float64)
@@ -52,7 +55,7 @@ class Distributed:
         return summed.tolist()
 
     def reduce_rows(self, sums: Rows, maxima: Rows) -> tuple[Rows, Rows]:
-        """The one table summed over the workers, and the other's largest values. One thread at a time may call this."""
+        """Return one table summed over the workers, and the other's maxima. One thread at a time may call this."""
         if self.size == 1:
             return sums, maxima
         summed, largest = (torch.tensor(rows, dtype=torch.float64, device="cpu") for rows in (sums, maxima))
@@ -61,7 +64,7 @@ class Distributed:
         return summed.tolist(), largest.tolist()
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value, on every worker."""
+        """Return rank 0's value, on every worker."""
         box = [value]
         dist.broadcast_object_list(box, src=0, group=self.host_group)
         return box[0]
@@ -81,7 +84,7 @@ class Distributed:
         return ThreadPoolExecutor(1, name)
 
     def gather(self, value: T) -> list[T]:
-        """On rank 0, every worker's value by rank; elsewhere, nothing."""
+        """Return every worker's value by rank on rank 0, and an empty list on the others."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_main else []

@@ -19,6 +19,7 @@ class MovingAverage:
         self._averages = [local(average) for average in self.tensors.values()]
 
     def update(self, step: int) -> None:
+        """Move the average towards the current parameters, after the step of this number, counted from 1."""
         torch._foreach_lerp_(self._averages, self._live, (1 - self._decay) / (1 - self._decay**step))
 
     @contextmanager
@@ -32,6 +33,6 @@ class MovingAverage:
 
     def _swap(self) -> None:
         for live, averaged in zip(self._live, self._averages, strict=True):
-            held = live.clone()
+            original = live.clone()
             live.copy_(averaged)
-            averaged.copy_(held)
+            averaged.copy_(original)

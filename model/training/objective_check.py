@@ -24,6 +24,8 @@ _checked: dict[str, "Findings"] = {}
 
 @dataclass(frozen=True)
 class Findings:
+    """The facts about an objective that only running it shows."""
+
     has_batch_norm: bool  # in its own modules, so that a worker's images must go through in one pass
 
 
@@ -76,12 +78,13 @@ def _check(setup: Setup) -> Findings:
 def _forward(setup: Setup, model: Model, batch: Tensors, context: StepContext) -> Tensors:
     objective, images = setup.objective, len(batch["weights"])
     with _blaming(objective.name, "forward_teacher"), torch.no_grad():
-        taught = _by_image(objective.forward_teacher(model, batch, context), images)
+        teacher_outputs = _by_image(objective.forward_teacher(model, batch, context), images)
     with _blaming(objective.name, "forward"), model.keyed_noise(context):
-        return taught | _by_image(objective.forward(model, batch | taught, context), images)
+        return teacher_outputs | _by_image(objective.forward(model, batch | teacher_outputs, context), images)
 
 
 def _by_image(outputs: object, images: int) -> Tensors:
+    """Return the outputs, after checking that they are named tensors with one row for each image."""
     if not isinstance(outputs, dict):
         raise UserError(f"It must return a dictionary of tensors, not {_shape(outputs)}.")
     for name, output in outputs.items():
@@ -93,6 +96,7 @@ def _by_image(outputs: object, images: int) -> Tensors:
 
 
 def _loss(setup: Setup, model: Model, batch: Tensors, context: StepContext) -> Tensor:
+    """Return the objective's loss for each image, after checking the form of all that `loss` returns."""
     images = len(batch["weights"])
     with _blaming(setup.objective.name, "loss"):
         result = setup.objective.loss(model, batch, context)
@@ -113,13 +117,12 @@ def _shape(value: object) -> str:
     return f"a tensor of {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
-def _is_close(found: Tensor | None, expected: Tensor) -> bool:
-    if found is None or found.shape != expected.shape:
+def _is_close(actual: Tensor | None, expected: Tensor) -> bool:
+    if actual is None or actual.shape != expected.shape:
         return False
-    found, expected = found.double(), expected.detach().double()
-    return torch.allclose(
-        found, expected, rtol=0, atol=1e-4 * float(expected.nan_to_num(0, 0, 0).abs().max()) + 1e-6, equal_nan=True
-    )
+    actual, expected = actual.double(), expected.detach().double()
+    largest = float(expected.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(actual, expected, rtol=0, atol=1e-4 * largest + 1e-6, equal_nan=True)
 
 
 @contextmanager

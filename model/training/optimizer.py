@@ -19,45 +19,52 @@ from vitrail.model.training.sharding import is_sharded, local, shard_like, whole
 
 
 class Optimizer:
+    """Updates a backbone's trainable parameters and the objective's own, and holds their moments."""
+
     def __init__(self, backbone: Backbone, settings: Optimization, aux_modules: nn.Module | None = None) -> None:
         self.settings = settings
         self.parameters = {name: p for name, p in backbone.network.named_parameters() if p.requires_grad}
         depths = backbone.layer_depths() if settings.layer_decay < 1 else dict.fromkeys(self.parameters, 0)
         top = max(depths.values())
-        more = (
-            {}
-            if aux_modules is None
-            else {n: p for n, p in aux_modules.named_parameters("objective") if p.requires_grad}
-        )
-        self.parameters, depths = self.parameters | more, depths | dict.fromkeys(more, top)  # as deep as the head
+        if aux_modules is not None:
+            for name, parameter in aux_modules.named_parameters("objective"):
+                if parameter.requires_grad:
+                    self.parameters[name] = parameter
+                    depths[name] = top  # as deep as the head
         if OPTIMIZERS[settings.name].relative and settings.weight_decay:
             _draw_zero_head(backbone, settings.seed)
         self._moments: dict[str, dict[str, Tensor]] = {}
-        self._alike: dict[_Alike, list[str]] = {}
-        for name, kind in _kinds(backbone, aux_modules or nn.Module(), self.parameters, settings.name).items():
-            parameter, scale = self.parameters[name], settings.layer_decay ** (top - depths[name])
+        self._names_by_group: dict[_GroupKey, list[str]] = {}
+        kinds = _kinds(backbone, aux_modules or nn.Module(), self.parameters, settings.name)
+        for name, kind in kinds.items():
+            parameter = self.parameters[name]
+            scale = settings.layer_decay ** (top - depths[name])
             decay = settings.weight_decay if parameter.ndim > 1 and name.endswith("weight") else 0.0
-            self._alike.setdefault(_Alike(kind, scale, decay, parameter.dtype, is_sharded(parameter)), []).append(name)
+            key = _GroupKey(kind, scale, decay, parameter.dtype, is_sharded(parameter))
+            self._names_by_group.setdefault(key, []).append(name)
             self._moments[name] = {moment: torch.zeros_like(parameter) for moment in OPTIMIZERS[kind].moments}
 
     def state(self) -> dict[str, Tensor]:
-        """The live moments, as `<parameter>.<moment>`."""
-        return {f"{name}.{moment}": held for name, own in self._moments.items() for moment, held in own.items()}
+        """Return the live moments, named `<parameter>.<moment>`."""
+        return {
+            f"{name}.{moment}": tensor for name, moments in self._moments.items() for moment, tensor in moments.items()
+        }
 
     @torch.no_grad()
     def update(self, step: int) -> Tensor:
-        """Clip the gradients, apply them and drop them. Returns their norm before clipping."""
+        """Clip the gradients, apply them and drop them. Return their global norm before clipping."""
         groups, lr = defaultdict(list), self.settings.learning_rate(step)
-        for alike, names in self._alike.items():
-            if reached := [name for name in names if self.parameters[name].grad is not None]:
-                groups[alike.kind].append(self._group(reached, lr * alike.scale, alike.weight_decay))
-        learning = [p for p in self.parameters.values() if p.grad is not None]
-        norm = _gradient_norm(learning)
+        for key, names in self._names_by_group.items():
+            if names_with_grad := [name for name in names if self.parameters[name].grad is not None]:
+                groups[key.kind].append(self._group(names_with_grad, lr * key.scale, key.weight_decay))
+        with_grad = [p for p in self.parameters.values() if p.grad is not None]
+        norm = _gradient_norm(with_grad)
         if self.settings.clip is not None:
-            torch._foreach_mul_([local(p.grad) for p in learning], (self.settings.clip / (norm + 1e-6)).clamp(max=1))
-        for kind, listed in groups.items():
-            import_module(f"{__package__}.optimizers.{kind}").update(listed, self.settings, step)
-        for parameter in learning:
+            clip_scale = (self.settings.clip / (norm + 1e-6)).clamp(max=1)
+            torch._foreach_mul_([local(p.grad) for p in with_grad], clip_scale)
+        for kind, kind_groups in groups.items():
+            import_module(f"{__package__}.optimizers.{kind}").update(kind_groups, self.settings, step)
+        for parameter in with_grad:
             parameter.grad = None
         return norm
 
@@ -68,7 +75,9 @@ class Optimizer:
         return ParamGroup(parameters, weights, gradients, moments, lr, weight_decay)
 
 
-class _Alike(NamedTuple):
+class _GroupKey(NamedTuple):
+    """Parameters that agree in all of these are updated by one call of each `foreach` kernel."""
+
     kind: str
     scale: float  # of the learning rate
     weight_decay: float
@@ -77,29 +86,33 @@ class _Alike(NamedTuple):
 
 
 def _gradient_norm(parameters: Sequence[Tensor]) -> Tensor:
-    """The same on every worker. Shards exchange one number for it."""
+    """Return the norm of all gradients, which is the same on every worker. Shards exchange one number for it."""
     norms = []
     for sharded in (False, True):
-        if some := [p for p in parameters if is_sharded(p) == sharded]:
-            own = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([local(p.grad) for p in some])))
-            norms.append(whole_norms(own, some[0]))
+        if group := [p for p in parameters if is_sharded(p) == sharded]:
+            local_norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([local(p.grad) for p in group])))
+            norms.append(whole_norms(local_norm, group[0]))
     return functools.reduce(torch.hypot, norms)
 
 
 @torch.no_grad()
 def _draw_zero_head(backbone: Backbone, seed: int) -> None:
-    """Moved by shares of its norm, a head that starts at zero would stay near it for thousands of steps."""
+    """Give random values to a head's kernel that is all zero.
+
+    An optimiser that moves a kernel by a share of its norm would leave it near zero for thousands of steps.
+    """
     for kernel in (p for p in backbone.head.parameters() if p.ndim > 1 and p.requires_grad):
         drawn = torch.empty(kernel.shape, device="cpu").normal_(0, 0.02, generator=torch.Generator().manual_seed(seed))
-        given = whole(kernel.detach())
-        kernel.copy_(shard_like(kernel, torch.where(given.any(), given, drawn.to(given.device))))
+        current = whole(kernel.detach())
+        kernel.copy_(shard_like(kernel, torch.where(current.any(), current, drawn.to(current.device))))
 
 
 def _kinds(
     backbone: Backbone, aux_modules: nn.Module, parameters: dict[str, nn.Parameter], name: str
 ) -> dict[str, str]:
     """Return the optimiser of each parameter."""
-    if not (rest := OPTIMIZERS[name].rest):
+    rest = OPTIMIZERS[name].rest
+    if not rest:
         return dict.fromkeys(parameters, name)
     if backbone.block_matrices().isdisjoint(parameters.values()):
         raise UserError(

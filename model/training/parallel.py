@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 @dataclass
 class Replica:
-    """This worker's part of a model."""
+    """This worker's copy or shard of a model, with the methods that run its passes under DDP or FSDP."""
 
     model: Model
     module: nn.Module  # the model, or DDP around it
@@ -50,17 +50,18 @@ class Replica:
         """Return `compute()` as one training pass. It may call any part of the model, and returns tensors."""
         if not self.module.training or not self.model.training:
             self.module.train()
-        result: T = (self.module if torch.is_grad_enabled() else self.model)(compute)
+        module = self.module if torch.is_grad_enabled() else self.model
+        result: T = module(compute)
         return result
 
     def backward(self, loss: Tensor) -> None:
         """Run the backward pass. After a step's last one, every gradient is the workers' average."""
         # A block that is computed again would count its batch's statistics twice, so they are put back.
-        counted = self.backbone.statistics().values() if self.execution.activation_checkpointing else ()
-        before = [each.clone() for each in counted]
+        statistics = self.backbone.statistics().values() if self.execution.activation_checkpointing else ()
+        saved = [buffer.clone() for buffer in statistics]
         loss.backward()
-        for each, kept in zip(counted, before, strict=True):
-            each.copy_(kept)
+        for buffer, before in zip(statistics, saved, strict=True):
+            buffer.copy_(before)
         if not self.more_to_come:
             average_gradients(self.unsharded, self.world.size)
 
@@ -71,8 +72,13 @@ class Replica:
 
     @contextmanager
     def accumulating(self, more_to_come: bool, padding: bool = False) -> Iterator[None]:
-        """Put off averaging gradients between replicas until a step's last pass. `padding`: it has no real image."""
-        module, self.more_to_come, self.statistics.padding = self.module, more_to_come, padding
+        """Put off averaging gradients between replicas until a step's last pass.
+
+        `more_to_come` says that another pass follows this one, and `padding` that this one has no real image.
+        """
+        module = self.module
+        self.more_to_come = more_to_come
+        self.statistics.padding = padding
         if hasattr(module, "set_requires_all_reduce"):
             # Shards are still reduced at each pass: holding that back would keep whole gradients on every worker.
             # HSDP would never finish the reduction of a parameter that the last pass does not use.
@@ -83,8 +89,12 @@ class Replica:
 
     def whole_tensors(self, state: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
         """Return `state`, or else the network's, on rank 0's CPU. Every worker must call this; the others get {}."""
-        gathered = ((name, whole(tensor)) for name, tensor in (state or self.network.state_dict()).items())
-        return {name: tensor.to("cpu", copy=True) for name, tensor in gathered if self.world.is_main}
+        tensors = {}
+        for name, tensor in (state or self.network.state_dict()).items():
+            gathered = whole(tensor)
+            if self.world.is_main:
+                tensors[name] = gathered.to("cpu", copy=True)
+        return tensors
 
 
 def parallelize(model: Model, execution: Execution, world: Distributed, has_unused_parameters: bool = False) -> Replica:
@@ -143,7 +153,7 @@ def load_replica(
 
 def units_of(model: Model) -> dict[nn.Module, Backbone | None]:
     """Return what is compiled, sharded and recomputed as one, each with the backbone that it is a part of."""
-    units: dict[nn.Module, Backbone | None] = {unit: each for each in model.backbones() for unit in each.units()}
+    units: dict[nn.Module, Backbone | None] = {unit: owner for owner in model.backbones() for unit in owner.units()}
     return units | dict.fromkeys(getattr(model.aux_modules, "blocks", ()))
 
 
@@ -175,6 +185,7 @@ def _reset_compiler() -> None:
 
 
 def _replicated(model: Model, execution: Execution, world: Distributed, has_unused: bool) -> DistributedDataParallel:
+    """Return the model wrapped in DDP."""
     with recording_stream(world.device) if execution.replays(world.device.type == "cuda") else nullcontext():
         # DDP regroups its buckets after its first step, and with them the order of each sum among three or more
         # workers. So the step after a resume rounds differently. While it looks for unused parameters it does not.

@@ -16,36 +16,39 @@ LOSS = "loss"
 
 @dataclass(frozen=True)
 class Passes:
-    """Each method returns the weighted sums, over this worker's images, of the loss and of its parts."""
+    """Runs a step's forward and backward passes on this worker's images, one micro-batch at a time."""
 
     replica: Replica
     objective: Objective
     peers: Peers
 
     def run(self, batch: Tensors, context: StepContext, passes: int) -> Tensors:
-        """Leave the gradients of the global batch's mean loss."""
+        """Leave the gradients of the global batch's mean loss on the parameters.
+
+        Return the weighted sums, over this worker's images, of the loss and of each of its parts.
+        """
         micro_batches = cut(len(batch["weights"]), passes)
         if self.objective.coupled:
             return self._coupled(batch, context, micro_batches)
         sums = []
         for number, rows in enumerate(micro_batches, 1):
             with self.replica.accumulating(more_to_come=number < passes, padding=not rows):
-                loss, its_sums = self.replica.forward(
-                    partial(self._micro_loss, take(batch, rows), context.for_rows(rows))
-                )
+                compute_loss = partial(self._micro_loss, take(batch, rows), context.for_rows(rows))
+                loss, pass_sums = self.replica.forward(compute_loss)
                 self._backward(loss, context)
-            sums.append(its_sums)
-        return {name: reduce(torch.add, (each[name] for each in sums)) for name in sums[0]}
+            sums.append(pass_sums)
+        return {name: reduce(torch.add, (one_pass[name] for one_pass in sums)) for name in sums[0]}
 
     def outputs(self, micro_batch: Tensors, context: StepContext) -> Tensors:
         """Return what the teacher and the student give for a micro-batch. Call it within `Replica.forward`."""
-        taught, learnt = self._both(micro_batch, context)
-        return taught | learnt
+        teacher_outputs, student_outputs = self._teacher_and_student(micro_batch, context)
+        return teacher_outputs | student_outputs
 
-    def _both(self, micro_batch: Tensors, context: StepContext) -> tuple[Tensors, Tensors]:
+    def _teacher_and_student(self, micro_batch: Tensors, context: StepContext) -> tuple[Tensors, Tensors]:
+        """Return the teacher's outputs, which have no gradients, and the student's."""
         with torch.no_grad(), self.replica.autocast():
-            taught = in_fp32(self.objective.forward_teacher(self.replica.model, micro_batch, context))
-        return taught, self._student(micro_batch | taught, context)
+            teacher_outputs = in_fp32(self.objective.forward_teacher(self.replica.model, micro_batch, context))
+        return teacher_outputs, self._student(micro_batch | teacher_outputs, context)
 
     def _student(self, micro_batch: Tensors, context: StepContext) -> Tensors:
         with self.replica.autocast(), self.replica.model.keyed_noise(context):
@@ -55,6 +58,7 @@ class Passes:
         return self._loss(micro_batch | self.outputs(micro_batch, context), context)
 
     def _loss(self, batch: Tensors, context: StepContext) -> tuple[Tensor, Tensors]:
+        """Return the weighted sum of the images' losses, and the detached sums of the loss and its parts by name."""
         losses, parts = self.objective.loss(self.replica.model, batch, context)
         loss = (losses * batch["weights"]).sum()
         sums = {name: (part.detach() * batch["weights"]).sum() for name, part in parts.items()}
@@ -65,18 +69,22 @@ class Passes:
         self.replica.backward(loss * (self.replica.world.size / context.batch_size))
 
     def _coupled(self, batch: Tensors, context: StepContext, micro_batches: list[range]) -> Tensors:
-        """The loss needs every image's outputs at once, and there is room for one micro-batch's activations.
+        """Run the passes for a loss that needs every image's outputs at once, as a contrastive one does.
 
-        So all but the last micro-batch first run without gradients. The loss then gives the gradient of each of their
-        outputs, and each runs again, with the same random numbers, to take that gradient back to the weights.
+        There is room for only one micro-batch's activations. So all but the last micro-batch first run without
+        gradients. The loss then gives the gradient of each of their outputs, and each runs again, with the same random
+        numbers, to take that gradient back to the weights.
         """
-        replica, (*earlier, last) = self.replica, micro_batches
+        replica = self.replica
+        *earlier, last = micro_batches
         first_runs = []
         for rows in earlier:
             random_state = _RandomState.now(context.device)
             with torch.no_grad():
-                taught, learnt = replica.forward(partial(self._both, take(batch, rows), context.for_rows(rows)))
-            first_runs.append(_FirstRun(rows, random_state, taught, learnt))
+                teacher_outputs, student_outputs = replica.forward(
+                    partial(self._teacher_and_student, take(batch, rows), context.for_rows(rows))
+                )
+            first_runs.append(_FirstRun(rows, random_state, teacher_outputs, student_outputs))
         with replica.accumulating(more_to_come=bool(earlier), padding=not last):
             loss, sums = replica.forward(partial(self._whole_loss, batch, context, first_runs, last))
             self._backward(loss, context)
@@ -89,34 +97,37 @@ class Passes:
     def _whole_loss(
         self, batch: Tensors, context: StepContext, first_runs: list["_FirstRun"], last: range
     ) -> tuple[Tensor, Tensors]:
-        taught, learnt = self._both(take(batch, last), context.for_rows(last))
-        outputs, every_row = taught | learnt, range(len(batch["weights"]))
+        """Run the last micro-batch with gradients, and return the loss on its outputs and those of the first runs."""
+        teacher_outputs, student_outputs = self._teacher_and_student(take(batch, last), context.for_rows(last))
+        outputs, every_row = teacher_outputs | student_outputs, range(len(batch["weights"]))
         if first_runs:
             for run in first_runs:
-                run.learnt = {
-                    name: run.learnt[name].detach().requires_grad_(learnt[name].requires_grad) for name in learnt
+                run.student_outputs = {
+                    name: run.student_outputs[name].detach().requires_grad_(student_outputs[name].requires_grad)
+                    for name in student_outputs
                 }
-            pieces = [run.taught | run.learnt for run in first_runs] + [outputs]
+            pieces = [run.teacher_outputs | run.student_outputs for run in first_runs] + [outputs]
             # Fillers come last, and are cut off unless the worker has nothing else.
-            outputs = {name: torch.cat([each[name] for each in pieces])[: max(1, len(every_row))] for name in outputs}
+            row_count = max(1, len(every_row))
+            outputs = {name: torch.cat([piece[name] for piece in pieces])[:row_count] for name in outputs}
         return self._loss(take(batch, every_row) | outputs, context.for_rows(every_row, self.peers))
 
     def _surrogate(self, batch: Tensors, context: StepContext, run: "_FirstRun") -> Tensor:
         """Return a number whose gradient, at each output, is the one that the loss has left on the first run's."""
-        outputs = self._student(take(batch, run.rows) | run.taught, context.for_rows(run.rows))
-        gradients = {name: first.grad for name, first in run.learnt.items()}
+        outputs = self._student(take(batch, run.rows) | run.teacher_outputs, context.for_rows(run.rows))
+        gradients = {name: first.grad for name, first in run.student_outputs.items()}
         terms = [(outputs[name] * gradient).sum() for name, gradient in gradients.items() if gradient is not None]
         return reduce(torch.add, terms)
 
 
 @dataclass
 class _FirstRun:
-    """What a micro-batch gave without gradients."""
+    """The outputs of a micro-batch's pass without gradients, and the random state that it started from."""
 
     rows: range
     random_state: "_RandomState"
-    taught: Tensors
-    learnt: Tensors
+    teacher_outputs: Tensors
+    student_outputs: Tensors
 
 
 def cut(images: int, passes: int) -> list[range]:
@@ -140,7 +151,7 @@ def in_fp32(outputs: Tensors) -> Tensors:
 
 @dataclass(frozen=True)
 class _RandomState:
-    """That of torch's own generator, for the layers of a user's network whose randomness cannot be keyed."""
+    """The state of torch's own generator, for the layers of a user's network whose randomness cannot be keyed."""
 
     generator: torch.Generator
     state: Tensor

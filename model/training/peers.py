@@ -11,7 +11,7 @@ from vitrail.pipeline.sampling.order import worker_slots
 
 
 class WorkerPeers:
-    """The workers of a run. Their shares of the batch may be uneven, and an empty one has a filler row."""
+    """Differentiable gathers and sums over the workers. Shares may be uneven; an empty one has a filler row."""
 
     def __init__(self, world: Distributed, batch_size: int) -> None:
         self._rank = world.rank
@@ -29,7 +29,7 @@ class WorkerPeers:
 
 
 class SumOverWorkers(torch.autograd.Function):
-    """Every worker's loss depends on the sum, so its gradient is summed too."""
+    """A differentiable all-reduce. Every worker's loss depends on the sum, so its gradient is summed too."""
 
     @staticmethod
     def forward(_: Any, values: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ class SumOverWorkers(torch.autograd.Function):
 
 
 class _GatherRows(torch.autograd.Function):
-    """Every worker's loss depends on every row, so a row's gradient is the sum of what all workers find for it."""
+    """A differentiable all-gather. Every worker's loss depends on every row, so a row's gradients are summed."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, shares: list[range], rank: int) -> Tensor:
@@ -56,5 +56,7 @@ class _GatherRows(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        summed, own = SumOverWorkers.forward(context, gradients[0]), context.own
-        return summed[own.start : own.stop] if own else torch.zeros_like(summed[:1]), None, None
+        summed = SumOverWorkers.forward(context, gradients[0])
+        own = context.own
+        gradient = summed[own.start : own.stop] if own else torch.zeros_like(summed[:1])  # that of the filler row
+        return gradient, None, None

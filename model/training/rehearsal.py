@@ -44,13 +44,15 @@ def made_up_context(
 
 
 class LikePeers:
-    """Other workers, whose images are this one's again."""
+    """Stands in for the other workers in one process, as if their images were this worker's again."""
 
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size
 
     def all_gather(self, rows: Tensor) -> Tensor:
+        """Return this worker's rows, repeated until they fill the global batch."""
         return rows[torch.arange(self._batch_size, device=rows.device) % len(rows)]
 
     def all_reduce(self, values: Tensor) -> Tensor:
+        """Return the values as they are."""
         return values

@@ -18,7 +18,10 @@ Learning = Callable[[list[Tensor]], list[Tensor]]
 
 
 class Replay:
-    """Called in place of `passes(inputs)`, which returns tensors and leaves gradients. Shapes never change."""
+    """Calls `passes(inputs)` for some steps, then records it as a CUDA graph and replays that.
+
+    `passes` returns tensors and leaves gradients on the parameters. The shapes of its inputs must never change.
+    """
 
     def __init__(self, parameters: Iterable[Tensor], device: torch.device) -> None:
         self._parameters, self._device, self.calls = list(parameters), device, 0
@@ -30,17 +33,17 @@ class Replay:
                 return passes(inputs)
         if self.calls == WARM_UP + 1:
             self._record(passes, inputs)
-        for held, given in zip(self._inputs, inputs, strict=True):
-            assert given.shape == held.shape, "a graph replays the shapes that it recorded"
-            held.copy_(given)
+        for graph_input, new_input in zip(self._inputs, inputs, strict=True):
+            assert new_input.shape == graph_input.shape, "a graph replays the shapes that it recorded"
+            graph_input.copy_(new_input)
         self._graph.replay()
         for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
             parameter.grad = gradient
         return self._result
 
     def _record(self, passes: Learning, inputs: list[Tensor]) -> None:
-        """No parameter has a gradient now, so each replay overwrites the last one's, and does not add to it."""
-        self._inputs = [each.clone() for each in inputs]
+        """Record the graph. No parameter has a gradient now, so each replay overwrites the last one's."""
+        self._inputs = [tensor.clone() for tensor in inputs]
         self._graph = torch.cuda.CUDAGraph()
         try:  # `thread_local`, since other threads go on copying batches and checkpoints
             with torch.cuda.graph(self._graph, stream=_stream(self._device), capture_error_mode="thread_local"):
@@ -57,12 +60,15 @@ class Replay:
 
 @contextmanager
 def recording_stream(device: torch.device) -> Iterator[None]:
-    """The default stream cannot be recorded, and autograd keeps to the stream on which it first met a parameter."""
-    usual, stream = torch.cuda.current_stream(device), _stream(device)
-    stream.wait_stream(usual)
+    """Run the block on the side stream that graphs are recorded on.
+
+    The default stream cannot be recorded, and autograd keeps to the stream on which it first met a parameter.
+    """
+    current, stream = torch.cuda.current_stream(device), _stream(device)
+    stream.wait_stream(current)
     with torch.cuda.stream(stream):
         yield
-    usual.wait_stream(stream)
+    current.wait_stream(stream)
 
 
 @functools.cache

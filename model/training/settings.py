@@ -26,7 +26,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True)
 class Optimization:
-    """What the optimiser runs with. `over` fills in the values that depend on the stage's length."""
+    """The optimiser's settings and its schedule. `over` fills in those that depend on the stage's length."""
 
     steps: Annotated[int, DERIVED] = 0
     name: str = "adamw"
@@ -46,7 +46,8 @@ class Optimization:
     seed: Annotated[int, DERIVED] = 0  # of the step's random numbers, and of a head that cannot start at zero
 
     def __post_init__(self) -> None:
-        if self.freeze_backbone and (rest := OPTIMIZERS[self.name].rest):
+        if self.freeze_backbone and OPTIMIZERS[self.name].rest:
+            rest = OPTIMIZERS[self.name].rest
             raise UserError(
                 f"{self.name} is for the backbone's matrices, which freeze_backbone keeps still. Use {rest}."
             )
@@ -54,10 +55,13 @@ class Optimization:
     @property
     def cooldown_after(self) -> int | None:
         """The last step whose result does not depend on the run's length."""
-        return self.cooldown_steps and self.steps - self.cooldown_steps
+        if not self.cooldown_steps:
+            return self.cooldown_steps
+        return self.steps - self.cooldown_steps
 
     @property
     def resolved_momentum(self) -> float:
+        """The momentum that is set, or else the optimiser's default."""
         return OPTIMIZERS[self.name].momentum if self.momentum is None else self.momentum
 
     def over(self, steps: int, longest_warmup: int) -> Self:
@@ -76,12 +80,13 @@ class Optimization:
                 f"optimizer.warmup_steps is {self.warmup_steps:,} and the stage ends at step {steps:,}, so it would "
                 "never reach its learning rate. Lower it, or leave it out for a fifth of the steps."
             )
+        default_end_lr = min(1e-5, self.lr) if self.schedule == "linear" else 0.0
         return dataclasses.replace(
             self,
             steps=steps,
             warmup_steps=min(longest_warmup, warmup) if self.warmup_steps is None else self.warmup_steps,
             cooldown_steps=cooldown,
-            end_lr=min(1e-5, self.lr) * (self.schedule == "linear") if self.end_lr is None else self.end_lr,
+            end_lr=default_end_lr if self.end_lr is None else self.end_lr,
             momentum=self.resolved_momentum,
         )
 
@@ -92,14 +97,18 @@ class Optimization:
         return {key: getattr(self, key) for key in (*keys, "layer_decay", *cooldown)}
 
     def learning_rate(self, step: int) -> float:
-        """A linear warm-up that ends at `lr`, then a decay that would reach `end_lr` one step past the last."""
+        """Return the learning rate of a step, counted from 1.
+
+        A linear warm-up ends at `lr`. The decay after it would reach `end_lr` one step past the last.
+        """
         warmup, end_lr = self.warmup_steps or 0, self.end_lr or 0
         if step <= warmup:
             return self.lr * step / warmup
         peak = warmup + 1 if self.cooldown_after is None else self.cooldown_after  # the last step at `lr`
         if self.cooldown_steps and step <= peak:
             return self.lr
-        return end_lr + (self.lr - end_lr) * SCHEDULES[self.schedule]((step - peak) / (self.steps + 1 - peak))
+        done = (step - peak) / (self.steps + 1 - peak)
+        return end_lr + (self.lr - end_lr) * SCHEDULES[self.schedule](done)
 
 
 _AUTO = Before(lambda value: None if value == "auto" else value)
@@ -140,18 +149,23 @@ class Execution:
         return self.micro_batch_size or self.scoring_limit or 128
 
     def uses_bf16(self, gpu: bool) -> bool:
+        """Return whether networks run under bf16 autocast, on a GPU or on the CPU."""
         return self.precision == "bf16" or (self.precision == "auto" and gpu)
 
     def replays(self, gpu: bool) -> bool:
+        """Return whether steps are replayed as CUDA graphs."""
         return self.cuda_graphs and gpu
 
     def passes(self, largest_slice: int) -> int:
-        """Forward passes in a step. Every worker runs as many as the one with the most images."""
+        """Return the passes in a step. Every worker runs as many as the one with the `largest_slice` of the batch."""
         return math.ceil(largest_slice / (self.micro_batch_size or self.training_limit or largest_slice))
 
 
 def shard_count(parallel: str, workers: int, node_size: int) -> int:
-    """Among how many workers one copy of the network is split. HSDP splits it in each node, or a lone node's halves."""
+    """Return among how many workers one copy of the network is split.
+
+    HSDP splits it within each node, or within each half of a lone node.
+    """
     if parallel == "hsdp" and node_size < workers:
         return node_size
     if parallel == "hsdp" and workers % 2 == 0:

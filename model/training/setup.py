@@ -1,4 +1,4 @@
-"""What a stage trains, as plain values: enough to build its networks and to run a step on them."""
+"""The description of a stage's networks and step, in plain values that need no torch."""
 
 import json
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ from vitrail.pipeline.batch import BatchSpec
 
 @dataclass(frozen=True, eq=False)
 class Setup:
+    """The network, objective, views and loss of a stage: enough to build its networks and run a step on them."""
+
     architecture: Architecture
     objective: Objective
     spec: BatchSpec
@@ -27,7 +29,8 @@ class Setup:
     def cache_key(self) -> str:
         """Return a text that two setups share only if a step does the same work in both."""
         networks = [self.architecture, *self.sources.values()]
-        code = [each.factory for each in networks] + [self.objective.settings().get("factory"), self.loss_fn.own]
+        factories = [network.factory for network in networks]
+        factories += [self.objective.settings().get("factory"), self.loss_fn.own]
         views = {name: view.shape for name, view in self.spec.views.items()}
-        parts = [[each.to_dict() for each in networks], self.objective.settings(), views, self.loss_fn.name]
-        return json.dumps([*parts, [source_digests(each) for each in code]], default=repr)
+        parts = [[network.to_dict() for network in networks], self.objective.settings(), views, self.loss_fn.name]
+        return json.dumps([*parts, [source_digests(factory) for factory in factories]], default=repr)

@@ -16,6 +16,7 @@ _meshes: WeakKeyDictionary[Distributed, dict[str, Any]] = WeakKeyDictionary()
 
 
 def shard(root: nn.Module, units: Sequence[nn.Module], execution: Execution, world: Distributed) -> None:
+    """Apply FSDP to each unit and then to the root, in place. Parameters too small to split stay whole."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = _mesh(execution.parallel, world)
@@ -24,8 +25,8 @@ def shard(root: nn.Module, units: Sequence[nn.Module], execution: Execution, wor
     # Vectors are a norm's scales and the like, which autocast leaves in fp32, and so does a bf16 gather.
     shortest = max(1, mesh.shape[-1] // 2) + 1
     kept_whole = {p for p in root.parameters() if p.ndim < (2 if in_bf16 else 1) or len(p) < shortest}
-    gathered, reduced = (torch.bfloat16, torch.float32) if in_bf16 else (None, None)
-    policy = MixedPrecisionPolicy(gathered, reduced, cast_forward_inputs=False)
+    gather_dtype, reduce_dtype = (torch.bfloat16, torch.float32) if in_bf16 else (None, None)
+    policy = MixedPrecisionPolicy(gather_dtype, reduce_dtype, cast_forward_inputs=False)
     for unit in units:
         fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=kept_whole)
     # Left gathered after an evaluation, the root's parameters would be missing from checkpoints and averages.
@@ -33,41 +34,49 @@ def shard(root: nn.Module, units: Sequence[nn.Module], execution: Execution, wor
 
 
 def _mesh(parallel: str, world: Distributed) -> Any:
+    """Return the device mesh for `fsdp` or `hsdp`, which is made once for each group of workers."""
     from torch.distributed.device_mesh import init_device_mesh
 
-    made, shards = _meshes.setdefault(world, {}), shard_count(parallel, world.size, world.node_size)
-    if parallel not in made:
+    meshes = _meshes.setdefault(world, {})
+    shards = shard_count(parallel, world.size, world.node_size)
+    if parallel not in meshes:
         sizes = {"replica": world.size // shards, "shard": shards} if parallel == "hsdp" else {"shard": shards}
-        made[parallel] = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        for group in made[parallel].get_all_groups():
+        meshes[parallel] = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in meshes[parallel].get_all_groups():
             group.set_timeout(TIMEOUT)
-    return made[parallel]
+    return meshes[parallel]
 
 
 def average_gradients(parameters: Sequence[Tensor], workers: int) -> None:
-    """Of parameters that every worker has whole, in one exchange."""
-    if gradients := [p.grad for p in parameters if p.grad is not None]:
-        dist.all_reduce(joined := torch._utils._flatten_dense_tensors(gradients))
-        torch._foreach_copy_(gradients, torch._utils._unflatten_dense_tensors(joined.div_(workers), gradients))
+    """Average the gradients of unsharded parameters over the workers, in one all-reduce."""
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    if not gradients:
+        return
+    flat = torch._utils._flatten_dense_tensors(gradients)
+    dist.all_reduce(flat)
+    flat.div_(workers)
+    torch._foreach_copy_(gradients, torch._utils._unflatten_dense_tensors(flat, gradients))
 
 
 def is_sharded(tensor: Tensor) -> bool:
+    """Return whether FSDP has split this tensor among workers."""
     return hasattr(tensor, "full_tensor")  # a DTensor, whose module is slow to import
 
 
 def local(tensor: Any) -> Tensor:
-    """This worker's part. An operation on it takes the host a fraction of the time that one on a DTensor does."""
+    """Return this worker's part of a tensor. The host starts an operation on it far sooner than on a DTensor."""
     part: Tensor = getattr(tensor, "_local_tensor", tensor)
     return part
 
 
 def whole(tensor: Any) -> Tensor:
+    """Return the full tensor. If it is sharded, this gathers it, and every worker must call this."""
     gathered: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return gathered
 
 
 def shard_like(target: Any, tensor: Tensor) -> Tensor:
-    """A tensor that every worker has whole, split as `target` is. Each cuts its own shard, and nothing is sent."""
+    """Return a tensor that every worker has whole, split as `target` is. Each cuts its own shard; nothing is sent."""
     if not is_sharded(target):
         return tensor
     from torch.distributed.tensor import distribute_tensor
@@ -76,8 +85,9 @@ def shard_like(target: Any, tensor: Tensor) -> Tensor:
 
 
 def whole_norms(norms: Tensor, like: Any) -> Tensor:
-    """From the norms of this worker's parts of tensors that are split as `like` is."""
+    """Return the norms of whole tensors, from the `norms` of this worker's parts. All are split as `like` is."""
     if not is_sharded(like):
         return norms
-    dist.all_reduce(squares := norms.square(), group=like.device_mesh.get_group("shard"))
+    squares = norms.square()
+    dist.all_reduce(squares, group=like.device_mesh.get_group("shard"))
     return squares.sqrt_()

@@ -14,11 +14,15 @@ from vitrail.model.training.peers import SumOverWorkers
 
 
 class GlobalBatch(TorchFunctionMode):
-    """Takes over `F.batch_norm` inside each layer, since libraries' subclasses do more in `forward` than call it."""
+    """Makes batch normalisation layers use the statistics of all workers' images.
+
+    It takes over `F.batch_norm` inside each layer, since libraries' subclasses do more in `forward` than call it.
+    """
 
     padding = False  # this worker has no images, and its one row of zeros must not count
 
     def cover(self, network: nn.Module) -> None:
+        """Apply this to every batch normalisation layer of a network, apart from `SyncBatchNorm`."""
         for module in network.modules():
             if isinstance(module, BATCH_NORMS) and not isinstance(module, nn.SyncBatchNorm):
                 vars(module)["forward"] = torch.compiler.disable(partial(self._within, module.forward))
@@ -35,24 +39,25 @@ class GlobalBatch(TorchFunctionMode):
     def _normalise(
         self,
         x: Tensor,
-        means: Tensor | None,
-        variances: Tensor | None,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
         momentum: float,
         eps: float,
     ) -> Tensor:
-        variance, mean = (each.double() for each in torch.var_mean(x.float(), (0, *range(2, x.ndim)), correction=0))
-        share = 0 if self.padding else x.numel() // x.shape[1]
-        count, total, squares = SumOverWorkers.apply(
-            share * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
-        )
+        """Return `x`, [n, channels, ...], normalised by the global batch, and update the running statistics."""
+        variance, mean = torch.var_mean(x.float(), (0, *range(2, x.ndim)), correction=0)
+        variance, mean = variance.double(), mean.double()
+        local_count = 0 if self.padding else x.numel() // x.shape[1]  # values in each channel
+        local_sums = local_count * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
+        count, total, squares = SumOverWorkers.apply(local_sums)
         mean = total / count
         variance = squares / count - mean**2
-        if means is not None and variances is not None:
+        if running_mean is not None and running_var is not None:
             with torch.no_grad():
-                means.lerp_(mean.to(means.dtype), momentum)
-                variances.lerp_((variance * count / (count - 1)).to(variances.dtype), momentum)
+                running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+                running_var.lerp_((variance * count / (count - 1)).to(running_var.dtype), momentum)
         shape = (-1, *[1] * (x.ndim - 2))
         scale = (variance + eps).rsqrt().float() * (1 if weight is None else weight)
         y: Tensor = (x - mean.float().view(shape)) * scale.view(shape)

@@ -53,7 +53,10 @@ class Learner:
         Returns its summed loss, its summed weight, the global gradient norm, and the sum of each of `part_names`.
         """
         context = self._context_at(step, len(batch["weights"]))
-        loss, *parts = self._replayed(batch, context, passes) if self._replay else self._learn(batch, context, passes)
+        if self._replay:
+            loss, *parts = self._replayed(batch, context, passes)
+        else:
+            loss, *parts = self._learn(batch, context, passes)
         norm = self.optimizer.update(step)
         with torch.no_grad():
             self.objective.after_step(self.replica.model, context.for_rows(context.rows, self._peers))
@@ -62,12 +65,16 @@ class Learner:
         return torch.stack([loss, batch["weights"].sum(), norm, *parts])
 
     def _learn(self, batch: Tensors, context: StepContext, passes: int) -> list[Tensor]:
+        """Run the forward and backward passes, and return the summed loss and then its summed parts."""
         sums = Passes(self.replica, self.objective, self._peers).run(batch, context, passes)
         self.part_names, self._last_draws = list(sums)[1:], list(context.draws)
         return list(sums.values())
 
     def _replayed(self, batch: Tensors, context: StepContext, passes: int) -> list[Tensor]:
-        """A graph does not know the step, so the random numbers that the last step used are drawn as its inputs."""
+        """Do what `_learn` does, through a CUDA graph.
+
+        A graph does not know the step, so the kinds of random number that the last step used are drawn as its inputs.
+        """
         assert self._replay
         for purpose, count in self._last_draws:
             context.uniform(purpose, count)
@@ -76,9 +83,8 @@ class Learner:
 
         def learn(inputs: list[Tensor]) -> list[Tensor]:
             draws = dict(zip(keys, inputs[len(batch) :], strict=True))
-            return self._learn(
-                dict(zip(batch, inputs, strict=False)), replace(context, number=number, draws=draws), passes
-            )
+            graph_batch = dict(zip(batch, inputs, strict=False))
+            return self._learn(graph_batch, replace(context, number=number, draws=draws), passes)
 
         return self._replay(learn, [*batch.values(), *context.draws.values()])
 
@@ -119,7 +125,7 @@ class Learner:
         return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
     def final_weights(self) -> AbstractContextManager[None]:
-        """Within this block the network has the weights that are scored and saved."""
+        """Return a context in which the network has the weights to score and save: their average, if it has one."""
         return self.average.applied() if self.average else nullcontext()
 
 
@@ -130,6 +136,6 @@ def infer(replica: Replica, images: Tensor, passes: int = 1) -> tuple[Tensor, Te
         replica.module.eval()
     with replica.autocast():
         micro_batches = (take({"image": images}, rows)["image"] for rows in cut(len(images), passes))
-        parts = [replica.model(replica.backbone.outputs, each) for each in micro_batches]
+        parts = [replica.model(replica.backbone.outputs, micro_batch) for micro_batch in micro_batches]
     features, logits = (torch.cat(column)[: len(images)].float() for column in zip(*parts, strict=True))
     return features, logits

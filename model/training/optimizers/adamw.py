@@ -9,6 +9,7 @@ EPSILON = 1e-8
 
 
 def update(groups: list[ParamGroup], settings: Optimization, step: int) -> None:
+    """Take one AdamW step on each group, in place, with torch's fused kernel."""
     count = torch.full((), step, dtype=torch.float32, device=groups[0].weights[0].device)
     for group in groups:
         means, squares = group.moments

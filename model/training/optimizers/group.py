@@ -1,4 +1,4 @@
-"""What an optimiser is given."""
+"""The group of parameters that an optimiser's `update` takes."""
 
 from dataclasses import dataclass
 

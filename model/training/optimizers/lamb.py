@@ -12,9 +12,11 @@ EPSILON = 1e-6
 
 
 def update(groups: list[ParamGroup], settings: Optimization, step: int) -> None:
+    """Take one LAMB step on each group, in place. The gradients are overwritten."""
     beta1, beta2 = settings.betas
     for group in groups:
-        weights, gradients, (means, squares) = group.weights, group.gradients, group.moments
+        weights, gradients = group.weights, group.gradients
+        means, squares = group.moments
         torch._foreach_lerp_(means, gradients, 1 - beta1)
         torch._foreach_mul_(squares, beta2)
         torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
@@ -30,5 +32,6 @@ def update(groups: list[ParamGroup], settings: Optimization, step: int) -> None:
         if group.weight_decay:
             torch._foreach_add_(updates, weights, alpha=group.weight_decay)
             norms = whole_norms(torch.stack(torch._foreach_norm(weights + updates)), group.parameters[0]).view(2, -1)
-            torch._foreach_mul_(updates, torch.where((norms > 0).all(0), norms[0] / norms[1], 1).unbind())
+            trust_ratios = torch.where((norms > 0).all(0), norms[0] / norms[1], 1)  # |weight| / |update|
+            torch._foreach_mul_(updates, trust_ratios.unbind())
         torch._foreach_add_(weights, updates, alpha=-group.lr)

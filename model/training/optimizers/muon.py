@@ -21,29 +21,31 @@ ADAMW_RMS = 0.2
 
 
 def update(groups: list[ParamGroup], settings: Optimization, step: int) -> None:
+    """Take one Muon step on each group, in place. The gradients are overwritten. Every worker must call this."""
     bf16 = groups[0].weights[0].is_cuda and settings.precision != "fp32"  # on a CPU it is only slower and coarser
     for group in groups:
         [means] = group.moments
         torch._foreach_lerp_(means, group.gradients, 1 - settings.resolved_momentum)
-        torch._foreach_lerp_(group.gradients, means, settings.resolved_momentum)
+        torch._foreach_lerp_(group.gradients, means, settings.resolved_momentum)  # now Nesterov's direction
         torch._foreach_mul_(group.weights, 1 - group.lr * group.weight_decay)
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     work = [(parameter, group.lr) for group in groups for parameter in group.parameters]
-    work.sort(key=lambda each: each[0].numel())  # so that a round's matrices take equally long
+    work.sort(key=lambda item: item[0].numel())  # so that a round's matrices take equally long
     for start in range(0, len(work), size):
         _round(work[start : start + size], torch.bfloat16 if bf16 else torch.float32, rank, size)
 
 
 def _round(work: list[tuple[Any, float]], dtype: torch.dtype, rank: int, size: int) -> None:
+    """Update up to `size` matrices, each with its learning rate. Worker i orthogonalises the i-th for all."""
     for owner, (parameter, _) in enumerate(work):
         if owner == rank:
-            ahead = whole(parameter.grad.to(dtype))
+            direction = whole(parameter.grad.to(dtype))
         elif is_sharded(parameter):
-            whole(parameter.grad.to(dtype))
+            whole(parameter.grad.to(dtype))  # the owner's gather needs this worker's shard
     if rank < len(work):
-        ours = orthogonalised(ahead.flatten(1)).reshape(ahead.shape).contiguous()
+        own_change = orthogonalised(direction.flatten(1)).reshape(direction.shape).contiguous()
     for owner, (parameter, lr) in enumerate(work):
-        change = ours if owner == rank else torch.empty(parameter.shape, dtype=dtype, device=parameter.device)
+        change = own_change if owner == rank else torch.empty(parameter.shape, dtype=dtype, device=parameter.device)
         if size > 1:
             dist.broadcast(change, owner)
         scale = ADAMW_RMS * math.sqrt(max(len(change), change.shape[1:].numel()))
@@ -51,7 +53,10 @@ def _round(work: list[tuple[Any, float]], dtype: torch.dtype, rank: int, size: i
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """Newton-Schulz: the same singular vectors, with all but the faintest singular values brought near 1."""
+    """Return a matrix with the same singular vectors, and all but the faintest singular values near 1.
+
+    This is the Newton-Schulz iteration.
+    """
     if matrix.shape[0] > matrix.shape[1]:  # the smaller Gram matrix is enough
         return orthogonalised(matrix.T).T
     a, b, c = QUINTIC

@@ -7,6 +7,7 @@ from vitrail.model.training.settings import Optimization
 
 
 def update(groups: list[ParamGroup], settings: Optimization, step: int) -> None:
+    """Take one SGD step on each group, in place, with torch's fused kernel."""
     for group in groups:
         torch._fused_sgd_(
             group.weights,
