@@ -21,13 +21,13 @@ MAX_BLOCKS = 1000
 def describe(
     name: str | None, *, classes: int = 1000, resolution: int = 224, pretraining: bool = False, **overrides: Any
 ) -> Architecture:
-    """The architecture that a name such as `ViT-B/16`, `R50x1` or `R50+ViT-B/16` stands for, with any overrides."""
+    """Return the architecture that a name such as `ViT-B/16`, `R50x1` or `R50+ViT-B/16` stands for, with overrides."""
     if overrides.get("factory") is not None:
         named = Architecture(name or overrides["factory"], "custom")
     elif name is None:
         raise UserError("The model needs a name, such as ViT-B/16, or a factory, such as my_package.nets:build.")
-    elif found := [a for family in FAMILIES.values() if (a := family.named(name.strip().lower()))]:
-        named = found[0]
+    elif known := _named(name):
+        named = known
     else:
         raise UserError(
             f"Unknown model {name!r}. {nearest(name.lower(), vit.PAPERS + resnet.PAPERS)} Names are "
@@ -39,7 +39,7 @@ def describe(
 
 
 def retarget(source: Architecture, *, resolution: int, classes: int | None, **overrides: Any) -> Architecture:
-    """`source` at another resolution. With `classes`, one linear layer takes the place of its whole head."""
+    """Return `source` at another resolution. With `classes`, one linear layer takes the place of its whole head."""
     head: dict[str, Any] = {} if classes is None else {"classes": classes, "pre_logits": False, "head_bias": 0.0}
     target = _with(dataclasses.replace(source, resolution=resolution, **head), overrides)
     if resolution != source.resolution:
@@ -54,12 +54,12 @@ def sizes(a: Architecture) -> Sizes:
 
 
 def tensor_shapes(a: Architecture) -> Shapes:
-    """Each tensor's stored name and shape. Empty where only building the network can tell."""
+    """Return each tensor's shape by its stored name, or nothing where only building the network can tell."""
     return FAMILIES[a.family].shapes(a)
 
 
 def checked(a: Architecture) -> Architecture:
-    """`a`, if such a network can be built."""
+    """Return the architecture as it is, or raise UserError if no such network can be built."""
     a.require_choice("family", *FAMILIES)
     a.require_counts("resolution")
     if a.classes != 0:
@@ -72,7 +72,16 @@ def checked(a: Architecture) -> Architecture:
     return a
 
 
+def _named(name: str) -> Architecture | None:
+    """Return the architecture of this name in the first family that knows it."""
+    for family in FAMILIES.values():
+        if architecture := family.named(name.strip().lower()):
+            return architecture
+    return None
+
+
 def _with(base: Architecture, overrides: dict[str, Any]) -> Architecture:
+    """Return `base` with the overrides that are not None, and refuse any that its family does not take."""
     allowed = FAMILIES[base.family].settings
     changes: dict[str, Any] = {key: tuple(v) if key == "stages" else v for key, v in overrides.items() if v is not None}
     for key, value in changes.items():

@@ -1,4 +1,4 @@
-"""What a network is, as plain settings: enough to build it again. And what a family of them gives to planning."""
+"""The settings that describe a network, and the interface that each family of networks gives to planning."""
 
 import dataclasses
 import json
@@ -15,7 +15,10 @@ TRAINING = ("head_bias", "dropout", "stochastic_depth")
 
 @dataclass(frozen=True)
 class Architecture:
-    """A stored architecture may lack any key that has a default here, so the defaults must never change."""
+    """All the settings that it takes to build a network again.
+
+    A stored architecture may lack any key that has a default here, so the defaults must never change.
+    """
 
     name: str
     family: str  # a key of FAMILIES
@@ -62,11 +65,13 @@ class Architecture:
 
     @property
     def tokens(self) -> int:
-        return self.grid**2 + self.has_class_token
+        """The length of a ViT's sequence: its patches, and its class token if it has one."""
+        patches = self.grid**2
+        return patches + 1 if self.has_class_token else patches
 
     @property
     def kept_patches(self) -> int:
-        """Those that training computes."""
+        """The number of patches that patch dropout leaves for training."""
         return int(self.grid**2 * (1 - self.patch_dropout))
 
     @property
@@ -77,7 +82,9 @@ class Architecture:
     @property
     def stem_channels(self) -> int:
         """Channels of the ResNet's last feature map."""
-        return self.stem_width * 2 ** (len(self.stages) + 1) if self.stages else self.stem_width or 3
+        if self.stages:
+            return self.stem_width * 2 ** (len(self.stages) + 1)
+        return self.stem_width or 3  # with no stem, the image's own
 
     @property
     def norm_groups(self) -> int:
@@ -90,26 +97,30 @@ class Architecture:
         return self.width or self.stem_channels
 
     def units(self) -> list[tuple[int, int, int]]:
-        """Each residual unit's channels in, bottleneck channels and stride. It puts out 4 x the bottleneck."""
-        found, channels = [], self.stem_width
+        """Return each residual unit's input channels, bottleneck channels and stride. Its output is 4 bottlenecks."""
+        units, channels = [], self.stem_width
         for stage, count in enumerate(self.stages):
             for unit in range(count):
-                found.append((channels, self.stem_width << stage, 2 if stage and not unit else 1))
-                channels = 4 * self.stem_width << stage
-        return found
+                bottleneck = self.stem_width * 2**stage
+                stride = 2 if stage > 0 and unit == 0 else 1
+                units.append((channels, bottleneck, stride))
+                channels = 4 * bottleneck
+        return units
 
     def head_shapes(self) -> Shapes:
+        """Return the shapes of the pre-logits layer and the head, for those that the network has."""
         pre_logits = layer("pre_logits", self.features, self.features) if self.pre_logits else {}
         return pre_logits | (layer("head", self.classes, self.features) if self.classes else {})
 
     def to_dict(self) -> dict[str, Any]:
-        """As JSON, without the settings that have their default."""
+        """Return the settings as JSON values, without those that have their default."""
         defaults = dataclasses.asdict(Architecture("", "")) | {"classes": None, "resolution": None}
-        kept = {key: value for key, value in dataclasses.asdict(self).items() if value != defaults[key]}
-        return dict(json.loads(json.dumps(kept)))
+        changed = {key: value for key, value in dataclasses.asdict(self).items() if value != defaults[key]}
+        return dict(json.loads(json.dumps(changed)))
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Architecture":
+        """Return the architecture that `to_dict` stored. A setting from a newer release is refused."""
         if unknown := stored.keys() - {known.name for known in dataclasses.fields(cls)}:
             raise UserError(f"This Vitrail does not know the model setting {', '.join(sorted(unknown))}. Upgrade.")
         return cls(**{**stored, "stages": tuple(stored.get("stages", ()))})
@@ -126,6 +137,7 @@ class Architecture:
             self.require(type(value) is int and value > 0, f"`{key}` must be a positive whole number, not {value!r}")
 
     def require_choice(self, key: str, *choices: str) -> None:
+        """Raise UserError unless the setting `key` is one of the choices."""
         self.require(vars(self)[key] in choices, f"`{key}` must be {' or '.join(choices)}, not {vars(self)[key]!r}")
 
 
@@ -139,7 +151,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Use:
-    """What a stage does with a network."""
+    """How a stage uses a network, for `Family.check_use`."""
 
     trains: bool
     is_trained: bool  # already
@@ -149,6 +161,8 @@ class Use:
 
 @dataclass(frozen=True)
 class Family:
+    """A kind of network: its Backbone class, its settings, and the functions that check and size it."""
+
     title: str  # in reports
     backbone: str  # the import path of its Backbone class, which needs torch
     settings: tuple[str, ...]  # the fields of Architecture that a job may set
@@ -170,10 +184,10 @@ def count_values(shapes: Shapes) -> int:
 
 
 def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    """Whether a parameter maps several channels to several: not a depthwise kernel, a table of biases or a scale."""
+    """Return whether a parameter maps several channels to several: not a depthwise kernel, a table or a scale."""
     return name.endswith("weight") and len(shape) > 1 and min(shape[:2]) > 1
 
 
 def layer(name: str, *shape: int) -> Shapes:
-    """A weight of this shape, and its bias."""
+    """Return the shapes of a layer's weight, which is `shape`, and of its bias."""
     return {f"{name}.weight": shape, f"{name}.bias": shape[:1]}

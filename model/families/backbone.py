@@ -1,4 +1,4 @@
-"""The one face that every network shows to training and scoring."""
+"""The interface that every network has for training and scoring, and stochastic depth."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -12,7 +12,7 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class Features(NamedTuple):
-    """What a backbone makes of n images, before its head."""
+    """A backbone's features for n images, before its head."""
 
     pooled: Tensor  # [n, width]
     patches: Tensor | None = None  # [n, rows x columns, channels], row by row: a ViT's tokens, or the last map's cells
@@ -62,11 +62,11 @@ class Backbone(nn.Module):
 
     @property
     def public(self) -> nn.Module:
-        """What `create` and `load` return."""
+        """The module that `create` and `load` hand to a user."""
         return self
 
     def features(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
-        """[n, width]: what the head is given. A subclass defines this, or `outputs`."""
+        """Return the head's input, [n, width]. A subclass defines this, or `outputs`."""
         return self.outputs(images, noise)[0]
 
     def outputs(self, images: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -119,10 +119,10 @@ class Backbone(nn.Module):
         return ((name, tensor) for name, tensor in tensors if not name.startswith(dropped))
 
     def prepare(self) -> object:
-        """Called once before it is laid out on the workers."""
+        """Make any changes that training needs. This is called once, before the network is laid out on the workers."""
 
     def units(self) -> list[nn.Module]:
-        """What is compiled, sharded and recomputed, each as one."""
+        """Return the modules that are each compiled, sharded and recomputed as one."""
         return list(self.blocks)
 
     def head_names(self) -> set[str]:
@@ -131,19 +131,23 @@ class Backbone(nn.Module):
         return {name for name, parameter in self.network.named_parameters(remove_duplicate=False) if parameter in head}
 
     def norm_layers(self) -> dict[str, Any]:
-        """The layers that keep running statistics, by name."""
+        """Return the layers that keep running statistics, by name."""
         return {name: m for name, m in self.network.named_modules() if getattr(m, "running_var", None) is not None}
 
     def statistics(self) -> dict[str, Tensor]:
-        """The running statistics that training changes."""
-        learning = {} if self.keeps_statistics else self.norm_layers()
-        return dict(pair for name, norm in learning.items() for pair in norm.named_buffers(name, recurse=False))
+        """Return the running statistics that training changes, by name."""
+        buffers: dict[str, Tensor] = {}
+        if not self.keeps_statistics:
+            for name, norm in self.norm_layers().items():
+                buffers.update(norm.named_buffers(name, recurse=False))
+        return buffers
 
     def averaged_statistics(self) -> dict[str, Tensor]:
-        """Those that a moving average of the weights takes in, so that the two suit each other."""
+        """Return the statistics that a moving average of the weights takes in, so that the two suit each other."""
         return {name: buffer for name, buffer in self.statistics().items() if buffer.is_floating_point()}
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode, but leave the normalisation layers in evaluation if they keep their statistics."""
         super().train(mode)
         if self.keeps_statistics:
             for module in self.norm_layers().values():
@@ -155,7 +159,10 @@ class Backbone(nn.Module):
         return {p for block in self.blocks for name, p in block.named_parameters() if is_matrix(name, p.shape)}
 
     def layer_depths(self) -> dict[str, int]:
-        """Each parameter's depth: 0 before the blocks, i + 1 in block i and up to the next, and then one more."""
+        """Return each parameter's depth, for layer-wise decay of the learning rate.
+
+        It is 0 before the blocks, i + 1 in block i and up to the next, and one more after the last block.
+        """
         known: dict[Tensor, int] = {}
         for depth, part in enumerate([*self.blocks, self.head], 1):
             for parameter in part.parameters():
@@ -176,9 +183,10 @@ class Backbone(nn.Module):
 def branch_scales(
     noise: Tensor | None, rate: float, blocks: int, branches: int, uniform: bool = False
 ) -> Sequence[Tensor | None]:
-    """Stochastic depth. For each block [n, branches]: 0 where an image skips a branch, else 1 / (its chance to stay).
+    """Return stochastic depth's scales: for each block, [n, branches].
 
-    The rates reach the blocks inside tensors, so one compiled graph serves all blocks.
+    A scale is 0 where an image skips a branch, and otherwise 1 / (its chance to stay). The rates reach the blocks
+    inside tensors, so one compiled graph serves all blocks.
     """
     if noise is None:
         return [None] * blocks

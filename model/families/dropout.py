@@ -10,25 +10,28 @@ _MULTIPLIERS = 0x7FEB352D, 0x2C1B3C6D, 0x297A2D39  # odd, and within int32
 
 
 def keys_of(noise: Tensor) -> Tensor:
-    """Uniform numbers [n, masks x KEYS] as int32 [n, masks, KEYS], which no mixed precision rounds."""
+    """Return uniform numbers [n, masks x KEYS] as int32 keys [n, masks, KEYS], which no mixed precision rounds."""
     keys: Tensor = (noise.float() * 2**30).int().unflatten(1, (-1, KEYS))
     return keys
 
 
 def dropout(x: Tensor, rate: float, keys: Tensor | None, shared_axes: int = 0) -> Tensor:
-    """`x` is [n, ...] and `keys` [n, KEYS]; without keys nothing is dropped. The last `shared_axes` go together."""
+    """Return `x`, [n, ...], under the dropout mask that `keys`, [n, KEYS], decide. Without keys nothing is dropped.
+
+    The last `shared_axes` axes share one mask value, as the pixels of a channel do in `nn.Dropout2d`.
+    """
     if keys is None:
         return x
     shape = x.shape[: x.ndim - shared_axes]
     words = random_words(keys, shape[1:]).reshape(*shape, *[1] * shared_axes)
-    least = min(round(rate * 2**32), 2**32 - 1) - 2**31
+    threshold = min(round(rate * 2**32), 2**32 - 1) - 2**31
     if x.is_cpu:  # whose kernels are slow with booleans
-        return x * words.ge_(least).to(x.dtype).mul_(1 / (1 - rate))
-    return (x * (words >= least)).mul_(1 / (1 - rate))  # which keeps one byte a value for the backward pass
+        return x * words.ge_(threshold).to(x.dtype).mul_(1 / (1 - rate))
+    return (x * (words >= threshold)).mul_(1 / (1 - rate))  # which keeps one byte a value for the backward pass
 
 
 def random_words(keys: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Uniform int32 [n, rows, columns], where the columns are the last axis of `shape`.
+    """Return uniform int32 numbers [n, rows, columns], where the columns are the last axis of `shape`.
 
     Only rows and columns are hashed. A value is the product of its row's word and its column's, modulo 2^32: one
     multiplication, whose high bits depend on every bit of both (multiply-shift hashing).

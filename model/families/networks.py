@@ -15,7 +15,11 @@ from vitrail.model.families.backbone import Backbone
 
 
 def build(a: Architecture, seed: int = 0) -> Backbone:
-    """Ours is on the meta device, with its tensors to be filled. Anyone else's is on the CPU, drawn from `seed`."""
+    """Return the architecture's backbone.
+
+    One of ours is on the meta device, with its tensors yet to be filled. Anyone else's is on the CPU, drawn from
+    `seed`.
+    """
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         backbone: Backbone = pkgutil.resolve_name(FAMILIES[a.family].backbone)(a)
@@ -23,7 +27,7 @@ def build(a: Architecture, seed: int = 0) -> Backbone:
 
 
 def assemble(a: Architecture, tensors: Iterable[tuple[str, Tensor]]) -> Backbone:
-    """The whole network on the CPU, made of `tensors`."""
+    """Return the whole network on the CPU, made of `tensors`."""
     backbone = build(a)
     backbone.network.load_state_dict(dict(tensors), assign=next(backbone.parameters()).is_meta)  # assigning unties
     return backbone
@@ -34,25 +38,26 @@ def adapt_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield every entry of `target`'s state dict, from the tensors of `source`. A new head is zero."""
     backbone = build(target)
-    wanted = {name: tensor.shape for name, tensor in backbone.network.state_dict().items()}
+    missing_shapes = {name: tensor.shape for name, tensor in backbone.network.state_dict().items()}
     head = backbone.head_names() if new_head else set()
     for name, tensor in backbone.adapt_state_dict(tensors, source):
         if name in head:
             continue
-        if (shape := wanted.pop(name, None)) != tensor.shape:
+        shape = missing_shapes.pop(name, None)
+        if shape != tensor.shape:
             has = "no such tensor" if shape is None else f"it as {list(shape)}"
-            found = f"{location} holds {name} as {list(tensor.shape)}"
-            raise UserError(f"{found}, but {target.name} at {target.resolution} px has {has}.")
+            holds = f"{location} holds {name} as {list(tensor.shape)}"
+            raise UserError(f"{holds}, but {target.name} at {target.resolution} px has {has}.")
         yield name, tensor
 
-    for name, shape in wanted.items():
+    for name, shape in missing_shapes.items():
         if name not in head:
             raise UserError(f"{location} lacks the tensor {name}, which {target.name} needs.")
         yield name, torch.full(shape, float(target.head_bias) if name.endswith("bias") else 0.0, device="cpu")
 
 
 def initial_tensors(architecture: Architecture, seed: int) -> Iterator[tuple[str, Tensor]]:
-    """Every entry of the state dict, on the CPU. Someone else's network comes initialised.
+    """Yield every entry of a new network's state dict, on the CPU. Someone else's network comes initialised.
 
     Ours are drawn as the paper's authors do, each from a generator keyed by the seed and its name. So a worker that
     keeps only a shard of each never holds the whole network, and the result does not depend on how it is sharded.
@@ -70,6 +75,7 @@ def initial_tensors(architecture: Architecture, seed: int) -> Iterator[tuple[str
 
 
 def initial_tensor(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """Return the starting value of one of our networks' tensors, which its name, shape and the seed decide."""
     return _fill(torch.empty(shape, device="cpu"), name, torch.Generator().manual_seed(_key(seed, name)))
 
 

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 
 class LayerNorm(nn.LayerNorm):
+    """`nn.LayerNorm`, which reads and writes bf16 if `in_bf16` is set."""
+
     in_bf16 = False
 
     def forward(self, x: Tensor) -> Tensor:
@@ -21,13 +23,15 @@ class LayerNorm(nn.LayerNorm):
         return _in_bf16(F.layer_norm, x, self.normalized_shape, self)
 
     def stream(self, z: Tensor) -> Tensor:
-        """`z` as the residual stream that ends in this norm holds it, even where FSDP gathers parameters in bf16."""
+        """Return `z` in the dtype of the residual stream that this norm reads, even where FSDP gathers in bf16."""
         if self.in_bf16:
             return z.bfloat16()
         return z.float() if z.device.type != "meta" and torch.is_autocast_enabled(z.device.type) else z
 
 
 class GroupNorm(nn.GroupNorm):
+    """`nn.GroupNorm`, which reads and writes bf16 if `in_bf16` is set."""
+
     in_bf16 = False
 
     def forward(self, x: Tensor) -> Tensor:
@@ -37,15 +41,18 @@ class GroupNorm(nn.GroupNorm):
 
 
 def _in_bf16(normalise: Callable[..., Tensor], x: Tensor, extent: object, norm: LayerNorm | GroupNorm) -> Tensor:
-    """The CPU's kernel would sum the gradients of the scale and bias in bf16, so it gets the same values in fp32."""
+    """Apply a norm to values rounded to bf16, and return bf16.
+
+    The CPU's kernel would sum the gradients of the scale and bias in bf16, so it gets the same values in fp32.
+    """
     dtype = torch.float32 if x.is_cpu else torch.bfloat16
-    x, weight, bias = (each.bfloat16().to(dtype) for each in (x, norm.weight, norm.bias))
+    x, weight, bias = (tensor.bfloat16().to(dtype) for tensor in (x, norm.weight, norm.bias))
     with torch.autocast(x.device.type, enabled=False):
         return normalise(x, extent, weight, bias, norm.eps).bfloat16()
 
 
 def use_bf16_residual(root: nn.Module) -> None:
-    """For networks that run under bf16 autocast. Their parameters stay as they are."""
+    """Make our norms under `root` keep the residual stream in bf16, for autocast. Parameters stay as they are."""
     for module in root.modules():
         if isinstance(module, LayerNorm | GroupNorm):
             module.in_bf16 = True

@@ -1,4 +1,4 @@
-"""A new network, as a job file gives it. None leaves a size as the name has it."""
+"""The job file's description of a new network."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -11,6 +11,8 @@ Resolution = Annotated[int, Within(ge=1, le=4096)]
 
 @dataclass(frozen=True)
 class ModelSettings:
+    """The keys under a pretraining stage's `model`. None leaves a setting as the name has it."""
+
     name: str | None = None
     width: Count | None = None
     depth: Count | None = None

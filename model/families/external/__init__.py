@@ -32,7 +32,13 @@ def _named_timm(text: str) -> Architecture | None:
 
 
 def _planning(name: str) -> Callable[..., Any]:
-    return lambda *arguments: getattr(importlib.import_module(f"{__name__}.planning"), name)(*arguments)
+    """Return a function that calls this one of `planning.py`, which is imported only then, since it needs torch."""
+
+    def call(*arguments: Any) -> Any:
+        planning = importlib.import_module(f"{__name__}.planning")
+        return getattr(planning, name)(*arguments)
+
+    return call
 
 
 _BUILT: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""What only running someone else's network can tell: one training pass on two images, on the CPU."""
+"""Learns about someone else's network by running one training pass on two images, on the CPU."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class DryRun:
-    """Modules and parameters are given by name."""
+    """The findings of a trial pass. Modules and parameters are given by name."""
 
     sizes: Sizes
     blocks: tuple[str, ...]  # those that are called, which is how FSDP learns to gather them
@@ -40,12 +40,13 @@ def try_out(backbone: "Foreign") -> DryRun:
 
 @contextmanager
 def trying(backbone: "Foreign") -> Iterator[None]:
-    """For passes as in training, which change neither its statistics nor torch's generator."""
-    kept, backbone.keeps_statistics = backbone.keeps_statistics, True
+    """Put the network in training mode, for passes that change neither its statistics nor torch's generator."""
+    kept_statistics = backbone.keeps_statistics
+    backbone.keeps_statistics = True
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         backbone.train()
         yield
-    backbone.keeps_statistics = kept
+    backbone.keeps_statistics = kept_statistics
 
 
 def _run(backbone: "Foreign") -> DryRun:
@@ -54,11 +55,11 @@ def _run(backbone: "Foreign") -> DryRun:
     watch = _Watch(network)
     with watch.watching():
         logits = backbone(images)
-    found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-    wanted = [2, a.classes or found[-1]]
-    a.require(found == wanted, f"the network must return logits {wanted} for 2 images, not {found}")
+    returned = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+    expected = [2, a.classes or returned[-1]]
+    a.require(returned == expected, f"the network must return logits {expected} for 2 images, not {returned}")
     a.require(logits.requires_grad, "the network has nothing to train: its logits do not require a gradient")
-    used = _leaves(logits)
+    used_parameters = _leaves(logits)
     del logits
 
     for module in watch.random:
@@ -71,26 +72,30 @@ def _run(backbone: "Foreign") -> DryRun:
 
     names = {module: name for name, module in network.named_modules()}
     blocks = [block for block in backbone.blocks if block in watch.called]
+    has_keyed_layers = backbone.is_users and backbone.noise_draws > 0
     return DryRun(
-        Sizes(sum(map(Tensor.numel, network.parameters())), features.shape[1]),
-        tuple(names[block] for block in blocks),
-        tuple(name for name, p in network.named_parameters() if p.requires_grad and p not in used),
-        tuple(names[module] for module in watch.random),
-        always_random,
-        backbone.is_users and backbone.noise_draws > 0 and not always_random and _is_by_place(backbone, images),
+        sizes=Sizes(sum(map(Tensor.numel, network.parameters())), features.shape[1]),
+        blocks=tuple(names[block] for block in blocks),
+        unused=tuple(name for name, p in network.named_parameters() if p.requires_grad and p not in used_parameters),
+        random=tuple(names[module] for module in watch.random),
+        always_random=always_random,
+        by_place=has_keyed_layers and not always_random and _is_by_place(backbone, images),
     )
 
 
 @torch.no_grad()
 def _is_by_place(backbone: "Foreign", images: Tensor) -> bool:
-    """Keyed layers take each image's rows to lie together, which a network may not keep to."""
+    """Return whether swapping two images, with their noise, changes their features.
+
+    Keyed layers take each image's rows to lie together, which a network may not keep to.
+    """
     noise = torch.rand(len(images), backbone.noise_draws, generator=torch.Generator().manual_seed(0))
     features, swapped = backbone.outputs(images, noise)[0], backbone.outputs(images.flip(0), noise.flip(0))[0]
     return bool((features - swapped.flip(0)).norm() > 1e-4 * features.norm())
 
 
 class _Watch:
-    """Which modules are called, and which draw random numbers themselves."""
+    """Records which modules are called, and which draw random numbers themselves."""
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network
@@ -123,6 +128,7 @@ class _Watch:
 
 
 def _leaves(output: Tensor) -> set[Tensor]:
+    """Return the parameters that an output depends on, by walking its autograd graph."""
     nodes: list[Any] = [output.grad_fn]
     seen = {None, *nodes}
     for node in nodes:

@@ -16,7 +16,7 @@ from vitrail.model.families.external.patches import timm_features, timm_patch_si
 
 
 class Factory(Foreign):
-    """The network has a linear `head`, or is one of timm's."""
+    """The backbone around a user's network, which has a linear `head` or is one of timm's."""
 
     is_users = True
 
@@ -30,13 +30,14 @@ class Factory(Foreign):
         return self.network
 
     def make(self) -> nn.Module:
-        network = call_factory(a := self.architecture)
+        a = self.architecture
+        network = call_factory(a)
         head: Any = getattr(network, "head", None)
         self._is_timms = hasattr(network, "forward_head") and hasattr(network, "pretrained_cfg")
         self._has_own_head = isinstance(head, nn.Linear) and not hasattr(network, "head_dist")
         if self._is_timms and not self._has_own_head:
-            made = getattr(network, "num_classes", None)
-            a.require(made == a.classes, f"the network has {made} outputs, but `classes` was {a.classes}")
+            outputs = getattr(network, "num_classes", None)
+            a.require(outputs == a.classes, f"the network has {outputs} outputs, but `classes` was {a.classes}")
             return network
         if not a.classes and isinstance(head, nn.Identity):
             return network
@@ -87,7 +88,7 @@ class Factory(Foreign):
 
 
 def call_factory(a: Architecture) -> nn.Module:
-    """`factory(classes=, resolution=, **args)`."""
+    """Import the architecture's factory, and return the module from `factory(classes=, resolution=, **args)`."""
     arguments = {"classes": a.classes, "resolution": a.resolution, **a.args}
     try:
         factory = user_code.resolve(str(a.factory))
@@ -95,7 +96,8 @@ def call_factory(a: Architecture) -> nn.Module:
         remedy = "Install its package, or put its folder on PYTHONPATH."
         raise UserError(f"Cannot import the factory {a.factory}: {error}. {remedy}") from None
     try:
-        (signature := inspect.signature(factory)).bind(**arguments)
+        signature = inspect.signature(factory)
+        signature.bind(**arguments)
     except (TypeError, ValueError) as error:
         raise UserError(f"The factory {a.factory} must take the keywords {', '.join(arguments)}: {error}.") from None
     # So that a card cannot call just any function that has **kwargs.

@@ -19,6 +19,8 @@ _HEAD_PARTS = re.compile(r"pooler|head|classifier|fc|last_linear|last_conv")
 
 
 class Foreign(Backbone):
+    """The base class of backbones that wrap a module from timm, transformers or a user's factory."""
+
     is_users = False  # so its randomness is left as it was written, and its code may change while a process lives
 
     def __init__(self, a: Architecture) -> None:
@@ -32,8 +34,9 @@ class Foreign(Backbone):
                 if self.is_users:
                     raise
                 raise UserError(f"{a.name} cannot be built {self._as_asked()}: {error!r}") from None
-        last = (found[-1] for part in self.head_parts() if (found := _classifiers(part, a.classes)))
-        self.classifiers = list(dict.fromkeys(last))
+        candidates = [_classifiers(part, a.classes) for part in self.head_parts()]
+        last_layers = [layers[-1] for layers in candidates if layers]
+        self.classifiers = list(dict.fromkeys(last_layers))  # without repeats
         a.require(self.classifiers or not a.classes, "no layer of it was found that makes the logits")
         head = self.classifiers[0] if len(self.classifiers) == 1 else nn.ModuleList(self.classifiers)
         vars(self).update(head=head, blocks=self.find_blocks())  # not registered, since `wrapped` holds them
@@ -46,24 +49,27 @@ class Foreign(Backbone):
         raise NotImplementedError
 
     def head_parts(self) -> Iterable[nn.Module]:
-        """The modules that each end in a layer that makes logits."""
+        """Return the modules that each end in a layer that makes logits."""
         raise NotImplementedError
 
     def logits(self, images: Tensor) -> Tensor:
-        found: Tensor = self.wrapped(images)
-        return found
+        """Return the wrapped module's output: logits [n, classes], or features [n, width] if it has no head."""
+        logits: Tensor = self.wrapped(images)
+        return logits
 
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        seen: list[Tensor] = []
-        with self.classifiers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        """Return the head's input [n, width] and the logits [n, classes], from one pass."""
+        head_inputs: list[Tensor] = []
+        with self.classifiers[0].register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0])):
             logits = self.logits(images)
-        self.architecture.require(len(seen) == 1, "it must call its `head` once, on features [images, width]")
-        return seen[0] if self.is_users else seen[0].flatten(1), logits
+        self.architecture.require(len(head_inputs) == 1, "it must call its `head` once, on features [images, width]")
+        features = head_inputs[0] if self.is_users else head_inputs[0].flatten(1)
+        return features, logits
 
     def find_blocks(self) -> list[nn.Module]:
-        """Those that share no parameter with the rest, since FSDP gives each parameter to one block."""
-        holders = [parameter for _, parameter in self.wrapped.named_parameters(remove_duplicate=False)]
-        return [block for block in _repeated(self.wrapped) if _holds_alone(block, holders)]
+        """Return the repeated blocks that share no parameter with the rest, since FSDP gives each to one block."""
+        all_parameters = [parameter for _, parameter in self.wrapped.named_parameters(remove_duplicate=False)]
+        return [block for block in _repeated(self.wrapped) if _holds_alone(block, all_parameters)]
 
     @property
     def network(self) -> nn.Module:
@@ -76,7 +82,8 @@ class Foreign(Backbone):
 
     def outputs(self, images: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         if not self.classifiers:
-            return (features := self(images, noise)), features
+            features = self(images, noise)
+            return features, features
         self._deal(images, noise)
         return self.features_and_logits(images)
 
@@ -92,12 +99,14 @@ class Foreign(Backbone):
     def adapt_state_dict(
         self, tensors: Iterable[tuple[str, Tensor]], source: Architecture
     ) -> Iterator[tuple[str, Tensor]]:
-        """Libraries build more than the last layer for a head: a pooler or a norm may come or go with it."""
-        found, own = dict(tensors), self.network.state_dict()
+        """Add or drop the tensors that come and go with a head, which in a library may include a pooler or a norm."""
+        stored, own = dict(tensors), self.network.state_dict()
         if bool(source.classes) != bool(self.architecture.classes):
-            either = {name for name in found.keys() ^ own.keys() if _HEAD_PARTS.search(".".join(name.split(".")[:2]))}
-            found = {name: found[name] for name in found.keys() - either} | {n: own[n] for n in either & own.keys()}
-        return iter(found.items())
+            unshared = stored.keys() ^ own.keys()
+            of_head = {name for name in unshared if _HEAD_PARTS.search(".".join(name.split(".")[:2]))}
+            stored = {name: stored[name] for name in stored.keys() - of_head}
+            stored |= {name: own[name] for name in of_head & own.keys()}
+        return iter(stored.items())
 
     def prepare(self) -> DryRun:
         """Freeze what the forward pass never uses, and leave only the randomness that was asked for, keyed by image."""
@@ -120,7 +129,8 @@ class Foreign(Backbone):
         self._quiet = [] if self.is_users else [modules[name] for name in dry_run.random]
         vars(self)["blocks"] = [modules[name] for name in dry_run.blocks]
         for name, parameter in self.wrapped.named_parameters():
-            parameter.requires_grad &= name not in dry_run.unused
+            if name in dry_run.unused:
+                parameter.requires_grad = False
         self.width = dry_run.sizes.features
         return dry_run
 
@@ -133,6 +143,7 @@ class Foreign(Backbone):
         return self
 
     def _key_drop_paths(self) -> None:
+        """Replace each of the library's DropPath layers with one that takes its draws from the images' noise."""
         for parent in list(self.wrapped.modules()):
             for name, module in parent.named_children():
                 if type(module).__name__.endswith("DropPath") and (rate := getattr(module, "drop_prob", 0)):
@@ -143,11 +154,13 @@ class Foreign(Backbone):
         return f"at {a.resolution} px" + (" with `stochastic_depth`" if a.stochastic_depth else "")
 
     def _draws(self, count: int) -> slice:
+        """Reserve so many more columns of each image's noise, and return them."""
         self.noise_draws += count
         return slice(self.noise_draws - count, self.noise_draws)
 
     def _drop(self, rate: float, width: int, axis: int) -> Drop:
-        self._drops.append(drop := Drop(rate, self._draws(width), axis))
+        drop = Drop(rate, self._draws(width), axis)
+        self._drops.append(drop)
         return drop
 
     def _deal(self, images: Tensor, noise: Tensor | None) -> None:
@@ -176,14 +189,19 @@ class Foreign(Backbone):
 
 
 def timm_head_parts(model: Any) -> list[nn.Module]:
+    """Return the modules that a timm model names as its classifier, in its config or by `get_classifier`."""
     names = model.pretrained_cfg.get("classifier") or ()
-    modules, given = dict(model.named_modules()), model.get_classifier()
-    parts = [modules[name] for name in ([names] if isinstance(names, str) else names) if name in modules]
-    parts += given if isinstance(given, tuple | nn.ModuleList) else [given]
+    if isinstance(names, str):
+        names = [names]
+    modules = dict(model.named_modules())
+    parts = [modules[name] for name in names if name in modules]
+    classifier = model.get_classifier()
+    parts += classifier if isinstance(classifier, tuple | nn.ModuleList) else [classifier]
     return [part for part in parts if isinstance(part, nn.Module)]
 
 
 def timm_outputs(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a timm model's pooled features [n, width] and logits [n, classes], from one pass of its body."""
     maps = model.forward_features(images)
     return model.forward_head(maps, pre_logits=True).flatten(1), model.forward_head(maps)
 
@@ -193,14 +211,17 @@ def _classifiers(part: nn.Module, classes: int) -> list[nn.Linear | nn.Conv2d]:
 
 
 def _repeated(module: nn.Module) -> list[nn.Module]:
-    """The innermost members of lists that have several kernels: a ResNet's units, and not its stages or layers."""
-    found = []
+    """Return the innermost members of lists that have several kernels: a ResNet's units, not its stages or layers."""
+    blocks = []
     for child in module.children():
         inner = _repeated(child)
         is_member = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList)
         is_block = is_member and sum(p.ndim > 1 for p in child.parameters()) > 1
-        found += [child] if is_block and 2 * sum(map(_size, inner)) <= _size(child) else inner
-    return found
+        if is_block and 2 * sum(map(_size, inner)) <= _size(child):  # or else it is mostly made of smaller blocks
+            blocks.append(child)
+        else:
+            blocks += inner
+    return blocks
 
 
 def _size(module: nn.Module) -> int:
@@ -208,5 +229,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _holds_alone(block: nn.Module, holders: list[nn.Parameter]) -> bool:
+    """Return whether no module outside the block holds its parameters. `holders` has each once for each holder."""
     own = [parameter for _, parameter in block.named_parameters(remove_duplicate=False)]
-    return len(own) == sum(map(set(own).__contains__, holders))
+    distinct = set(own)
+    return len(own) == len([parameter for parameter in holders if parameter in distinct])

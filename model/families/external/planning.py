@@ -1,4 +1,4 @@
-"""What `plan` asks of someone else's network. Each answer takes building it."""
+"""Answers `plan`'s questions about someone else's network. Each answer takes building it."""
 
 import functools
 import logging
@@ -21,9 +21,13 @@ _warn_once = functools.cache(logging.getLogger(__name__).warning)  # a sweep pla
 
 
 def _remembered(answer: Callable[..., T]) -> Callable[..., T]:
-    """But not for a user's code, which may be edited between two jobs of one process."""
+    """Cache a function of an architecture, but not for a user's code, which may be edited between two jobs."""
     cached = functools.cache(answer)
-    return lambda a, *more: (answer if a.factory else cached)(a, *more)
+
+    def remembered(a: Architecture, *more: Any) -> T:
+        return answer(a, *more) if a.factory else cached(a, *more)
+
+    return remembered
 
 
 @torch.inference_mode(False)
@@ -41,7 +45,7 @@ def _tried(a: Architecture) -> tuple[Foreign, DryRun]:
 
 @dataclass(frozen=True)
 class _Facts:
-    """Layers and parameters are given by name."""
+    """The results of building and trying a network. Layers and parameters are given by name."""
 
     dry_run: DryRun
     new_norms: list[str]  # the layers that would learn running statistics
@@ -100,7 +104,7 @@ def check_use(a: Architecture, use: Use) -> None:
 
 @_remembered
 def check_resolution(source: Architecture, target: Architecture) -> None:
-    """Fit new tensors of the one to the other, as the trained ones will be."""
+    """Raise UserError unless tensors of `source` can be adapted to `target`. New tensors stand in for trained ones."""
     sizes(target)
     patch = target.args.get("vision_config", target.args).get("patch_size")
     if isinstance(patch, int) and target.resolution % patch:

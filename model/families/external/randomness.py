@@ -24,6 +24,7 @@ class Drop(nn.Module):
         self.scales: Tensor | None = None  # [n, draws]
 
     def deal(self, noise: Tensor | None) -> None:
+        """Set the scales for the next pass from the images' noise, [n, all draws]. With None, nothing is dropped."""
         self.scales = None if noise is None else (noise[:, self.draws] >= self.drop_prob) / (1 - self.drop_prob)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -45,7 +46,10 @@ class Site:
 
 
 class KeyedDropout:
-    """Takes over a layer's `forward`. The layer stays, since its owner may read its `p`."""
+    """Makes one of torch's dropout layers take its masks from each image's own draws.
+
+    It takes over the layer's `forward`. The layer stays, since its owner may read its `p`.
+    """
 
     def __init__(self, site: Site, draws: slice) -> None:
         self.layer, self.axes, self.draws = site.layer, site.axes, draws
@@ -56,9 +60,12 @@ class KeyedDropout:
             self._count_within(site.block)
 
     def deal(self, noise: Tensor | None) -> None:
-        self.keys, self.turn = None if noise is None else keys_of(noise[:, self.draws]), 0
+        """Set the keys for the next pass from the images' noise, [n, all draws]. With None, nothing is dropped."""
+        self.keys = None if noise is None else keys_of(noise[:, self.draws])
+        self.turn = 0
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return `x` under the mask of this call, which is the layer's `turn`-th in the pass."""
         if self.keys is None or not self.layer.training:
             return x
         keys, axis = self.keys[:, self.turn], self.axes[self.turn]
@@ -70,7 +77,7 @@ class KeyedDropout:
         return x.copy_(dropped) if self.layer.inplace else dropped
 
     def _count_within(self, block: nn.Module) -> None:
-        """A recomputation may stop before the block's last call, so each run of the block counts afresh."""
+        """Reset `turn` whenever the block starts, since a recomputation may stop before the block's last call."""
         forward = block.forward
 
         def counted(*inputs: Any, **named: Any) -> Any:
@@ -82,37 +89,50 @@ class KeyedDropout:
 
 
 def dropout_sites(network: nn.Module, blocks: list[nn.Module], side: int) -> list[Site]:
-    """The layers that can be keyed, found by passes on two images and on three: one axis of each input must grow."""
+    """Return the dropout layers that can be keyed by image.
+
+    They are found by a pass on two images and one on three: one axis of each of a layer's inputs must grow.
+    """
     forwards = [kind.forward for kind in (nn.Dropout, *_CHANNEL_DROPOUTS)]
     layers = [m for m in network.modules() if type(m).forward in forwards and 0 < vars(m)["p"] < 1]
     if not layers:
         return []
-    two, three = (_calls(network, blocks, layers, torch.zeros(n, 3, side, side)) for n in (2, 3))
+    calls_on_two, calls_on_three = (_calls(network, blocks, layers, torch.zeros(n, 3, side, side)) for n in (2, 3))
     sites = []
-    for layer in (layer for layer in layers if len(two[layer]) == len(three[layer]) > 0):
-        axes = [_grown(small, large) for (_, small), (_, large) in zip(two[layer], three[layer], strict=True)]
-        within = {block for block, _ in two[layer]}
+    for layer in layers:
+        if not calls_on_two[layer] or len(calls_on_two[layer]) != len(calls_on_three[layer]):
+            continue
+        axes = [
+            _grown(small, large)
+            for (_, small), (_, large) in zip(calls_on_two[layer], calls_on_three[layer], strict=True)
+        ]
+        enclosing_blocks = {block for block, _ in calls_on_two[layer]}
         # In a recomputation, a block that ran twice could not tell its two runs apart.
-        is_counted = len(within) == 1 and all(len(two.get(block, [0])) == 1 for block in within)
+        is_counted = len(enclosing_blocks) == 1 and all(
+            len(calls_on_two.get(block, [0])) == 1 for block in enclosing_blocks
+        )
         if is_counted and min(axes) >= 0 and not (isinstance(layer, _CHANNEL_DROPOUTS) and any(axes)):
-            sites.append(Site(layer, within.pop(), tuple(axes)))
+            sites.append(Site(layer, enclosing_blocks.pop(), tuple(axes)))
     return sites
 
 
 def _grown(two: torch.Size, three: torch.Size) -> int:
-    """The one axis that is in proportion to the number of images, or -1."""
-    return next((i for i in range(len(two)) if three == (*two[:i], 1.5 * two[i], *two[i + 1 :])), -1)
+    """Return the one axis that is in proportion to the number of images, or -1."""
+    for axis in range(len(two)):
+        if three == (*two[:axis], 1.5 * two[axis], *two[axis + 1 :]):
+            return axis
+    return -1
 
 
 def _calls(network: nn.Module, blocks: list[nn.Module], layers: list[nn.Module], images: Tensor) -> dict[Any, Any]:
-    """For each call of each layer: the block that was running, and the input's shape. For each block, its calls."""
+    """Run a pass, and return each layer's and block's calls: the block that was running, and the input's shape."""
     calls: dict[Any, Any] = {module: [] for module in (*blocks, *layers)}
     running: list[nn.Module | None] = [None]
 
     def enter(module: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
         running.append(module if module in blocks else running[-1])
-        given = next((x for x in (*inputs, *named.values()) if isinstance(x, Tensor)), images)
-        calls[module].append((running[-1], given.shape))
+        first_tensor = next((x for x in (*inputs, *named.values()) if isinstance(x, Tensor)), images)
+        calls[module].append((running[-1], first_tensor.shape))
 
     def leave(*_: Any) -> None:
         running.pop()

@@ -17,6 +17,8 @@ _REFUSED = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoin
 
 
 class Timm(Foreign):
+    """The backbone around a model that `timm.create_model` builds."""
+
     def make(self) -> nn.Module:
         return create(self.architecture)
 
@@ -40,7 +42,10 @@ class Timm(Foreign):
 
 
 def resized(backbone: Foreign, a: Architecture, tensors: dict[str, Tensor], source: Architecture) -> dict[str, Tensor]:
-    """For `backbone`, which timm builds from `a`. timm resizes position tables as it loads them."""
+    """Return `source`'s tensors at the resolution of `backbone`, which timm builds from `a`.
+
+    timm does the work: it resizes position tables as it loads them.
+    """
     own, head = backbone.network.state_dict(), backbone.head_names()
     misfit = any(tensors[name].shape != own[name].shape for name in tensors.keys() & own.keys() - head)
     if not misfit or source.resolution == a.resolution:
@@ -68,7 +73,10 @@ def check_buildable(a: Architecture) -> None:
 def create(
     a: Architecture, tensors: Mapping[str, Tensor] | None = None, label_offset: int = 0, **more: Any
 ) -> nn.Module:
-    """With `tensors`, which timm brings up to date as it does a file's. It reads no file and downloads nothing."""
+    """Return timm's model for an architecture. No file is read, and nothing is downloaded.
+
+    If `tensors` are given they fill it, and timm brings them up to date as it does a file's.
+    """
     name = a.name.removeprefix("timm/")
     check_buildable(a)
     arguments = {**a.args, "num_classes": a.classes, **more}

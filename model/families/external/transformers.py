@@ -26,19 +26,24 @@ _LEFT_OUT |= {"dtype", "auto_map", "custom_pipelines", "attn_implementation", "e
 
 
 class Transformers(Foreign):
-    """With a head, the library's own classifier; where it has none for this model, a linear layer on the features."""
+    """The backbone around a transformers model.
+
+    Its head is the library's own classifier, or a linear layer on the features where the library has none.
+    """
 
     def make(self) -> nn.Module:
         a = self.architecture
         with quiet():
-            config = configuration(a.args, **({"drop_path_rate": a.stochastic_depth} if a.stochastic_depth else {}))
+            changes = {"drop_path_rate": a.stochastic_depth} if a.stochastic_depth else {}
+            config = configuration(a.args, **changes)
             with torch.device("meta"):
                 plain = body_of(declared(config)(config))
             a.require(takes_images(plain), "it takes no images, so it is not an image backbone")
             self.options = resolution_options(plain, a.resolution)
             if a.classes and (classifier := _classifier(config, a.classes)):
                 return classifier
-            body: nn.Module = type(plain)(plain.config, **{key: a.args[key] for key in a.args.keys() & {POOLER}})
+            pooler_argument = {POOLER: a.args[POOLER]} if POOLER in a.args else {}
+            body: nn.Module = type(plain)(plain.config, **pooler_argument)
         if not a.classes:
             return body
         with torch.no_grad():
@@ -82,18 +87,17 @@ class Transformers(Foreign):
     def adapt_state_dict(
         self, tensors: Iterable[tuple[str, Tensor]], source: Architecture
     ) -> Iterator[tuple[str, Tensor]]:
-        """A classifier holds its body under a name, which most of its tensors' names start with."""
-        found = dict(tensors)
+        """Add or remove the prefix under which a classifier holds its body, as a head comes or goes."""
+        stored = dict(tensors)
         if source.classes and not self.architecture.classes:
-            start = _commonest_start(found)
-            found = {name.removeprefix(start): found[name] for name in found if name.startswith(start)}
+            prefix = _commonest_start(stored)
+            stored = {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
         elif self.architecture.classes and not source.classes:
             own = self.network.state_dict()
-            start = _commonest_start(own)
-            found = {name: own[name] for name in own if not name.startswith(start)} | {
-                start + name: found[name] for name in found
-            }
-        return super().adapt_state_dict(found.items(), source)
+            prefix = _commonest_start(own)
+            new_head = {name: own[name] for name in own if not name.startswith(prefix)}
+            stored = new_head | {prefix + name: stored[name] for name in stored}
+        return super().adapt_state_dict(stored.items(), source)
 
     def _pooled(self, body: nn.Module, images: Tensor) -> Tensor:
         return pooled(body, body(pixel_values=images, **self.options))
@@ -119,11 +123,13 @@ def resolution_options(body: Any, resolution: int) -> dict[str, bool]:
 
 
 def cleaned(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of a config.json without private keys or those in `_LEFT_OUT`, at any depth."""
     kept = {key: value for key, value in settings.items() if key not in _LEFT_OUT and not key.startswith("_")}
     return {key: cleaned(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def configuration(settings: Mapping[str, Any], **changes: Any) -> Any:
+    """Return the library's config object for a config.json, with `changes` made to its image tower."""
     kind = settings["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
         raise UserError(f"transformers {transformers.__version__} has no `{kind}` model. A later one may: upgrade it.")
@@ -137,10 +143,10 @@ def configuration(settings: Mapping[str, Any], **changes: Any) -> Any:
 
 
 def declared(config: Any) -> Any:
-    """The class that the weights were saved from."""
-    found = getattr(transformers, (config.architectures or [""])[0], None)
-    if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-        return found
+    """Return the class that the weights were saved from, or else the library's base model for the config."""
+    model_class = getattr(transformers, (config.architectures or [""])[0], None)
+    if isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel):
+        return model_class
     for table in (transformers.MODEL_MAPPING, transformers.MODEL_FOR_BACKBONE_MAPPING):
         if type(config) in table:
             return table[type(config)]
@@ -148,19 +154,20 @@ def declared(config: Any) -> Any:
 
 
 def body_of(model: Any) -> Any:
-    """The part that turns an image into features."""
+    """Return the part of a model that turns an image into features."""
     tower = getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", None)
     towers = (module for module in model.modules() if type(getattr(module, "config", 0)) is type(tower))
     return next(towers, model.base_model if takes_images(model.base_model) else model)
 
 
 def takes_images(model: nn.Module) -> bool:
+    """Return whether the model's `forward` has a `pixel_values` argument."""
     return "pixel_values" in inspect.signature(model.forward).parameters
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Without the library's progress bars, and its reports of what Vitrail checks and reports itself."""
+    """Silence the library's progress bars, and its reports of what Vitrail checks and reports itself."""
     logging: Any = transformers.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.CRITICAL)
@@ -174,22 +181,24 @@ def quiet() -> Iterator[None]:
 
 
 def _classifier(config: Any, classes: int) -> nn.Module | None:
-    if (whole := config.model_type.removesuffix("_vision_model")) not in CLASSIFIERS:
+    """Return the library's own image classifier for a config, or None if it has none."""
+    model_type = config.model_type.removesuffix("_vision_model")
+    if model_type not in CLASSIFIERS:
         return None
-    if whole != config.model_type:  # the classifier on a tower takes the configuration of the whole model
-        config = transformers.CONFIG_MAPPING[whole].from_dict({"vision_config": config.to_dict()})
-    names = [CLASSIFIERS[whole]] if isinstance(CLASSIFIERS[whole], str) else CLASSIFIERS[whole]
+    if model_type != config.model_type:  # the classifier on a tower takes the configuration of the whole model
+        config = transformers.CONFIG_MAPPING[model_type].from_dict({"vision_config": config.to_dict()})
+    names = [CLASSIFIERS[model_type]] if isinstance(CLASSIFIERS[model_type], str) else CLASSIFIERS[model_type]
     config.num_labels = classes
-    model: nn.Module = getattr(transformers, next((n for n in names if n in (config.architectures or ())), names[0]))(
-        config
-    )
+    saved_as = [name for name in names if name in (config.architectures or ())]
+    model_class = getattr(transformers, saved_as[0] if saved_as else names[0])
+    model: nn.Module = model_class(config)
     return model
 
 
 def _patch_embedding(body: nn.Module) -> nn.Module | None:
     """Return the convolution that cuts a ViT's patches."""
-    found = (module for name, module in body.named_modules() if "embeddings.patch_embedding" in name)
-    return next((module for module in found if isinstance(module, nn.Conv2d)), None)
+    candidates = (module for name, module in body.named_modules() if "embeddings.patch_embedding" in name)
+    return next((module for module in candidates if isinstance(module, nn.Conv2d)), None)
 
 
 def _commonest_start(names: Iterable[str]) -> str:

@@ -79,6 +79,7 @@ def _import_current(root: str) -> None:
 
 
 def _is_current(name: str, sources: dict[str, bytes]) -> bool:
+    """Return whether the imported module of this name was made from these sources."""
     loaded_file = getattr(sys.modules[name], "__file__", None) or ""
     if os.path.realpath(loaded_file) != os.path.realpath(next(iter(sources))):
         return False
@@ -111,13 +112,13 @@ def _sources_by_module(root: str) -> dict[str, dict[str, bytes]]:
             needs[name] = [name.rpartition(".")[0], *_imports(name, file)]
             waiting += needs[name]
 
-    found = {}
+    sources_by_module = {}
     for name in sources:
         reached = [name]
-        for each in reached:
-            reached += {other for other in needs[each] if other in sources}.difference(reached)
-        found[name] = dict(sources[each] for each in reached)
-    return found
+        for module in reached:  # the list grows as it is walked
+            reached += {other for other in needs[module] if other in sources}.difference(reached)
+        sources_by_module[name] = dict(sources[module] for module in reached)
+    return sources_by_module
 
 
 def _imports(name: str, file: str) -> Iterator[str]:

@@ -11,6 +11,8 @@ from vitrail.model.families.norms import GroupNorm
 
 
 class BigTransferResNet(Backbone):
+    """The ResNet of Big Transfer (BiT): pre-activation bottleneck units, then global average pooling."""
+
     def __init__(self, a: Architecture) -> None:
         super().__init__(a)
         self._noise_counts = [sum(a.stages) if a.stochastic_depth else 0, KEYS if a.dropout else 0]
@@ -29,6 +31,7 @@ class BigTransferResNet(Backbone):
         return Features.from_map(*self._pooled_and_map(images, None))
 
     def _pooled_and_map(self, images: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the pooled features [n, width] and the last feature map [n, width, rows, columns]."""
         a = self.architecture
         drop_path_rand, dropout_rand = self.split_noise(images, noise, self._noise_counts)
         # BiT pads with zeros, which can win the maximum; max_pool2d's own padding cannot.
@@ -37,8 +40,12 @@ class BigTransferResNet(Backbone):
         for block, scales in zip(self.blocks, every_scale, strict=True):
             x = block(x, scales)
         x = self.norm(x).relu_()
-        y = dropout(x.mean((2, 3)), a.dropout, None if dropout_rand is None else keys_of(dropout_rand)[:, 0])
-        return (y if self.pre_logits is None else torch.tanh(self.pre_logits(y))), x
+        pooled = x.mean((2, 3))
+        keys = None if dropout_rand is None else keys_of(dropout_rand)[:, 0]
+        pooled = dropout(pooled, a.dropout, keys)
+        if self.pre_logits is not None:
+            pooled = torch.tanh(self.pre_logits(pooled))
+        return pooled, x
 
 
 class HybridStem(nn.Module):
@@ -57,6 +64,8 @@ class HybridStem(nn.Module):
 
 
 class Bottleneck(nn.Module):
+    """The convolutions of a residual unit: 1 x 1, 3 x 3 and 1 x 1, and a shortcut where the channels change."""
+
     def __init__(self, a: Architecture, inputs: int, middle: int, stride: int) -> None:
         super().__init__()
         self.conv1 = StandardisedConv(a, inputs, middle, 1)
@@ -66,6 +75,11 @@ class Bottleneck(nn.Module):
 
 
 class PreActivationUnit(Bottleneck):
+    """BiT's unit, with a norm and a ReLU before each convolution.
+
+    It maps [n, inputs, H, W] to [n, 4 x middle, H / stride, W / stride].
+    """
+
     def __init__(self, a: Architecture, inputs: int, middle: int, stride: int) -> None:
         super().__init__(a, inputs, middle, stride)
         self.norm1 = group_norm(a, inputs)
@@ -82,6 +96,8 @@ class PreActivationUnit(Bottleneck):
 
 
 class PostActivationUnit(Bottleneck):
+    """The hybrids' unit, with a norm after each convolution. Its shapes are those of `PreActivationUnit`."""
+
     def __init__(self, a: Architecture, inputs: int, middle: int, stride: int) -> None:
         super().__init__(a, inputs, middle, stride)
         self.norm1 = group_norm(a, middle)
@@ -118,4 +134,5 @@ class StandardisedConv(nn.Module):
 
 
 def group_norm(a: Architecture, channels: int) -> GroupNorm:
+    """Return a GroupNorm with the architecture's groups and epsilon."""
     return GroupNorm(a.norm_groups, channels, a.group_norm_eps)

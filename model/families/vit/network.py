@@ -32,11 +32,14 @@ class VisionTransformer(Backbone):
         self.head = nn.Linear(a.width, a.classes) if a.classes else nn.Identity()
 
     def features(self, images: Tensor, noise: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
-        """With `keep` [n, K], of those patches alone, numbered row by row. The others cost nothing."""
+        """Return the head's input, [n, D].
+
+        With `keep`, [n, K], only the patches of those numbers, counted row by row, are computed.
+        """
         return self._pool(self._encode(self._at_own_size(images), noise, keep, every_token=False))
 
     def tokens(self, images: Tensor, noise: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
-        """[n, T, D] after the last norm: the class token if there is one, then the patches, in the order of `keep`."""
+        """Return [n, T, D] after the last norm: any class token, then the patches, in the order of `keep`."""
         return self._encode(self._at_own_size(images), noise, keep, every_token=True)
 
     def forward_features(self, images: Tensor, *, patches: bool = True, mask: PatchMask | None = None) -> Features:
@@ -53,8 +56,13 @@ class VisionTransformer(Backbone):
         return self.architecture.patch_size if self.architecture.family == "vit" else None
 
     def _pool(self, z: Tensor) -> Tensor:
+        """Return the features [n, D] of the tokens [n, T, D]."""
         pool = self.architecture.pool
-        y = (z[:, :1] if pool == "token" else z[:, 1:] if pool == "patches" else z).mean(1)  # (4)
+        if pool == "token":
+            z = z[:, :1]
+        elif pool == "patches":
+            z = z[:, 1:]
+        y = z.mean(1)  # (4)
         return y if self.pre_logits is None else torch.tanh(self.pre_logits(y))
 
     def _encode(
@@ -69,7 +77,9 @@ class VisionTransformer(Backbone):
         a, patches = self.architecture, math.prod(self._grid(images))
         drop_path_rand, patch_rand, dropout_rand = self.split_noise(images, noise, self._noise_counts(patches))
         if patch_rand is not None and keep is None:
-            keep = patch_rand.argsort(dim=1, stable=True)[:, : max(1, int(patches * (1 - a.patch_dropout)))]
+            kept_count = max(1, int(patches * (1 - a.patch_dropout)))
+            keep = patch_rand.argsort(dim=1, stable=True)[:, :kept_count]
+        # One dropout mask for the embeddings, then three for each block.
         keys = [None] * (1 + 3 * a.depth) if dropout_rand is None else keys_of(dropout_rand).unbind(1)
         z = dropout(self.norm.stream(self.embed(images, keep, mask)), a.dropout, keys[0])
         scales = branch_scales(drop_path_rand, a.stochastic_depth, a.depth, 2, a.uniform_stochastic_depth)
@@ -79,7 +89,7 @@ class VisionTransformer(Backbone):
         return normed
 
     def embed(self, images: Tensor, keep: Tensor | None = None, mask: PatchMask | None = None) -> Tensor:
-        """z0 = [class; patches E] + E_pos (1), as [n, T, D]."""
+        """Return z0 = [class; patches E] + E_pos (1), as [n, T, D]."""
         a, grid = self.architecture, self._grid(images)
         z: Tensor = self.embedding(self.stem(images), keep)
         if mask:
@@ -88,12 +98,13 @@ class VisionTransformer(Backbone):
             table = sincos_positions(a, z.device, grid=grid).to(self.embedding.bias.dtype)
         else:
             table = resize_positions(self.positions, a, grid)[0]
+        # `class_slot` has one row if the table has a position for the class token, and otherwise none.
         class_slot, table = table.split([table.shape[0] - grid[0] * grid[1], grid[0] * grid[1]])
         z = z + (table if keep is None else F.embedding(keep, table))
         if self.class_token is None:
             return z
-        first = self.class_token + class_slot if len(class_slot) else self.class_token
-        return torch.cat([first.expand(z.shape[0], -1, -1), z], 1)
+        class_token = self.class_token + class_slot if len(class_slot) else self.class_token
+        return torch.cat([class_token.expand(z.shape[0], -1, -1), z], 1)
 
     def _noise_counts(self, patches: int) -> list[int]:
         """Return the columns of an image's noise for stochastic depth, for patch dropout and for dropout."""
@@ -123,12 +134,14 @@ class VisionTransformer(Backbone):
         self, tensors: Iterable[tuple[str, Tensor]], source: Architecture
     ) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in super().adapt_state_dict(tensors, source):
-            grid = self.architecture.grid
-            yield name, resize_positions(tensor, source, (grid, grid)) if name == "positions" else tensor
+            if name == "positions":
+                grid = self.architecture.grid
+                tensor = resize_positions(tensor, source, (grid, grid))
+            yield name, tensor
 
 
 class PatchEmbedding(nn.Module):
-    """A convolution whose stride is its size, done as the one matrix product that it is."""
+    """Maps [n, C, H, W] to [n, patches, D]: a convolution whose stride is its size, as one matrix product."""
 
     def __init__(self, channels: int, patch_size: int, width: int) -> None:
         super().__init__()
@@ -145,7 +158,7 @@ class PatchEmbedding(nn.Module):
 
 
 class Block(nn.Module):
-    """[n, T, D] to [n, T, D]; or to [n, 1, D] where nothing but the class token is read afterwards."""
+    """A transformer block, [n, T, D] to [n, T, D]; or to [n, 1, D] where only the class token is read afterwards."""
 
     def __init__(self, a: Architecture, class_token_only: bool) -> None:
         super().__init__()
@@ -165,15 +178,18 @@ class Block(nn.Module):
         keys: Sequence[Tensor | None] = (None, None, None),  # of dropout: after attention, and after each MLP layer
     ) -> Tensor:
         trunk = z[:, :1] if self.class_token_only and not every_token else z
+        # Each branch is computed, given dropout and its layer scale, and added under stochastic depth.
         z = add_branch(trunk, self._scaled(self._attended(z, every_token), self.scale1, keys[0]), scales, 0)  # (2)
         return add_branch(z, self._scaled(self.mlp(self.norm2(z), keys[1]), self.scale2, keys[2]), scales, 1)  # (3)
 
     def _attended(self, z: Tensor, every_token: bool) -> Tensor:
+        """Return attention on the normalised tokens. With `every_token`, a `ClassAttention` computes all rows too."""
         y = self.norm1(z)
         attended: Tensor = Attention.forward(self.attention, y) if every_token else self.attention(y)
         return attended
 
     def _scaled(self, branch: Tensor, layer_scale: Tensor | None, keys: Tensor | None) -> Tensor:
+        """Return a branch after dropout and its layer scale."""
         dropped = dropout(branch, self.rate, keys)
         return dropped if layer_scale is None else dropped * self.norm1.stream(layer_scale)
 
@@ -215,6 +231,8 @@ class ClassAttention(Attention):
 
 
 class Mlp(nn.Module):
+    """A block's two linear layers, with a GELU and dropout between them: [n, T, D] to [n, T, D]."""
+
     def __init__(self, a: Architecture) -> None:
         super().__init__()
         self.hidden = nn.Linear(a.width, a.mlp)

@@ -10,18 +10,22 @@ from vitrail.model.families.vit.network import sincos_positions
 
 
 def plain(a: Architecture) -> Architecture:
+    """Return the architecture with a learned position for every token, and with no layer scale."""
     return dataclasses.replace(a, positions="learned", class_position=True, layer_scale=0.0)
 
 
 def plain_tensors(a: Architecture, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Every token gets a row in a table of positions, and each layer scale goes into the layer before it."""
-    found = dict(tensors)
+    """Return the tensors for `plain(a)`: a position for every token, and each layer scale folded into its layer."""
+    converted = dict(tensors)
     if a.depth:
-        table = sincos_positions(a)[None] if a.positions == "sincos" else found["positions"]
-        found["positions"] = F.pad(table, (0, 0, a.tokens - table.shape[1], 0))
-    for block in (f"blocks.{i}" for i in range(a.depth) if a.layer_scale):
+        table = sincos_positions(a)[None] if a.positions == "sincos" else converted["positions"]
+        converted["positions"] = F.pad(table, (0, 0, a.tokens - table.shape[1], 0))
+    if not a.layer_scale:
+        return converted
+    for i in range(a.depth):
+        block = f"blocks.{i}"
         for layer, name in ((f"{block}.attention.out", "scale1"), (f"{block}.mlp.out", "scale2")):
-            scale = found.pop(f"{block}.{name}")
-            found[f"{layer}.weight"] = found[f"{layer}.weight"] * scale[:, None]
-            found[f"{layer}.bias"] = found[f"{layer}.bias"] * scale
-    return found
+            scale = converted.pop(f"{block}.{name}")
+            converted[f"{layer}.weight"] = converted[f"{layer}.weight"] * scale[:, None]
+            converted[f"{layer}.bias"] = converted[f"{layer}.bias"] * scale
+    return converted
