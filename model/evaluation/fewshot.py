@@ -13,22 +13,27 @@ BIAS_FEATURE = 100.0  # large, so that the penalty hardly holds the bias back
 
 @dataclass(frozen=True)
 class Ridge:
+    """A fitted ridge regression, with the statistics that standardise its features."""
+
     mean: Tensor  # [width]
     deviation: Tensor  # [width]
     kernel: Tensor  # [width + 1, classes]
 
     def scores(self, features: Tensor) -> Tensor:
+        """Return each class's score, [n, classes] in float64, for features [n, width]."""
         return _standardised(features, self.mean, self.deviation) @ self.kernel
 
     def accuracy(self, features: NDArray[np.float32], labels: NDArray[np.int32]) -> float:
-        """Of the images that have labels, [n, most] padded with -1."""
+        """Return top-1 accuracy on the images that have a label. `labels` is [n, most], padded with -1."""
         parts = torch.as_tensor(features, device=self.kernel.device).split(4096)
         guesses = torch.cat([self.scores(part).argmax(1) for part in parts]).cpu().numpy()
-        return float((labels == guesses[:, None]).any(1)[(labels >= 0).any(1)].mean())
+        is_correct = (labels == guesses[:, None]).any(1)
+        is_labelled = (labels >= 0).any(1)
+        return float(is_correct[is_labelled].mean())
 
 
 def fit(support: ArrayLike, answers: ArrayLike, classes: int, device: torch.device | None = None) -> Ridge:
-    """Solve for a support set: features [n, width] and labels [n]."""
+    """Return the ridge regression for a support set of features [n, width], whose labels are `answers`, [n]."""
     features, labels = torch.as_tensor(support, device=device).double(), torch.as_tensor(answers, device=device)
     mean, deviation = features.mean(0), features.std(0, correction=0) + 1e-5
     x = _standardised(features, mean, deviation)
@@ -43,4 +48,5 @@ def fit(support: ArrayLike, answers: ArrayLike, classes: int, device: torch.devi
 
 
 def _standardised(features: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+    """Return standardised features with a constant column for the bias: [n, width + 1] in float64."""
     return torch.nn.functional.pad((features.double() - mean) / deviation, (0, 1), value=BIAS_FEATURE)

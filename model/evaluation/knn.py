@@ -44,42 +44,47 @@ class Bank:
         parts = self._blocks[-1]
         samples = np.column_stack([ids if images is None else images, ids, labels])
         parts.append((_rounded(features), torch.as_tensor(samples, device=features.device)))
-        if sum(len(each) for each, _ in parts) >= BLOCK:
+        if sum(len(rows) for rows, _ in parts) >= BLOCK:
             self._blocks[-1:] = [[_joined(parts)], []]
 
     def nearest(self, features: Tensor, k: int, images: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
-        """[n, k] neighbours, the nearest first. Every worker calls this at once, each with as many queries of its own.
+        """Return each query's neighbours, [n, k, 2 + most_labels], the nearest first.
 
-        Queries go once round the workers with their nearest so far, so nobody holds more as the workers grow.
-        With `images`, numbered as in `add`, a query is no neighbour of itself or of its copies.
+        Every worker calls this at once, each with as many queries of its own. Queries go once round the workers with
+        their nearest so far, so nobody holds more as the workers grow. With `images`, numbered as in `add`, a query is
+        no neighbour of itself or of its copies.
         """
         queries = _rounded(features)
-        own = None if images is None else torch.as_tensor(images, device=queries.device)
-        found = torch.full((len(queries), k, _LABELS + self._most_labels), -1, device=queries.device)
-        found[..., _COSINE] = _NOBODY
+        query_images = None if images is None else torch.as_tensor(images, device=queries.device)
+        neighbours = torch.full((len(queries), k, _LABELS + self._most_labels), -1, device=queries.device)
+        neighbours[..., _COSINE] = _NOBODY
         for _ in range(self._world.size):
             for parts in filter(None, self._blocks):
                 parts[:] = [_joined(parts)]
-                found = _merged(found, _nearest_in(*parts[0], queries, k, own))
-            queries, found = self._passed_on(queries), self._passed_on(found)
-            own = None if own is None else self._passed_on(own)
-        return found.cpu().numpy()
+                neighbours = _merged(neighbours, _nearest_in(*parts[0], queries, k, query_images))
+            queries, neighbours = self._passed_on(queries), self._passed_on(neighbours)
+            query_images = None if query_images is None else self._passed_on(query_images)
+        return neighbours.cpu().numpy()
 
     def _passed_on(self, ours: Tensor) -> Tensor:
         """Give a tensor to the next worker, and take the previous one's."""
         world = self._world
         if world.size == 1:
             return ours
-        going = ours.cpu().contiguous()
-        sending = dist.isend(going, (world.rank + 1) % world.size, world.host_group)
-        dist.recv(coming := torch.empty_like(going), (world.rank - 1) % world.size, world.host_group)
+        outgoing = ours.cpu().contiguous()
+        sending = dist.isend(outgoing, (world.rank + 1) % world.size, world.host_group)
+        incoming = torch.empty_like(outgoing)
+        dist.recv(incoming, (world.rank - 1) % world.size, world.host_group)
         assert sending
         sending.wait()
-        return coming.to(ours.device)
+        return incoming.to(ours.device)
 
 
 def vote(neighbours: NDArray[np.int64], classes: int, temperature: float) -> NDArray[np.intp]:
-    """Each query's class: a neighbour gives each of its labels exp(cosine / temperature). A draw goes to the lowest."""
+    """Return each query's class, [n], by its neighbours' vote.
+
+    A neighbour gives each of its labels exp(cosine / temperature). A tie goes to the lowest class.
+    """
     cosines, labels = neighbours[..., _COSINE], neighbours[..., _LABELS:]
     weights = np.exp((cosines - cosines[:, :1]) / UNIT**2 / temperature)
     votes = np.zeros((len(neighbours), classes + 1))  # padding votes for the last
@@ -88,6 +93,7 @@ def vote(neighbours: NDArray[np.int64], classes: int, temperature: float) -> NDA
 
 
 def _rounded(features: Tensor) -> Tensor:
+    """Return features of unit length, scaled by `UNIT` and rounded to int32."""
     return torch.nn.functional.normalize(features.double(), dim=1).mul_(UNIT).round_().int()
 
 
@@ -97,6 +103,7 @@ def _joined(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
 
 
 def _nearest_in(features: Tensor, samples: Tensor, queries: Tensor, k: int, own: Tensor | None) -> Tensor:
+    """Return each query's nearest neighbours in one block, at most k. `own` has the queries' image numbers."""
     cosines = queries.double() @ features.double().T
     if own is not None:
         cosines.masked_fill_(own[:, None] == samples[:, 0], 2 * _NOBODY)  # so that even an empty place is nearer
@@ -108,6 +115,7 @@ def _nearest_in(features: Tensor, samples: Tensor, queries: Tensor, k: int, own:
 
 
 def _merged(best: Tensor, others: Tensor) -> Tensor:
+    """Return the nearest of two lists of neighbours, as many as `best` has, by cosine and then by id."""
     both = torch.cat([best, others], 1)
     for column, descending in (_ID, False), (_COSINE, True):
         both = both.take_along_dim(both[..., column, None].argsort(dim=1, descending=descending, stable=True), 1)

@@ -4,7 +4,7 @@ BLOCK = 8192  # rows of a kNN bank that queries are compared with at once
 
 
 def bank_bytes(samples: int, width: int, most_labels: int, queries: int) -> int:
-    """One worker's `knn.Bank`, as it is searched for so many queries at a time."""
+    """Return the bytes of one worker's `knn.Bank`, while it is searched for so many queries at a time."""
     row = 4 * width + 8 * (2 + most_labels)  # the features in int32; an image's number, an id and the labels
     block = min(samples, BLOCK + queries)
     # A block and the queries in float64; their cosines, and for ties a copy, sorted values and their places.
@@ -12,5 +12,5 @@ def bank_bytes(samples: int, width: int, most_labels: int, queries: int) -> int:
 
 
 def ridge_bytes(samples: int, width: int, classes: int) -> int:
-    """`fewshot.fit`, in float64: the features three times, the Gram matrix with its factors, and the kernel."""
+    """Return the bytes of `fewshot.fit`: in float64, the features thrice, the factored Gram matrix and the kernel."""
     return 8 * (3 * samples * (width + 1) + 3 * min(samples, width + 1) ** 2 + 4 * (width + 1) * classes)

@@ -1,4 +1,4 @@
-"""What a ViT has learnt, as in the paper's figure 7: its positions, its patch filters and how far it looks."""
+"""Shows what a ViT has learnt, as in the paper's figure 7: its positions, its patch filters and how far it looks."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from vitrail.model.families.vit.network import VisionTransformer, sincos_positio
 
 @torch.no_grad()
 def position_similarity(network: VisionTransformer) -> Tensor:
-    """[row, column, row, column]: the cosine between one patch's position embedding and another's."""
+    """Return the cosine between each two patches' position embeddings, [row, column, row, column]."""
     a = network.architecture
     positions = sincos_positions(a) if network.positions is None else network.positions[0, -(a.grid**2) :]
     unit = functional.normalize(positions.float(), dim=1)
@@ -18,7 +18,7 @@ def position_similarity(network: VisionTransformer) -> Tensor:
 
 @torch.no_grad()
 def filter_components(network: VisionTransformer, count: int = 28) -> Tensor:
-    """[up to count, side, side, channels]: the principal components of the patch filters, the strongest first."""
+    """Return the patch filters' principal components, strongest first: [up to count, side, side, channels]."""
     filters = network.embedding.weight.float()
     centred = filters.flatten(1) - filters.flatten(1).mean(0)
     components = torch.linalg.svd(centred, full_matrices=False).Vh[: min(count, len(filters) - 1)]
@@ -29,7 +29,7 @@ def filter_components(network: VisionTransformer, count: int = 28) -> Tensor:
 
 @torch.no_grad()
 def attention_distance(network: VisionTransformer, images: Tensor) -> Tensor:
-    """[depth, heads]: the distance in pixels from a patch to the patches it attends to, weighted by attention.
+    """Return the attention-weighted distance in pixels from a patch to the others, [depth, heads].
 
     It is the mean over patches and over normalised images [n, 3, H, W]. The class token has no place in the image,
     so the attention is taken among the patches alone.
@@ -39,8 +39,8 @@ def attention_distance(network: VisionTransformer, images: Tensor) -> Tensor:
     places = torch.cartesian_prod(line, line)
     distances = (places[:, None] - places).norm(dim=2)  # [P, P]
     total = torch.zeros(a.depth, a.heads)
-    for few in images.split(max(1, 2**24 // (a.heads * distances.numel()))):
-        z = network.embed(few)
+    for chunk in images.split(max(1, 2**24 // (a.heads * distances.numel()))):
+        z = network.embed(chunk)
         for depth, block in enumerate(network.blocks):
             qkv = block.get_submodule("attention.qkv")(block.get_submodule("norm1")(z[:, -len(places) :]))
             q, k, _ = qkv.unflatten(2, (3, a.heads, -1)).permute(2, 0, 3, 1, 4)  # [n, h, P, d] each

@@ -31,11 +31,16 @@ class Tally:
         self._parts = {name: metric.start(problem) for name, metric in METRICS.items() if metric.applies(problem)}
 
     def update(self, outputs: Outputs) -> None:
+        """Add one batch to every metric."""
         for part in (self._count, *self._parts.values()):
             part.update(outputs)
 
     def result(self, world: Distributed, again: Iterable[Outputs]) -> dict[str, Score]:
-        """The same on every worker, and empty if no image has a label. `again` gives the same outputs once more."""
-        if not (count := self._count.result(world, again)).value:
+        """Return the scores by name, which are the same on every worker, or nothing if no image has a label.
+
+        `again` yields the same outputs once more, for a metric that needs a second pass.
+        """
+        count = self._count.result(world, again)
+        if not count.value:
             return {}
         return {name: part.result(world, again) for name, part in self._parts.items()} | {"count": count}

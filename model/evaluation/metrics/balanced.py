@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class BalancedTop1(Summed):
+    """Counts each class's images and the correct ones among them, and averages their ratios."""
+
     def terms(self, outputs: Outputs) -> list[Tensor]:
         return [(outputs.is_label & outputs.hits[:, :1]).sum(0), outputs.is_label.sum(0)]
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class MacroF1(Summed):
+    """Counts each class's true positives, predictions and images, and averages the F1 scores that they give."""
+
     def terms(self, outputs: Outputs) -> list[Tensor]:
         is_label = outputs.is_label
         if self.problem.thresholded:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Count(Summed):
+    """The number of images that have a label and decode."""
+
     def terms(self, outputs: Outputs) -> list[Tensor]:
         return [outputs.labelled.sum()]
 
@@ -22,7 +24,10 @@ class Count(Summed):
 
 
 class Mean(Summed):
+    """The base class of metrics that average `values` over the images with a label."""
+
     def values(self, outputs: Outputs) -> Tensor:
+        """Return the metric's value for each image of a batch, [n]."""
         raise NotImplementedError
 
     def terms(self, outputs: Outputs) -> list[Tensor]:
@@ -33,15 +38,21 @@ class Mean(Summed):
 
 
 class Top1(Mean):
+    """The share of images whose best guess is one of their labels."""
+
     def values(self, outputs: Outputs) -> Tensor:
         return outputs.hits[:, 0]
 
 
 class Top5(Mean):
+    """The share of images that have a label among their five best guesses."""
+
     def values(self, outputs: Outputs) -> Tensor:
         return outputs.hits.any(1)
 
 
 class Loss(Mean):
+    """The mean of the stage's classification loss."""
+
     def values(self, outputs: Outputs) -> Tensor:
         return self.problem.loss_fn.losses(outputs.logits, outputs.targets)

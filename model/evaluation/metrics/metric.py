@@ -1,4 +1,4 @@
-"""What a metric is given, and what it gives."""
+"""The interface of a metric: its inputs, its state on a worker, and its result."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MOST_REDUCED = 2**20  # values in one message
 
 @dataclass(frozen=True)
 class Problem:
-    """What is known of an evaluation before it starts. It is the same on every worker."""
+    """The facts of an evaluation that are known before it starts. They are the same on every worker."""
 
     loss_fn: ClassificationLoss
     classes: int
@@ -47,41 +47,46 @@ class Outputs:
 
     @functools.cached_property
     def is_label(self) -> Tensor:
-        """bool [n, classes]."""
+        """Which classes each image has, bool [n, classes]. Padding and undecodable images have none."""
         return (self.targets > 0) & (self.weights > 0)[:, None]
 
     @functools.cached_property
     def labelled(self) -> Tensor:
-        """bool [n]."""
+        """Which images have any label, bool [n]."""
         return self.is_label.any(1)
 
     @functools.cached_property
     def guesses(self) -> Tensor:
-        """[n, up to 5]: the best classes first. Of equal logits the lower class wins, which `topk` does not promise."""
+        """The best classes, [n, up to 5], in order. Of equal logits the lower class wins, unlike with `topk`."""
         import torch
 
-        left, found = self.logits.clone(), []
-        for _ in range(min(5, left.shape[1])):
-            found.append(left.argmax(1, keepdim=True))
-            left.scatter_(1, found[-1], -math.inf)
-        return torch.cat(found, 1)
+        remaining, best = self.logits.clone(), []
+        for _ in range(min(5, remaining.shape[1])):
+            best.append(remaining.argmax(1, keepdim=True))
+            remaining.scatter_(1, best[-1], -math.inf)
+        return torch.cat(best, 1)
 
     @functools.cached_property
     def hits(self) -> Tensor:
-        """bool [n, up to 5]: which guesses are among the image's labels."""
+        """Which guesses are among the image's labels, bool [n, up to 5]."""
         return self.is_label.gather(1, self.guesses)
 
     def counted(self, problem: Problem) -> Tensor:
-        """bool [n]. Where a network can predict no class at all, an image with no label is a negative for each."""
+        """Return which images count in the metrics by class, bool [n].
+
+        Where a network can predict no class at all, an image with no label counts, as a negative for each.
+        """
         return self.weights > 0 if problem.thresholded else self.labelled
 
     def scores(self, problem: Problem) -> Tensor:
-        """[n, classes], in the order of the probabilities, but without the ties that rounding gives those near 1."""
+        """Return scores [n, classes] that rank as the probabilities do, without the ties of rounding near 1."""
         return self.logits.log_softmax(1) if problem.loss_fn.loss == "softmax" else self.logits
 
 
 @dataclass(frozen=True)
 class Score:
+    """A metric's result: one number, and any columns for the table of classes."""
+
     value: float
     by_class: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # columns [classes]; NaN where undefined
 
@@ -93,6 +98,7 @@ class Accumulator:
         self.problem = problem
 
     def update(self, outputs: Outputs) -> None:
+        """Add one batch to this worker's state."""
         raise NotImplementedError
 
     def result(self, world: Distributed, again: Iterable[Outputs]) -> Score:
@@ -106,10 +112,11 @@ class Summed(Accumulator):
     _sums: Tensor | None = None
 
     def terms(self, outputs: Outputs) -> list[Tensor]:
-        """A batch's sums, all of one shape."""
+        """Return a batch's sums, which must all have one shape."""
         raise NotImplementedError
 
     def score(self, sums: NDArray[np.float64]) -> Score:
+        """Return the result from `terms`, stacked and summed over all batches and workers."""
         raise NotImplementedError
 
     def update(self, outputs: Outputs) -> None:
@@ -125,6 +132,8 @@ class Summed(Accumulator):
 
 @dataclass(frozen=True)
 class Metric:
+    """A row of `METRICS`: how a metric is shown, when it applies, and how its accumulator is made."""
+
     title: str
     start: Callable[[Problem], Accumulator]
     sign: int = 1  # -1 if lower is better
@@ -137,31 +146,32 @@ class GrowingTensor:
 
     def __init__(self) -> None:
         self.count = 0
-        self._room: Tensor | None = None
+        self._buffer: Tensor | None = None
 
     def append(self, rows: Tensor) -> None:
+        """Add rows at the end. The buffer doubles when it is full."""
         end = self.count + len(rows)
-        if self._room is None or end > len(self._room):
+        if self._buffer is None or end > len(self._buffer):
             larger = rows.new_empty((2 * end, *rows.shape[1:]))
-            if self._room is not None:
-                larger[: self.count] = self._room[: self.count]
-            self._room = larger
-        self._room[self.count : end] = rows
+            if self._buffer is not None:
+                larger[: self.count] = self._buffer[: self.count]
+            self._buffer = larger
+        self._buffer[self.count : end] = rows
         self.count = end
 
     def take(self) -> Tensor:
-        """All the rows. The next that are appended overwrite them."""
-        assert self._room is not None
-        rows, self.count = self._room[: self.count], 0
+        """Return all the rows and start again. The rows that are appended next overwrite them."""
+        assert self._buffer is not None
+        rows, self.count = self._buffer[: self.count], 0
         return rows
 
 
 def total(world: Distributed, tensor: Tensor) -> NDArray[np.float64]:
-    """A tensor, summed over the workers."""
+    """Return a tensor summed over the workers, in float64. Every worker must call this."""
     parts = tensor.double().flatten().cpu().split(_MOST_REDUCED)
     return np.concatenate([np.array(world.all_reduce(part.tolist())) for part in parts]).reshape(tensor.shape)
 
 
 def ratio(above: NDArray[Any], below: NDArray[Any]) -> NDArray[np.float64]:
-    """NaN where `below` is 0."""
+    """Return `above / below` for two vectors, with NaN where `below` is 0."""
     return np.asarray(np.divide(above, below, out=np.full(len(below), math.nan), where=below > 0))
