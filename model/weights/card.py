@@ -1,4 +1,4 @@
-"""What travels with a network's weights: its architecture, its preprocessing and its class names."""
+"""The card that is stored with a network's weights: its architecture, its preprocessing and its class names."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -10,11 +10,13 @@ from vitrail.model.families.architecture import Architecture
 
 INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 _USUAL_SHARES = {"center": 0.875, "squash": 1.0}
-_LATER = ("crop_share", "interpolation", "bit_depth")  # stored only when off their defaults
+_OPTIONAL_KEYS = ("crop_share", "interpolation", "bit_depth")  # stored only when off their defaults
 
 
 @dataclass(frozen=True)
 class Card:
+    """Everything but the tensors that it takes to run a trained network on an image and to read its outputs."""
+
     architecture: Architecture
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)  # of pixels in [0, 1]
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
@@ -35,6 +37,7 @@ class Card:
 
     @property
     def share(self) -> float:
+        """The share of the image's side that evaluation keeps: `crop_share`, or the usual one for `resize`."""
         return self.crop_share or _USUAL_SHARES[self.resize]
 
     @property
@@ -43,10 +46,11 @@ class Card:
         return self.resize, self.crop_share, self.interpolation
 
     def to_dict(self) -> dict[str, Any]:
-        later = {key: getattr(self, key) for key in _LATER if getattr(self, key) != getattr(Card, key)}
+        """Return the card as it is stored in `model.json`."""
+        optional = {key: getattr(self, key) for key in _OPTIONAL_KEYS if getattr(self, key) != getattr(Card, key)}
         return {
             "architecture": self.architecture.to_dict(),
-            "preprocessing": {"mean": list(self.mean), "std": list(self.std), "resize": self.resize, **later},
+            "preprocessing": {"mean": list(self.mean), "std": list(self.std), "resize": self.resize, **optional},
             "class_names": None if self.class_names is None else list(self.class_names),
             "loss": self.loss,
             **({"objective": dict(self.objective)} if self.objective else {}),
@@ -54,6 +58,7 @@ class Card:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Card":
+        """Return the card that `to_dict` stored, with its architecture checked."""
         preprocessing, names = stored["preprocessing"], stored["class_names"]
         return cls(
             checked(Architecture.from_dict(stored["architecture"])),
@@ -63,19 +68,22 @@ class Card:
             None if names is None else tuple(names),
             stored.get("loss", "softmax"),
             objective=stored.get("objective", {}),
-            **{key: preprocessing[key] for key in _LATER if key in preprocessing},
+            **{key: preprocessing[key] for key in _OPTIONAL_KEYS if key in preprocessing},
         )
 
 
 def new_card(a: Architecture, mean: Any = None, std: Any = None) -> Card:
-    """Of a network with new weights. Pixels are in [-1, 1], unless the job or the network says otherwise."""
+    """Return the card of a new network. Pixels are in [-1, 1], unless the job or the network says otherwise."""
     stated = {} if mean and std else FAMILIES[a.family].preprocessing(a)
     card = stated_card(a, stated) if stated else Card(a)
     return dataclasses.replace(card, mean=channels(mean or card.mean), std=channels(std or card.std))
 
 
 def stated_card(a: Architecture, stated: Mapping[str, Any]) -> Card:
-    """From one of timm's `pretrained_cfg`. Its defaults are timm's. A share above 1, which pads, is taken as 1."""
+    """Return the card for one of timm's `pretrained_cfg`, with timm's defaults.
+
+    A crop share above 1, which would pad the image, is taken as 1.
+    """
     share = stated.get("crop_pct") or 0.875
     return Card(
         a,
@@ -88,6 +96,6 @@ def stated_card(a: Architecture, stated: Mapping[str, Any]) -> Card:
 
 
 def channels(values: Any) -> tuple[float, float, float]:
-    """One number for each of red, green and blue."""
+    """Return one float for each of red, green and blue, from one number or three."""
     red, green, blue = [values] * 3 if isinstance(values, int | float) else values
     return float(red), float(green), float(blue)

@@ -23,12 +23,16 @@ def crc32(*pieces: bytes | memoryview) -> str:
 
 
 def write_json(location: str, version: int, content: dict[str, Any]) -> None:
+    """Write a JSON file with its format's version and a checksum of its content."""
     content = json.loads(storage.to_json({"format": version} | content))  # as a reader will see it
-    storage.write_json(location, version, {"format": version, KEY: ""} | content | {KEY: _of(content)})
+    storage.write_json(location, version, {"format": version, KEY: ""} | content | {KEY: _checksum_of(content)})
 
 
 def read_json(location: str, version: int) -> dict[str, Any]:
-    """The checksum, if there is one, is tested first: one flipped bit would make a file look like a newer release's."""
+    """Return a JSON file's content, or raise `Damaged`. A format newer than `version` is refused.
+
+    The checksum, if there is one, is tested first: one flipped bit would make a file look like a newer release's.
+    """
     try:
         content: dict[str, Any] = json.loads(storage.read(location))
         is_newer = content["format"] > version
@@ -42,9 +46,9 @@ def read_json(location: str, version: int) -> dict[str, Any]:
 
 
 def holds(content: dict[str, Any]) -> bool:
-    """Also true with no checksum, as in files of the first release."""
-    return KEY not in content or bool(content[KEY] == _of(content))
+    """Return whether the content matches its checksum, or has none, as older files do."""
+    return KEY not in content or bool(content[KEY] == _checksum_of(content))
 
 
-def _of(content: dict[str, Any]) -> str:
+def _checksum_of(content: dict[str, Any]) -> str:
     return crc32(json.dumps({key: value for key, value in content.items() if key != KEY}).encode())

@@ -22,15 +22,16 @@ def publish(draft: Path, folder: str) -> None:
     names = sorted(file.name for file in draft.iterdir())
     for name in names:
         digests = {sha256(draft / name)}
-        if storage.exists(target := storage.join(folder, name)):
+        target = storage.join(folder, name)
+        if storage.exists(target):
             with storage.open_file(target) as file:
-                found = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-            if found not in digests and found not in written.get(name, ()):
+                existing = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+            if existing not in digests and existing not in written.get(name, ()):
                 raise UserError(
                     f"The export would overwrite {storage.redact(target)}, which no export wrote or which has been "
                     "changed since. Give another folder."
                 )
-            digests.add(found)
+            digests.add(existing)
         written[name] = sorted(digests)
 
     # The record comes first, and has the old contents too, so that an export that is cut short can be run again.

@@ -24,6 +24,8 @@ SETTINGS_FILES = (CONFIG_FILE, ADAPTER_FILE, transformers.PREPROCESSOR_FILE, _NE
 
 @dataclass(frozen=True)
 class _Folder:
+    """A library's folder of weights, with its settings read."""
+
     stored: files.TensorShapes
     library: ModuleType  # `formats.timm` or `formats.transformers`
     settings: tuple[dict[str, Any], ...]  # config.json, and for transformers the image processor's
@@ -48,7 +50,8 @@ def read_verified(stored: files.TensorShapes, digest: str) -> WeightsHeader:
     """Return the contents, after comparing them with the library unless this machine has done so before."""
     folder = _open_folder(stored)
     key = verdicts.cache_key(digest, *folder.settings)
-    if (in_library_model := verdicts.recall(key)) is not None:
+    in_library_model = verdicts.recall(key)
+    if in_library_model is not None:
         return folder.read(in_library_model)
     with describing(stored):
         contents = _compare_with_library(folder)
@@ -67,6 +70,7 @@ def refuse_adapter(location: str, names: list[str]) -> None:
 
 
 def _compare_with_library(folder: _Folder) -> WeightsHeader:
+    """Return the header for our network if that gives the library's result, and otherwise for the library's model."""
     from vitrail.model.weights import probe
 
     stored = folder.stored

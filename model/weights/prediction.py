@@ -9,16 +9,16 @@ from vitrail.model.weights.card import Card
 
 
 def normalised(card: Card, images: NDArray[np.uint8], device: torch.device | str = "cpu") -> Tensor:
-    """Images [n, H, W, 3] as the network takes them: [n, 3, H, W]."""
+    """Return uint8 images [n, H, W, 3] as the network takes them: normalised, and [n, 3, H, W]."""
     pixels = torch.tensor(images, device=device) / 255
     return ((pixels - pixels.new_tensor(card.mean)) / pixels.new_tensor(card.std)).permute(0, 3, 1, 2).contiguous()
 
 
 @torch.inference_mode()
 def predict(network: nn.Module, card: Card, images: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """[n, classes] for images [n, H, W, 3]. A row sums to 1, unless the network was trained with the sigmoid loss.
+    """Return the probabilities [n, classes] of images [n, H, W, 3], or their features if there is no head.
 
-    With no head, it is the features.
+    A row of probabilities sums to 1, unless the network was trained with the sigmoid loss.
     """
     logits = network.eval()(normalised(card, images, next(network.parameters()).device))
     return np.asarray(probabilities(card, logits).cpu())

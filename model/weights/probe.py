@@ -19,7 +19,7 @@ OUTPUT_TOLERANCE = 1e-3  # as a share of the largest output, or of 1 if that is 
 
 
 class Reference(Protocol):
-    """What a user of the library would run."""
+    """The library's own processor and model, as a user of the library would run them."""
 
     interpolation: str | None  # the processor's, if it names one
     preprocessing_remedy: str  # how to give these weights a preprocessing that Vitrail can follow
@@ -39,8 +39,8 @@ def unsupported_preprocessing(reference: Reference) -> str | None:
             return f"gives an array {list(white.shape)}, and Vitrail reads only whole RGB images"
         _, height, width = white.shape
         if height != width:
-            given = f"an image of {size[1]} x {size[0]} px"
-            return f"makes {height} x {width} px of {given}, and Vitrail reads only squares"
+            original = f"an image of {size[1]} x {size[0]} px"
+            return f"makes {height} x {width} px of {original}, and Vitrail reads only squares"
         if (black == white).all(0).any():
             return "pads the image, as a crop that is larger than the resized image does, and Vitrail never pads"
     return None

@@ -37,6 +37,8 @@ _NO_PICKLES = "Pickles could run code, so they are never loaded: save the model 
 
 @dataclass(frozen=True)
 class Weights:
+    """A handle on stored weights: their card, and the means to read their tensors later and find them unchanged."""
+
     location: str
     revision: str | None  # the commit, for hf://
     card: Card
@@ -48,7 +50,7 @@ class Weights:
         return self.card.architecture.classes > 0 and self.card.loss != "regression"
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor, under our name and in our shape: one at a time, unless a library has to load them."""
+        """Yield each tensor under our name and in our shape: one at a time, unless a library has to load them."""
         stored = self._verified()
         yield from self._contents(stored).read_tensors(stored)
 
@@ -59,10 +61,11 @@ class Weights:
         return adapt_tensors(self.tensors(), self.card.architecture, target, new_head, self.location)
 
     def objective_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Those of the modules that `card.objective` describes."""
+        """Yield the tensors of the modules that `card.objective` describes, such as a decoder."""
         import torch
 
-        with files.tensor_reader(stored := self._verified()) as read:
+        stored = self._verified()
+        with files.tensor_reader(stored) as read:
             for name, keys in self._contents(stored).objective.items():
                 yield name, torch.cat([read(key).float() for key in keys])
 
@@ -72,6 +75,7 @@ class Weights:
         return _inspect(stored)[0]
 
     def _verified(self) -> files.TensorShapes:
+        """Return the file's header, or raise `Damaged` if the file no longer has the digest that it was opened with."""
         stored = files.read_header(_find(self.location, self.revision)[0])
         if stored.digest(trusting=False) != self.digest:
             stored.drop_copies()  # the damage may be this node's alone
@@ -90,13 +94,17 @@ class Weights:
 
 
 def open_weights(location: str, revision: str | None = None) -> Weights:
-    """A folder of ours, of transformers' or of timm's; one of the authors' `.npz` files; or hf://org/name."""
+    """Check the weights at a location, and return a handle on them.
+
+    The location is a folder of ours, of transformers' or of timm's; one of the authors' `.npz` files; or hf://org/name.
+    """
     location = storage.resolve(location)
     try:
         file, revision = _find(location, revision)
         stored = files.read_header(file)
         if _is_outside(stored):
-            contents = outside.read_verified(stored, digest := stored.digest())
+            digest = stored.digest()
+            contents = outside.read_verified(stored, digest)
         else:
             contents, digest = _inspect(stored)
     except PermissionError as error:
@@ -108,7 +116,8 @@ def open_weights(location: str, revision: str | None = None) -> Weights:
 
 def update_card(location: str, card: Card) -> None:
     """Give a finished stage's weights the crop and the class names that it has now. Neither decides its training."""
-    record = _read_card(file := storage.join(location, CARD_FILE))
+    file = storage.join(location, CARD_FILE)
+    record = _read_card(file)
     stored = Card.from_dict(record)
     is_edited = "size" in record and not (checksum.KEY in record and checksum.holds(record))
     if is_edited:  # names that the user has typed stay
@@ -118,12 +127,16 @@ def update_card(location: str, card: Card) -> None:
 
 
 def _write_card(file: str, record: dict[str, Any]) -> None:
+    """Write a card with a checksum and its own size in bytes, by which `_read_card` tells damage from an edit."""
     blank = {"format": FORMAT} | record | dict.fromkeys((checksum.KEY, "size"), "0" * 8)
     checksum.write_json(file, FORMAT, record | {"size": f"{len(json.dumps(blank, indent=1)) + 1:08d}"})
 
 
 def _read_card(file: str) -> dict[str, Any]:
-    """Users may edit a card. Damage that leaves it JSON also leaves its size, which an edit seldom does."""
+    """Return a stored card's JSON, with a warning if it was edited and an error if it is damaged.
+
+    Users may edit a card. Damage that leaves it JSON also leaves its size, which an edit seldom does.
+    """
     record = storage.read_json(file, FORMAT)
     if not checksum.holds(record):
         if record.get("size") == f"{len(storage.read(file)):08d}":
@@ -133,21 +146,23 @@ def _read_card(file: str) -> dict[str, Any]:
 
 
 def _find(location: str, revision: str | None) -> tuple[str, str | None]:
-    """The file of tensors, and the hub's commit."""
+    """Return the file of tensors at a location, and the hub's commit if it is on the hub."""
     if location.startswith("hf://"):
         folder = hub.snapshot(location, revision, (TENSOR_FILE, files.INDEX_FILE, CARD_FILE, *outside.SETTINGS_FILES))
         outside.refuse_adapter(location, storage.names(str(folder)))
         if (folder / TENSOR_FILE).exists():
             return str(folder / TENSOR_FILE), folder.name
-        if not (index := folder / files.INDEX_FILE).exists():
+        index = folder / files.INDEX_FILE
+        if not index.exists():
             raise UserError(f"{location} has no {TENSOR_FILE}. {_NO_PICKLES}")
         hub.snapshot(location, folder.name, files.shard_names(str(index)))
         return str(index), folder.name
 
     shown, names = storage.redact(location), storage.names(location)
     outside.refuse_adapter(shown, names)
-    for name in (name for name in (TENSOR_FILE, files.INDEX_FILE) if name in names):
-        return storage.join(location, name), None
+    for name in (TENSOR_FILE, files.INDEX_FILE):
+        if name in names:
+            return storage.join(location, name), None
     if not storage.exists(location):
         hint = "" if storage.is_remote(location) else " A model on the hub is hf://org/name."
         raise UserError(f"{shown}: no such weights.{hint}")
@@ -193,7 +208,7 @@ def _inspect(stored: files.TensorShapes) -> tuple[WeightsHeader, str]:
 
 
 def save_weights(folder: str, card: Card, tensors: Mapping[str, Tensor]) -> None:
-    """The card is written last, so a folder that has one is whole."""
+    """Write weights in our own format. The card is written last, so a folder that has one is whole."""
     digest = files.write_tensors(storage.join(folder, TENSOR_FILE), tensors)
     _write_card(storage.join(folder, CARD_FILE), {"sha256": digest, **card.to_dict()})
 
@@ -204,9 +219,11 @@ def adaptation_notes(weights: Weights, target: Architecture, new_head: bool) -> 
     if source.patch_size and source.grid != target.grid:
         how = f"resized ({source.position_resize})" if source.positions == "learned" else "recomputed"
         change = f"Position grid {how} from {source.grid}x{source.grid} to {target.grid}x{target.grid}"
-        sharp = 2 * target.grid <= source.grid
-        advice = f" So sharp a shrink costs accuracy: these weights were trained at {source.resolution} px." * sharp
-        notes.append((logging.WARNING if sharp else logging.INFO, f"{change} for {target.resolution} px.{advice}"))
+        level, advice = logging.INFO, ""
+        if 2 * target.grid <= source.grid:
+            level = logging.WARNING
+            advice = f" So sharp a shrink costs accuracy: these weights were trained at {source.resolution} px."
+        notes.append((level, f"{change} for {target.resolution} px.{advice}"))
     if source.pre_logits and not target.pre_logits:
         notes.append((logging.INFO, "Pre-logits layer dropped."))
     if new_head and target.classes:

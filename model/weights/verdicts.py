@@ -29,6 +29,7 @@ def recall(key: str) -> bool | None:
 
 
 def remember(key: str, in_library_model: bool) -> None:
+    """Record that the weights matched their library, and in whose model."""
     with suppress(OSError):  # the comparison is then made again
         storage.write_json(_file(key), FORMAT, {"in_library_model": in_library_model})
 
@@ -39,9 +40,10 @@ def _file(key: str) -> str:
 
 @functools.cache
 def _software() -> list[str]:
+    """Return a hash of Vitrail's model code, and the versions of the libraries that a verdict depends on."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    found = [hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()]
+    versions = [hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()]
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
-            found.append(f"{library} {metadata.version(library)}")
-    return found
+            versions.append(f"{library} {metadata.version(library)}")
+    return versions

@@ -36,16 +36,20 @@ class TensorShapes(Shapes):
         self.files = sorted({file for file, _, _ in self.places.values()}) or [file]
 
     def is_zero(self, key: str) -> bool:
+        """Return whether every byte of a stored tensor is zero."""
         return not any(storage.read_ranges([self.places[key]])[0])
 
     def digest(self, trusting: bool = True) -> str:
-        """The file's SHA-256, or that of its shards' in a row. `trusting` takes the hub's word for it."""
+        """Return the file's SHA-256, or that of its shards' in a row. `trusting` takes the hub's word for it."""
         paths = [local_path(file) for file in self.files]
-        digests = [(trusting and _hub_sha256(path)) or sha256(path) for path in paths]
+        digests = []
+        for path in paths:
+            known = _hub_sha256(path) if trusting else None
+            digests.append(known or sha256(path))
         return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
     def drop_copies(self) -> None:
-        """Have remote files fetched again."""
+        """Delete this node's copies of remote files, so that they are fetched again."""
         for file in filter(storage.is_remote, self.files):
             local_path(file).unlink(missing_ok=True)
 
@@ -53,11 +57,13 @@ class TensorShapes(Shapes):
         raise UserError(f"{self.file} lacks tensor {key}.")
 
     def layers(self, pattern: str, first: int = 0) -> int:
-        """How many there are, going by the highest number that `pattern` captures."""
-        return max((int(match[1]) + 1 - first for key in self if (match := re.match(pattern, key))), default=0)
+        """Return the number of layers, from the highest number that `pattern` captures. They count from `first`."""
+        matches = (re.match(pattern, key) for key in self)
+        return max((int(match[1]) + 1 - first for match in matches if match), default=0)
 
 
 def read_header(file: str) -> TensorShapes:
+    """Return the tensors' names and shapes in a safetensors file, an index of shards or an `.npz` file."""
     try:
         if file.endswith(INDEX_FILE):
             return _joined(file)
@@ -67,6 +73,7 @@ def read_header(file: str) -> TensorShapes:
 
 
 def shard_names(index: str) -> list[str]:
+    """Return the names of the safetensors files that an index file lists."""
     listed = read_config(index).get("weight_map")
     names = sorted(map(str, set(listed.values()))) if isinstance(listed, dict) else []
     if not names or not all(re.fullmatch(r"[^/\\*?\[]+\.safetensors", name) for name in names):
@@ -76,8 +83,9 @@ def shard_names(index: str) -> list[str]:
 
 def _joined(index: str) -> TensorShapes:
     shards = [storage.join(index.rpartition("/")[0], name) for name in shard_names(index)]
-    for shard in (shard for shard in shards if not storage.exists(shard)):
-        raise UserError(f"{shard} is missing: {INDEX_FILE} lists it. Fetch or save the weights again.")
+    for shard in shards:
+        if not storage.exists(shard):
+            raise UserError(f"{shard} is missing: {INDEX_FILE} lists it. Fetch or save the weights again.")
     headers = [read_header(shard) for shard in shards]
     shapes = {key: header[key] for header in headers for key in header}
     return TensorShapes(index, shapes, {key: header.places[key] for header in headers for key in header})
@@ -124,7 +132,7 @@ def _npz_shapes(file: str) -> Shapes:
 
 
 def local_path(file: str) -> Path:
-    """The file on this node, fetched if need be."""
+    """Return the file's path on this node, after fetching it if it is remote."""
     if not storage.is_remote(file):
         return Path(file)
     fs, path = storage.filesystem(file)
@@ -133,12 +141,13 @@ def local_path(file: str) -> Path:
 
 
 def _hub_sha256(path: Path) -> str | None:
-    """The hub's cache names a large file by its SHA-256."""
+    """Return the SHA-256 by which the hub's cache names a large file, or None for any other file."""
     path = path.resolve()
     return path.name if path.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", path.name) else None
 
 
 def sha256(path: Path) -> str:
+    """Return a local file's SHA-256, which is remembered until the file changes."""
     status = path.stat()
     return _sha256(path, status.st_ino, status.st_size, status.st_ctime_ns)
 
@@ -151,7 +160,7 @@ def _sha256(path: Path, *version: int) -> str:
 
 @contextmanager
 def tensor_reader(stored: TensorShapes) -> Iterator[Callable[[str], Tensor]]:
-    """A function from a tensor's stored name to the tensor."""
+    """Open the files, and yield a function from a tensor's stored name to the tensor."""
     import torch
     from safetensors import SafetensorError, safe_open
 
@@ -162,7 +171,7 @@ def tensor_reader(stored: TensorShapes) -> Iterator[Callable[[str], Tensor]]:
                 yield lambda key: torch.from_numpy(arrays[key].astype(np.float32, copy=False))
         else:
             with ExitStack() as stack:
-                opened = {each: stack.enter_context(safe_open(local_path(each), "pt")) for each in stored.files}
+                opened = {shard: stack.enter_context(safe_open(local_path(shard), "pt")) for shard in stored.files}
                 yield lambda key: opened[stored.places[key][0]].get_tensor(key)
     except (SafetensorError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{file} is damaged: {error}. Fetch or save it again.") from None
@@ -186,12 +195,15 @@ def write_tensors(file: str, tensors: Mapping[str, Tensor]) -> str:
             save_file(separate, draft, {"format": "pt"})
         except SafetensorError as error:
             code = re.search(r"os error (\d+)", str(error))
-            raise OSError(int(code[1]), str(error), file) if code else error from None
+            if code:
+                raise OSError(int(code[1]), str(error), file) from None
+            raise error from None
         draft.chmod(mode)
         return sha256(draft)
 
 
 def read_config(file: str) -> dict[str, Any]:
+    """Return the object in a JSON file, or raise UserError if it holds anything else."""
     try:
         return dict(json.loads(storage.read(file)))
     except (ValueError, TypeError) as error:

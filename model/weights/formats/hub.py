@@ -45,7 +45,8 @@ def snapshot(location: str, revision: str | None, files: Sequence[str]) -> Path:
         raise UserError(f"{location} is not in this machine's cache, and {reason}.") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        raise (UserError if status in (401, 403, 404) else RunError)(f"{location}: the hub answers {status}.") from None
+        error_type = UserError if status in (401, 403, 404) else RunError
+        raise error_type(f"{location}: the hub answers {status}.") from None
 
 
 def _fetch_by_name(repository: str, revision: str | None, files: Sequence[str], bar: Any) -> Path | None:

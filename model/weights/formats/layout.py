@@ -29,7 +29,7 @@ _KEPT = ("name", "position_resize", *NUMERICS)
 
 @dataclass(frozen=True)
 class WeightsHeader:
-    """What a file of weights holds, going by its header and configuration."""
+    """A file of weights as its header and configuration describe it: its card, and where each tensor lies."""
 
     card: Card
     layout: Layout
@@ -39,7 +39,10 @@ class WeightsHeader:
     stored_as: Architecture | None = None  # if its table of positions is for another resolution than the card's
 
     def check(self, stored: TensorShapes, spare: tuple[str, ...] = ()) -> WeightsHeader:
-        """Itself, if every tensor is there, with its shape, and no other but those that start with `spare`."""
+        """Return this header, or raise UserError if the file lacks a tensor or has one in another shape.
+
+        Other tensors are refused too, unless their names start with one of `spare`.
+        """
         a = self.stored_as or self.card.architecture
         wanted = {key for keys in (*self.layout.values(), *self.objective.values()) for key in keys}
         differences = (
@@ -58,10 +61,12 @@ class WeightsHeader:
         return self
 
     def _stored_order(self, name: str, part: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape that a part of one of our tensors has in the file."""
         is_kernel = self.inputs_first and name.endswith(".weight") and len(part) > 1
         return (*part[2:], part[1], part[0]) if is_kernel else part
 
     def _fits(self, name: str, part: tuple[int, ...], stored: tuple[int, ...]) -> bool:
+        """Return whether a stored shape holds this part, leaving axes of length 1 aside."""
         if self.inputs_first and ".attention." in name:  # the heads have an axis of their own
             return math.prod(stored) == math.prod(part)
         return [n for n in stored if n != 1] == [n for n in self._stored_order(name, part) if n != 1]
@@ -81,7 +86,8 @@ class WeightsHeader:
 
         shapes = tensor_shapes(self.stored_as or self.card.architecture)
         yield from ((name, read(name)) for name in self.layout if name not in shapes)
-        for name, keys in ((name, self.layout[name]) for name in shapes):
+        for name in shapes:
+            keys = self.layout[name]
             shape = (shapes[name][0] // len(keys), *shapes[name][1:])
             parts = [read(key).float().reshape(self._stored_order(name, shape)) for key in keys]
             if self.inputs_first and name.endswith(".weight") and len(shape) > 1:
@@ -105,36 +111,42 @@ def describing(stored: TensorShapes) -> Iterator[None]:
 
 
 def some(keys: set[str]) -> str:
-    more = f" and {len(keys) - 4} more" * (len(keys) > 4)
-    return f"tensor{'s' * (len(keys) > 1)} {', '.join(sorted(keys)[:4])}{more}"
+    """Return words that name the first few of these tensors, for a message."""
+    noun = "tensors" if len(keys) > 1 else "tensor"
+    more = f" and {len(keys) - 4} more" if len(keys) > 4 else ""
+    return f"{noun} {', '.join(sorted(keys)[:4])}{more}"
 
 
 def lay_out(a: Architecture, rules: Rules) -> Layout:
-    """Each name rewritten by the first rule that matches it."""
+    """Return the stored names for each of our tensors: its own name, rewritten by the first rule that matches it."""
     layout: Layout = {}
     for name in tensor_shapes(a):
         pattern, new = next((rule for rule in rules if re.match(rule[0], name)), ("", ""))
-        layout[name] = tuple(re.sub(pattern, part, name, count=1) for part in ([new] if isinstance(new, str) else new))
+        replacements = [new] if isinstance(new, str) else new
+        layout[name] = tuple(re.sub(pattern, replacement, name, count=1) for replacement in replacements)
     return layout
 
 
 def unit_places(a: Architecture) -> Iterator[tuple[int, int, int]]:
-    """Each residual unit's number with us, and its stage and place in that stage, by which all others name it."""
+    """Yield each residual unit's number with us, then its stage and its place there, by which others name it."""
     places = ((stage, unit) for stage, count in enumerate(a.stages) for unit in range(count))
     return ((number, *place) for number, place in enumerate(places))
 
 
 def extras(a: Architecture) -> dict[str, Any]:
-    """What an export keeps under a key of our own, since the format has no place for it."""
+    """Return the settings that an export keeps under a key of our own, since the format has no place for them."""
     return {key: getattr(a, key) for key in _KEPT}
 
 
 def named(a: Architecture, kept: Mapping[str, Any]) -> Architecture:
-    """`a` under the paper's name for it, or the nearest thing, and with what an export of ours kept."""
-    depth = 3 * sum(a.stages) + 2
+    """Return `a` under the paper's name for it, or the nearest thing, with the `extras` that an export `kept`."""
+    resnet_depth = 3 * sum(a.stages) + 2
     sizes = {settings: size for size, settings in vit.SIZES.items()}
-    name = f"ViT-{sizes.get((a.depth, a.width, a.mlp, a.heads), f'{a.depth}x{a.width}')}/{a.patch_size}"
-    if a.stem_width:
-        name = f"R{depth if a.stages else ''}+{name}" if a.depth else f"R{depth}x{a.stem_width / 64:g}"
+    size = sizes.get((a.depth, a.width, a.mlp, a.heads), f"{a.depth}x{a.width}")
+    name = f"ViT-{size}/{a.patch_size}"
+    if a.stem_width and a.depth:  # a hybrid
+        name = f"R{resnet_depth if a.stages else ''}+{name}"
+    elif a.stem_width:
+        name = f"R{resnet_depth}x{a.stem_width / 64:g}"
     a = dataclasses.replace(a, name=name)
     return checked(dataclasses.replace(a, **{key: kept[key] for key in _KEPT if key in kept}))

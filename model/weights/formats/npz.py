@@ -16,6 +16,7 @@ _RESOLUTION = 224  # of their pretraining, for the files that do not tell
 
 
 def read(stored: TensorShapes) -> WeightsHeader:
+    """Return the header of an `.npz` file, with the architecture that its tensors' names and shapes show."""
     prefix = next((start for start in ("opt/target/", "params/") if any(key.startswith(start) for key in stored)), "")
     # A training checkpoint also has the optimiser's state.
     stored = TensorShapes(stored.file, {key: stored[key] for key in stored if not re.match("opt/(?!target/)", key)})
@@ -25,9 +26,8 @@ def read(stored: TensorShapes) -> WeightsHeader:
     if not any(key.startswith(("resnet/", "Transformer/")) for key in inner):
         raise UserError(f"{stored.file} is not a ViT, hybrid or BiT: no name starts with Transformer/ or resnet/.")
     a, layout = _bit(inner) if any(key.startswith("resnet/") for key in inner) else _vit(inner)
-    return WeightsHeader(Card(a), {name: tuple(prefix + key for key in layout[name]) for name in layout}, True).check(
-        stored
-    )
+    prefixed = {name: tuple(prefix + key for key in keys) for name, keys in layout.items()}
+    return WeightsHeader(Card(a), prefixed, inputs_first=True).check(stored)
 
 
 def _stages(stored: TensorShapes, prefix: str) -> tuple[int, ...]:
@@ -36,15 +36,16 @@ def _stages(stored: TensorShapes, prefix: str) -> tuple[int, ...]:
 
 
 def _leaves(a: Architecture, layout: Layout, scale: str, shift: str) -> Layout:
-    """`layout` with their names for a layer's weight and bias."""
+    """Return `layout` with the file's words for a weight and a bias. `scale` and `shift` are those of a norm."""
     shapes = tensor_shapes(a)
 
     def leaf(name: str, key: str) -> str:
         layer, dot, kind = name.rpartition(".")
         if not dot:
             return key
-        leaves = (scale, shift) if len(shapes[f"{layer}.weight"]) == 1 else ("kernel", "bias")
-        return f"{key.removesuffix(dot + kind)}/{leaves[kind == 'bias']}"
+        is_norm = len(shapes[f"{layer}.weight"]) == 1
+        weight, bias = (scale, shift) if is_norm else ("kernel", "bias")
+        return f"{key.removesuffix(dot + kind)}/{bias if kind == 'bias' else weight}"
 
     return {name: tuple(leaf(name, key) for key in keys) for name, keys in layout.items()}
 

@@ -36,6 +36,7 @@ _KNOWN_ARGUMENTS = re.compile(
 
 
 def read(stored: TensorShapes, config: Mapping[str, Any]) -> WeightsHeader:
+    """Return the header of timm's weights as one of our networks, or raise UserError if they fit none."""
     name, arguments = config["architecture"], config.get("model_args") or {}
     settings = config.get("pretrained_cfg", config)
     for key in arguments:
@@ -60,6 +61,7 @@ def read(stored: TensorShapes, config: Mapping[str, Any]) -> WeightsHeader:
 
 
 def card_of(a: Architecture, config: Mapping[str, Any]) -> Card:
+    """Return the card with the preprocessing, class names and loss of timm's config.json."""
     settings = config.get("pretrained_cfg", config)
     labels = config.get("label_names") or settings.get("label_names") or settings.get("labels") or ()
     descriptions = config.get("label_descriptions") or settings.get("label_descriptions") or {}
@@ -74,7 +76,7 @@ def card_of(a: Architecture, config: Mapping[str, Any]) -> Card:
 
 
 def _imagenet(classes: int) -> tuple[list[str], dict[str, str]]:
-    """Its synsets and their names, which timm keeps in its package. Importing that would import torch."""
+    """Return ImageNet's synsets and their names, read from timm's package, since importing it would import torch."""
     folder = Path(str(importlib.metadata.distribution("timm").locate_file("timm/data/_info")))
     lemmas = (folder / "imagenet_synset_to_lemma.txt").read_text("utf-8").splitlines()
     synsets = (folder / f"imagenet{_IMAGENETS[classes]}_synsets.txt").read_text("utf-8").split()
@@ -82,6 +84,7 @@ def _imagenet(classes: int) -> tuple[list[str], dict[str, str]]:
 
 
 def preprocessing_of(card: Card) -> dict[str, Any]:
+    """Return a card's preprocessing as the keys of timm's `pretrained_cfg`."""
     side = card.architecture.resolution
     cropping = {"interpolation": card.interpolation, "crop_mode": card.resize, "crop_pct": card.share}
     return {"input_size": [3, side, side], **cropping, "mean": card.mean, "std": card.std}
@@ -113,9 +116,11 @@ def _vit(stored: TensorShapes, arguments: Mapping[str, Any], heads: int) -> Arch
     )
     if any(key.startswith("patch_embed.backbone.") for key in stored):
         stages = _stages(stored, r"patch_embed\.backbone\.")
-        stem_width = stored[f"patch_embed.backbone.{'stem.' * bool(stages)}conv.weight"][0]
+        root = "patch_embed.backbone.stem." if stages else "patch_embed.backbone."
+        stem_width = stored[f"{root}conv.weight"][0]
         a = dataclasses.replace(a, family="hybrid", stages=stages, stem_width=stem_width)
-    patch_size, grid = side * a.stem_stride, math.isqrt(stored["pos_embed"][1] - (a.pool == "token"))
+    class_tokens = 1 if a.pool == "token" else 0
+    patch_size, grid = side * a.stem_stride, math.isqrt(stored["pos_embed"][1] - class_tokens)
     size = arguments.get("img_size", 0)
     if not isinstance(size, int) and size[0] != size[1]:
         raise UserError(f"{stored.file} was made with timm's img_size = {size}, and Vitrail reads only squares.")
@@ -127,7 +132,7 @@ def _layout(a: Architecture) -> Layout:
         rules, units, backbone = [("root", "stem.conv"), ("head", "head.fc")], r"blocks\.", ""
     else:
         units, backbone = r"stem\.units\.", "patch_embed.backbone."
-        root = backbone + "stem." * bool(a.stages)
+        root = f"{backbone}stem." if a.stages else backbone
         rules = [
             ("class_token", "cls_token"),
             ("positions", "pos_embed"),
@@ -147,7 +152,7 @@ def _layout(a: Architecture) -> Layout:
 
 
 def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
-    """Where each tensor goes, and the JSON file to put beside them."""
+    """Return where each tensor goes in timm's format, and the JSON file to put beside them."""
     a = card.architecture
     name, arguments = _vit_arguments(a) if a.depth else _bit_arguments(a)
     classes, layout = a.classes, _layout(a)
@@ -188,16 +193,18 @@ def _vit_arguments(a: Architecture) -> tuple[str, dict[str, Any]]:
             f"The timm format cannot hold this {a.name}: timm's hybrids have `stem_width` 64 and the `stages` "
             f"{stages}. transformers has no hybrids. Load it with vitrail.model.load."
         )
+    mlp = a.mlp + 0.5 if a.mlp % a.width else a.mlp  # timm rounds width x ratio down
     arguments: dict[str, Any] = {
         "img_size": a.resolution,
         "patch_size": a.patch_size // a.stem_stride,
         "embed_dim": a.width,
         "depth": a.depth,
         "num_heads": a.heads,
-        "mlp_ratio": (a.mlp + 0.5 * bool(a.mlp % a.width)) / a.width,  # timm rounds width x ratio down
+        "mlp_ratio": mlp / a.width,
     }
     if a.pool != "token":
         arguments |= {"global_pool": "avg", "class_token": a.has_class_token, "fc_norm": False}
     if a.gelu == "tanh":
         arguments["act_layer"] = "gelu_tanh"
-    return _HYBRIDS[a.stages] if a.stem_width else "vit_base_patch16_224", arguments
+    name = _HYBRIDS[a.stages] if a.stem_width else "vit_base_patch16_224"
+    return name, arguments

@@ -27,6 +27,7 @@ _OF_OTHER_WEIGHTS = {"tag", "label_names", "label_descriptions", "license", "ori
 
 
 def read(stored: TensorShapes, config: Mapping[str, Any]) -> WeightsHeader:
+    """Return the header of timm's weights as timm's own model, which then loads the tensors."""
     a = _architecture(stored, config)
 
     def load(tensors: dict[str, Tensor]) -> Mapping[str, Tensor]:
@@ -59,30 +60,35 @@ class Reference:
         self.interpolation: str | None = settings["interpolation"]
 
     def pixels(self, picture: Image.Image) -> Tensor:
+        """Return the model's input [channels, height, width], from timm's own transform."""
         pixels: Tensor = self._transform(picture)
         return pixels
 
     def outputs(self, card: Card, pixels: Tensor) -> tuple[Tensor, None]:
+        """Return the model's logits, or its features if it has no head. timm gives no probabilities."""
         return self._model(pixels), None
 
 
 def _architecture(stored: TensorShapes, config: Mapping[str, Any]) -> Architecture:
     settings = config.get("pretrained_cfg", config)
-    given = config.get("model_args") or {}
-    arguments = {key: given[key] for key in given if key != "num_classes" and not RANDOMNESS.search(key)}
+    model_args = config.get("model_args") or {}
+    arguments = {key: model_args[key] for key in model_args if key != "num_classes" and not RANDOMNESS.search(key)}
     arguments = {key: settings[key] for key in ("global_pool",) if settings.get(key)} | arguments
 
     channels, height, width = settings.get("input_size") or (3, 224, 224)
-    if (channels := given.get("in_chans", channels)) != 3:
+    channels = model_args.get("in_chans", channels)
+    if channels != 3:
         raise UserError(f"{stored.file} takes images of {counted(channels, 'channel')}, and Vitrail reads only RGB.")
-    takes_any_size = given.get("dynamic_img_size") or given.get("strict_img_size") is False
-    if (size := given.get("img_size")) and settings.get("fixed_input_size") and not takes_any_size:
+    takes_any_size = model_args.get("dynamic_img_size") or model_args.get("strict_img_size") is False
+    size = model_args.get("img_size")
+    if size and settings.get("fixed_input_size") and not takes_any_size:
         height, width = (size, size) if isinstance(size, int) else size
     if height != width:
         raise UserError(f"{stored.file} takes images of {height} x {width} px, and Vitrail reads only squares.")
 
-    classes = given.get("num_classes", config.get("num_classes", settings.get("num_classes", 1000)))
-    if (head := f"{settings.get('classifier')}.weight") in stored:  # it may have been replaced by hand
+    classes = model_args.get("num_classes", config.get("num_classes", settings.get("num_classes", 1000)))
+    head = f"{settings.get('classifier')}.weight"
+    if head in stored:  # it may have been replaced by hand
         classes = stored[head][0] - (settings.get("label_offset") or 0)
     return checked(Architecture(f"timm/{config['architecture']}", "timm", classes, height, args=arguments))
 
@@ -96,6 +102,7 @@ def _loading(stored: TensorShapes, a: Architecture) -> Iterator[None]:
 
 
 def write(backbone: Backbone, card: Card, folder: Path) -> None:
+    """Have timm save its own model into the folder, with the card's preprocessing, class names and loss."""
     model: Any = backbone.network
     a = card.architecture
     if not hasattr(model, "pretrained_cfg"):
@@ -105,17 +112,18 @@ def write(backbone: Backbone, card: Card, folder: Path) -> None:
     stated = configs.preprocessing_of(card)
     model.pretrained_cfg = {key: value for key, value in model.pretrained_cfg.items() if key not in _OF_OTHER_WEIGHTS}
     extra: dict[str, Any] = {"vitrail": {"loss": card.loss}}
-    extra |= {"label_names": card.class_names} if a.classes and card.class_names else {}
+    if a.classes and card.class_names:
+        extra["label_names"] = card.class_names
     untie_state(model)
     timm.models.save_for_hf(model, str(folder), extra, safe_serialization=True, data_config=stated)
 
 
 def untie_state(model: Any) -> None:
-    """timm cannot save a model that holds one module in two places, as CoaT does, unless its state is of copies."""
+    """Make a model's state dict hold copies. timm cannot otherwise save a module that is in two places, as in CoaT."""
     model.register_state_dict_post_hook(lambda _, state, *__: state.update({key: state[key].clone() for key in state}))
 
 
 def outputs(folder: Path, images: Tensor) -> Tensor:
-    """What timm makes of an export."""
-    found: Tensor = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()(images)
-    return found
+    """Load an exported folder with timm, and return its outputs for images [n, 3, H, W]."""
+    result: Tensor = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()(images)
+    return result

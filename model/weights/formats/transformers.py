@@ -32,6 +32,7 @@ _FIXED: dict[str, dict[str, Any]] = {
 
 
 def read(stored: TensorShapes, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> WeightsHeader:
+    """Return the header of transformers' weights as one of our networks, or raise UserError if they fit none."""
     file, kind = stored.file, config["model_type"]
     if kind not in _FIXED:
         raise UserError(f"{file} is a `{kind}` model, which is not one of Vitrail's networks.")
@@ -58,7 +59,7 @@ def read(stored: TensorShapes, config: Mapping[str, Any], preprocessor: Mapping[
 
     prefix = next((start for start in ("vit.", "bit.") if any(key.startswith(start) for key in stored)), "")
     layout = _layout(a, prefix, any(".q_proj." in key for key in stored))
-    spare = (f"{prefix}pooler.",) * (not a.pre_logits)
+    spare = () if a.pre_logits else (f"{prefix}pooler.",)
     # A ViT runs at its processor's size, with its positions interpolated, if it was tuned at another than its own.
     card = labelled(_preprocessing(checked(dataclasses.replace(a, resolution=resolution)), preprocessor), config)
     settings, decoder = _decoder(stored, config, a) if "decoder.mask_token" in stored else ({}, {})
@@ -67,7 +68,7 @@ def read(stored: TensorShapes, config: Mapping[str, Any], preprocessor: Mapping[
 
 
 def _decoder(stored: TensorShapes, config: Mapping[str, Any], a: Architecture) -> tuple[dict[str, Any], Layout]:
-    """The settings of `objective: mae` that a masked autoencoder was trained with, and where its decoder lies."""
+    """Return the settings of `objective: mae` that a masked autoencoder was trained with, and its decoder's layout."""
     blocks = "decoder.decoder_encoder.layer."  # as transformers 5 saves them
     blocks = blocks if any(key.startswith(blocks) for key in stored) else "decoder.decoder_layers."
     sizes = {
@@ -88,7 +89,10 @@ def _decoder(stored: TensorShapes, config: Mapping[str, Any], a: Architecture) -
 
 
 def has_trained_pooler(stored: TensorShapes) -> bool:
-    """`AutoModel` adds a random pooler to weights that had none. Its bias is still exactly zero."""
+    """Return whether the weights have a pooler that was trained.
+
+    `AutoModel` adds a random pooler to weights that had none, and its bias is still exactly zero.
+    """
     keys = [key for key in stored if re.search(r"(^|\.)pooler\.", key)]
     return bool(keys) and not any(key.endswith("pooler.dense.bias") and stored.is_zero(key) for key in keys)
 
@@ -122,7 +126,7 @@ def with_resize(preprocessor: Mapping[str, Any], config: Mapping[str, Any]) -> d
 
 
 def resized_to(card: Card, side: int, resample: int) -> Card:
-    """With the crop of a processor that resizes to `side`, and then keeps the middle."""
+    """Return the card with the crop of a processor that resizes to `side`, and then keeps the middle."""
     resolution = card.architecture.resolution
     is_usual = side == int(resolution / card.share)
     share = (
@@ -176,7 +180,10 @@ def _side(size: Any) -> int:
 
 
 def _layout(a: Architecture, prefix: str, renamed: bool = False) -> Layout:
-    """`renamed`: as the modules of transformers 5 are called. Its `save_pretrained` writes the older names."""
+    """Return transformers' names for our tensors.
+
+    With `renamed` they are those of transformers 5's modules. Its `save_pretrained` writes the older names.
+    """
     rules: Rules
     if not a.depth:
         rules = [("head", "classifier.1"), ("root", f"{prefix}embedder.convolution"), ("norm", f"{prefix}norm")]
@@ -205,7 +212,7 @@ def _layout(a: Architecture, prefix: str, renamed: bool = False) -> Layout:
 
 
 def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
-    """Where each tensor goes, and the JSON files to put beside them."""
+    """Return where each tensor goes in transformers' format, and the JSON files to put beside them."""
     a = card.architecture
     if (a.depth and a.stem_width) or a.pool != "token":
         lacks = "hybrid ViT" if a.stem_width else "ViT with mean pooling"
@@ -236,11 +243,15 @@ def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
         }
     config |= _FIXED[kind] | {"model_type": kind, "vitrail": extras(a)}
     config["architectures"] = [model + ("ForImageClassification" if a.classes else "Model")]
-    config |= labels_of(card) if a.classes else {}
-    return _layout(a, f"{kind}." * bool(a.classes)), {PREPROCESSOR_FILE: preprocessor_of(card), "config.json": config}
+    prefix = ""
+    if a.classes:
+        config |= labels_of(card)
+        prefix = f"{kind}."
+    return _layout(a, prefix), {PREPROCESSOR_FILE: preprocessor_of(card), "config.json": config}
 
 
 def labels_of(card: Card) -> dict[str, Any]:
+    """Return the keys of config.json that give a card's class names and its loss."""
     names = card.class_names or [f"LABEL_{i}" for i in range(card.architecture.classes)]
     labels = {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
     problem_types = {"sigmoid": "multi_label_classification", "regression": "regression"}
@@ -248,6 +259,7 @@ def labels_of(card: Card) -> dict[str, Any]:
 
 
 def preprocessor_of(card: Card) -> dict[str, Any]:
+    """Return the preprocessor_config.json that resizes, crops and normalises as the card says."""
     a = card.architecture
     square, side = {"height": a.resolution, "width": a.resolution}, int(a.resolution / card.share)
     resample = next(number for number, name in INTERPOLATIONS.items() if name == card.interpolation)
