@@ -66,7 +66,7 @@ class Architecture:
     @property
     def tokens(self) -> int:
         """The length of a ViT's sequence: its patches, and its class token if it has one."""
-        patches = self.grid**2
+        patches: int = self.grid**2
         return patches + 1 if self.has_class_token else patches
 
     @property
