@@ -1,1 +1,1 @@
-"""What each worker does with a task: train, save and score."""
+"""The code that each worker runs for a task: training, saving and scoring."""
