@@ -32,7 +32,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy vitrail
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/deptry cluster jobs model pipeline
+	$(BIN)/deptry cluster jobs model pipeline vitrail
 
 chaos: .venv/.dev
 	$(BIN)/python -m pytest -m chaos $(ARGS)

@@ -31,7 +31,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#2
 _MARKERS = "osD^vP*Xph"
 _BEST: dict[str, Any] = {"marker": "*", "markersize": 11, "linestyle": "", "zorder": 3}
 _MOST_POINTS = 300
-_MOST_CHUNKS = 7  # along a side: more are too small to read
+_MOST_TILES = 7  # along a side: more are too small to read
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # names are text, dollar signs and all
     "svg.hashsalt": "vitrail",  # the same results give the same bytes
@@ -185,18 +185,18 @@ def accuracy_against(cost: CostAxis, results: Sequence[Result], models: Sequence
         return _picture(figure, f"{first.dataset}: {KINDS[first.kind].title.lower()}, {wording.title(first.metric)}")
 
 
-def _mosaic(chunks: NDArray[np.float32], fill: float) -> NDArray[np.float32]:
-    """Tile chunks [rows, columns, side, side, channels] into one image [height, width, channels], with gaps."""
-    zoom = math.ceil(12 / chunks.shape[2])  # so that a gap of one pixel is thin
-    chunks = chunks.repeat(zoom, 2).repeat(zoom, 3)
-    padded = np.pad(chunks, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=fill)
+def _mosaic(tiles: NDArray[np.float32], fill: float) -> NDArray[np.float32]:
+    """Join tiles [rows, columns, side, side, channels] into one image [height, width, channels], with gaps."""
+    zoom = math.ceil(12 / tiles.shape[2])  # so that a gap of one pixel is thin
+    tiles = tiles.repeat(zoom, 2).repeat(zoom, 3)
+    padded = np.pad(tiles, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=fill)
     rows, columns, side, _, channels = padded.shape
     return padded.transpose(0, 2, 1, 3, 4).reshape(rows * side, columns * side, channels)[:-1, :-1]
 
 
 def position_grid(similarity: NDArray[np.float32]) -> Picture:
     """Plot the cosine similarities [grid, grid, grid, grid] between the patches' position embeddings."""
-    shown = np.linspace(0, len(similarity) - 1, min(len(similarity), _MOST_CHUNKS)).round().astype(int)
+    shown = np.linspace(0, len(similarity) - 1, min(len(similarity), _MOST_TILES)).round().astype(int)
     similarity, grid = similarity[shown][:, shown], len(shown)
     with _canvas(3.1, 3.6) as (figure, axes):
         mosaic, edges = _mosaic(similarity[..., None], np.nan)[..., 0], (0.5, grid + 0.5, grid + 0.5, 0.5)
@@ -205,16 +205,16 @@ def position_grid(similarity: NDArray[np.float32]) -> Picture:
         axes.set(xlabel="Patch column", ylabel="Patch row", frame_on=False)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_ticks(range(1, grid + 1), [str(place + 1) for place in shown])
-        return _picture(figure, "Position embeddings: each chunk compares one patch's with every patch's")
+        return _picture(figure, "Position embeddings: each tile compares one patch's with every patch's")
 
 
 def filter_grid(components: NDArray[np.float32]) -> Picture:
     """Plot the principal components [count, side, side, 3] of the patch embedding's filters."""
     count, columns = len(components), min(len(components), 6)
-    chunks = np.ones((math.ceil(count / columns) * columns, *components.shape[1:]), np.float32)
-    chunks[:count] = 0.5 + components / (2 * np.abs(components).max((1, 2, 3), keepdims=True))
+    tiles = np.ones((math.ceil(count / columns) * columns, *components.shape[1:]), np.float32)
+    tiles[:count] = 0.5 + components / (2 * np.abs(components).max((1, 2, 3), keepdims=True))
     with _canvas(3.1, 3.6) as (figure, axes):
-        axes.imshow(_mosaic(chunks.reshape(-1, columns, *chunks.shape[1:]), 1), interpolation="none")
+        axes.imshow(_mosaic(tiles.reshape(-1, columns, *tiles.shape[1:]), 1), interpolation="none")
         axes.set_axis_off()
         return _picture(figure, f"Patch filters: their first {count} principal components")
 

@@ -58,6 +58,12 @@ def _mix(value: Any) -> Any:
     return {str(name): None for name in (value if isinstance(value, list) else [value])}
 
 
+def _shared_bit_depth(datasets: tuple[Dataset, ...]) -> int | None:
+    """Return the `bit_depth` that the training sets state, which the weights then apply. None if they differ."""
+    stated = {dataset.bit_depth for dataset in datasets if dataset.bit_depth}
+    return stated.pop() if len(stated) == 1 else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainStage(Stage, Cadence, ClassSettings):
     """The keys that pretraining and fine-tuning share, and the making of a training task from them."""
@@ -127,6 +133,7 @@ class TrainStage(Stage, Cadence, ClassSettings):
         randomness = {key: getattr(self, key) for key in _RANDOMNESS}
         card = self._network(given, classes, head_bias=self._head_bias(loss_fn, classes, datasets), **randomness)
         card = dataclasses.replace(card, class_names=class_names, loss=loss_fn.loss, objective=objective.saved_config())
+        card = dataclasses.replace(card, bit_depth=_shared_bit_depth(datasets))
         if self.augment.crop == "none" and not self.eval_resize:  # it learns from whole images, so it scores them whole
             card = dataclasses.replace(card, resize="squash", crop_share=None)
         objective = objective.for_network(card)

@@ -37,7 +37,7 @@ def export(weights: Weights, folder: str, form: str | None = None, backbone_only
     """
     source = weights.card.architecture
     library = FAMILIES[source.family].library
-    form = form or library or "transformers"
+    form = form or library or ("timm" if source.family == "hybrid" else "transformers")  # which has no hybrids
     is_source = folder == weights.location or (
         weights.location.endswith(".safetensors") and folder == weights.location.rpartition("/")[0]
     )

@@ -51,13 +51,14 @@ class IndexInputs:
         return {form for scan in self.scans for form in scan.forms}
 
     def tables(self) -> Iterator[tuple[Scan, pa.Table]]:
-        """Yield each shard's samples, with the labels that they will have. A label file adds the column `split`."""
+        """Yield each shard's samples, with the labels that they will have. A label file adds `split` and `is_null`."""
         for scan, table in rows_of([scan for scan in self.scans if scan.rows]):
             if self.side:
                 names = zip(table["key"].to_pylist(), table["file"].to_pylist(), strict=True)
                 rows = [self._side_row(self.side, scan, *name) for name in names]
                 table = _relabelled(table, [-1 if row.label is None else row.label for row in rows])
                 table = table.append_column("split", pa.array([row.split.casefold() for row in rows], pa.string()))
+                table = table.append_column("is_null", pa.array([row.label is None for row in rows], pa.bool_()))
             elif set(scan.forms) - {"other"}:
                 columns = [table[column].to_pylist() for column in LABEL_COLUMNS.names]
                 table = _relabelled(table, list(map(self._settled, *columns)))
@@ -227,7 +228,8 @@ def assemble(folder: str, contents: IndexInputs) -> None:
             if not contents.labelled:
                 labels[:] = -1
             if skipped := table["key"].filter(~keep)[:3].to_pylist():
-                account.leave_out("image", NEGATIVE, *skipped, count=int((~keep).sum()))
+                nulls = table["is_null"].filter(~keep).to_numpy().sum() if contents.side else 0
+                account.leave_out("image", NEGATIVE, *skipped, count=int((~keep).sum()), lost=int(nulls))
                 account.used -= int((~keep).sum())
             records = np.zeros(len(table), RECORD)
             for column in ("offset", "length", "checksum"):

@@ -239,7 +239,7 @@ class Labelling:
             return Labelled(split, None)
         if self.files and self._files_give_labels and not place.name:
             label = row.label if row else None
-            if_unlabelled = Skip("no row in the label file")
+            if_unlabelled = Skip("no row in the label file, or a null there")
         elif self.labels_from == OWN:
             label = entry.label
             if_unlabelled = Skip("no label beside it")

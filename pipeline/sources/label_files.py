@@ -27,7 +27,7 @@ class LabelRow:
 
     key: str  # as written
     where: str
-    label: Label | None  # None in a file that has only splits. A negative number is as it was written
+    label: Label | None  # None for a null, and in a file that has only splits. A negative number stays as written
     split: str = ""
     extension: str = ""
     image: str | None = None  # the one that took this row
@@ -106,7 +106,7 @@ class SideLabels:
                 return self._one_hot_label(row.cells)
             [cell] = row.cells
             if labels.is_null(cell):
-                return -1
+                return None
             if self._table.is_text and cell == "" and separator in (None, labels.NONE):
                 raise ValueError("it is empty. Give it a class, or -1 to leave the image out")
             label = (

@@ -93,7 +93,7 @@ def samples_of(
         raise WrongFields(
             _lacks("image", fields.images[:4], seen)
             + (". If the dots are part of the images' names, use `vitrail pack`" if dotted else "")
-            + "".join({f". {kinds.UNDECODED[field]}" for field in seen if field in kinds.UNDECODED})
+            + "".join(sorted({f". {kinds.UNDECODED[field]}" for field in seen if field in kinds.UNDECODED}))
         )
     label_field = next((field for field in fields.labels if field.member in seen), None) if present else None
     if present and fields.labels and not label_field:
@@ -113,7 +113,8 @@ def samples_of(
                 break
         else:
             # A label with no image is a loss; `metadata.json` is a stray.
-            if label_field and isinstance(text := group.get(label_field.member), bytes) and label_field.can_parse(text):
+            text = group.get(label_field.member) if label_field else None
+            if label_field and isinstance(text, bytes) and label_field.can_parse(text, fields.separator):
                 raise BadShard(f"has a sample, {key!r}, with a label and no image (its fields: {', '.join(group)})")
             for field in group:
                 account.pass_over(f"{key}.{field}", _NO_SAMPLE)

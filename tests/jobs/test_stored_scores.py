@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from tests.jobs.samples import trial_of
+from tests.jobs.samples import digits_job, trial_of
 from tests.jobs.test_seen import FIT, PROBE, folder, images, job  # noqa: F401
 from tests.pipeline.archives import write_tar
 from vitrail.jobs.output import breakdown
@@ -69,3 +69,10 @@ def test_stored_features_follow_the_bit_depth():
     task = trial_of(job(near=PROBE | {"kind": "knn"}), "near").task
     datasets = (dataclasses.replace(task.scorings[0].support, bit_depth=bits) for bits in (None, 12))
     assert len({feature_store.key_of(task, dataset, Crop("squash"), "cpu") for dataset in datasets}) == 2
+
+
+def test_trained_weights_carry_the_bit_depth_of_their_images(digits, tmp_path):
+    job = digits_job(digits, tmp_path)
+    assert trial_of(job).task.card.bit_depth is None
+    job["datasets"]["train"] = {"shards": job["datasets"]["train"], "bit_depth": 12}
+    assert trial_of(job).task.card.bit_depth == 12

@@ -188,3 +188,23 @@ def test_one_hot_vectors_of_two_classes_in_shards(tmp_path):
         )
     [index] = pack(tmp_path / "src", tmp_path / "out").values()
     assert index_of(tmp_path / "src").class_counts.tolist() == index.class_counts.tolist() == [3, 1]
+
+
+@pytest.mark.parametrize("nulls", [2, 30])
+def test_null_labels_count_as_lost_images(tmp_path, nulls):
+    names = [f"{number:02d}.jpg" for number in range(60)]
+    rows = [{"file": name, "label": None if i < nulls else "ab"[i % 2]} for i, name in enumerate(names)]
+    labels = put(tmp_path / "l.jsonl", "\n".join(map(json.dumps, rows)))
+    source = tree(tmp_path / "src", names)
+    shard = write_tar(tmp_path / "shards/0.tar", [(name, (tmp_path / "src" / name).read_bytes()) for name in names])
+
+    def packed_index():
+        [index] = pack(source, tmp_path / "out", labels=labels).values()
+        return index
+
+    for read in (packed_index, lambda: index_of(shard, labels=labels)):
+        if nulls == 2:
+            assert read().samples == 58
+        else:
+            with pytest.raises(UserError, match=r"(?s)30 of 60.*allow_left_out"):
+                read()

@@ -37,6 +37,8 @@ def write(backbone: Backbone, card: Card, folder: Path) -> None:
         # torch cannot trace a reshape of the fused attention's output, which some of transformers' models make.
         if callable(set_attention := getattr(module, "set_attn_implementation", None)):
             set_attention("eager")
+        if getattr(module, "fused_attn", False):  # timm's, which the exporter takes only with four axes
+            vars(module)["fused_attn"] = False
     for library in ("torch.onnx", "onnxscript"):
         logging.getLogger(library).setLevel(logging.ERROR)
     try:
@@ -58,7 +60,19 @@ def write(backbone: Backbone, card: Card, folder: Path) -> None:
     described = {key: value for key, value in card.to_dict().items() if key != "architecture"}
     program.model.metadata_props["vitrail"] = json.dumps({"format": 1, **described})
     program.save(folder / FILE)
+    _check_graph(folder / FILE, a.name)
     (folder / PREPROCESS_FILE).write_text(preprocess_source(card), "utf-8")
+
+
+def _check_graph(file: Path, name: str) -> None:
+    """Raise UserError if the exporter has written a graph that no runtime would load."""
+    import onnx
+
+    try:
+        onnx.checker.check_model(file)
+    except onnx.checker.ValidationError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"torch writes {name} as an invalid ONNX graph: {cause}. Use another --format.") from None
 
 
 def preprocess_source(card: Card) -> str:

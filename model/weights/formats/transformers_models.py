@@ -99,6 +99,7 @@ class Reference:
 
         logits = model(pixel_values=pixels, **options)[0]
         model.config.problem_type = self._config.get("problem_type")
+        model.config.id2label = {number: str(number) for number in range(a.classes)}  # PVT's is left unset
         with quiet():
             pipeline = transformers.ImageClassificationPipeline(model, image_processor=self._processor, device="cpu")
         ranked = pipeline.postprocess({"logits": logits}, top_k=a.classes)
