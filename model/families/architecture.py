@@ -66,7 +66,7 @@ class Architecture:
     @property
     def tokens(self) -> int:
         """The length of a ViT's sequence: its patches, and its class token if it has one."""
-        patches: int = self.grid**2
+        patches = self.grid**2
         return patches + 1 if self.has_class_token else patches
 
     @property
@@ -83,7 +83,8 @@ class Architecture:
     def stem_channels(self) -> int:
         """Channels of the ResNet's last feature map."""
         if self.stages:
-            return self.stem_width * 2 ** (len(self.stages) + 1)
+            channels: int = self.stem_width * 2 ** (len(self.stages) + 1)
+            return channels
         return self.stem_width or 3  # with no stem, the image's own
 
     @property
