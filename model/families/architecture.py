@@ -83,7 +83,7 @@ class Architecture:
     def stem_channels(self) -> int:
         """Channels of the ResNet's last feature map."""
         if self.stages:
-            channels: int = self.stem_width * 2 ** (len(self.stages) + 1)
+            channels: int = self.stem_width << (len(self.stages) + 1)
             return channels
         return self.stem_width or 3  # with no stem, the image's own
 
