@@ -1,5 +1,6 @@
 """What a pass in fp32 would hold on a GPU at each precision, found by following CUDA's autocast rules call by call."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -52,6 +53,7 @@ class Ledger(TorchFunctionMode):
         self._activations: Any = WeakIdKeyDictionary()
         self._saved: list[Tensor] = []
         self._segments = [_NOTHING]  # for all the images
+        self._forward_peaks: defaultdict[int, Bytes] = defaultdict(Bytes)  # by segment: what is kept so far, and the rest
         for tensor in (*model.parameters(), *model.buffers()):
             self._storage(tensor).counted.update(PRECISIONS)  # they are there with or without a pass
         for tensor in batch:
@@ -76,8 +78,10 @@ class Ledger(TorchFunctionMode):
             return Bytes(*(-(-size[precision] // self._images) for precision in PRECISIONS))
 
         found = []
-        for each in self._segments:
-            working = each.working + (each.given or Bytes())  # its output's gradient waits while it is recomputed
+        for number, each in enumerate(self._segments):
+            forward = self._forward_peaks[number] + -1 * each.kept
+            # Its output's gradient waits while it is recomputed.
+            working = (each.working | forward) + (each.given or Bytes())
             sizes = for_one(each.kept), for_one(working), for_one(each.passing), each.given and for_one(each.given)
             found.append(Segment(*sizes, each.kernels, each.parameters))
         rest = parameters - sum(each.parameters for each in found)
@@ -113,7 +117,8 @@ class Ledger(TorchFunctionMode):
             live = sum((known.size for known in activations), sum(copies, Bytes()))
             loose = sum((known.unkept for known in activations), Bytes())
             backward = made[0].size + (segment.given or made[0].size)  # the gradients of this result and of the trunk
-            working, passing = segment.working | loose | backward, segment.passing | live
+            self._forward_peaks[len(self._segments) - 1] |= segment.kept + loose
+            working, passing = segment.working | backward, segment.passing | live
             self._segments[-1] = replace(segment, working=working, passing=passing)
 
     def _result_size(self, name: str, inputs: list[Tensor], given: list[_Storage]) -> Bytes:

@@ -20,7 +20,17 @@ def made_up_model(setup: Setup, device: torch.device) -> Model:
         for backbone in model.backbones():
             if next(backbone.parameters()).is_meta:
                 fill(backbone.to_empty(device=device), initial_tensors(backbone.architecture, seed=0))
+    else:
+        _drop_values(model)
     return model.to(device).train()
+
+
+def _drop_values(model: Model) -> None:
+    """Put the parameters on the meta device. `Module.to` would make two of one that two layers share."""
+    on_meta = {old: nn.Parameter(old.to("meta"), old.requires_grad) for old in model.parameters()}
+    for module in model.modules():
+        for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, on_meta[old])
 
 
 def made_up_batch(setup: Setup, images: int, device: torch.device) -> Tensors:

@@ -52,7 +52,7 @@ def test_lamb_follows_timms():
 
 def test_under_lamb_a_new_head_is_drawn_so_that_it_can_learn_and_a_trained_one_is_kept():
     trained = learner(settings := Optimization(steps=30, name="lamb", lr=0.03, warmup_steps=10))
-    losses = [trained.step(step, *batch(0))[0] for step in range(1, 31)]
+    losses = [trained.step(step, batch(0))[0] for step in range(1, 31)]
     assert losses[-1] < 0.9 * losses[0]
     head = trained.replica.backbone.head.weight.clone()
     assert Optimizer(trained.replica.backbone, settings).parameters["head.weight"].equal(head)

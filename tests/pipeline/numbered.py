@@ -5,6 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
+from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.index.indexing import open_index
@@ -43,7 +44,7 @@ def dataset(folder, shard_sizes, *, first=0, label=label, image=image, class_nam
 
 
 def train_sampler(*datasets, weights=None, batch_size=16, seed=0, resolution=8, crop="inception"):
-    return TrainSampler(datasets, weights or (1,) * len(datasets), batch_size, seed, resolution, Crop(crop))
+    return TrainSampler(datasets, weights or (1,) * len(datasets), batch_size, seed, one_view(resolution, Crop(crop)))
 
 
 def assert_same(batches, expected):
