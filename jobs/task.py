@@ -93,6 +93,7 @@ class KeepBest:
     patience: int | None = None  # evaluations without a gain before training stops
     last_step: int = 0
     samples: float = 0  # how many independent images the metric is worth, which sets its noise
+    held_steps: int = 0  # in which the backbone does not learn, so that they cost no patience
 
 
 @dataclass(frozen=True)

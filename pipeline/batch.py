@@ -32,6 +32,10 @@ class View:
         """The shape of one sample's pixels, as they are decoded: [H, W, 3], or [count, H, W, 3] for several."""
         return (*self.size, 3) if self.count == 1 else (self.count, *self.size, 3)
 
+    def identity(self) -> dict[str, Any]:
+        """Return its part in a stage's identity."""
+        return {"shape": self.shape, "crop_area": self.crop.area} | self.transforms.identity()
+
 
 @dataclass(frozen=True)
 class BatchSpec:

@@ -20,7 +20,7 @@ def print_results(summary: dict[str, Any]) -> None:
         status = "reused" if entry["reused"] and entry["status"] == "finished" else entry["status"]
         if is_selected:
             status += ", selected"
-        if entry.get("best_step"):
+        if entry.get("best_step") is not None:
             status += f", best at step {entry['best_step']}"
         for dataset, scores in (wording.by_dataset(entry["metrics"]) or {"": ""}).items():
             table.add_row(title, status, dataset, scores)

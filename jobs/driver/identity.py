@@ -28,7 +28,7 @@ DEFAULTS = 2  # the version of the defaults, which each trial's record gives; a 
 # Keys that an identity holds by what they lead to, and not as they were given.
 _WORKED_OUT = re.compile(
     r"(from|model|pool|objective|train|seed|resolution|epochs|head_bias|dropout|stochastic_depth|optimizer"
-    r"|augment\.(randaugment|crop_area|interpolation))\b"
+    r"|augment\.(randaugment|crop_area|interpolation|color_jitter|grey|blur|solarise))\b"
 )
 
 

@@ -10,6 +10,7 @@ from vitrail.jobs.output import breakdown, trial_file
 from vitrail.pipeline.dataset import Dataset
 
 BATCH_PICTURE, PICTURES = "batch.png", "pictures"
+COMPONENTS = "components-"  # starts the names of the pictures of patches; the step follows
 
 
 def readers_of(datasets: Iterable[Dataset], copy: str) -> storage.Readers:

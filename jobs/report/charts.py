@@ -98,7 +98,7 @@ def curves(caption: str, by_label: Mapping[str, Sequence[Curve]], quantity: str)
                 line_format = f"{dash}o" if len(steps) < 20 else dash
                 (lines[label],) = axes.plot(steps, values, line_format, color=colour, markersize=3)
                 step = curve.best_step
-                if step and step in curve.points:
+                if step is not None and step in curve.points:
                     best_steps.add(step)
                     axes.plot(step, curve.points[step], color=colour, **_BEST)
         lines = {label: line for label, line in lines.items() if label}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.jobs.output import breakdown, privacy, report_files, wording
-from vitrail.jobs.report import charts, classes, tables, vtab
+from vitrail.jobs.report import charts, classes, patches, tables, vtab
 from vitrail.jobs.report.curves import curves
 from vitrail.jobs.report.inside import inside_views
 from vitrail.jobs.report.naming import grouped
@@ -34,11 +34,13 @@ def write_report(locations: list[str]) -> tuple[str, str]:
 
 
 def _readers(outputs: Sequence[Output], page: str) -> storage.Readers:
-    """Return who may read the page. Its mistakes are copies of images, by way of the breakdowns."""
+    """Return who may read the page. Its mistakes and its pictures of patches are copies of images."""
     sources = []
     for output in outputs:
-        if breakdowns := [location for trial in output.trials for location in trial.breakdowns.values()]:
-            sources += breakdowns + privacy.sources_in(output.job)
+        copies = [location for trial in output.trials for location in trial.breakdowns.values()]
+        copies += [location for trial in output.trials for location in patches.component_files(trial)]
+        if copies:
+            sources += copies + privacy.sources_in(output.job)
     return storage.readers_of(sources, page)
 
 
@@ -71,6 +73,7 @@ def _render(outputs: Sequence[Output]) -> tuple[str, list[Result]]:
         curves=curves(trials, with_output=several),
         views=[_view(*evaluation, with_output=several) for evaluation in evaluations[:MOST_BREAKDOWNS]],
         views_left_out=len(evaluations[MOST_BREAKDOWNS:]),
+        patch_views=patches.patch_views(trials, with_output=several),
         insides=inside_views(outputs, model_of),
         trial_table=tables.trial_table(trials, with_output=several),
     )

@@ -21,7 +21,8 @@ def watching(task: Task, metric: str, patience: int | None) -> Task:
         raise UserError(f"keep_best: the stage has no metric `{metric}`. {advice}")
     watched, query = _source(task, metric)
     regular = dataclasses.replace(watched, every=watched.every or math.ceil(task.steps / EVALUATIONS))
-    settings = KeepBest(metric, signs[metric], patience, task.steps, _effective_samples(query, metric))
+    held_steps = task.training.objective.parameter_rate("backbone").held_steps
+    settings = KeepBest(metric, signs[metric], patience, task.steps, _effective_samples(query, metric), held_steps)
     training = dataclasses.replace(task.training, keep_best=settings)
     scorings = tuple(regular if scoring is watched else scoring for scoring in task.scorings)
     return dataclasses.replace(task, training=training, scorings=scorings)

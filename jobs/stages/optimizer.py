@@ -1,7 +1,9 @@
 """A training stage's `optimizer`, as its job gives it."""
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 from vitrail.errors import UserError
 from vitrail.job_keys import Amount, Before, Count, Off, Positive, Rate, Whole, Within, one_of
@@ -21,6 +23,7 @@ class OptimizerSettings:
     name: Annotated[str, one_of(OPTIMIZERS)] | None = None
     lr: Amount | None = None
     weight_decay: Amount | None = None
+    end_weight_decay: Amount | None = None
     schedule: Annotated[str, one_of(SCHEDULES)] | None = None
     warmup_steps: Whole | None = None
     cooldown_steps: Count | None = None
@@ -41,6 +44,15 @@ class OptimizerSettings:
         if self.end_lr and self.schedule == "constant":
             raise ValueError("`schedule: constant` never falls to `end_lr`. Remove one of the two")
 
+    def with_defaults(self, usual: Mapping[str, Any]) -> Self:
+        """Return these settings with an objective's defaults for the keys that the job leaves out."""
+        if (self.name or _DEFAULT) not in ("adamw", "muon"):
+            return self
+        unset = {key: value for key, value in usual.items() if getattr(self, key) is None}
+        if self.weight_decay is not None:  # a decay that is given stays as it is
+            unset.pop("end_weight_decay", None)
+        return dataclasses.replace(self, **unset)
+
     def resolved(self, mode: defaults.Mode, parameters: int) -> Optimization:
         """Return these settings with every default filled in, for a network of so many `parameters`.
 
@@ -60,6 +72,7 @@ class OptimizerSettings:
             name=name,
             lr=defaults.learning_rate(name, mode, parameters, weight_decay) if self.lr is None else self.lr,
             weight_decay=weight_decay,
+            end_weight_decay=self.end_weight_decay,
             schedule=self.schedule or ("linear" if mode in ("new", "continue") else "cosine"),
             warmup_steps=self.warmup_steps,
             cooldown_steps=self.cooldown_steps,

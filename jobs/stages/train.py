@@ -126,6 +126,9 @@ class TrainStage(Stage, Cadence, ClassSettings):
 
     def task(self, given: Given) -> Task:
         objective = self.objective.update_from_config(given.card, given.sources)
+        for key, why in objective.refused_keys.items():
+            if getattr(self, key, None):
+                raise UserError(f"`{key}` does not go with `objective: {objective.name}`: {why}. Leave it out.")
         self._refuse_unused(objective)
         self._refuse_without_eval()
         datasets, classes, class_names = self._numbered(given, objective, [given.dataset(name) for name in self.train])
@@ -141,9 +144,10 @@ class TrainStage(Stage, Cadence, ClassSettings):
         if objective.needs_labels:
             loss_fn = self._with_options(loss_fn, sampler)
         steps = self._steps(sampler)
+        objective = objective.for_length(steps)
         training = Training(
             sampler,
-            self._optimization(card, steps, given.seed),
+            self._optimization(card, objective, sampler, steps),
             part(Cadence, self),
             given.peek,
             keep_head=self.head == "keep",
@@ -166,7 +170,10 @@ class TrainStage(Stage, Cadence, ClassSettings):
             augment["crop_area"] = crop.area
         if crop.interpolation != Crop.interpolation:
             augment["interpolation"] = crop.interpolation
+        reads_length = task.training.objective.reads_length or optimization.end_weight_decay is not None
         return {
+            **({"schedule_steps": optimization.steps} if reads_length else {}),  # so a longer run shares no step
+            "views": {name: view.identity() for name, view in sampler.spec.views.items() if sampler.spec.crops > 1},
             **{key: getattr(optimization, key) for key in ("steps", "ema", "freeze_backbone")},
             "seed": task.seed,
             "train": order | {"datasets": dict(enumerate(order["datasets"]))},
@@ -184,7 +191,9 @@ class TrainStage(Stage, Cadence, ClassSettings):
         assert task.training
         sampler, optimization = task.training.sampler, task.training.optimization
         unused_keys = {"betas", "momentum"} - set(OPTIMIZERS[optimization.name].reads)
-        crop = self._crop(task.card)
+        if optimization.end_weight_decay is None:
+            unused_keys.add("end_weight_decay")
+        crop = sampler.spec.first_view.crop
         return super().resolved(task) | {
             "steps": task.steps,
             "batch_size": sampler.batch_size,
@@ -255,10 +264,11 @@ class TrainStage(Stage, Cadence, ClassSettings):
             raise UserError(f"epochs is {self.epochs:g}, which is more than the limit of {MAX_COUNT:,} steps.")
         return steps
 
-    def _optimization(self, card: Card, steps: int, seed: int) -> Optimization:
-        optimization = self.optimizer.resolved(self.mode, sizes(card.architecture).parameters)
+    def _optimization(self, card: Card, objective: Objective, sampler: TrainSampler, steps: int) -> Optimization:
+        settings = self.optimizer.with_defaults(objective.optimizer_defaults(sampler.batch_size))
+        optimization = settings.resolved(self.mode, sizes(card.architecture).parameters)
         optimization = optimization.over(steps, self.longest_warmup)
-        return dataclasses.replace(optimization, ema=self.ema, precision=self.precision, seed=seed)
+        return dataclasses.replace(optimization, ema=self.ema, precision=self.precision, seed=sampler.seed)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,8 @@ class Best:
     ) -> None:
         self._settings, self._weights, self._context = settings, weights, context
         self._tensors = {name: live.clone() for name, live in weights().items()} if settings else {}
-        self.step, self._value = 0, 0.0  # of the best evaluation; step 0 means that there has been none
+        self.step: int | None = None  # of the best evaluation
+        self._value = 0.0
         self._evaluations_without_gain = 0
         self._loss = 0.0  # on the same dataset; 0 where the metric has none beside it
 
@@ -44,10 +45,11 @@ class Best:
         value, loss = self._context.world.broadcast((metrics.get(settings.metric), metrics.get(f"{dataset}/loss", 0.0)))
         if value is None or not math.isfinite(value):
             return
-        if not self.step or settings.sign * value > settings.sign * self._value:
+        if self.step is None or settings.sign * value > settings.sign * self._value:
             self._evaluations_without_gain = 0
         else:
-            self._evaluations_without_gain += 1
+            if step > settings.held_steps:
+                self._evaluations_without_gain += 1
             is_last = step == settings.last_step or self.is_out_of_patience
             if not (is_last and loss < self._loss and is_noise(self._value, value, settings.samples)):
                 return
@@ -58,7 +60,7 @@ class Best:
     def restore(self, last_step: int) -> None:
         """Put the best weights in the network."""
         settings = self._settings
-        if not settings or not self.step:
+        if not settings or self.step is None:
             return
         for name, live in self._weights().items():
             live.copy_(self._tensors[name])
@@ -75,7 +77,7 @@ class Best:
 
     def counters(self) -> dict[str, float]:
         """Return the best step, its score and its loss, and the evaluations since, for a checkpoint."""
-        if not self.step:
+        if self.step is None:
             return {}
         return {
             "best_step": self.step,

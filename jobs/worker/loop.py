@@ -7,8 +7,9 @@ from contextlib import closing
 from vitrail.cluster import storage
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Diverged, Paused, Task, Training
-from vitrail.jobs.worker import memory, pictures, scoring
+from vitrail.jobs.worker import memory, patch_pictures, pictures, scoring
 from vitrail.jobs.worker.best import Best
+from vitrail.jobs.worker.collapse import CollapseGuard
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.fallbacks import Fallbacks
 from vitrail.jobs.worker.features import FeatureCache
@@ -33,10 +34,15 @@ def train(
     """Train from the newest checkpoint on, and return the last step that was taken."""
     world, cadence, steps = context.world, training.cadence, training.optimization.steps
     folder = storage.join(task.folder, "checkpoints")
-    start = _resume(folder, learner, best, context)
+    guard = CollapseGuard(task, learner)
+    start = _resume(folder, learner, best, guard, context)
     if best.is_out_of_patience:
         return start.step
-    meter = Meter(task, training, context, journal, start.step, start.counters)
+    if start.step == 0 and training.objective.watches_features:
+        with fallbacks.running(training=False):
+            patch_pictures.write(task, training, learner.replica, step=0)
+            best.consider(0, scoring.Scorer(task, cache, context, final=False).run(0, journal))
+    meter = Meter(task, training, context, journal, start.step, start.counters, guard.observe)
     cooldown_start = training.optimization.cooldown_after  # its checkpoint is kept: a longer run goes on from it
     saver = checkpoint.Saver(
         folder, cadence.keep_checkpoints, world, journal.flush, cooldown_start, context.reporter.say
@@ -45,7 +51,7 @@ def train(
     saved_at, step = time.monotonic(), start.step
     stream = cache.inputs(training, range(start.step + 1, steps + 1))
 
-    with closing(stream), saver.closing(after=Diverged):
+    with guard.saving_if_diverged(), closing(stream), saver.closing(after=Diverged):
         for inputs in stream:
             step, batch = inputs.step, inputs.tensors | {"weights": inputs.weights}
             # torch's own generator is for the layers of a user's network whose randomness cannot be keyed.
@@ -56,12 +62,13 @@ def train(
                 pictures.write_batch(task.folder, training, png)
             if pictures.is_due(training, step):
                 with meter.aside():
-                    views = learner.picture(step, batch, pictures.IMAGES)
-                    if world.is_main:
-                        pictures.write(task.folder, training, step, views)
+                    pictures.draw(task, training, learner, step, batch)
 
             overdue = time.monotonic() - saved_at > 60 * cadence.checkpoint_minutes
             meter.record(inputs, result, learner.part_names, Votes(context.reporter.pause_wanted(), overdue))
+            if guard.is_due(step):
+                meter.settle()
+                guard.check(step)
             if scoring_task := scoring.due(task, step):
                 with meter.aside(), learner.final_weights(), fallbacks.running(training=False):
                     best.consider(step, scoring.Scorer(scoring_task, cache, context, final=False).run(step, journal))
@@ -71,7 +78,8 @@ def train(
             if pause or timed_save or step % cadence.checkpoint_every == 0 or step == cooldown_start:
                 meter.settle()  # never save weights that have diverged
                 pause |= meter.take_votes().pause
-                saver.save(step, learner.state() | best.state(), meter.counters() | best.counters(), last=pause)
+                counters = meter.counters() | best.counters() | guard.counters()
+                saver.save(step, learner.state() | best.state() | guard.state(), counters, last=pause)
                 saved_at = time.monotonic()
             if pause and step < steps:
                 saver.close()
@@ -87,12 +95,16 @@ def train(
     return step
 
 
-def _resume(folder: str, learner: Learner, best: Best, context: WorkerContext) -> checkpoint_store.Commit:
+def _resume(
+    folder: str, learner: Learner, best: Best, guard: CollapseGuard, context: WorkerContext
+) -> checkpoint_store.Commit:
     """Load the newest sound checkpoint, if there is one."""
-    start = checkpoint_load.resume(folder, learner.state() | best.state(), context.world, context.reporter.say)
+    state = learner.state() | best.state() | guard.state()
+    start = checkpoint_load.resume(folder, state, context.world, context.reporter.say)
     if start is None:
         return checkpoint_store.Commit(folder, 0, {})
     best.resume(start.counters)
+    guard.resume(start.counters)
     if context.world.is_main:
         context.reporter.say(logging.INFO, f"Resuming after step {start.step}.")
     return start

@@ -128,10 +128,12 @@ def _state_bytes(task: Task, training: Training, workers: int, shards: int) -> i
     """Return what the weights and the optimiser hold from step to step."""
     work, optimization, trained = task.work, training.optimization, trained_parameters(task)
     matrices = 0 if optimization.freeze_backbone else work.trained.block_matrices
-    values = work.trained.parameters + work.frozen.parameters
+    values, averages = work.trained.parameters + work.frozen.parameters, training.objective.averaged_backbone
     values += OPTIMIZERS[optimization.name].state_values(trained, matrices)
     if training.keep_best:
-        values += work.trained.parameters
+        values += network_sizes(task.card.architecture).parameters if averages else work.trained.parameters
+    if training.objective.watches_features:  # the last good weights
+        values += network_sizes(task.card.architecture).parameters
     if optimization.ema:
         values += trained
     if task.execution.parallel == "ddp":
@@ -162,7 +164,7 @@ def _step_bytes(task: Task, training: Training, workers: int, shards: int, preci
 def _augmenting(training: Training) -> int:
     """Return the extra bytes for each value of a batch while it is augmented."""
     views = training.sampler.spec.views.values()
-    mixes = any(view.transforms.mixup or view.transforms.three_augment for view in views)
+    mixes = any(view.transforms.mixup or view.transforms.three_augment or view.transforms.blur for view in views)
     return _AUGMENTING + _MIXING if mixes else _AUGMENTING
 
 

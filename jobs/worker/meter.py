@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -51,8 +51,13 @@ class Meter:
         journal: Journal,
         step: int,
         counters: Mapping[str, Any],
+        observe: Callable[[Mapping[str, float]], None] = lambda _: None,
     ) -> None:
-        """`step` and `counters` are those of the checkpoint that training goes on from."""
+        """`step` and `counters` are those of the checkpoint that training goes on from.
+
+        `observe` is given the parts of each step's loss.
+        """
+        self._observe = observe
         self._training, self._context, self._journal = training, context, journal
         self._exchange = Exchange(context.world, context.exchange_seconds, self._take_reduced_step)
         self._bad_images = DistinctBadImages(training.sampler, context.world, counters.get("bad_images", ()))
@@ -134,11 +139,11 @@ class Meter:
                 f"{norm:.4g}). A lower optimizer.lr or more optimizer.warmup_steps often helps. To see that "
                 f"step's batch: {training.peek} --step {self._step} --png batch.png"
             )
+        parts = {name: part_sum / max(weight, 1) for name, part_sum in zip(self._part_names, part_sums, strict=True)}
+        if weight:
+            self._observe(parts)
         if self._step % training.cadence.log_every == 0 or self._step == training.optimization.steps:
             self._count_bad_images()
-            parts = {
-                name: part_sum / max(weight, 1) for name, part_sum in zip(self._part_names, part_sums, strict=True)
-            }
             self._log(loss, norm, parts)
         if world.is_main:
             self._context.reporter.report(self._progress())

@@ -4,7 +4,10 @@ from torch import Tensor
 
 from vitrail.cluster import storage
 from vitrail.jobs.output import privacy
-from vitrail.jobs.task import Training
+from vitrail.jobs.task import Task, Training
+from vitrail.jobs.worker import patch_pictures
+from vitrail.model.objectives.base import Tensors
+from vitrail.model.training.step import Learner
 from vitrail.pipeline.preview import contact_sheet
 from vitrail.pipeline.transforms.picture import as_pixels
 
@@ -16,10 +19,23 @@ _FIRST = 1000
 def is_due(training: Training, step: int) -> bool:
     """Return whether to draw this step: the last, or 1,000, 2,000, 4,000 and so on, so that any run leaves few."""
     is_doubling = step % _FIRST == 0 and (step // _FIRST).bit_count() == 1
-    return bool(training.objective.picture_captions) and (is_doubling or step == training.optimization.steps)
+    objective = training.objective
+    has_pictures = bool(objective.picture_captions) or objective.watches_features
+    return has_pictures and (is_doubling or step == training.optimization.steps)
 
 
-def write(folder: str, training: Training, step: int, views: Tensor) -> None:
+def draw(task: Task, training: Training, learner: Learner, step: int, batch: Tensors) -> None:
+    """Store this step's pictures. Every worker must call this."""
+    if training.objective.picture_captions:
+        views = learner.picture(step, batch, IMAGES)
+        if learner.replica.world.is_main:
+            _write(task.folder, training, step, views)
+    if training.objective.watches_features:
+        with learner.final_weights():
+            patch_pictures.write(task, training, learner.replica, step)
+
+
+def _write(folder: str, training: Training, step: int, views: Tensor) -> None:
     """Store a contact sheet of `views`, [images, views, 3, H, W], for no more readers than its images have."""
     captions = training.objective.picture_captions
     pixels = as_pixels(views.flatten(0, 1), training.sampler.spec.first_view.transforms)

@@ -57,15 +57,15 @@ def _train_and_score(task: Task, training: Training, context: WorkerContext, fal
             best.restore(last_step)
             tensors = replica.whole_tensors(learner.weights())
             with fallbacks.running(training=False):
-                check_finite(task, replica, tensors, best.step or last_step)
+                check_finite(task, replica, tensors, last_step if best.step is None else best.step)
             if context.world.is_main:
                 journal.flush()  # saved weights mean that training is over, so its metrics must be stored by then
-                if best.step:
+                if best.step is not None:
                     best_file.write(task.folder, best.step, last_step)
                 save_weights(storage.join(task.folder, "weights"), task.card, tensors)
             del tensors
             with fallbacks.running(training=False):
-                scorer.run(best.step or task.steps, journal)
+                scorer.run(task.steps if best.step is None else best.step, journal)
 
 
 def new_learner(task: Task, training: Training, context: WorkerContext) -> Learner:

@@ -50,7 +50,9 @@ def retarget(source: Architecture, *, resolution: int, classes: int | None, **ov
 def sizes(a: Architecture) -> Sizes:
     """Return a network's sizes. Someone else's is built and tried for that, and refused if it does not work."""
     family = FAMILIES[a.family]
-    return family.sizes(a) if family.sizes else Sizes(count_values(family.shapes(a)), a.features)
+    if family.sizes:
+        return family.sizes(a)
+    return Sizes(count_values(family.shapes(a)), a.features, a.patch_size if a.family == "vit" else None)
 
 
 def tensor_shapes(a: Architecture) -> Shapes:

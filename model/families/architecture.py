@@ -148,6 +148,7 @@ class Sizes:
 
     parameters: int
     features: int  # the width of its pooled features
+    patch_size: int | None = None  # in pixels, for a ViT whose patches can be masked
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,7 @@ class Family:
     check_use: Callable[[Architecture, Use], None] = lambda *_: None  # that it can be done, and exactly
     has_batch_norm: Callable[[Architecture], bool] = lambda _: False  # whose statistics new weights would learn
     check_resolution: Callable[[Architecture, Architecture], None] = lambda *_: None  # that the first fits the second
+    takes_size: Callable[[Architecture, int], bool] = lambda *_: True  # whether it has features of images of this side
     preprocessing: Callable[[Architecture], Mapping[str, Any]] = lambda _: {}  # that a new network states, as timm does
     library: str | None = None  # whose own model it is, so that only that library can take it back
     is_vit: bool = False  # it pretrains with a pre-logits layer, and reports draw what it has learnt

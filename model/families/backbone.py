@@ -90,6 +90,11 @@ class Backbone(nn.Module):
         """The side of a patch in pixels, for a ViT whose patches can be masked."""
         return None
 
+    @property
+    def token_width(self) -> int:
+        """The width of a ViT's tokens. Its pooled features may have another."""
+        return self.width
+
     def split_noise(self, images: Tensor, noise: Tensor | None, counts: Sequence[int]) -> list[Tensor | None]:
         """Return the images' noise in parts of so many columns. A part is None if it is empty, and in evaluation."""
         if not self.training or not any(counts):

@@ -7,6 +7,7 @@ from vitrail.job_keys import Before, ByKind, keys, short_for
 from vitrail.model.objectives.base import WEIGHTS, Objective
 from vitrail.model.objectives.classification.objective import Classification
 from vitrail.model.objectives.custom.objective import Custom
+from vitrail.model.objectives.dino.objective import Dino
 from vitrail.model.objectives.distillation.objective import Distillation
 from vitrail.model.objectives.mae.objective import Mae
 
@@ -14,6 +15,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "classify": Classification,
     "mae": Mae,
     "distill": Distillation,
+    "dino": Dino,
     "custom": Custom,
 }
 

@@ -5,7 +5,8 @@ Planning imports no torch, so a built-in objective imports it within the methods
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from vitrail import job_keys
 from vitrail.model.families.architecture import Architecture
@@ -25,6 +26,13 @@ WEIGHTS = "weights"  # marks a key that names weights, as `from` does
 Tensors = dict[str, "Tensor"]  # by name; the first axis of each runs over the same images
 
 
+class ParameterRate(NamedTuple):
+    """How a parameter's learning rate differs from the stage's."""
+
+    scale: float = 1.0
+    held_steps: int = 0  # it is 0 for so many steps, and then warms up
+
+
 class Objective:
     """What a network is trained to do.
 
@@ -38,6 +46,14 @@ class Objective:
     uses_every_parameter: ClassVar[bool] = False  # in each pass, which spares DDP a search
     frozen_parameters: ClassVar[tuple[str, ...]] = ()  # those of the backbone that it does not train
     picture_captions: ClassVar[tuple[str, ...]] = ()  # of what `picture` shows of each image, if anything
+    refused_keys: ClassVar[Mapping[str, str]] = MappingProxyType({})  # stage keys that do not go with it, and why
+    reads_length: ClassVar[bool] = True  # whether a step may depend on `context.steps`, so that no run is extended
+    # The name of a frozen copy of the backbone, which `build` gets among its sources and keeps under that name. It
+    # starts as the backbone, and is what is scored and saved.
+    averaged_backbone: ClassVar[str | None] = None
+    # Whether features can collapse. Its loss then has the parts `effective_rank` and `spread`, which are watched.
+    # The probes are also scored before the first step, and the patches are drawn.
+    watches_features: ClassVar[bool] = False
 
     name: str = "custom"
     job_settings: Mapping[str, Any] | None = None  # of a user's own, which is no dataclass of keys
@@ -77,6 +93,10 @@ class Objective:
 
     def after_step(self, model: "Model", context: "StepContext") -> None:
         """Do what follows the optimiser's update, such as moving a teacher's average."""
+
+    def parameter_rate(self, name: str) -> ParameterRate:
+        """Return how a parameter learns. The names of the objective's own start with `objective.`."""
+        return ParameterRate()
 
     def picture(self, model: "Model", batch: Tensors, context: "StepContext") -> "Tensor":
         """Return [n, len(picture_captions), 3, H, W], normalised as the images are. It gets what `loss` gets."""
@@ -120,6 +140,14 @@ class Objective:
     def batch_spec(self, image: View) -> BatchSpec:
         """Return the views that it needs. `image` is the one that the stage's `resolution` and `augment` describe."""
         return BatchSpec({IMAGE: image})
+
+    def for_length(self, steps: int) -> Self:
+        """Return it with the defaults that follow from the stage's length."""
+        return self
+
+    def optimizer_defaults(self, batch_size: int) -> dict[str, Any]:
+        """Return its own defaults for keys of `optimizer`. They are for AdamW and Muon, which share their rates."""
+        return {}
 
     def settings(self) -> dict[str, Any]:
         """Return its keys as a job file would give them in full."""

@@ -35,9 +35,12 @@ def build_model(backbone: Backbone, objective: Objective, sources: Mapping[str, 
         if name in objective.frozen_parameters:
             parameter.requires_grad = False
     frozen = {name: build_backbone(architecture).freeze() for name, architecture in sources.items()}
+    copies = {}
+    if objective.averaged_backbone:
+        copies[objective.averaged_backbone] = build_backbone(backbone.architecture).freeze()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(rng.key(seed, "objective")))
-        aux_modules = objective.build(backbone, frozen)
+        aux_modules = objective.build(backbone, frozen | copies)
     if aux_modules is not None:
         if not isinstance(aux_modules, nn.Module):
             raise UserError(f"`build` must return a torch.nn.ModuleDict or None, not {type(aux_modules).__name__}.")

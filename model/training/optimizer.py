@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vitrail.errors import UserError
 from vitrail.model.families.architecture import is_matrix
 from vitrail.model.families.backbone import Backbone
+from vitrail.model.objectives.base import ParameterRate
 from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.optimizers.group import ParamGroup
 from vitrail.model.training.settings import Optimization
@@ -21,7 +22,13 @@ from vitrail.model.training.sharding import is_sharded, local, shard_like, whole
 class Optimizer:
     """Updates a backbone's trainable parameters and the objective's own, and holds their moments."""
 
-    def __init__(self, backbone: Backbone, settings: Optimization, aux_modules: nn.Module | None = None) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        settings: Optimization,
+        aux_modules: nn.Module | None = None,
+        rate_of: Callable[[str], ParameterRate] = lambda _: ParameterRate(),
+    ) -> None:
         self.settings = settings
         self.parameters = {name: p for name, p in backbone.network.named_parameters() if p.requires_grad}
         depths = backbone.layer_depths() if settings.layer_decay < 1 else dict.fromkeys(self.parameters, 0)
@@ -31,16 +38,17 @@ class Optimizer:
                 if parameter.requires_grad:
                     self.parameters[name] = parameter
                     depths[name] = top  # as deep as the head
-        if OPTIMIZERS[settings.name].relative and settings.weight_decay:
+        has_decay = bool(settings.weight_decay or settings.end_weight_decay)
+        if OPTIMIZERS[settings.name].relative and has_decay:
             _draw_zero_head(backbone, settings.seed)
         self._moments: dict[str, dict[str, Tensor]] = {}
         self._names_by_group: dict[_GroupKey, list[str]] = {}
         kinds = _kinds(backbone, aux_modules or nn.Module(), self.parameters, settings.name)
         for name, kind in kinds.items():
-            parameter = self.parameters[name]
-            scale = settings.layer_decay ** (top - depths[name])
-            decay = settings.weight_decay if parameter.ndim > 1 and name.endswith("weight") else 0.0
-            key = _GroupKey(kind, scale, decay, parameter.dtype, is_sharded(parameter))
+            parameter, rate = self.parameters[name], rate_of(name)
+            scale = rate.scale * settings.layer_decay ** (top - depths[name])
+            decays = parameter.ndim > 1 and name.endswith("weight") and has_decay
+            key = _GroupKey(kind, scale, rate.held_steps, decays, parameter.dtype, is_sharded(parameter))
             self._names_by_group.setdefault(key, []).append(name)
             self._moments[name] = {moment: torch.zeros_like(parameter) for moment in OPTIMIZERS[kind].moments}
 
@@ -53,10 +61,11 @@ class Optimizer:
     @torch.no_grad()
     def update(self, step: int) -> Tensor:
         """Clip the gradients, apply them and drop them. Return their global norm before clipping."""
-        groups, lr = defaultdict(list), self.settings.learning_rate(step)
+        groups, weight_decay = defaultdict(list), self.settings.weight_decay_at(step)
         for key, names in self._names_by_group.items():
             if names_with_grad := [name for name in names if self.parameters[name].grad is not None]:
-                groups[key.kind].append(self._group(names_with_grad, lr * key.scale, key.weight_decay))
+                lr = self.settings.held_learning_rate(step, key.held_steps) * key.scale
+                groups[key.kind].append(self._group(names_with_grad, lr, weight_decay if key.decays else 0.0))
         with_grad = [p for p in self.parameters.values() if p.grad is not None]
         norm = _gradient_norm(with_grad)
         if self.settings.clip is not None:
@@ -80,7 +89,8 @@ class _GroupKey(NamedTuple):
 
     kind: str
     scale: float  # of the learning rate
-    weight_decay: float
+    held_steps: int
+    decays: bool
     dtype: torch.dtype
     is_sharded: bool
 

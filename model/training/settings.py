@@ -32,6 +32,7 @@ class Optimization:
     name: str = "adamw"
     lr: float = 1e-3
     weight_decay: float = 0.1
+    end_weight_decay: float | None = None  # which it reaches by a cosine
     schedule: str = "linear"
     warmup_steps: int | None = None
     cooldown_steps: int | None = None
@@ -93,8 +94,22 @@ class Optimization:
     def identity(self) -> dict[str, Any]:
         """Return the values that decide a stage's result."""
         keys = "name", "lr", "weight_decay", "schedule", "warmup_steps", "end_lr", "clip", "betas", "momentum"
-        cooldown = ["cooldown_steps"] if self.cooldown_steps else []
-        return {key: getattr(self, key) for key in (*keys, "layer_decay", *cooldown)}
+        optional = [key for key in ("cooldown_steps", "end_weight_decay") if getattr(self, key) is not None]
+        return {key: getattr(self, key) for key in (*keys, "layer_decay", *optional)}
+
+    def weight_decay_at(self, step: int) -> float:
+        """Return the weight decay of a step."""
+        if self.end_weight_decay is None:
+            return self.weight_decay
+        share = SCHEDULES["cosine"]((step - 1) / self.steps)
+        return self.end_weight_decay + (self.weight_decay - self.end_weight_decay) * share
+
+    def held_learning_rate(self, step: int, held_steps: int) -> float:
+        """Return the rate of a parameter that is still for so many steps, and then has a warm-up of its own."""
+        if not held_steps:
+            return self.learning_rate(step)
+        warming = self.lr * max(0, step - held_steps) / max(1, self.warmup_steps or 0)
+        return min(self.learning_rate(step), warming)
 
     def learning_rate(self, step: int) -> float:
         """Return the learning rate of a step, counted from 1.

@@ -10,7 +10,7 @@ from vitrail.model.objectives.base import Objective, Tensors
 from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.objectives.classification.objective import Classification
 from vitrail.model.objectives.context import StepContext
-from vitrail.model.training.ema import MovingAverage
+from vitrail.model.training.ema import MovingAverage, local_state, swapped
 from vitrail.model.training.optimizer import Optimizer
 from vitrail.model.training.parallel import Replica
 from vitrail.model.training.passes import Passes, cut, take
@@ -34,7 +34,11 @@ class Learner:
     ) -> None:
         world = replica.world
         self.replica, self.objective = replica, objective or Classification()
-        self.optimizer = Optimizer(replica.backbone, optimization, replica.model.aux_modules)
+        self.optimizer = Optimizer(
+            replica.backbone, optimization, replica.model.aux_modules, self.objective.parameter_rate
+        )
+        if name := self.objective.averaged_backbone:
+            torch._foreach_copy_(local_state(replica.model[name].network), local_state(replica.network))
         averaged = self.optimizer.parameters | replica.backbone.averaged_statistics()
         self.average = MovingAverage(averaged, optimization.ema) if optimization.ema else None
         self.part_names: list[str] = []  # of the loss, once a step has been taken
@@ -126,6 +130,8 @@ class Learner:
 
     def final_weights(self) -> AbstractContextManager[None]:
         """Return a context in which the network has the weights to score and save: their average, if it has one."""
+        if name := self.objective.averaged_backbone:
+            return swapped(local_state(self.replica.network), local_state(self.replica.model[name].network))
         return self.average.applied() if self.average else nullcontext()
 
 

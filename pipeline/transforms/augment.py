@@ -51,8 +51,14 @@ class Augmenting:
                 operation, amount = choice
                 group.copy_(operation(group, amount))
 
+    def apply_where(self, chosen: NDArray[np.bool_], operation: Callable[[Tensor, NDArray[np.int64]], Tensor]) -> None:
+        """Replace the chosen images by what `operation` makes of them and of their places in the batch."""
+        if len(places := np.flatnonzero(chosen)):
+            on_device = send(places, self.images.device)
+            self.images.index_copy_(0, on_device, operation(self.images.index_select(0, on_device), places))
+
     def grouped(self, picks: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64], Tensor]]:
-        """Each pick, its places in the batch, and its images side by side. Changes to them are put back at the end."""
+        """Yield each pick, its places in the batch, and its images together. Changes to them are put back."""
         images, order = self.images, np.argsort(picks, kind="stable")
         forth, back = send(np.stack([order, np.argsort(order)]), images.device)
         grouped = torch.index_select(images, 0, forth, out=empty(images.shape, images.dtype, images.device))
@@ -61,17 +67,18 @@ class Augmenting:
         torch.index_select(grouped, 0, back, out=images)
 
     def partners(self) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """The place of the other image of each one's pair of slots, and whether the two may still be mixed."""
+        """Return the place of the other image in each one's pair of slots, and whether the two may still be mixed."""
         weights, places = self.source.weights, np.arange(len(self.source.slots))
         partners = np.minimum(places ^ 1, len(places) - 1)
         return partners, (partners != places) & (weights > 0) & (weights[partners] > 0) & np.logical_not(self.mixed)
 
     def mix_targets(self, partners: Tensor, shares: Tensor) -> None:
+        """Give each target this share of its partner's."""
         own = self.targets * (1 - shares[:, None])
         self.targets = own.add_(self.targets.index_select(0, partners).mul_(shares[:, None]))
 
     def inside(self, boxes: NDArray[np.int64]) -> Tensor:
-        """A mask [n, 1, H, W] of each image's box: left, top, right, bottom."""
+        """Return a mask [n, 1, H, W] of each image's box: left, top, right, bottom."""
         left, top, right, bottom = send(boxes, self.images.device).T[..., None, None, None]
         y, x = (torch.arange(size, device=self.images.device) for size in self.images.shape[2:])
         inside: Tensor = ((left <= x) & (x < right)) & ((top <= y[:, None]) & (y[:, None] < bottom))
@@ -124,6 +131,7 @@ def _normalise(images: Tensor, settings: Augmentation, mixing: tuple[Tensor, Ten
 
 
 def multi_hot(labels: NDArray[np.int32], classes: int, device: torch.device) -> Tensor:
+    """Return targets [n, classes] from labels [n, most labels] that are padded with -1."""
     if not classes:  # any labels are not wanted
         return torch.zeros(len(labels), 0, device=device)
     if labels.max(initial=-1) >= classes:  # on CUDA this would be an assertion that names nothing

@@ -10,6 +10,7 @@ from vitrail.pipeline.transforms.mixup import smaller_side
 
 
 def apply(batch: Augmenting, alpha: float) -> None:
+    """Swap a box within each pair. With mixup too, half of the pairs are left for that."""
     partners, chosen = batch.partners()
     if batch.settings.mixup:  # the pair's first slot decides which of the two it takes
         chosen &= batch.draws("cutmix or mixup", 1)[np.arange(len(partners)) & ~1, 0] < 0.5

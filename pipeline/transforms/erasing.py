@@ -13,6 +13,7 @@ ATTEMPTS = 10
 
 
 def apply(batch: Augmenting, probability: float) -> None:
+    """Paint a box in this share of the images."""
     images, draws = batch.images, batch.draws("erasing", 2 * ATTEMPTS + 3)
     erased = boxes(images.shape[2], images.shape[3], draws[:, 1:]) * (draws[:, :1] < probability)
     colour = np.rint(255 * np.clip(batch.settings.mean, 0, 1)).astype(np.uint8)

@@ -6,6 +6,7 @@ _LARGE = 96  # pixels. On a CPU, a call for each such image costs less than sort
 
 
 def apply(batch: Augmenting, _: bool) -> None:
+    """Mirror the images whose draw is in the upper half."""
     draws = batch.draws("flip", 1)[:, 0]
     if batch.images.is_cpu and batch.images.shape[-1] >= _LARGE:
         for place in (draws >= 0.5).nonzero()[0].tolist():

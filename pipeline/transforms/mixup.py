@@ -8,6 +8,7 @@ from vitrail.pipeline.transforms.augment import Augmenting
 
 
 def apply(batch: Augmenting, alpha: float) -> None:
+    """Mix the targets, and leave the blend of the pixels for the normalisation to do."""
     partners, shares = (send(array, batch.images.device) for array in pairs(batch, alpha))
     batch.mix_targets(partners, shares)
     batch.blend = partners, shares

@@ -23,6 +23,7 @@ Affine = tuple[float, float, float, float, float, float]  # (x, y) is taken from
 
 
 def apply(batch: Augmenting, settings: RandAugment) -> None:
+    """Give each image `ops` operations in turn."""
     for draws in batch.draws("randaugment", settings.ops).T:
         batch.apply_one_of(choices(settings.magnitude), draws)
 
@@ -53,18 +54,22 @@ def choices(magnitude: float) -> list[Choice]:
 
 
 def shear_x(images: Tensor, slope: float) -> Tensor:
+    """Shear along the rows."""
     return _warp(images, (1, slope, 0, 0, 1, 0))
 
 
 def shear_y(images: Tensor, slope: float) -> Tensor:
+    """Shear along the columns."""
     return _warp(images, (1, 0, 0, slope, 1, 0))
 
 
 def translate_x(images: Tensor, share: float) -> Tensor:
+    """Move right by this share of the width."""
     return _warp(images, (1, 0, -int(share * images.shape[3]), 0, 1, 0))
 
 
 def translate_y(images: Tensor, share: float) -> Tensor:
+    """Move down by this share of the height."""
     return _warp(images, (1, 0, 0, 0, 1, -int(share * images.shape[2])))
 
 
@@ -76,15 +81,18 @@ def rotate(images: Tensor, degrees: float) -> Tensor:
 
 
 def brightness(images: Tensor, factor: Factor) -> Tensor:
+    """Multiply every value."""
     return _pixels(images.float().mul_(factor))
 
 
 def color(images: Tensor, factor: Factor) -> Tensor:
+    """Scale the saturation: 0 gives grey."""
     values = images.float()
     return _blend(values, _grey(values), factor)
 
 
 def contrast(images: Tensor, factor: Factor) -> Tensor:
+    """Scale each value's distance from the image's mean grey."""
     values = images.float()
     total = _grey(values).int().sum((1, 2, 3), keepdim=True)
     return _blend(values, total.float().mul_(1 / (images.shape[2] * images.shape[3])), factor)
@@ -103,6 +111,7 @@ def sharpness(images: Tensor, factor: float) -> Tensor:
 
 
 def posterize(images: Tensor, bits: float) -> Tensor:
+    """Keep so many of each value's highest bits."""
     return images & (256 - (256 >> int(bits)))
 
 

@@ -42,7 +42,7 @@ def _planning(name: str) -> Callable[..., Any]:
 
 
 _BUILT: dict[str, Any] = {
-    name: _planning(name) for name in ("sizes", "check_use", "has_batch_norm", "check_resolution")
+    name: _planning(name) for name in ("sizes", "check_use", "has_batch_norm", "check_resolution", "takes_size")
 }
 FACTORY = Family(
     "Custom",

@@ -74,7 +74,7 @@ def _run(backbone: "Foreign") -> DryRun:
     blocks = [block for block in backbone.blocks if block in watch.called]
     has_keyed_layers = backbone.is_users and backbone.noise_draws > 0
     return DryRun(
-        sizes=Sizes(sum(map(Tensor.numel, network.parameters())), features.shape[1]),
+        sizes=Sizes(sum(map(Tensor.numel, network.parameters())), features.shape[1], backbone.patch_size),
         blocks=tuple(names[block] for block in blocks),
         unused=tuple(name for name, p in network.named_parameters() if p.requires_grad and p not in used_parameters),
         random=tuple(names[module] for module in watch.random),

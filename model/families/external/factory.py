@@ -73,6 +73,10 @@ class Factory(Foreign):
     def patch_size(self) -> int | None:
         return timm_patch_size(self.wrapped) if self._is_timms else None
 
+    @property
+    def token_width(self) -> int:
+        return int(self.wrapped.embed_dim)
+
     def adapt_state_dict(
         self, tensors: Iterable[tuple[str, Tensor]], source: Architecture
     ) -> Iterator[tuple[str, Tensor]]:

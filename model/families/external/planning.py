@@ -114,6 +114,18 @@ def check_resolution(source: Architecture, target: Architecture) -> None:
         pass
 
 
+@_remembered
+def takes_size(a: Architecture, side: int) -> bool:
+    """Return whether the network, built for its own resolution, gives features of images of another."""
+    backbone, dry_run = _tried(a)
+    try:
+        with torch.no_grad():
+            features = backbone.eval().forward_features(torch.zeros(2, 3, side, side), patches=False)
+    except Exception:  # libraries refuse a size by nearly any type
+        return False
+    return features.pooled.shape == (2, dry_run.sizes.features)
+
+
 def preprocessing(a: Architecture) -> dict[str, Any]:
     """Return what a timm model states for itself. Only a factory's may be trained, and so have a crop that suits it."""
     # A factory may return a timm model, or a network that is built around one.

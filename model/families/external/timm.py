@@ -35,6 +35,10 @@ class Timm(Foreign):
     def patch_size(self) -> int | None:
         return timm_patch_size(self.wrapped)
 
+    @property
+    def token_width(self) -> int:
+        return int(self.wrapped.embed_dim)
+
     def adapt_state_dict(
         self, tensors: Iterable[tuple[str, Tensor]], source: Architecture
     ) -> Iterator[tuple[str, Tensor]]:

@@ -81,6 +81,10 @@ class Transformers(Foreign):
         is_plain = isinstance(side, int) and not hasattr(body.config, "depths") and _patch_embedding(body) is not None
         return side if is_plain else None
 
+    @property
+    def token_width(self) -> int:
+        return int(self._body().config.hidden_size)
+
     def _body(self) -> Any:
         return self.wrapped["body"] if isinstance(self.wrapped, nn.ModuleDict) else body_of(self.wrapped)
 

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Classification(Objective):
+    """The network learns each image's labels."""
+
     uses_every_parameter = True
+    reads_length = False
 
     name: str = "classify"
 

@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Distillation(Objective):
+    """The keys of `objective: distill`, and its step."""
+
     uses_every_parameter = True
+    reads_length = False
 
     name: str = "distill"
     teacher: Annotated[Text, WEIGHTS] = field()

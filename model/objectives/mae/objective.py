@@ -37,6 +37,7 @@ class Mae(Objective):
     """A key that is None takes the value of the MAE weights that the stage starts from, or else the paper's."""
 
     uses_every_parameter = True
+    reads_length = False
     frozen_parameters = ("positions",)
     picture_captions = ("image", "visible", "reconstruction")
 

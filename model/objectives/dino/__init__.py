@@ -1,0 +1,1 @@
+"""Self-distillation with no labels: DINO, with iBOT and KoLeo."""
