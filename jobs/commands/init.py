@@ -31,7 +31,7 @@ def init(
     label_separator: data.LabelSeparator = None,
     layout: data.Layout = None,
 ) -> None:
-    """Write a job that fine-tunes on these images. It suits them and this machine, and runs as it is."""
+    """Write a job that fine-tunes on these images, or adapts weights to them if they have no labels."""
     from vitrail.cluster import storage
     from vitrail.jobs.commands.facts import print_survey
     from vitrail.jobs.starter import recipe
@@ -67,6 +67,8 @@ def init(
     if storage.redact(text) != text:
         raise UserError("A location holds a password or a token, which a job file must not. Use the environment.")
     storage.create(str(job.absolute()), text.encode())
+    if not source_survey.classes:
+        typer.echo("\nNo labels were found, so the job adapts weights by DINO. If there are labels, see --labels.")
     typer.echo(f"\nWrote {job}. Read it if you like, then:  vitrail run {shlex.quote(str(job))}")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from vitrail.errors import UserError, counted
 from vitrail.jobs.stages import defaults
+from vitrail.jobs.starter.adaptation import adaptation
 from vitrail.jobs.starter.recipe import LocalMachine, recipe
 from vitrail.jobs.starter.splits import Splits
 from vitrail.model.families.architecture import Architecture
@@ -39,10 +40,11 @@ def job_text(
     """Return the job file. `source` has the dataset keys that say how the images are read."""
     train_split = survey.splits[splits.train]
     counts = [count for count in train_split.class_counts if count]
+    if not counts:
+        return _unlabelled_job_text(name, source, survey, splits, side, weights, network, machine)
     _check(train_split.samples, len(counts), train_split.multi_label)
     datasets, samples = _datasets(source, survey, splits)
     chosen = recipe(network, survey.classes, samples, side, machine)
-    hardware = counted(machine.gpus, "GPU") if machine.gpus else counted(machine.cores, "CPU core")
     optimizer = {key: getattr(chosen.optimization, key) for key in ("name", "lr", "weight_decay", "layer_decay")}
     augment = {"crop_area": defaults.TRAINED_CROP_AREA, "flip": True}
 
@@ -67,29 +69,72 @@ def job_text(
         stage.append(("class_weights: balanced", f"the classes have from {min(counts):,} to {max(counts):,} images"))
     else:
         stage.append(("label_smoothing: 0.1", ""))
+    purpose = f"Fine-tunes on {counted(survey.samples, 'image')} of {counted(survey.classes, 'class')}."
+    return _file_text(name, [purpose, _sized_for(machine, chosen.minutes)], datasets, "finetune", stage)
+
+
+def _unlabelled_job_text(
+    name: str,
+    source: Mapping[str, Any],
+    survey: Survey,
+    splits: Splits,
+    side: int | None,
+    weights: str,
+    network: Architecture,
+    machine: LocalMachine,
+) -> str:
+    """Return a job that adapts the weights to images with no labels. It holds none out, as none can be scored."""
+    samples = survey.splits[splits.train].samples
+    if samples < FEWEST_IMAGES:
+        raise UserError(f"There are {counted(samples, 'image')}, with no labels. It takes {FEWEST_IMAGES} to adapt.")
+    chosen = adaptation(network, samples, side, machine)
+    datasets = [f"train: {_yaml(_split_keys(source, survey, splits.train) | {'label': 'none'})}"]
+    datasets += _unused_splits(survey, [splits.train])
+    stage = [
+        ("kind: pretrain", ""),
+        (f"from: {_yaml(weights)}", "" if machine.gpus else "on a GPU, try hf://facebook/dinov2-small"),
+        (f"objective: {_yaml(chosen.objective)}", ""),
+        ("train: train", ""),
+        (f"resolution: {chosen.resolution}", ""),
+        (f"steps: {chosen.steps}", "longer is usually better"),
+        (f"batch_size: {chosen.batch_size}", "of all workers together"),
+        ("# Only labels can show whether the features improve. With a few, as the datasets `bank` and `val`:", ""),
+        ("# probes: {near: {kind: knn, train: bank, eval: [val]}}", ""),
+        ("# keep_best: val/knn_top1", ""),
+    ]
+    purpose = f"Adapts weights by DINO to {counted(samples, 'image')} with no labels."
+    header = [purpose, "If they do have labels, see --labels and --layout in `vitrail init --help`."]
+    return _file_text(name, [*header, _sized_for(machine, chosen.minutes)], datasets, "adapt", stage)
+
+
+def _sized_for(machine: LocalMachine, minutes: int) -> str:
+    hardware = counted(machine.gpus, "GPU") if machine.gpus else counted(machine.cores, "CPU core")
+    return f"Sized for {hardware}: very roughly {counted(minutes, 'minute')} of training."
+
+
+def _file_text(name: str, header: list[str], datasets: list[str], stage_name: str, stage: list[tuple[str, str]]) -> str:
+    """Return a job of one stage. `stage` has each of its lines, and a comment for that line or none."""
     lines = [
-        f"# Fine-tunes on {counted(survey.samples, 'image')} of {counted(survey.classes, 'class')}.",
-        f"# Sized for {hardware}: very roughly {counted(chosen.minutes, 'minute')} of training.",
+        *(f"# {line}" for line in header),
         f"name: {_yaml(name)}",
         "",
         "datasets:",
         *(f"  {line}" for line in datasets),
         "",
         "stages:",
-        "  finetune:",
+        f"  {stage_name}:",
         *(f"    {line:<44}  # {why}" if why else f"    {line}" for line, why in stage),
     ]
     return "\n".join(lines) + "\n"
 
 
 def _check(samples: int, classes: int, multi_label: bool) -> None:
-    """Refuse a training split that has no labels, one class, or too few images."""
-    if not classes:
-        raise UserError(
-            "Fine-tuning needs labels. For images with none, `vitrail recipes` has a job that adapts weights."
-        )
+    """Refuse a training split that has one class, or too few images."""
     if classes == 1 and not multi_label:
-        raise UserError("Every image has the same class, so there is nothing to learn. See --labels and --layout.")
+        raise UserError(
+            "Every image has the same class, so there is nothing to learn. See --labels and --layout, or give "
+            "`--label none` to learn without labels."
+        )
     if samples < FEWEST_IMAGES:
         raise UserError(
             f"There are {counted(samples, 'image')} to train on. It takes {FEWEST_IMAGES} to hold some out."
@@ -100,11 +145,7 @@ def _datasets(source: Mapping[str, Any], survey: Survey, splits: Splits) -> tupl
     """Return the lines under `datasets`, and about how many images train."""
 
     def line(name: str, split: str, **rest: Any) -> str:
-        folder = folder_of(split, survey.splits)
-        keys = dict(source)
-        if folder:
-            keys["split"] = folder
-        return f"{name}: {_yaml(keys | rest)}"
+        return f"{name}: {_yaml(_split_keys(source, survey, split) | rest)}"
 
     samples = survey.splits[splits.train].samples
     if splits.val is not None:
@@ -123,10 +164,21 @@ def _datasets(source: Mapping[str, Any], survey: Survey, splits: Splits) -> tupl
         samples = round(samples * cut)
     if splits.test is not None:
         lines.append(line("test", splits.test))
-    for name, split in survey.splits.items():
-        if name not in (splits.train, splits.val, splits.test):
-            lines.append(f"# Not used: the split {_yaml(name or 'other')}, of {counted(split.samples, 'image')}.")
-    return lines, samples
+    return lines + _unused_splits(survey, [splits.train, splits.val, splits.test]), samples
+
+
+def _split_keys(source: Mapping[str, Any], survey: Survey, split: str) -> dict[str, Any]:
+    """Return the dataset keys that read one split of the source."""
+    folder = folder_of(split, survey.splits)
+    return {**source, "split": folder} if folder else dict(source)
+
+
+def _unused_splits(survey: Survey, used: list[str | None]) -> list[str]:
+    return [
+        f"# Not used: the split {_yaml(name or 'other')}, of {counted(split.samples, 'image')}."
+        for name, split in survey.splits.items()
+        if name not in used
+    ]
 
 
 def _yaml(value: Any) -> str:

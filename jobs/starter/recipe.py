@@ -59,7 +59,7 @@ def recipe(network: Architecture, classes: int, samples: int, side: int | None, 
     """Return what the machine has time for. `side` is the short side of a typical image, if that is known."""
     batch_size = min(32 * max(1, 2 * machine.gpus), max(2, samples))
     enough_images = max(_ENOUGH_EPOCHS * samples, _ENOUGH_STEPS * batch_size)
-    for sized in _sizes(network, classes, side):  # the largest that there is time for, or else the smallest
+    for sized in allowed_sizes(network, classes, side):  # the largest that there is time for, or else the smallest
         cost = inference_cost(sized)
         images_per_second = machine.flops / (6 * cost.macs)
         if images_per_second * _SECONDS >= enough_images:
@@ -72,7 +72,7 @@ def recipe(network: Architecture, classes: int, samples: int, side: int | None, 
     )
 
 
-def _sizes(network: Architecture, classes: int, side: int | None) -> Iterator[Architecture]:
+def allowed_sizes(network: Architecture, classes: int, side: int | None) -> Iterator[Architecture]:
     """Yield the network at each resolution that it allows, largest first, or at its own if it allows no other."""
     largest, allowed = min(network.resolution, max(side or math.inf, _RESOLUTIONS[-1])), False
     for resolution in (size for size in _RESOLUTIONS if size <= largest):

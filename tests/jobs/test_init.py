@@ -66,6 +66,15 @@ def test_a_sources_own_splits_are_used(others, val):
     assert (stage.eval, stage.class_weights) == (("val", "test"), None)
 
 
+@pytest.mark.parametrize(("folder", "label"), [("photos", None), ("photos/all", ["none"]), ("photos/train", None)])
+def test_images_with_no_labels_get_a_job_that_adapts_the_weights(local_run, folder, label):
+    images(*(f"{folder}/{i}.png" for i in range(30)))
+    init("photos", weights=WEIGHTS, label=label)
+    stage = local_run("job.yaml", "stages.adapt.steps=2")["stages"]["adapt"]
+    assert stage["status"] == "finished" and local_run.tasks[0].training.objective.name == "dino"
+    assert local_run.tasks[0].training.sampler.samples == 30
+
+
 def sides(source="src", **options):
     """Run `init`, and return the source paths of each dataset that its job has."""
     init(source, weights=WEIGHTS, **options)
@@ -146,7 +155,7 @@ def test_a_class_with_all_its_images_in_one_subfolder_is_still_divided():
 
 def test_a_refusal_writes_nothing_and_a_job_is_never_overwritten():
     images(*(f"src/{name}/{i}.png" for name in "ab" for i in range(5)))
-    for options, message in [({}, "It takes 20"), ({"label": ["none"]}, "needs labels")]:
+    for options, message in [({}, "It takes 20"), ({"label": ["none"]}, "It takes 20 to adapt")]:
         with pytest.raises(UserError, match=message):
             init("src", weights=WEIGHTS, **options)
     assert [path.name for path in Path().iterdir()] == ["src"]

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import json
 import re
@@ -14,6 +15,7 @@ from vitrail.jobs.commands.recipes import FOLDER, recipes
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.settings.trials import resolve
+from vitrail.jobs.worker.memory import worker_bytes
 from vitrail.pipeline.pack.packing import PackOptions, pack
 from vitrail.pipeline.pack.writer import write_shard
 
@@ -93,6 +95,16 @@ def test_the_later_recipes_resolve(downloads):
     assert small.follows == {"objective.teacher": big} and small.task.card.architecture.classes == 4
 
 
+def test_dinos_recipes_resolve_and_the_large_one_fits_an_80_gb_card(downloads):
+    [large] = trials_of(downloads, "pretrain-dino")
+    execution = dataclasses.replace(large.task.execution, micro_batch_size=64, precision="bf16")
+    assert worker_bytes(dataclasses.replace(large.task, execution=execution), 32, 32) < 80e9
+    data = (f"datasets.{name}={{shards: data/pets/train, keep_seen: true}}" for name in ("web", "train", "val"))
+    weights = "stages.adapt.from=./weights", "stages.small.from=./weights", "stages.adapt.resolution=32"
+    adapt, small, _ = trials_of(downloads, "adapt-dino", *data, *weights)
+    assert small.follows == {"objective.teacher": adapt} and small.task.card.architecture.classes == 0
+
+
 def test_the_fashion_recipe_resolves_on_what_its_header_packs(tmp_path):
     header = (FOLDER / "pretrain-fashion-mnist.yaml").read_text()
     source, packed = re.search(r"--local-dir (\S+)\n#\s+vitrail pack \1 (\S+)", header).groups()
@@ -109,7 +121,7 @@ def test_the_fashion_recipe_resolves_on_what_its_header_packs(tmp_path):
     assert trial.task.card.architecture.classes == 10
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"adapt-and-distill"}))
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"adapt-and-distill", "adapt-dino"}))
 def test_a_published_recipe_leans_on_no_default_that_follows_the_data_and_counts_every_image(name):
     job = load_job(FOLDER / f"{name}.yaml")
     for stage in (variant.settings for each in job.stages.values() for variant in each.variants):

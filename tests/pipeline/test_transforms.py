@@ -1,4 +1,4 @@
-"""CutMix, erasing, colour jitter and 3-Augment, against torchvision."""
+"""CutMix, erasing, 3-Augment and the changes of colour and sharpness, against torchvision."""
 
 import dataclasses
 import itertools
@@ -14,11 +14,13 @@ from tests.pipeline.pictures import batch_of, part_of
 from tests.pipeline.test_augment import Calls, inputs_of
 from tests.pipeline.test_operations import varied_images
 from vitrail.pipeline.rng import uniform
-from vitrail.pipeline.transforms import cutmix, erasing, three_augment
+from vitrail.pipeline.transforms import blur, color_jitter, cutmix, erasing
 from vitrail.pipeline.transforms.augment import augment
 from vitrail.pipeline.transforms.settings import Augmentation
 
 ALL = Augmentation(seed=3, flip=True, three_augment=True, color_jitter=0.3, erasing=0.5, cutmix=1, mixup=0.8)
+JITTER = {"brightness": 0.4, "contrast": 0.4, "saturation": 0.2, "hue": 0.1, "chance": 0.8}
+OF_DINO = Augmentation(seed=3, color_jitter=JITTER, grey=0.2, blur=0.5, solarise=0.2)
 
 
 def pixels_of(batch, **settings):
@@ -113,6 +115,39 @@ def test_colour_jitter_is_torchvisions_for_the_same_factors_and_order(strength):
     assert errors.max() <= np.ceil(high**2) and errors.mean() < 0.01  # a rare level, widened by the next two factors
 
 
+@pytest.mark.parametrize("share", [-0.5, -0.1, 0, 0.03, 0.4])
+def test_a_shift_of_hue_is_torchvisions(share):
+    images = varied_images(37, 50)
+    torch.testing.assert_close(color_jitter.shift_hue(images, share), vision.adjust_hue(images, share), atol=1, rtol=0)
+
+
+def test_jitter_with_hue_is_torchvisions_on_the_share_of_images_that_is_chosen():
+    batch, oracle = batch_of(60), v2.ColorJitter(0.4, 0.4, 0.2, 0.1)
+    chosen = uniform(0, "color_jitter chance", 1, batch.slots, 1)[:, 0] < 0.8
+    names, theirs = ("brightness", "contrast", "saturation", "hue"), pixels_of(batch)
+    for i, row in enumerate(uniform(0, "color_jitter", 1, batch.slots, 8)):
+        factors = {f"{name}_factor": np.interp(row[j], (0, 1), getattr(oracle, name)) for j, name in enumerate(names)}
+        if chosen[i]:
+            theirs[i] = oracle.transform(theirs[i], factors | {"fn_idx": row[4:].argsort()})
+    errors = (pixels_of(batch, color_jitter=JITTER).float() - theirs).abs()
+    assert 40 < chosen.sum() < 56 and not errors[~chosen].any()
+    assert errors.max() <= 3 and errors.mean() < 0.5  # torchvision rounds a hue's result down, and we to the nearest
+
+
+@pytest.mark.parametrize("key", ["grey", "solarise", "blur"])
+def test_grey_solarising_and_blur_are_torchvisions_on_their_share_of_the_images(key):
+    batch = batch_of(30)
+    batch.images[:] += np.random.default_rng(0).integers(0, 9, batch.images.shape, np.uint8)
+    chances, amounts = uniform(0, key, 1, batch.slots, 2).T
+    for i, (ours, image) in enumerate(zip(pixels_of(batch, **{key: 0.5}), pixels_of(batch), strict=True)):
+        changed = {
+            "grey": vision.rgb_to_grayscale(image, 3),
+            "solarise": vision.solarize(image, 128),
+            "blur": vision.gaussian_blur(image, 9, 0.1 + 1.9 * amounts[i]),
+        }
+        torch.testing.assert_close(ours, changed[key] if chances[i] < 0.5 else image, atol=1, rtol=0)
+
+
 def test_three_augment_gives_each_image_one_of_torchvisions_three():
     batch = batch_of(30)
     batch.images[:] += np.random.default_rng(0).integers(0, 9, batch.images.shape, np.uint8)
@@ -127,26 +162,28 @@ def test_three_augment_gives_each_image_one_of_torchvisions_three():
 def test_the_blur_is_torchvisions_on_sharp_and_oblong_images():
     images, sigmas = varied_images(37, 50), [0.1, 2, 0.7, 2, 1.3]
     theirs = torch.stack([vision.gaussian_blur(image, 13, sigma) for image, sigma in zip(images, sigmas, strict=True)])
-    errors = (three_augment.blur(images, np.array(sigmas)).float() - theirs).abs()
+    errors = (blur.blur(images, np.array(sigmas), 6).float() - theirs).abs()
     assert errors.max() <= 1 and errors.mean() < 0.001
 
 
+@pytest.mark.parametrize("settings", [ALL, OF_DINO])
 @pytest.mark.parametrize("side", [1, 7, 67])
-def test_a_slice_is_to_the_bit_that_part_of_the_whole_batch(side):
+def test_a_slice_is_to_the_bit_that_part_of_the_whole_batch(side, settings):
     batch = batch_of(61, side)
     batch.weights[[4, 31]] = 0
-    whole = inputs_of(batch, ALL)
+    whole = inputs_of(batch, settings)
     for borders in ([0, 20, 20, 42, 60, 61], [*range(0, 61, 2), 61]):
-        parts = [inputs_of(part_of(batch, *ends), ALL) for ends in itertools.pairwise(borders)]
+        parts = [inputs_of(part_of(batch, *ends), settings) for ends in itertools.pairwise(borders)]
         assert torch.equal(torch.cat([part.images for part in parts]), whole.images)
         assert torch.equal(torch.cat([part.targets for part in parts]), whole.targets)
 
 
-def test_on_the_meta_device_nothing_is_read_back_and_there_is_no_loop_over_images():
+@pytest.mark.parametrize("settings", [ALL, OF_DINO])
+def test_on_the_meta_device_nothing_is_read_back_and_there_is_no_loop_over_images(settings):
     counts = []
     for count in (40, 80):
         with Calls() as calls:
-            assert inputs_of(batch_of(count, side=8), ALL, "meta").images.is_meta
+            assert inputs_of(batch_of(count, side=8), settings, "meta").images.is_meta
         assert {"cpu", "meta"} not in calls.devices
         counts.append(len(calls.devices))
     assert counts[0] == counts[1]
