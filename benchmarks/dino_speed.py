@@ -1,7 +1,7 @@
 """DINO on photographs with 2 + 8 views, beside lightly: python -m benchmarks.dino_speed [--model ViT-S/16]
 
-Both sides read, decode and transform the same files, and train the same ViT and heads with DINO, iBOT and KoLeo. Each is
-timed in this process's CPU time, on one thread, so that other work on the machine counts for little.
+Both sides read, decode and transform the same files, and train the same ViT and heads with DINO, iBOT and KoLeo. Each
+is timed in this process's CPU time, on one thread, so that other work on the machine counts for little.
 """
 
 import argparse
@@ -68,7 +68,7 @@ def lightlys_reading(photos, count):
 
 
 def lightlys_step(a, photos):
-    """With the same fused AdamW and clipping. Its losses centre their targets, which is less work than Sinkhorn-Knopp."""
+    """With the same AdamW and clipping. Its losses centre their targets, which is less work than Sinkhorn-Knopp."""
     sizes = {"embed_dim": a.width, "depth": a.depth, "num_heads": a.heads, "patch_size": a.patch_size}
     vit = timm.models.VisionTransformer(num_classes=0, dynamic_img_size=True, **sizes)
     heads = {name: DINOv2ProjectionHead(a.width) for name in ("image", "patch")}

@@ -53,7 +53,9 @@ class Ledger(TorchFunctionMode):
         self._activations: Any = WeakIdKeyDictionary()
         self._saved: list[Tensor] = []
         self._segments = [_NOTHING]  # for all the images
-        self._forward_peaks: defaultdict[int, Bytes] = defaultdict(Bytes)  # by segment: what is kept so far, and the rest
+        self._forward_peaks: defaultdict[int, Bytes] = defaultdict(
+            Bytes
+        )  # by segment: what is kept so far, and the rest
         for tensor in (*model.parameters(), *model.buffers()):
             self._storage(tensor).counted.update(PRECISIONS)  # they are there with or without a pass
         for tensor in batch:

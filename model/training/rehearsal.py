@@ -1,7 +1,7 @@
 """A stage's networks and batches with made-up values, in one process: for counting a step's cost, and checking it."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vitrail.model.families.networks import initial_tensors
 from vitrail.model.objectives.base import Tensors
