@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from vitrail.errors import UserError, nearest
 from vitrail.pipeline.decoding.crop import Crop, Size
 from vitrail.pipeline.fields import FIELDS
+from vitrail.pipeline.fields.tokens import TOKEN_MASK, TOKENS, Tokenizer
 from vitrail.pipeline.transforms.settings import Augmentation
 
 IMAGE = "image"  # the view of a stage that has just one
 LABELS = "labels"
-_RESERVED = (*FIELDS, "targets", "weights", "ids")
+_RESERVED = (*FIELDS, TOKENS, TOKEN_MASK, "targets", "weights", "ids")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class BatchSpec:
 
     views: Mapping[str, View]
     fields: tuple[str, ...] = ()  # keys of FIELDS
+    tokenizer: Tokenizer | None = None  # with one, a batch has `tokens` and `token_mask` of a caption of each sample
 
     def __post_init__(self) -> None:
         if not self.views:

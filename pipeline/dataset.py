@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.errors import UserError
+from vitrail.pipeline.index.captions import Captions
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.numbering import Names, label_map, union_of_names
 from vitrail.pipeline.sampling.left_out import SkippedPositions
 from vitrail.pipeline.sampling.listed import Listed, SampleList
 from vitrail.pipeline.sampling.slices import CHUNK, POSITION, Blocks, Chosen, Hashed
+from vitrail.pipeline.sources.captions import TEXT
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Dataset:
     bit_depth: int | None = None  # the bits that deep images really use; None takes the file's
     left_out: SkippedPositions | None = None  # the samples of the slice that are not scored, since they were trained on
     leave_one_out: bool = False  # whether a probe is fitted to some of these images, and must not use one on itself
+    captions: Captions | None = None  # only for a stage that reads them
 
     def __post_init__(self) -> None:
         if not 0 <= self.slice[0] < self.slice[1] <= 1:
@@ -95,6 +98,11 @@ class Dataset:
 
     def expect_labels(self) -> None:
         """Raise UserError if the dataset has no labels."""
+        if not self.labelled and TEXT in self.index.manifest["fields"]:
+            raise UserError(
+                f"Dataset {self.name} has captions and no labels, and this stage needs labels. Learn from the captions "
+                "with `objective: siglip`, or name the field that holds the class: `label: txt` or `json:<field>`."
+            )
         if not self.labelled:
             raise UserError(
                 f"Dataset {self.name} has no labels (`label: none`), and this stage needs them. Give it labels, or "
@@ -155,6 +163,8 @@ class Dataset:
             identity["left_out"] = self.left_out.digest
         if self.leave_one_out:
             identity["leave_one_out"] = True
+        if self.captions:
+            identity["captions"] = self.captions.identity()
         return identity
 
     def numbered_as(self, classes: int, class_names: Sequence[str] | None) -> "Dataset":

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from vitrail.pipeline.sources.class_names import folded
@@ -34,6 +35,14 @@ def to_synsets(names: tuple[str, ...]) -> tuple[str | None, ...]:
         if len(in_place) > 500 and all(in_place):
             return standard
     return synsets
+
+
+def in_words(names: Sequence[str]) -> tuple[str, ...]:
+    """Return the names with each synset replaced by its first term, as `tench` for n01440764."""
+    if not any(re.fullmatch(r"n\d{8}", name) for name in names):
+        return tuple(names)
+    descriptions = dict(line.split("\t") for line in _read_lines("imagenet_synset_to_lemma.txt"))
+    return tuple(descriptions[name].partition(",")[0] if name in descriptions else name for name in names)
 
 
 @functools.cache

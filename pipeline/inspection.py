@@ -13,8 +13,9 @@ from vitrail.errors import counted
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import DOUBT, BadImage, decode, open_image
 from vitrail.pipeline.decoding.depth import DEEP_EXTENSIONS, check_bit_depth
+from vitrail.pipeline.index.captions import EMPTY, Captions
 from vitrail.pipeline.index.reader import Index
-from vitrail.pipeline.loading.ranges import fetch_or_none
+from vitrail.pipeline.loading.ranges import fetch_or_none, read_captions
 from vitrail.pipeline.preview import contact_sheet
 from vitrail.pipeline.progress import progress
 from vitrail.pipeline.sources.account import Account, some
@@ -29,7 +30,7 @@ _CELL = 128
 
 @dataclass(frozen=True)
 class BadSample:
-    """A sample whose image cannot be decoded, and why."""
+    """A sample that training would give no weight, and why."""
 
     shard: str
     key: str
@@ -49,7 +50,7 @@ def check_depth(index: Index, bit_depth: int | None) -> None:
     check_bit_depth(((keys[place], data) for place, data in fetch_or_none(index, ids) if data), bit_depth)
 
 
-def describe(index: Index, bit_depth: int | None = None) -> dict[str, Any]:
+def describe(index: Index, bit_depth: int | None = None, captions: Captions | None = None) -> dict[str, Any]:
     """Return what `inspect --json` prints: counts from the index, and the sides of a few images."""
     manifest, table = index.manifest, index.shard_table()
     sizes = []
@@ -67,6 +68,10 @@ def describe(index: Index, bit_depth: int | None = None) -> dict[str, Any]:
         "multi_label": index.multi_label,
         "class_names": index.class_names,
         "class_counts": index.class_counts.tolist(),
+        "captions": index.samples - captions.empty if captions else 0,
+        "caption_examples": [texts[0] for texts in read_captions(captions, _shown(index)) if texts][:3]
+        if captions
+        else [],
         "fields": manifest["fields"],
         "bytes": sum(table["size"]),
         "shard_samples": _spread(table["samples"]),
@@ -88,18 +93,20 @@ def _shown(index: Index) -> NDArray[np.int64]:
     return np.sort(np.random.default_rng(0).choice(index.samples, min(SHOWN, index.samples), replace=False))
 
 
-def draw(index: Index, bit_depth: int | None = None) -> bytes:
-    """Return a PNG of images from all over the dataset, each with its class. One that cannot be decoded is grey."""
+def draw(index: Index, bit_depth: int | None = None, texts: Captions | None = None) -> bytes:
+    """Return a PNG of images from all over the dataset, with their classes and captions. A bad one is grey."""
     ids = _shown(index)
     cells = np.full((len(ids), _CELL, _CELL, 3), 128, np.uint8)
     names = index.class_names
     captions = [", ".join(names[n] if names else str(n) for n in row if n >= 0) for row in index.labels(ids).tolist()]
+    for place, lines in enumerate(read_captions(texts, ids) if texts else ()):
+        captions[place] = ": ".join(filter(None, (captions[place], lines[0] if lines else "(no caption)")))
     for place, data in fetch_or_none(index, ids):
         try:
             decode(data or b"", cells[place], Crop("squash"), bit_depth=bit_depth)
         except BadImage:
             captions[place] = "(bad image)"
-    return contact_sheet(list(cells), captions)
+    return contact_sheet(list(cells), captions, wrap=texts is not None)
 
 
 def verify(
@@ -130,6 +137,14 @@ def verify(
     ids = sorted(reasons)
     places = zip(ids, index.locate(ids).shard, index.keys(ids), strict=True)
     return [BadSample(storage.redact(index.shard_url(shard)), key, reasons[i]) for i, shard, key in places]
+
+
+def without_captions(index: Index, captions: Captions) -> list[BadSample]:
+    """Return the samples whose caption is missing, blank or no text."""
+    pieces = (np.arange(start, min(start + 2**20, index.samples)) for start in range(0, index.samples, 2**20))
+    ids = np.concatenate([piece[captions.index.labels(piece)[:, 0] == EMPTY] for piece in pieces])
+    reason = "its caption is empty, or is not UTF-8 text"
+    return [BadSample(row["shard"], row["key"], reason) for row in index.names(ids).to_pylist()]
 
 
 def _verify_piece(index: Index, bit_depth: int | None, ids: range) -> tuple[int, dict[int, str], dict[int, str]]:

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import math
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,10 +20,17 @@ _FONT_SIZE = 11
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
-def contact_sheet(images: Sequence[NDArray[np.uint8]], captions: Sequence[str] = (), columns: int = 0) -> bytes:
-    """Return a PNG grid of [H, W, 3] images. Small ones are enlarged by a whole factor, to keep pixels visible."""
+def contact_sheet(
+    images: Sequence[NDArray[np.uint8]], captions: Sequence[str] = (), columns: int = 0, wrap: bool = False
+) -> bytes:
+    """Return a PNG grid of [H, W, 3] images. Small ones are enlarged by a whole factor, to keep pixels visible.
+
+    A caption's lines are cut to the images' width, or with `wrap` are broken between words.
+    """
     side = max((max(image.shape[:2]) for image in images), default=1)
     cell = side * math.ceil(_SMALLEST_CELL / side)
+    if wrap:
+        captions = [textwrap.fill(text, cell // 6, max_lines=_MOST_LINES, placeholder="...") for text in captions]
     texts = [caption.splitlines()[:_MOST_LINES] for caption in captions]
     across, down = cell + _GAP, cell + _GAP + _LINE_HEIGHT * max(map(len, texts), default=0)
     columns = columns or max(1, math.ceil(math.sqrt(len(images))))

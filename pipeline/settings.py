@@ -15,6 +15,7 @@ class DatasetSettings:
     images: Text | None = None  # a source for `pack`
     image: str | None = None
     label: str | tuple[Text, ...] | None = None
+    caption: Text | None = None
     split: str | None = None
     labels: str | None = None
     key: Text | None = None

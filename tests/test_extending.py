@@ -40,7 +40,9 @@ def test_each_addition_is_one_file_and_one_line(digits, tmp_path):
     assert lines.keys() == TABLES.keys()
     for table, (file, before, needs) in TABLES.items():
         text = (copy / file).read_text().replace(before, f"    {lines[table]}\n{before}", 1)
-        (copy / file).write_text(text.replace("\nfrom ", f"\nfrom vitrail.{needs}\nfrom ", 1) if needs else text)
+        (copy / file).write_text(
+            text.replace("\nfrom vitrail", f"\nfrom vitrail.{needs}\nfrom vitrail", 1) if needs else text
+        )
 
     job = digits_job(digits, tmp_path / "out", model="linear", steps=60, optimizer={"name": "lion", "lr": 3e-3})
     job["stages"]["pre"]["augment"]["invert"] = 0.05

@@ -20,7 +20,7 @@ def test_the_wheel_holds_every_module_recipe_and_template_and_nothing_else(wheel
     }
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert held == wanted | {"vitrail/__init__.py", "vitrail/py.typed"}
+    assert held == wanted | {f"vitrail/{file.name}" for file in (ROOT / "vitrail").glob("*.*")}
 
 
 def test_a_git_url_gives_the_files_of_the_wheel(wheel, tmp_path):

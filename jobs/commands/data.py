@@ -28,6 +28,9 @@ LabelField = Annotated[
         "--label", help="none, or the label's field (cls, npy, json:<field>) or column. One-hot columns as a,b,c."
     ),
 ]
+CaptionField = Annotated[
+    str | None, typer.Option("--caption", help="Where the captions are: txt, json:<field> or a column.")
+]
 Split = Annotated[str | None, typer.Option("--split", help="One split of a folder or label file that holds several.")]
 LabelFile = Annotated[
     str | None, typer.Option("--labels", help="A CSV, Excel, JSON or Parquet file of labels by image.")
@@ -73,6 +76,7 @@ def reading_options(
     label_separator: str | None = None,
     layout: str | None = None,
     allow_left_out: bool = False,
+    caption: str | None = None,
 ) -> "PackOptions":
     """Return the command line's options for reading a source as `PackOptions`."""
     from vitrail.cluster import storage
@@ -88,6 +92,7 @@ def reading_options(
         label_separator=label_separator,
         layout=layout,
         allow_left_out=allow_left_out,
+        caption=caption,
     )
 
 
@@ -106,6 +111,7 @@ def _source(shards: list[str], split: str | None, skip: bool, reading: "PackOpti
         reading.key,
         reading.label_separator,
         reading.allow_left_out,
+        reading.caption,
     )
 
 
@@ -121,6 +127,7 @@ def pack(
     seed: Annotated[int, typer.Option(help="The shuffle's seed.")] = 0,
     image: ImageField = None,
     label: LabelField = None,
+    caption: CaptionField = None,
     labels: LabelFile = None,
     key: KeyColumn = None,
     label_separator: LabelSeparator = None,
@@ -138,7 +145,7 @@ def pack(
     from vitrail.pipeline.pack import packing, survey
     from vitrail.pipeline.sources.files import resolve_patterns
 
-    reading = reading_options(image, label, labels, key, label_separator, layout, allow_left_out)
+    reading = reading_options(image, label, labels, key, label_separator, layout, allow_left_out, caption)
     options = replace(reading, max_side=max_side, shard_samples=shard_size, seed=seed, bit_depth=bit_depth)
     if bit_depth and not max_side:
         print("The images are packed as they are, so a job's dataset needs `bit_depth` too.", file=sys.stderr)
@@ -162,6 +169,7 @@ def index(
     shards: Shards,
     image: ImageField = None,
     label: LabelField = None,
+    caption: CaptionField = None,
     split: Split = None,
     labels: LabelFile = None,
     key: KeyColumn = None,
@@ -172,22 +180,28 @@ def index(
 ) -> None:
     """Build the index beside the shards: one for each split of a folder. Only new and changed shards are read."""
     from vitrail.cluster import storage
+    from vitrail.pipeline.index.caption_indexing import open_captions
     from vitrail.pipeline.index.indexing import open_index
     from vitrail.pipeline.sources.splits import splits_in
 
-    reading = reading_options(image, label, labels, key, label_separator, allow_left_out=allow_left_out)
+    reading = reading_options(
+        image, label, labels, key, label_separator, allow_left_out=allow_left_out, caption=caption
+    )
     source = _source(shards, split, skip_bad_shards, reading)
     splits = splits_in(source.shards[0]) if len(source.shards) == 1 and not split else []
     with _ray_on_demand(address) as start_ray:
         for name in splits if len(splits) > 1 else [split]:
             built = open_index(replace(source, split=name), write_under=None, start_ray=start_ray)
-            print(f"{f'{name}: ' if name else ''}{_counts(built)}, indexed in {storage.redact(built.folder)}")
+            captions = open_captions(replace(source, split=name), built, write_under=None, start_ray=start_ray)
+            counts = _counts(built) + (f", {built.samples - captions.empty:,} with captions" if captions else "")
+            print(f"{f'{name}: ' if name else ''}{counts}, indexed in {storage.redact(built.folder)}")
 
 
 def inspect(
     shards: Shards,
     image: ImageField = None,
     label: LabelField = None,
+    caption: CaptionField = None,
     split: Split = None,
     labels: LabelFile = None,
     key: KeyColumn = None,
@@ -205,25 +219,30 @@ def inspect(
     from vitrail.jobs.commands.facts import print_facts
     from vitrail.jobs.output import drawings
     from vitrail.pipeline import inspection
+    from vitrail.pipeline.index.caption_indexing import open_captions
     from vitrail.pipeline.index.indexing import find_index
 
-    reading = reading_options(image, label, labels, key, label_separator, allow_left_out=allow_left_out)
+    reading = reading_options(
+        image, label, labels, key, label_separator, allow_left_out=allow_left_out, caption=caption
+    )
     source = _source(shards, split, skip_bad_shards, reading)
     if png:
         drawings.check_free(storage.resolve(png))
     with _ray_on_demand(address) as start_ray:
-        shard_index, account = find_index(
-            source, write_under=str(storage.cache_folder() / "indexes"), start_ray=start_ray
-        )
+        cache_folder = str(storage.cache_folder() / "indexes")
+        shard_index, account = find_index(source, write_under=cache_folder, start_ray=start_ray)
+        captions = open_captions(source, shard_index, write_under=cache_folder, start_ray=start_ray)
         try:
             inspection.check_depth(shard_index, bit_depth)
         except UserError as error:
             if png or verify or bit_depth:
                 raise
             account.doubt(str(error))  # the counts are right all the same
-        facts = inspection.describe(shard_index, bit_depth)
+        facts = inspection.describe(shard_index, bit_depth, captions)
         if verify:
             failures = inspection.verify(shard_index, start_ray, bool(address), account, bit_depth)
+            if captions and not shard_index.classes:  # with labels, they can be learnt from all the same
+                failures += inspection.without_captions(shard_index, captions)
             facts["bad_samples"] = [asdict(failure) for failure in failures]
     account.warn(source)
     facts["warnings"] = account.warnings
@@ -234,7 +253,7 @@ def inspect(
     if png:
         shard_urls = (shard_index.shard_url(number) for number in range(shard_index.shard_count))
         readers = storage.readers_of(shard_urls, storage.resolve(png))
-        drawings.save(storage.resolve(png), inspection.draw(shard_index, bit_depth), readers)
+        drawings.save(storage.resolve(png), inspection.draw(shard_index, bit_depth, captions), readers)
         print(f"Drew {png}", file=sys.stderr)
     if bad := facts.get("bad_samples"):
         raise UserError(

@@ -14,6 +14,8 @@ def print_survey(survey: Survey, most: int | None = 50) -> None:
     multi_label = ", multi-label," if survey.multi_label else ""
     classes = f"{counted(survey.classes, 'class')}{multi_label} from {survey.labels_from}"
     print(printable(f"Found {counted(survey.samples, 'image')}, with {classes if survey.classes else 'no labels'}."))
+    if survey.captions:
+        print(f"{survey.captions:,} of them have captions.")
     names, splits = survey.class_names or range(survey.classes), survey.splits.values()
     rows = [["", *(name or ("other" if len(splits) > 1 else "images") for name in survey.splits)]]
     listed = [n for n in range(survey.classes) if survey.class_names or any(s.class_counts[n] for s in splits)]
@@ -52,6 +54,7 @@ def print_facts(facts: dict[str, Any]) -> None:
         + (f", of which {counts.count(0):,} have no sample" if 0 in counts else ""),
         "largest": ", ".join(f"{names[number]} ({count:,})" for count, number in ranked[:-6:-1]),
         "smallest": ", ".join(f"{names[number]} ({count:,})" for count, number in ranked[:-5][:5]),
+        "captions": _captions(facts),
         "fields": ", ".join(f"{field} ({count:,})" for field, count in facts["fields"].items()),
         "image size": "{min} to {max}, mean {mean}".format(**sizes),
         "pixels": f"width {spread('width')}; height {spread('height')} (from a sample)" if facts["width"] else "",
@@ -64,3 +67,11 @@ def print_facts(facts: dict[str, Any]) -> None:
             print(f"{name:<11} {printable(text)}")
     for bad in facts.get("bad_samples", ()):
         print_row(*bad.values())
+
+
+def _captions(facts: dict[str, Any]) -> str:
+    if not facts["captions"]:
+        return ""
+    without = facts["samples"] - facts["captions"]
+    examples = "; ".join(repr(example[:60]) for example in facts["caption_examples"])
+    return f"{facts['captions']:,}{f', and {without:,} empty' if without else ''}, such as {examples}"

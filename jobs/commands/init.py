@@ -6,6 +6,7 @@ import re
 import shlex
 import statistics
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -39,12 +40,18 @@ def init(
     from vitrail.jobs.starter.splits import survey_and_split
     from vitrail.model.weights.store import open_weights
     from vitrail.pipeline.pack.options import READING
+    from vitrail.pipeline.pack.survey import NoClasses
+    from vitrail.pipeline.sources.labels import NONE
 
     if os.path.lexists(job):
         raise UserError(f"{job} exists, and is never overwritten. Move it away, or name another file with --job.")
     folder, source = job.absolute().parent, storage.resolve(src)
     options, without = data.reading_options(image, label, labels, key, label_separator, layout), [str(folder / "runs")]
-    source_survey, splits = survey_and_split(source, options, without)
+    try:
+        source_survey, splits = survey_and_split(source, options, without)
+    except NoClasses:
+        options = replace(options, label=NONE)
+        source_survey, splits = survey_and_split(source, options, without)
     print_survey(source_survey)
     source_survey.account.warn(source)
 

@@ -1,5 +1,6 @@
 """`vitrail export` and `vitrail predict`."""
 
+import csv
 import enum
 import itertools
 import logging
@@ -57,6 +58,12 @@ def predict(
     ],
     top: Annotated[int, typer.Option(min=1, help="How many classes to show for each image.")] = 5,
     bit_depth: BitDepth = None,
+    classes: Annotated[
+        str | None, typer.Option(help="For image-text weights: the classes to choose among, as cat,dog.")
+    ] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Option(help="With --classes, once or more. Default: 'a photo of a {}.'")
+    ] = None,
 ) -> None:
     """Classify images. Prints `image<TAB>probability<TAB>class` lines, the likeliest class first."""
     import numpy as np
@@ -65,8 +72,13 @@ def predict(
     from vitrail.model.weights.store import open_weights
 
     source = open_weights(weights)
-    if not source.card.architecture.classes:
-        raise UserError(f"{weights} has no classification head. Fine-tune it, or take embeddings with a predict stage.")
+    if prompt and classes is None:
+        raise UserError("--prompt is for --classes. Give those too.")
+    if classes is None and not source.card.architecture.classes:
+        raise UserError(
+            f"{weights} has no classification head. Fine-tune it, or take embeddings with a predict stage. For "
+            "image-text weights, give --classes cat,dog."
+        )
 
     from vitrail.jobs.commands.tables import print_row
     from vitrail.model.families.networks import assemble
@@ -75,7 +87,12 @@ def predict(
     from vitrail.pipeline.decoding.decode import BadImage, decode
 
     card, side = source.card, source.card.architecture.resolution
-    network = assemble(card.architecture, source.adapted_to(card.architecture, new_head=False))
+    if classes is None:
+        network: Any = assemble(card.architecture, source.adapted_to(card.architecture, new_head=False))
+    else:
+        from vitrail.model.evaluation.named_classes import classifier_for
+
+        network, card = classifier_for(source, _class_list(classes), prompt or ())
     files, unread = list(_listed(images)), []
     bit_depth = bit_depth or card.bit_depth
     _check_bit_depth([image for image, _ in files], bit_depth)
@@ -103,6 +120,15 @@ def predict(
                 print_row(storage.redact(image), f"{probabilities[label]:.4f}", name)
     if unread:
         raise UserError(f"{counted(len(unread), 'image')} could not be read. All others have their rows.")
+
+
+def _class_list(text: str) -> list[str]:
+    """Return the names in `cat, dog`. One that has a comma of its own is in double quotes."""
+    [cells] = csv.reader([" ".join(text.split())], skipinitialspace=True)
+    names = list(dict.fromkeys(filter(None, map(str.strip, cells))))
+    if len(names) < 2:
+        raise UserError("--classes needs two names or more to choose among, as cat,dog.")
+    return names
 
 
 def _check_bit_depth(images: list[str], bit_depth: int | None) -> None:

@@ -1,5 +1,6 @@
 """Scores and links in words, for the log, the terminal and the report."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,11 +8,15 @@ from vitrail.errors import counted
 from vitrail.jobs.output import mlflow_store
 from vitrail.model.evaluation.metrics import METRICS
 
+_RECALL = re.compile(r"(image|text)_to_(text|image)_r(\d+)")
+
 
 def title(metric: str) -> str:
     """Return a metric's name as people write it, such as top-1, macro F1 or 5-shot."""
     if metric in METRICS:
         return METRICS[metric].title
+    if recall := _RECALL.fullmatch(metric):
+        return f"{recall[1]} to {recall[2]} R@{recall[3]}"
     return metric.replace("shot", "-shot").replace("knn_top1", "kNN top-1")
 
 
@@ -19,7 +24,12 @@ def _is_headline(metric: str) -> bool:
     """Return whether the metric is a share that sums an evaluation up. There is not always room for the rest."""
     if metric in METRICS:
         return metric != "top5" and METRICS[metric].is_share
-    return metric.endswith(("shot", "knn_top1"))
+    return metric.endswith(("shot", "knn_top1", "_to_text_r1", "_to_image_r1"))
+
+
+def _is_measured(metric: str) -> bool:
+    """Return whether the metric is a score, and not a count."""
+    return metric in METRICS or _is_headline(metric) or _RECALL.fullmatch(metric) is not None
 
 
 def headline(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -30,7 +40,7 @@ def headline(metrics: Mapping[str, float]) -> dict[str, float]:
 def is_score(key: str) -> bool:
     """Return whether a metric's full name is that of an evaluation's result."""
     name = key.rpartition("/")[2].removesuffix("_std")
-    return "/" in key and (name in METRICS or _is_headline(name) or _is_seen_count(name))
+    return "/" in key and (_is_measured(name) or _is_seen_count(name))
 
 
 def _is_seen_count(metric: str) -> bool:
@@ -69,7 +79,7 @@ def by_dataset(metrics: Mapping[str, float]) -> dict[str, str]:
             text = f"{title(name)} {100 * value:.1f} ± {metrics[f'{key}_std']:.1%}"
         elif name in METRICS and not METRICS[name].is_share:
             text = f"{title(name)} {value:.3f}"
-        elif name in METRICS or _is_headline(name):
+        elif _is_measured(name):
             text = f"{title(name)} {value:.1%}"
         else:
             text = f"{value:,.0f} {name}"

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vitrail.cluster import storage
@@ -9,7 +10,10 @@ from vitrail.errors import UserError
 from vitrail.job_keys import part
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.model.weights.store import Weights, open_weights
+from vitrail.model.weights.text import TextModel, open_text_model, text_side_of
 from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.index.caption_indexing import open_captions
+from vitrail.pipeline.index.captions import Captions
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.inspection import check_depth
@@ -26,7 +30,7 @@ PINS_FORMAT = 1
 
 
 class Assets:
-    """Opens a job's datasets and outside weights, through the cached functions `dataset` and `weights`.
+    """Opens a job's datasets and outside weights, through cached functions such as `dataset` and `weights`.
 
     `start_ray` is called if a dataset is so large that indexing or packing it needs Ray.
     """
@@ -40,6 +44,9 @@ class Assets:
         self._packed: dict[tuple[str, PackOptions], PackedSource] = {}
         self.dataset = functools.cache(self._dataset)
         self.weights = functools.cache(self._weights)
+        self.text_side = functools.cache(text_side_of)
+        self.text_model = functools.cache(self._text_model)
+        self._captions = functools.cache(self._open_captions)
         self._index = functools.cache(self._open_index)
         self._check_depth = functools.cache(check_depth)
 
@@ -79,6 +86,19 @@ class Assets:
             bit_depth=settings.bit_depth,
         )
 
+    def with_captions(self, dataset: Dataset) -> Dataset:
+        """Return one of the job's datasets with its captions, if it has any. Its identity then includes them."""
+        settings = self._job.datasets[dataset.name]
+        source = Source((dataset.index.home,)) if settings.images else part(Source, settings)
+        try:
+            return replace(dataset, captions=self._captions(source, dataset.index))
+        except UserError as error:
+            raise UserError(f"datasets.{dataset.name}: {error}") from None
+
+    def _open_captions(self, source: Source, index: Index) -> Captions | None:
+        write_under = storage.join(self._job.output, "indexes")
+        return open_captions(source, index, write_under=write_under, start_ray=self._start_ray)
+
     def _pack(self, source: str, settings: DatasetSettings) -> "PackedSource":
         from vitrail.pipeline.pack.on_demand import pack_under
 
@@ -98,3 +118,9 @@ class Assets:
         if weights.revision:
             self._pins[location] = weights.revision
         return weights
+
+    def _text_model(self, location: str, with_tensors: bool) -> TextModel:
+        model = open_text_model(location, with_tensors, self._pins.get(location))
+        if model.revision:
+            self._pins[location] = model.revision
+        return model

@@ -1,4 +1,4 @@
-"""Leaves out of each score the images whose labels the network, or the probe on top of it, has learnt."""
+"""Leaves out of each score the images whose labels or captions the network, or a probe on it, has learnt."""
 
 import functools
 import logging
@@ -91,8 +91,10 @@ class SeenImages:
 
 
 def _labels_learnt(task: Task) -> tuple[Dataset, ...]:
-    """Return the datasets whose labels a task trains on."""
-    return task.training.sampler.datasets if task.training and task.training.objective.needs_labels else ()
+    """Return the datasets whose labels or captions a task trains on."""
+    if task.training and (task.training.objective.needs_labels or task.training.objective.needs_captions):
+        return task.training.sampler.datasets
+    return ()
 
 
 def _is_training_set(name: str, mixes: list[tuple[Dataset, ...]]) -> bool:

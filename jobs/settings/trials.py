@@ -5,6 +5,7 @@ import math
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from vitrail.cluster import storage
@@ -20,6 +21,8 @@ from vitrail.model.cost import published_flops
 from vitrail.model.families import FAMILIES, sizes
 from vitrail.model.families.architecture import Use
 from vitrail.model.families.external import user_code
+from vitrail.model.weights.store import Weights
+from vitrail.model.weights.text_side import TextSide
 
 T = TypeVar("T")
 
@@ -126,10 +129,12 @@ def _trial(
     try:
         outside = {key: assets.weights(source) for key, source in settings.sources().items() if key not in follows}
         cards = {key: weights.card for key, weights in outside.items()}
-        cards |= {key: trial.task.card for key, trial in follows.items()}
+        cards |= {key: replace(trial.task.card, text=None) for key, trial in follows.items()}
         card, seed = cards.get("from"), job.seed if settings.seed is None else settings.seed
         command = storage.redact(shlex.join(peek))
-        task = settings.task(Given(assets.dataset, seed, card, outside.get("from"), command, of_objective(cards)))
+        start = outside.get("from")
+        text = assets.with_captions, partial(_text_side, assets, start, follows.get("from")), assets.text_model
+        task = settings.task(Given(assets.dataset, seed, card, start, command, of_objective(cards), *text))
         task = replace(task, sources=of_objective(outside))
         task = seen.leave_out(task, [earlier_task for trial in follows.values() for earlier_task in trial.lineage])
         _check_select(stage.select, task)
@@ -154,6 +159,13 @@ def _trial(
         key=f"stages.{stage.name}.workers" if settings.workers else "workers",
     )
     return Trial(stage.name, swept, brief, settings, task, parameters, request, follows)
+
+
+def _text_side(assets: Assets, outside: Weights | None, parent: Trial | None) -> TextSide | None:
+    """Return the text side of a stage's `from`, which is outside weights, an earlier trial or nothing."""
+    if outside:
+        return assets.text_side(outside)
+    return parent.task.card.text if parent else None
 
 
 def _check_use(task: Task, is_trained: bool) -> None:

@@ -17,8 +17,8 @@ from vitrail.pipeline.sampling.sampler import TrainSampler
 
 # Keys of a training stage that do nothing without labels in its loss, and those that do nothing without a head.
 _FOR_LABELS = ("label_smoothing", "class_weights", "mean_over_classes", "whole_mixed_labels")
-_FOR_A_HEAD: tuple[str, ...] = ("loss", "head", "head_bias", "freeze_backbone")
-_FOR_A_HEAD += ("eval", "eval_every", "predictions", "log_model", "register")
+_FOR_A_HEAD = ("loss", "head", "head_bias", "freeze_backbone", "log_model", "register")
+_FOR_A_HEAD_OR_TEXT = ("eval", "eval_every", "predictions")
 
 
 def _class_weights(value: Any) -> Any:
@@ -53,7 +53,8 @@ class ClassSettings:
             raise UserError(
                 f"`{unused[0]}` would do nothing, as this `{objective.name}` stage learns no labels. Leave it out."
             )
-        unused = [key for key in _FOR_A_HEAD if key in stated]
+        for_a_head = _FOR_A_HEAD if objective.needs_captions else _FOR_A_HEAD + _FOR_A_HEAD_OR_TEXT
+        unused = [key for key in for_a_head if key in stated]
         if unused and not objective.classes_from:
             key = unused[0]
             remedy = "Score its features with `probes`, or a knn stage" if key.startswith("eval") else "Leave it out"

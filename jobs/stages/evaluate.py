@@ -41,7 +41,7 @@ class Evaluate(Stage):
 
     def task(self, given: Given) -> Task:
         if not given.has_head:
-            raise UserError(f"{self.source} has no classifier to evaluate. Use a finetune or a fewshot stage.")
+            raise UserError(f"{self.source} has no classifier to evaluate. Use a finetune, fewshot or zeroshot stage.")
         card = self._card(given)
         evaluation = Evaluation(numbered_for(card, self.eval, given), predictions=self.predictions)
         loss_fn = ClassificationLoss.named(self.loss or card.loss, card.loss)
@@ -104,27 +104,40 @@ class Evaluation(Scoring):
         return {name: metric.sign for name, metric in METRICS.items()}
 
     def gives(self, task: Task, query: Dataset, metric: str) -> bool:
-        return METRICS[metric].applies(_problem(task, query))
+        return METRICS[metric].applies(self._problem(task, query))
 
     def run(self, scorer: "Scorer") -> Iterator[dict[str, float]]:
         return (self._evaluate(dataset, scorer) for dataset in self.queries)
+
+    def loss_fn(self, task: Task, dataset: Dataset) -> ClassificationLoss:
+        """Return the loss, which also says how logits become probabilities."""
+        return task.loss_fn
+
+    def logits_of(self, dataset: Dataset, scorer: "Scorer") -> Iterator[tuple["Inputs", "Tensor"]]:
+        """Yield this worker's batches of a dataset, each with its logits [n, classes]."""
+        for inputs, _, logits in scorer.outputs(dataset):
+            yield inputs, logits
+
+    def _problem(self, task: Task, dataset: Dataset, workers: int = 1) -> Problem:
+        share = math.ceil(dataset.samples / workers)
+        return Problem(self.loss_fn(task, dataset).for_scoring(), dataset.classes, dataset.multi_label, share)
 
     def _evaluate(self, dataset: Dataset, scorer: "Scorer") -> dict[str, float]:
         from vitrail.model.evaluation.mistakes import Mistakes
 
         task, world, rows = scorer.task, scorer.context.world, []
-        problem = _problem(task, dataset, world.size)
+        problem = self._problem(task, dataset, world.size)
         tally, mistakes = Tally(problem), Mistakes(problem)
-        for inputs, _, logits in scorer.outputs(dataset):
+        for inputs, logits in self.logits_of(dataset, scorer):
             outputs = _outputs(inputs, logits)
             tally.update(outputs)
             if scorer.final:
                 mistakes.update(outputs, inputs.batch.ids, inputs.batch.labels)
             if self.predictions and scorer.final:
-                probabilities = logits.sigmoid() if task.loss_fn.loss == "sigmoid" else logits.softmax(1)
+                probabilities = logits.sigmoid() if problem.loss_fn.loss == "sigmoid" else logits.softmax(1)
                 rows.append(scorer.kept(inputs, outputs.guesses, probabilities.gather(1, outputs.guesses)))
         # This is lazy: the dataset is read again only if a metric asks for it.
-        second_pass = (_outputs(inputs, logits) for inputs, _, logits in scorer.outputs(dataset))
+        second_pass = (_outputs(inputs, logits) for inputs, logits in self.logits_of(dataset, scorer))
         results = tally.result(world, second_pass)
         if not results:
             raise UserError(f"The dataset {dataset.name} has no sample with a label and an image that decodes.")
@@ -136,7 +149,7 @@ class Evaluation(Scoring):
             from vitrail.jobs.worker import predictions
 
             scores.forget(task, dataset, "top1")  # or those of other settings would vouch for this file
-            columns = predictions.columns(task.card.class_names, *table[1:])
+            columns = predictions.columns(dataset.class_names, *table[1:])
             predictions.write(location, predictions.named(dataset, table[0], columns))
         return {name: score.value for name, score in results.items()}
 
@@ -153,11 +166,6 @@ class Evaluation(Scoring):
             breakdown.write(location, details, privacy.readers_of([dataset], location))
             if warning := never_predicted(dataset, details):
                 scorer.context.reporter.say(logging.WARNING, warning)
-
-
-def _problem(task: Task, dataset: Dataset, workers: int = 1) -> Problem:
-    share = math.ceil(dataset.samples / workers)
-    return Problem(task.loss_fn.for_scoring(), dataset.classes, dataset.multi_label, share)
 
 
 def _outputs(inputs: "Inputs", logits: "Tensor") -> Outputs:

@@ -32,7 +32,7 @@ def identity(task: Task, metric: str) -> dict[str, Any]:
     """Return the settings of the evaluation that picks the weights. Unlike other scorings, it changes the result."""
     scoring, query = _source(task, metric)
     settings = {"every": scoring.every, "resize": task.card.cropping, "data": query.identity()}
-    return settings | {"support": scoring.cache_key(task) if scoring.support else None}
+    return settings | {"support": scoring.cache_key(task) if scoring.support or task.card.text else None}
 
 
 def _effective_samples(dataset: Dataset, metric: str) -> float:

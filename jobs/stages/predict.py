@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from vitrail.errors import UserError
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Predict(Stage):
-    """The `predict` stage, which writes each image's top classes, its embedding, or both."""
+    """The `predict` stage, which writes each image's top classes, embedding and similarity to its caption."""
 
     title = "Predicted"
 
@@ -38,12 +38,30 @@ class Predict(Stage):
     def task(self, given: Given) -> Task:
         card = self._card(given)
         has_head = given.has_head and card.architecture.classes > 0  # `pool` may have dropped it
-        if not (has_head or self.embeddings):
-            raise UserError(f"{self.source} has no classifier, so there is nothing to write. Set `embeddings: true`.")
         datasets = tuple(map(given.dataset, self.data))
+        if not (has_head or self.pool):
+            card, datasets = _with_text(card, datasets, given, is_optional=self.embeddings)
+        if not (has_head or self.embeddings or (card.text and all(dataset.captions for dataset in datasets))):
+            raise UserError(f"{self.source} has no classifier, so there is nothing to write. Set `embeddings: true`.")
         queries = tuple(_numbered_for(card, dataset) for dataset in datasets) if has_head else datasets
         prediction = Prediction(queries, guesses=has_head, embeddings=self.embeddings)
         return self._task(given, card, loss_fn=ClassificationLoss(card.loss), scorings=(prediction,))
+
+
+def _with_text(
+    card: Card, datasets: tuple[Dataset, ...], given: Given, is_optional: bool
+) -> tuple[Card, tuple[Dataset, ...]]:
+    """Return the card with its text side and the datasets with their captions, if there are both."""
+    try:
+        side = given.text_side()
+    except UserError:
+        if not is_optional:
+            raise
+        side = None  # an image tower gives its embeddings without a tokenizer
+    captioned = tuple(map(given.with_captions, datasets)) if side else datasets
+    if not any(dataset.captions for dataset in captioned):
+        return card, datasets
+    return replace(card, text=side), captioned
 
 
 def _numbered_for(card: Card, dataset: Dataset) -> Dataset:
@@ -65,7 +83,7 @@ class Prediction(Scoring):
     embeddings: bool = False
 
     def cache_key(self, task: Task) -> list[Any]:
-        return ["predict"]
+        return ["predict", task.card.text.to_dict()] if task.card.text else ["predict"]
 
     def identity_of(self, query: Dataset) -> dict[str, Any]:
         """Return the dataset's identity with its index's salt, which covers the image names that the rows quote."""

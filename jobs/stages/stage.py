@@ -13,6 +13,8 @@ from vitrail.model.families.settings import Resolution
 from vitrail.model.training.settings import Execution
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import Weights
+from vitrail.model.weights.text import TextModel, open_text_model
+from vitrail.model.weights.text_side import TextSide
 from vitrail.pipeline.dataset import Dataset
 
 From = Annotated[Text, Key("from")]
@@ -43,6 +45,10 @@ class Given:
     source: Weights | None  # those weights, unless an earlier stage has yet to make them
     peek: str  # the command that shows a batch, less its --step
     sources: Mapping[str, Card] = dataclasses.field(default_factory=dict)  # of the objective's other weights
+    # These open what only a stage that reads text needs.
+    with_captions: Callable[[Dataset], Dataset] = lambda dataset: dataset  # it stays as it is if it has none
+    text_side: Callable[[], TextSide | None] = lambda: None  # of the weights that `from` names
+    text_model: Callable[[str, bool], TextModel] = open_text_model
 
     @property
     def has_head(self) -> bool:

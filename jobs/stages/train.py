@@ -29,8 +29,9 @@ from vitrail.jobs.stages import defaults, keep_best
 from vitrail.jobs.stages.classes import ClassSettings
 from vitrail.jobs.stages.evaluate import Evaluation, numbered_for
 from vitrail.jobs.stages.optimizer import OptimizerSettings
-from vitrail.jobs.stages.probes import ProbeSettings
+from vitrail.jobs.stages.probes import ProbeSettings, datasets_of, scorings_of
 from vitrail.jobs.stages.stage import From, Given, Stage
+from vitrail.jobs.stages.zeroshot import Prompted
 from vitrail.jobs.task import Cadence, Scoring, Task, Training
 from vitrail.model.families import describe, retarget, sizes
 from vitrail.model.families.external import source_digests
@@ -46,9 +47,10 @@ from vitrail.pipeline.batch import LABELS, BatchSpec, View
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.sampling.sampler import TrainSampler
-from vitrail.pipeline.transforms.settings import TRAINING_AUGMENTATION, Augmentation
+from vitrail.pipeline.transforms.settings import Augmentation
 
 _RANDOMNESS = ("dropout", "stochastic_depth", "uniform_stochastic_depth", "patch_dropout")  # the network takes them
+_UNSTATED_AUGMENTATION = Augmentation(flip=None)
 
 
 def _mix(value: Any) -> Any:
@@ -62,6 +64,22 @@ def _shared_bit_depth(datasets: tuple[Dataset, ...]) -> int | None:
     """Return the `bit_depth` that the training sets state, which the weights then apply. None if they differ."""
     stated = {dataset.bit_depth for dataset in datasets if dataset.bit_depth}
     return stated.pop() if len(stated) == 1 else None
+
+
+def _captioned(dataset: Dataset, given: Given, objective: Objective) -> Dataset:
+    """Return a training set with its captions, or raise UserError if most of its samples have none."""
+    dataset = given.with_captions(dataset)
+    if not dataset.captions:
+        raise UserError(
+            f"`objective: {objective.name}` needs captions, and {dataset.name} has none. Its fields are "
+            f"{', '.join(dataset.index.manifest['fields'])}. Its key `caption` takes txt, json:<field> or a column."
+        )
+    if 2 * dataset.captions.empty > dataset.index.samples and not (dataset.only or dataset.without):
+        raise UserError(
+            f"{dataset.captions.empty:,} of the {dataset.index.samples:,} captions of {dataset.name} are empty, or are "
+            "not UTF-8 text. Check the dataset key `caption`, or list the captioned samples under `only`."
+        )
+    return dataset
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +102,7 @@ class TrainStage(Stage, Cadence, ClassSettings):
     uniform_stochastic_depth: bool = False
     patch_dropout: Rate = 0
     ema: Annotated[Rate | None, Off] = None
-    augment: Augmentation = TRAINING_AUGMENTATION
+    augment: Augmentation = _UNSTATED_AUGMENTATION
     activation_checkpointing: Annotated[bool, INCIDENTAL] = False
     cuda_graphs: Annotated[bool, INCIDENTAL] = False
     probes: Annotated[dict[Name, ProbeSettings], INCIDENTAL] = field(default_factory=dict)
@@ -116,7 +134,7 @@ class TrainStage(Stage, Cadence, ClassSettings):
         return super().sources() | {f"objective.{name}": where for name, where in self.objective.sources().items()}
 
     def uses(self) -> dict[str, list[str]]:
-        probes = {f"probes.{key}": [probe.train, *probe.eval] for key, probe in self.probes.items()}
+        probes = {f"probes.{key}": datasets_of(probe) for key, probe in self.probes.items()}
         return super().uses() | {"train": list(self.train)} | probes
 
     @property
@@ -139,6 +157,9 @@ class TrainStage(Stage, Cadence, ClassSettings):
         card = dataclasses.replace(card, bit_depth=_shared_bit_depth(datasets))
         if self.augment.crop == "none" and not self.eval_resize:  # it learns from whole images, so it scores them whole
             card = dataclasses.replace(card, resize="squash", crop_share=None)
+        if objective.needs_captions:
+            objective, card = objective.with_text(card, given.text_side, given.text_model)
+            datasets = tuple(_captioned(dataset, given, objective) for dataset in datasets)
         objective = objective.for_network(card)
         sampler = self._sampler(given, card, objective, datasets)
         if objective.needs_labels:
@@ -154,10 +175,8 @@ class TrainStage(Stage, Cadence, ClassSettings):
             objective=objective,
             source_cards={name: objective.source_card(name, source) for name, source in given.sources.items()},
         )
-        scorings: list[Scoring] = [probe.scoring(given, probe.every) for probe in self.probes.values()]
-        if queries := numbered_for(card, self.eval, given):
-            scorings.insert(0, Evaluation(queries, self.eval_every, predictions=self.predictions))
-        task = self._task(given, card, training=training, loss_fn=loss_fn, scorings=tuple(scorings), steps=steps)
+        scorings = self._scorings(given, card)
+        task = self._task(given, card, training=training, loss_fn=loss_fn, scorings=scorings, steps=steps)
         return keep_best.watching(task, self.keep_best, self.patience) if self.keep_best else task
 
     def identity(self, task: Task) -> dict[str, Any]:
@@ -165,7 +184,7 @@ class TrainStage(Stage, Cadence, ClassSettings):
         sampler, optimization = task.training.sampler, task.training.optimization
         order = sampler.identity()
         sources = {name: weights.digest for name, weights in task.sources.items()}
-        augment, crop = self.augment.identity(), self._crop(task.card)
+        augment, crop = self._augment.identity(), self._crop(task.card)
         if crop.area != Crop.area:
             augment["crop_area"] = crop.area
         if crop.interpolation != Crop.interpolation:
@@ -199,9 +218,30 @@ class TrainStage(Stage, Cadence, ClassSettings):
             "batch_size": sampler.batch_size,
             "loss": task.loss_fn.name,
             "optimizer": {key: value for key, value in plain(optimization).items() if key not in unused_keys},
-            "augment": plain(self.augment) | {"crop_area": list(crop.area), "interpolation": crop.interpolation},
+            "augment": plain(self._augment) | {"crop_area": list(crop.area), "interpolation": crop.interpolation},
             "objective": task.training.objective.settings(),
         }
+
+    def _scorings(self, given: Given, card: Card) -> tuple[Scoring, ...]:
+        """Return the scorings of `eval`, by the head or else zero-shot, and then those of the probes."""
+        scorings: list[Scoring] = []
+        if self.eval and card.text:
+            scorings += Prompted(eval=self.eval).scorings(given, self.eval_every, self.predictions)
+        elif self.eval:
+            queries = numbered_for(card, self.eval, given)
+            scorings.append(Evaluation(queries, self.eval_every, predictions=self.predictions))
+        for probe in self.probes.values():
+            scorings += scorings_of(probe, given, has_text_tower=card.text is not None)
+        return tuple(scorings)
+
+    @property
+    def _augment(self) -> Augmentation:
+        """`augment`, with the objective's defaults for the keys that the job leaves out."""
+        usual = {"flip": True, **self.objective.augment_defaults}
+        if self.augment.crop == "none":
+            usual.pop("crop_area", None)
+        unset: dict[str, Any] = {key: value for key, value in usual.items() if getattr(self.augment, key) is None}
+        return dataclasses.replace(self.augment, **unset)
 
     def _refuse_without_eval(self) -> None:
         for key in ("eval_every", "predictions"):
@@ -224,7 +264,7 @@ class TrainStage(Stage, Cadence, ClassSettings):
         return dataclasses.replace(given.card, architecture=retarget(original, **changes))
 
     def _crop(self, card: Card) -> Crop:
-        augment = self.augment
+        augment = self._augment
         area = Crop.area if self.mode == "new" or augment.crop == "none" else defaults.TRAINED_CROP_AREA
         return Crop(augment.crop, None, augment.interpolation or card.interpolation, augment.crop_area or area)
 
@@ -232,7 +272,7 @@ class TrainStage(Stage, Cadence, ClassSettings):
         """Return the objective's views, each with the stage's seed and the network's normalisation."""
         side = card.architecture.resolution
         try:
-            spec = objective.batch_spec(View((side, side), self._crop(card), self.augment))
+            spec = objective.batch_spec(View((side, side), self._crop(card), self._augment))
         except UserError:
             raise
         except Exception as error:
@@ -244,7 +284,7 @@ class TrainStage(Stage, Cadence, ClassSettings):
             transforms: Any = view.transforms
             transforms = dataclasses.replace(transforms, seed=given.seed, mean=card.mean, std=card.std)
             views[name] = dataclasses.replace(view, transforms=transforms)
-        return BatchSpec(views, tuple(dict.fromkeys((LABELS, *spec.fields))))
+        return BatchSpec(views, tuple(dict.fromkeys((LABELS, *spec.fields))), spec.tokenizer)
 
     def _sampler(self, given: Given, card: Card, objective: Objective, datasets: tuple[Dataset, ...]) -> TrainSampler:
         augment = self.augment

@@ -18,9 +18,10 @@ class BadSamples:
 
     NAMED = 100  # by each worker; past that the log would only drown
 
-    def __init__(self, context: WorkerContext, limit: int | None, count: int = 0) -> None:
+    def __init__(self, context: WorkerContext, limit: int | None, count: int = 0, expected: int = 0) -> None:
+        """`expected` are known to be bad beforehand, as empty captions are. The default budget leaves room for them."""
         self.count = count
-        self._context, self._limit = context, limit
+        self._context, self._limit, self._expected = context, limit, expected
         self._logged: dict[str, None] = {}
 
     def name(self, batch: Batch) -> int:
@@ -37,7 +38,7 @@ class BadSamples:
         Every worker calls this with the same numbers.
         """
         self.count += count
-        budget = max(10, read // 1000) if self._limit is None else self._limit
+        budget = self._expected + max(10, read // 1000) if self._limit is None else self._limit
         if self.count > budget:
             world = self._context.world
             names_by_worker = world.gather(list(self._logged)[-3:])

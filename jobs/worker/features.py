@@ -48,7 +48,7 @@ class FeatureCache:
     """
 
     def __init__(self, task: Task, replica: Replica, context: WorkerContext) -> None:
-        self._task, self._replica, self._context, self._world = task, replica, context, context.world
+        self._task, self.replica, self._context, self._world = task, replica, context, context.world
         self._folder, self._is_storing = task.features_folder or "", True
         self._for_training: list[FeatureTable] = []
         self._for_scoring: dict[object, FeatureTable | None] = {}
@@ -106,7 +106,7 @@ class FeatureCache:
         steps = range(1, sampler.steps + 1)
         for inputs in inputs_from([table], sampler, steps, sampler.dataset.classes, self._context):
             features = inputs.images
-            logits = head_logits(self._replica, features) if self._task.training else features[:, :0]
+            logits = head_logits(self.replica, features) if self._task.training else features[:, :0]
             yield inputs, features, logits
 
     def _obstacle(self) -> str | None:
@@ -114,9 +114,9 @@ class FeatureCache:
         training = self._task.training
         if training and type(training.objective) is not Classification:
             return f"`objective: {training.objective.name}` needs the images"
-        if training and self._replica.backbone.noise_draws:
+        if training and self.replica.backbone.noise_draws:
             return "the network has dropout or stochastic depth"
-        self._specimen, own_obstacle = examine(self._replica, trains_head=training is not None)
+        self._specimen, own_obstacle = examine(self.replica, trains_head=training is not None)
         obstacles = [obstacle for obstacle in self._world.gather(own_obstacle) if obstacle]
         return self._world.broadcast(obstacles[0] if obstacles else None)
 
@@ -124,7 +124,7 @@ class FeatureCache:
         passes = self._context.scoring_passes(self._task, sampler.batch_size)
         with closing(self._context.inputs(sampler, range(1, sampler.steps + 1), classes)) as stream:
             for inputs in stream:
-                yield inputs, *infer(self._replica, inputs.images, passes)
+                yield inputs, *infer(self.replica, inputs.images, passes)
 
     def _scoring_table(self, sampler: EvalSampler, may_pause: bool) -> FeatureTable | None:
         dataset, ids = sampler.dataset, sampler.ids

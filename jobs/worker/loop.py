@@ -38,9 +38,10 @@ def train(
     start = _resume(folder, learner, best, guard, context)
     if best.is_out_of_patience:
         return start.step
-    if start.step == 0 and training.objective.watches_features:
+    if start.step == 0 and training.objective.scores_first_weights:
         with fallbacks.running(training=False):
-            patch_pictures.write(task, training, learner.replica, step=0)
+            if training.objective.watches_features:
+                patch_pictures.write(task, training, learner.replica, step=0)
             best.consider(0, scoring.Scorer(task, cache, context, final=False).run(0, journal))
     meter = Meter(task, training, context, journal, start.step, start.counters, guard.observe)
     cooldown_start = training.optimization.cooldown_after  # its checkpoint is kept: a longer run goes on from it

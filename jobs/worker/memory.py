@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from vitrail.jobs.task import Task, Training
-from vitrail.model.cost import coupled_loss_bytes
+from vitrail.model.cost import coupled_loss_bytes, text_parameters
 from vitrail.model.cost.footprint import Cost, Precision, inference_bytes, training_bytes
 from vitrail.model.families import sizes as network_sizes
 from vitrail.model.training.optimizers import OPTIMIZERS
@@ -111,7 +111,8 @@ def _counted_bytes(task: Task, workers: int, node_size: int, gpu: bool) -> int:
     scoring = _scoring_bytes(task, workers, precision)
     if not training:
         gathered = 0 if execution.parallel == "ddp" else _gathered_bytes(task.inference_cost, trains=False)
-        return 4 * task.inference_cost.parameters // shards + gathered + scoring
+        parameters = task.inference_cost.parameters + text_parameters(task.card)
+        return 4 * parameters // shards + gathered + scoring
 
     worker_images = len(worker_slots(training.sampler.batch_size, 0, workers))
     values = worker_images * training.sampler.spec.pixel_bytes
@@ -131,7 +132,8 @@ def _state_bytes(task: Task, training: Training, workers: int, shards: int) -> i
     values, averages = work.trained.parameters + work.frozen.parameters, training.objective.averaged_backbone
     values += OPTIMIZERS[optimization.name].state_values(trained, matrices)
     if training.keep_best:
-        values += network_sizes(task.card.architecture).parameters if averages else work.trained.parameters
+        held_still = 0 if training.sampler.spec.tokenizer is None else work.frozen.parameters  # a tower is saved too
+        values += network_sizes(task.card.architecture).parameters if averages else work.trained.parameters + held_still
     if training.objective.watches_features:  # the last good weights
         values += network_sizes(task.card.architecture).parameters
     if optimization.ema:

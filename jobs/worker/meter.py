@@ -61,7 +61,8 @@ class Meter:
         self._training, self._context, self._journal = training, context, journal
         self._exchange = Exchange(context.world, context.exchange_seconds, self._take_reduced_step)
         self._bad_images = DistinctBadImages(training.sampler, context.world, counters.get("bad_images", ()))
-        self._bad = BadSamples(context, task.max_bad_samples, len(self._bad_images.known))
+        empty_captions = sum(dataset.captions.empty for dataset in training.sampler.datasets if dataset.captions)
+        self._bad = BadSamples(context, task.max_bad_samples, len(self._bad_images.known), empty_captions)
         self._votes = Votes()  # of the last step that has been reduced
         self._step = self._logged_step = step
         self._started = self._step_ended = time.monotonic()

@@ -1,5 +1,6 @@
 """The `predict` stage on each worker. A part appears whole or not at all, so a new run does only the missing ones."""
 
+import dataclasses
 import itertools
 import logging
 import math
@@ -18,6 +19,7 @@ from vitrail.jobs.worker import predictions
 from vitrail.jobs.worker.context import scoring_spec
 from vitrail.jobs.worker.scoring import Scorer
 from vitrail.pipeline.dataset import Dataset
+from vitrail.pipeline.fields.tokens import TOKEN_MASK, TOKENS
 from vitrail.pipeline.sampling.parts import PartSampler, part_size
 
 Rows = dict[str, NDArray[Any]]
@@ -55,7 +57,10 @@ def write_parts(
     if len(missing):
         per_worker = min(task.execution.scoring_batch_size, size, dataset.samples)
         batch_size = (per_worker + per_worker % 2) * world.size
-        sampler = PartSampler(dataset, batch_size, scoring_spec(task.card), parts=missing, workers=world.size)
+        spec = scoring_spec(task.card)
+        if task.card.text and dataset.captions:
+            spec = dataclasses.replace(spec, tokenizer=task.card.text.tokenizer)
+        sampler = PartSampler(dataset, batch_size, spec, parts=missing, workers=world.size)
         # A thread writes, so that the device does not wait for storage.
         with closing(_rows(sampler, scorer, guesses, embeddings)) as rows, ThreadPoolExecutor(1) as writer:
             writing: Future[None] = writer.submit(lambda: None)
@@ -94,6 +99,11 @@ def _rows(sampler: PartSampler, scorer: Scorer, guesses: bool, embeddings: bool)
             rows |= {"guesses": top5.indices.cpu().numpy(), "chances": top5.values.cpu().numpy()}
         if embeddings:
             rows["features"] = features.cpu().numpy()
+        if sampler.spec.tokenizer:
+            embedder = scorer.embedder()
+            texts = embedder.tokens(inputs.tensors[TOKENS], inputs.tensors[TOKEN_MASK])
+            rows["similarity"] = (embedder.images(features) * texts).sum(1).cpu().numpy()
+            rows["has_caption"] = batch[TOKEN_MASK][:, 0]
         yield {name: column[batch.ids >= 0] for name, column in rows.items()}
 
 
@@ -107,6 +117,8 @@ def _table(dataset: Dataset, class_names: tuple[str, ...] | None, batches: list[
         columns |= predictions.columns(class_names, labels, rows["guesses"], rows["chances"], failed)
     if dataset.labelled and not dataset.numbering:
         columns["label_names"] = predictions.label_names(dataset, rows["labels"])
+    if "similarity" in rows:
+        columns["similarity"] = pa.array(rows["similarity"], mask=failed | ~rows["has_caption"])
     if "features" in rows:
         values = np.where(failed[:, None], np.float32("nan"), rows["features"])  # Parquet has no null fixed-size list
         columns["embedding"] = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])

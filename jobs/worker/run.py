@@ -21,6 +21,7 @@ from vitrail.model.training.building import build_backbone, build_model
 from vitrail.model.training.parallel import Replica, fill, load_replica, parallelize
 from vitrail.model.training.step import Learner
 from vitrail.model.weights.store import save_weights
+from vitrail.model.weights.text import load_text_tower
 
 
 def run_task(task: Task, context: WorkerContext) -> None:
@@ -97,4 +98,5 @@ def _frozen(task: Task, context: WorkerContext) -> Replica:
         else initial_tensors(architecture, task.seed)
     )
     execution = dataclasses.replace(task.execution, activation_checkpointing=False)
-    return load_replica(architecture, tensors, execution, context.world, "none", is_trained=True)
+    text_tower = load_text_tower(task.source, task.card.text) if task.source and task.card.text else None
+    return load_replica(architecture, tensors, execution, context.world, "none", is_trained=True, text_tower=text_tower)

@@ -18,6 +18,7 @@ from vitrail.jobs.worker.bad_samples import BadSamples, Losses, describe_excess
 from vitrail.jobs.worker.context import WorkerContext, scoring_spec
 from vitrail.jobs.worker.exchange import Exchange, Row
 from vitrail.jobs.worker.features import FeatureCache, Outputs
+from vitrail.model.evaluation.embedding import Embedder
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.loading.prefetch import Inputs
 from vitrail.pipeline.sampling.sampler import EvalSampler
@@ -69,6 +70,12 @@ class Scorer:
             when = "" if self.final else f"at step {step}, "
             self.context.reporter.say(logging.INFO, when + wording.sentence(metrics))
             self.context.reporter.report(Progress(f"scoring {query.name}", 1, 1, scores=metrics))
+
+    def embedder(self) -> Embedder:
+        """Return the means to run the text side of a task that has one."""
+        assert self.task.card.text
+        size = self.task.execution.scoring_batch_size
+        return Embedder(self.cache.replica, self.task.card.text.tokenizer, size, self.context.on_batch)
 
     def features(self, dataset: Dataset, ids: NDArray[np.int64] | None = None) -> list[NDArray[Any]]:
         """Return the ids [n], labels [n, most] and features [n, width] of the images that decode, on rank 0 only."""

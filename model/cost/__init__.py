@@ -10,6 +10,8 @@ from vitrail.model.cost.footprint import Cost, Work
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.objectives.classification.objective import Classification
 from vitrail.model.training.setup import Setup
+from vitrail.model.weights.card import Card
+from vitrail.model.weights.text import new_text_tower
 from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.decoding.crop import Crop
 
@@ -38,6 +40,16 @@ def coupled_loss_bytes(setup: Setup, images: int, batch_size: int) -> int:
 def inference_cost(a: Architecture) -> Cost:
     """Return what a network costs for each image that it scores."""
     return _counter(Setup(a, Classification(), one_view(a.resolution, Crop("squash")))).inference
+
+
+def text_parameters(card: Card) -> int:
+    """Return the number of parameters of a card's text side, which is 0 if it has none."""
+    if not card.text:
+        return 0
+    import torch
+
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in new_text_tower(card.text, card.architecture).parameters())
 
 
 def _counter(setup: Setup) -> "Counter":

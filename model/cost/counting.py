@@ -95,8 +95,7 @@ class Counter:
         batch = made_up_batch(self._setup, IMAGES, self._device)
         context = made_up_context(self._setup, IMAGES, IMAGES, self._device, LikePeers(IMAGES))
         frozen = {parameter for each in model.backbones() if each.is_frozen for parameter in each.parameters()}
-        if objective.averaged_backbone:  # the averages of its other modules, too
-            frozen |= {parameter for parameter in model.aux_modules.parameters() if not parameter.requires_grad}
+        frozen |= {parameter for parameter in model.aux_modules.parameters() if not parameter.requires_grad}
         with torch.no_grad(), self._counting(batch, with_memory) as (macs, ledger):
             taught = objective.forward_teacher(model, batch, context)
         frozen_cost = _cost(macs, ledger, frozen)

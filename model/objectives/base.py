@@ -4,7 +4,7 @@ Planning imports no torch, so a built-in objective imports it within the methods
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -12,6 +12,8 @@ from vitrail import job_keys
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import Weights
+from vitrail.model.weights.text import TextModel
+from vitrail.model.weights.text_side import TextSide
 from vitrail.pipeline.batch import IMAGE, BatchSpec, View
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from vitrail.model.objectives.model import Model
 
 WEIGHTS = "weights"  # marks a key that names weights, as `from` does
+LOCATION = "location"  # marks a key that names a folder or a hub's model, which the objective opens itself
 
 Tensors = dict[str, "Tensor"]  # by name; the first axis of each runs over the same images
 
@@ -52,8 +55,10 @@ class Objective:
     # starts as the backbone, and is what is scored and saved.
     averaged_backbone: ClassVar[str | None] = None
     # Whether features can collapse. Its loss then has the parts `effective_rank` and `spread`, which are watched.
-    # The probes are also scored before the first step, and the patches are drawn.
+    # The patches are also drawn.
     watches_features: ClassVar[bool] = False
+    needs_captions: ClassVar[bool] = False  # so planning calls `with_text`, and `eval` is scored zero-shot
+    augment_defaults: ClassVar[Mapping[str, Any]] = MappingProxyType({})  # for `flip` and `crop_area`
 
     name: str = "custom"
     job_settings: Mapping[str, Any] | None = None  # of a user's own, which is no dataclass of keys
@@ -132,6 +137,22 @@ class Objective:
     def classes_from(self) -> Card | None:
         """The weights whose classes the backbone takes. Without them it has the labels' classes, or no head."""
         return None
+
+    @property
+    def trains_backbone(self) -> bool:
+        """Whether the backbone learns. If not it stays in evaluation mode, and only the objective's modules do."""
+        return True
+
+    @property
+    def scores_first_weights(self) -> bool:
+        """Whether the stage's scores are also taken before its first step."""
+        return self.watches_features
+
+    def with_text(
+        self, card: Card, stored: Callable[[], TextSide | None], open_model: Callable[[str, bool], TextModel]
+    ) -> tuple[Self, Card]:
+        """Return it and the card with a text side: the one that `from` has `stored`, or that of a text model."""
+        raise NotImplementedError
 
     def for_network(self, card: Card) -> Self:
         """Return it ready to train this network, or raise UserError if it cannot."""

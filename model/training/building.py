@@ -34,6 +34,8 @@ def build_model(backbone: Backbone, objective: Objective, sources: Mapping[str, 
     for name, parameter in backbone.network.named_parameters():
         if name in objective.frozen_parameters:
             parameter.requires_grad = False
+    if not objective.trains_backbone:
+        backbone.freeze()
     frozen = {name: build_backbone(architecture).freeze() for name, architecture in sources.items()}
     copies = {}
     if objective.averaged_backbone:

@@ -32,7 +32,7 @@ class Optimizer:
         self.settings = settings
         self.parameters = {name: p for name, p in backbone.network.named_parameters() if p.requires_grad}
         depths = backbone.layer_depths() if settings.layer_decay < 1 else dict.fromkeys(self.parameters, 0)
-        top = max(depths.values())
+        top = max(depths.values(), default=0)
         if aux_modules is not None:
             for name, parameter in aux_modules.named_parameters("objective"):
                 if parameter.requires_grad:
@@ -124,16 +124,16 @@ def _kinds(
     rest = OPTIMIZERS[name].rest
     if not rest:
         return dict.fromkeys(parameters, name)
-    if backbone.block_matrices().isdisjoint(parameters.values()):
+    matrices = block_matrices(backbone, aux_modules)
+    if matrices.isdisjoint(parameters.values()):
         raise UserError(
             f"optimizer.name: {name} is for the matrices in a network's `blocks`, and this stage trains none: the "
             f"backbone is frozen, or has no `blocks`. Use {rest}."
         )
-    matrices = block_matrices(backbone, aux_modules)
     return {key: name if parameter in matrices else rest for key, parameter in parameters.items()}
 
 
 def block_matrices(backbone: Backbone, aux_modules: nn.Module) -> set[Tensor]:
     """Return the matrices in the backbone's blocks, and in any `blocks` of the objective's own."""
-    named = aux_modules.named_parameters()
-    return backbone.block_matrices() | {p for key, p in named if key.startswith("blocks.") and is_matrix(key, p.shape)}
+    named = (pair for block in getattr(aux_modules, "blocks", ()) for pair in block.named_parameters())
+    return backbone.block_matrices() | {parameter for key, parameter in named if is_matrix(key, parameter.shape)}

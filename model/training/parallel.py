@@ -144,9 +144,10 @@ def load_replica(
     world: Distributed,
     trainable: Trainable = "all",
     is_trained: bool = False,
+    text_tower: nn.Module | None = None,
 ) -> Replica:
-    """Return a network alone, laid out on the workers and filled with its tensors."""
-    replica = parallelize(Model(build_backbone(architecture, trainable, is_trained)), execution, world)
+    """Return a network with no objective, laid out on the workers and filled with its tensors."""
+    replica = parallelize(Model(build_backbone(architecture, trainable, is_trained), text_tower), execution, world)
     fill(replica.backbone, tensors)
     return replica
 

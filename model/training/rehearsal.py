@@ -10,6 +10,7 @@ from vitrail.model.objectives.model import Model
 from vitrail.model.training.building import build_backbone, build_model
 from vitrail.model.training.parallel import fill
 from vitrail.model.training.setup import Setup
+from vitrail.pipeline.fields.tokens import TOKEN_MASK, TOKENS
 
 
 def made_up_model(setup: Setup, device: torch.device) -> Model:
@@ -41,6 +42,9 @@ def made_up_batch(setup: Setup, images: int, device: torch.device) -> Tensors:
         batch[name] = (
             torch.empty(shape, device=device) if device.type == "meta" else torch.randn(shape, generator=generator)
         )
+    if tokenizer := setup.spec.tokenizer:
+        tokens = torch.randint(2, (images, tokenizer.length), generator=generator, dtype=torch.int32).to(device)
+        batch |= {TOKENS: tokens, TOKEN_MASK: tokens >= 0}
     targets = torch.arange(images)[:, None] % max(1, setup.label_classes) == torch.arange(setup.label_classes)
     return batch | {"targets": targets.float().to(device), "weights": torch.ones(images, device=device)}
 

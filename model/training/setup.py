@@ -32,5 +32,5 @@ class Setup:
         factories = [network.factory for network in networks]
         factories += [self.objective.settings().get("factory"), self.loss_fn.own]
         views = {name: view.shape for name, view in self.spec.views.items()}
-        parts = [[network.to_dict() for network in networks], self.objective.settings(), views, self.loss_fn.name]
+        parts = [[network.to_dict() for network in networks], self.objective.identity(), views, self.loss_fn.name]
         return json.dumps([*parts, [source_digests(factory) for factory in factories]], default=repr)

@@ -7,6 +7,7 @@ from typing import Any
 
 from vitrail.model.families import FAMILIES, checked
 from vitrail.model.families.architecture import Architecture
+from vitrail.model.weights.text_side import TextSide
 
 INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 _USUAL_SHARES = {"center": 0.875, "squash": 1.0}
@@ -28,6 +29,7 @@ class Card:
     bit_depth: int | None = None  # the bits that the deep images of its training really used
     # The settings of the objective whose own modules, such as a decoder, are stored with the network.
     objective: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    text: TextSide | None = None  # only in a task that runs the text tower: `text_side_of` reads it
 
     def __post_init__(self) -> None:
         if self.interpolation not in INTERPOLATIONS.values() or not 0 < (self.crop_share or 1) <= 1:
@@ -54,6 +56,7 @@ class Card:
             "class_names": None if self.class_names is None else list(self.class_names),
             "loss": self.loss,
             **({"objective": dict(self.objective)} if self.objective else {}),
+            **({"text": self.text.to_dict()} if self.text else {}),
         }
 
     @classmethod

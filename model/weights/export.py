@@ -22,6 +22,8 @@ from vitrail.model.weights.card import Card
 from vitrail.model.weights.formats import files, onnx, timm, transformers
 from vitrail.model.weights.formats.layout import NUMERICS
 from vitrail.model.weights.store import CARD_FILE, TENSOR_FILE, Weights
+from vitrail.model.weights.text import load_text_tower, text_side_of
+from vitrail.model.weights.text_side import TextSide
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ def export(weights: Weights, folder: str, form: str | None = None, backbone_only
     if library and form not in ("onnx", library):
         raise UserError(f"The {form} format cannot hold {source.name}. Use --format {library} or --format onnx.")
 
+    side = None if backbone_only else _text_side(weights)
     a = _exported_architecture(source, form, backbone_only)
     card = dataclasses.replace(weights.card, architecture=a)
     backbone = assemble(a, weights.adapted_to(a, new_head=False)).eval()
@@ -62,7 +65,20 @@ def export(weights: Weights, folder: str, form: str | None = None, backbone_only
                 else:
                     _translate(backbone.state_dict(), card, draft, form)
                 _check_read_back(draft, form, a, images, ours)
+                if side and form == "transformers":
+                    from vitrail.model.weights.formats.transformers_pairs import add_text_side
+
+                    add_text_side(draft, side, load_text_tower(weights, side), images, ours)
+        if side and form != "transformers":
+            log.info("The %s format holds only the image tower.", form)
         destination.publish(draft, folder)
+
+
+def _text_side(weights: Weights) -> TextSide | None:
+    try:
+        return text_side_of(weights)
+    except UserError as error:
+        raise UserError(f"{error} For the image tower alone, give --backbone-only.") from None
 
 
 def _exported_architecture(source: Architecture, form: str, backbone_only: bool) -> Architecture:

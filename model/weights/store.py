@@ -51,7 +51,7 @@ class Weights:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each tensor under our name and in our shape: one at a time, unless a library has to load them."""
-        stored = self._verified()
+        stored = self.verified_header()
         yield from self._contents(stored).read_tensors(stored)
 
     def adapted_to(self, target: Architecture, new_head: bool) -> Iterator[tuple[str, Tensor]]:
@@ -64,7 +64,7 @@ class Weights:
         """Yield the tensors of the modules that `card.objective` describes, such as a decoder."""
         import torch
 
-        stored = self._verified()
+        stored = self.verified_header()
         with files.tensor_reader(stored) as read:
             for name, keys in self._contents(stored).objective.items():
                 yield name, torch.cat([read(key).float() for key in keys])
@@ -74,9 +74,9 @@ class Weights:
             return outside.read(stored, in_library_model=bool(FAMILIES[self.card.architecture.family].library))
         return _inspect(stored)[0]
 
-    def _verified(self) -> files.TensorShapes:
+    def verified_header(self) -> files.TensorShapes:
         """Return the file's header, or raise `Damaged` if the file no longer has the digest that it was opened with."""
-        stored = files.read_header(_find(self.location, self.revision)[0])
+        stored = files.read_header(find_tensors(self.location, self.revision)[0])
         if stored.digest(trusting=False) != self.digest:
             stored.drop_copies()  # the damage may be this node's alone
         if stored.digest(trusting=False) == self.digest:
@@ -100,7 +100,7 @@ def open_weights(location: str, revision: str | None = None) -> Weights:
     """
     location = storage.resolve(location)
     try:
-        file, revision = _find(location, revision)
+        file, revision = find_tensors(location, revision)
         stored = files.read_header(file)
         if _is_outside(stored):
             digest = stored.digest()
@@ -117,7 +117,7 @@ def open_weights(location: str, revision: str | None = None) -> Weights:
 def update_card(location: str, card: Card) -> None:
     """Give a finished stage's weights the crop and the class names that it has now. Neither decides its training."""
     file = storage.join(location, CARD_FILE)
-    record = _read_card(file)
+    record = read_card(file)
     stored = Card.from_dict(record)
     is_edited = "size" in record and not (checksum.KEY in record and checksum.holds(record))
     if is_edited:  # names that the user has typed stay
@@ -127,12 +127,12 @@ def update_card(location: str, card: Card) -> None:
 
 
 def _write_card(file: str, record: dict[str, Any]) -> None:
-    """Write a card with a checksum and its own size in bytes, by which `_read_card` tells damage from an edit."""
+    """Write a card with a checksum and its own size in bytes, by which `read_card` tells damage from an edit."""
     blank = {"format": FORMAT} | record | dict.fromkeys((checksum.KEY, "size"), "0" * 8)
     checksum.write_json(file, FORMAT, record | {"size": f"{len(json.dumps(blank, indent=1)) + 1:08d}"})
 
 
-def _read_card(file: str) -> dict[str, Any]:
+def read_card(file: str) -> dict[str, Any]:
     """Return a stored card's JSON, with a warning if it was edited and an error if it is damaged.
 
     Users may edit a card. Damage that leaves it JSON also leaves its size, which an edit seldom does.
@@ -145,7 +145,7 @@ def _read_card(file: str) -> dict[str, Any]:
     return record
 
 
-def _find(location: str, revision: str | None) -> tuple[str, str | None]:
+def find_tensors(location: str, revision: str | None) -> tuple[str, str | None]:
     """Return the file of tensors at a location, and the hub's commit if it is on the hub."""
     if location.startswith("hf://"):
         folder = hub.snapshot(location, revision, (TENSOR_FILE, files.INDEX_FILE, CARD_FILE, *outside.SETTINGS_FILES))
@@ -196,20 +196,23 @@ def _inspect(stored: files.TensorShapes) -> tuple[WeightsHeader, str]:
     with describing(stored):
         if stored.file.endswith(".npz"):
             return npz.read(stored), stored.digest()
-        record = _read_card(storage.join(stored.file.rpartition("/")[0], CARD_FILE))
+        record = read_card(storage.join(stored.file.rpartition("/")[0], CARD_FILE))
         card = Card.from_dict(record)
-        layout = lay_out(card.architecture, ()) or {name: (name,) for name in stored}
         objective: Layout = {
             name.removeprefix(OBJECTIVE_PREFIX): (name,)
             for name in stored
             if card.objective and name.startswith(OBJECTIVE_PREFIX)
         }
+        not_the_networks = {key for (key,) in objective.values()}
+        layout = lay_out(card.architecture, ()) or {name: (name,) for name in stored if name not in not_the_networks}
         return WeightsHeader(card, layout, objective=objective).check(stored), record["sha256"]
 
 
 def save_weights(folder: str, card: Card, tensors: Mapping[str, Tensor]) -> None:
     """Write weights in our own format. The card is written last, so a folder that has one is whole."""
     digest = files.write_tensors(storage.join(folder, TENSOR_FILE), tensors)
+    if card.text:
+        card.text.save_tokenizer(folder)
     _write_card(storage.join(folder, CARD_FILE), {"sha256": digest, **card.to_dict()})
 
 

@@ -56,7 +56,8 @@ class IndexInputs:
             if self.side:
                 names = zip(table["key"].to_pylist(), table["file"].to_pylist(), strict=True)
                 rows = [self._side_row(self.side, scan, *name) for name in names]
-                table = _relabelled(table, [-1 if row.label is None else row.label for row in rows])
+                if self.labelled:
+                    table = _relabelled(table, [-1 if row.label is None else row.label for row in rows])
                 table = table.append_column("split", pa.array([row.split.casefold() for row in rows], pa.string()))
                 table = table.append_column("is_null", pa.array([row.label is None for row in rows], pa.bool_()))
             elif set(scan.forms) - {"other"}:
@@ -68,6 +69,8 @@ class IndexInputs:
         for name in filter(None, (file, key)):
             if row := side.find(name, scan.name):
                 return row
+        if not (self.labelled or side.has_splits):  # it will be counted as a sample with no caption
+            return LabelRow(key, "", None)
         raise UserError(
             f"{side.name} has no label for sample {key!r} of {self.url(scan)}. Its keys look like {side.example!r}: "
             "`key:` (--key) picks another column. Give a sample the label -1 to leave it out."
@@ -204,7 +207,7 @@ def assemble(folder: str, contents: IndexInputs) -> None:
     for scan in scans:
         if scan.account:
             account.add(Account.from_json(scan.account), scan.name if len(scans) > 1 else "")
-    label_counts = _count_labels(contents) if contents.labelled else {}
+    label_counts = _count_labels(contents) if contents.labelled or contents.side else {}
     split = _chosen_split(contents, list(label_counts))
     numbering, classes = _numbering(contents, label_counts)
     account.doubt(*classes.doubts)

@@ -18,6 +18,7 @@ from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.progress import progress
 from vitrail.pipeline.sources import files, shards
 from vitrail.pipeline.sources.account import Account, describe_loss
+from vitrail.pipeline.sources.captions import TEXT
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.labels import read_class_names
 from vitrail.pipeline.sources.samples import Fields
@@ -26,6 +27,7 @@ from vitrail.pipeline.tasks import StartRay, run_tasks
 
 if TYPE_CHECKING:
     from vitrail.pipeline.index.scans import Scan
+    from vitrail.pipeline.sources.label_files import SideLabels
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,8 @@ class IndexRequest:
     def fields(self) -> Fields:
         """The members to read as each sample's image and label."""
         label = self.source.label or shards.default_label(self.listing)
-        return Fields.of(self.source.image, label, self.source.labels is None, self.source.label_separator)
+        source = self.source
+        return Fields.of(source.image, label, source.labels is None, source.label_separator, source.caption)
 
     @property
     def labelled(self) -> bool:
@@ -89,6 +92,7 @@ class IndexRequest:
                 source.label_separator,
                 source.split,
                 LABEL_FILE_RULES,
+                *filter(None, [source.caption]),  # that column is no label
             ]
         return "index-" + _hash(self.names, self.fields.identity(), self.class_names, side)
 
@@ -96,6 +100,23 @@ class IndexRequest:
     def scans_name(self) -> str:
         """The name of the folder of scans, which all indexes that read the same fields share."""
         return "scans-" + _hash(self.fields.identity())
+
+    def places(self, write_under: str | None) -> list[str]:
+        """Return the folders in which its index may lie. A new one is written in the last."""
+        places = [f"{self.listing.home}/{FOLDER}"]
+        if write_under is not None:
+            # Shards are named from their folder, and `train/0.tar` is not `test/0.tar`.
+            places.append(storage.join(write_under, _hash(self.listing.home)))
+        return places
+
+    def side_file(self) -> "SideLabels | None":
+        """Read the label file, if there is one."""
+        from vitrail.pipeline.sources.label_files import SideLabels
+
+        source = self.source
+        if not source.labels:
+            return None
+        return SideLabels(source.labels, source.label, source.key, source.label_separator, caption=source.caption)
 
 
 def open_index(source: Source, *, write_under: str | None, start_ray: StartRay | None = None) -> Index:
@@ -127,10 +148,7 @@ def find_index(source: Source, *, write_under: str | None, start_ray: StartRay |
                 storage.check_readable(shard.url)
         if files.file_at(f"{request.listing.home}/{UNFINISHED}"):
             raise UserError(f"{source} is only partly packed. Run the same `vitrail pack` again to finish it.")
-        places = [f"{request.listing.home}/{FOLDER}"]
-        if write_under is not None:
-            # Shards are named from their folder, and `train/0.tar` is not `test/0.tar`.
-            places.append(storage.join(write_under, _hash(request.listing.home)))
+        places = request.places(write_under)
         for place in places:
             index = _fresh_index(f"{place}/{request.index_name}", request, start_ray)
             if index is not None:
@@ -205,21 +223,11 @@ def _report(request: IndexRequest, problems: list[str | None], changed: list[str
 def _build(request: IndexRequest, places: list[str], start_ray: StartRay | None) -> Index:
     # pyarrow is imported only to build: a fresh index is opened without it.
     from vitrail.pipeline.index.assemble import IndexInputs, assemble
-    from vitrail.pipeline.sources.label_files import SideLabels
 
-    source, listing = request.source, request.listing
-    side = SideLabels(source.labels, source.label, source.key, source.label_separator) if source.labels else None
-    if side and not side.has_labels:
+    source, listing, side = request.source, request.listing, request.side_file()
+    if side and not (side.has_labels or side.has_captions):
         raise UserError(f"{side.name} has splits and no labels. `label:` (--label) picks the column of the labels.")
-    by_name, changed = _reusable_scans(request, places, start_ray)
-    unread = [(name, shard) for name, shard in zip(request.names, listing.shards, strict=True) if name not in by_name]
-    if unread:
-        if by_name or sum(shard.size for _, shard in unread) > TASK_BYTES:  # else it is over at once
-            known = f" ({len(by_name):,} read before)" if by_name else ""
-            log.info("Indexing %s of %s%s", counted(len(unread), "shard"), source, known)
-        by_name |= _read(request, unread, f"{places[-1]}/{request.scans_name}", start_ray)
-    scans = [by_name[name] for name in request.names]
-    _report(request, [scan.problem for scan in scans], changed)
+    scans = scans_of(request, places, start_ray)
     if not any(scan.rows for scan in scans):
         seen = ", ".join(sorted({field for scan in scans for field in scan.fields})) or "none"
         raise UserError(
@@ -227,20 +235,51 @@ def _build(request: IndexRequest, places: list[str], start_ray: StartRay | None)
         )
     folder = f"{places[-1]}/{request.index_name}"
     names = request.class_names, request.class_names_file
-    assemble(
-        folder, IndexInputs(listing.home, scans, side, *names, request.labelled, source, listing.split is not None)
-    )
+    labelled = side.has_labels if side else request.labelled and not _are_captioned_only(scans, source)
+    assemble(folder, IndexInputs(listing.home, scans, side, *names, labelled, source, listing.split is not None))
     return Index(folder, listing.home, signed=listing.signed())
 
 
+def _are_captioned_only(scans: list["Scan"], source: Source) -> bool:
+    """Return whether the shards have captions in place of labels. They must all be alike."""
+    without = [scan.name for scan in scans if scan.is_captioned_only]
+    with_labels = [scan.name for scan in scans if scan.rows and not scan.is_captioned_only]
+    if without and with_labels:
+        raise UserError(
+            f"In {source}, {with_labels[0]} has labels and {without[0]} has only captions. Give `label: none` "
+            "(--label none) to use the captions alone, or list only the shards that have labels."
+        )
+    return bool(without)
+
+
+def scans_of(
+    request: IndexRequest, places: list[str], start_ray: StartRay | None, with_captions: bool = False
+) -> list["Scan"]:
+    """Return each shard's scan, after reading the shards that have none. `with_captions` wants their addresses."""
+    by_name, changed = _reusable_scans(request, places, start_ray, with_captions)
+    pairs = zip(request.names, request.listing.shards, strict=True)
+    unread = [(name, shard) for name, shard in pairs if name not in by_name]
+    if unread:
+        if by_name or sum(shard.size for _, shard in unread) > TASK_BYTES:  # else it is over at once
+            known = f" ({len(by_name):,} read before)" if by_name else ""
+            log.info("Indexing %s of %s%s", counted(len(unread), "shard"), request.source, known)
+        by_name |= _read(request, unread, f"{places[-1]}/{request.scans_name}", start_ray)
+    scans = [by_name[name] for name in request.names]
+    _report(request, [scan.problem for scan in scans], changed)
+    return scans
+
+
 def _reusable_scans(
-    request: IndexRequest, places: list[str], start_ray: StartRay | None
+    request: IndexRequest, places: list[str], start_ray: StartRay | None, with_captions: bool
 ) -> tuple[dict[str, "Scan"], list[str]]:
     """Return the scans of unchanged shards by name, and the URLs of the shards that have changed since their scans."""
     from vitrail.pipeline.index.scans import kept_scans
 
     now = dict(zip(request.names, request.listing.shards, strict=True))
     stored = [scan for place in places for scan in kept_scans(f"{place}/{request.scans_name}") if scan.name in now]
+    wanted = request.fields.caption or TEXT
+    # Where the captions are also decides whether a shard needs labels.
+    stored = [scan for scan in stored if scan.caption == wanted or not (with_captions or scan.problem)]
     reusable = {scan.name: scan for scan in stored if (scan.size, scan.stamp) == now[scan.name][1:]}
     others = [scan for scan in stored if scan.name not in reusable]
     indexed = [freshness.Indexed(scan.size, scan.stamp, scan.content, scan.probe) for scan in others]

@@ -16,6 +16,7 @@ from vitrail.pipeline.decoding.decode import doubt_about, may_be_doubtful
 from vitrail.pipeline.index import freshness
 from vitrail.pipeline.sources import files, origins, tar
 from vitrail.pipeline.sources.account import Account, some
+from vitrail.pipeline.sources.captions import TEXT, choose_field
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.labels import Label, Labels, forms
 from vitrail.pipeline.sources.samples import Fields, Sample, WrongFields, samples_of
@@ -24,9 +25,16 @@ FORMAT = 3
 VERIFY = "`vitrail inspect --verify` counts such images."
 _IMAGES_TRIED = 8  # of a shard's images that may have transparency
 LABEL_COLUMNS = pa.schema([("numbers", pa.list_(pa.int32())), ("names", pa.list_(pa.string()))])
+_CAPTION_COLUMNS = {
+    "caption_offset": pa.uint64(),
+    "caption_length": pa.uint32(),
+    "caption_checksum": pa.uint32(),
+    "has_caption": pa.bool_(),
+}
 _COLUMNS = pa.schema(
     {"key": pa.string(), "file": pa.string(), "offset": pa.uint64(), "length": pa.uint32(), "checksum": pa.uint32()}
     | {column.name: column.type for column in LABEL_COLUMNS}
+    | _CAPTION_COLUMNS
 )
 
 
@@ -46,6 +54,8 @@ class Scan:
     classes: int = 0  # the length of its multi-hot vectors
     forms: list[str] = field(default_factory=list)  # of its labels
     account: dict[str, Any] | None = None
+    is_captioned_only: bool = False  # labels were looked for, and it has captions instead
+    caption: str | None = None  # the dataset key that its columns of captions are for; None if it has no such columns
     start: int = 0
     rows: int = 0
     file: str = ""
@@ -71,7 +81,7 @@ def _scan(name: str, shard: File, fields: Fields) -> tuple[Scan, list[Sample]]:
 
     seen: Counter[str] = Counter()
     account = Account()
-    scan = Scan(name, shard.size, shard.stamp)
+    scan = Scan(name, shard.size, shard.stamp, caption=fields.caption or TEXT)
     try:
         samples = list(samples_of(_tried(tar.members(chunks(), account=account), account), fields, seen, account))
     except tar.BadShard as error:
@@ -84,7 +94,8 @@ def _scan(name: str, shard: File, fields: Fields) -> tuple[Scan, list[Sample]]:
         fields=dict(seen.most_common(50)),
         multi_label=bool(several),
         classes=max((labels.classes for labels in several), default=0),
-        forms=sorted(forms(sample.label for sample in samples)),
+        forms=sorted(forms(sample.label or 0 for sample in samples)),
+        is_captioned_only=bool(fields.labels) and any(sample.label is None for sample in samples),
         account=account.to_json(),
         rows=len(samples),
     ), samples
@@ -108,9 +119,11 @@ def scan_shards(folder: str, fields: Fields, shards: list[tuple[str, File]]) -> 
     for name, shard in shards:
         scan, samples = _scan(name, shard, fields)
         scans.append(replace(scan, start=start))
-        keys, _, offsets, lengths, checksums, labels = zip(*samples, strict=True) if samples else [()] * 6
+        keys, _, offsets, lengths, checksums, labels, _ = zip(*samples, strict=True) if samples else [()] * 7
         paths = list(map(origins.read(shard.url).get, keys))
-        columns = [keys, paths, offsets, lengths, checksums, *label_columns(list(labels))]
+        captions = zip(*(_caption_row(sample, fields) for sample in samples), strict=True) if samples else [()] * 4
+        numbered = label_columns([0 if label is None else label for label in labels])
+        columns = [keys, paths, offsets, lengths, checksums, *numbered, *captions]
         tables.append(pa.table(columns, schema=_COLUMNS))
         start += len(samples)
     described = json.dumps({"format": FORMAT, "shards": [asdict(scan) for scan in scans]})
@@ -120,6 +133,14 @@ def scan_shards(folder: str, fields: Fields, shards: list[tuple[str, File]]) -> 
     url = f"{folder}/{_file_name(data)}"
     storage.write(url, data)
     return [replace(scan, file=url) for scan in scans]
+
+
+def _caption_row(sample: Sample, fields: Fields) -> tuple[int, int, int, bool]:
+    """Return a sample's values for `_CAPTION_COLUMNS`. A member that is missing has no bytes, beside the image."""
+    if not (field := choose_field(fields.caption, sample.texts)):
+        return sample.offset, 0, 0, False
+    offset, data = sample.texts[field.member]
+    return offset, len(data), zlib.crc32(data), bool(field.captions_or_none(data))
 
 
 def _file_name(data: bytes) -> str:

@@ -1,6 +1,6 @@
 """Batches read and decoded in this process. The stream runs the same functions in Ray tasks."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.pipeline.batch import Batch, View, draw_purpose
+from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.decode import CROP_DRAWS, BadImage, Cut, decode_crops
 from vitrail.pipeline.fields import FIELDS
+from vitrail.pipeline.fields.captions import CaptionRows
 from vitrail.pipeline.loading.chunks import Chunk, chunking
 from vitrail.pipeline.loading.ranges import fetch
 from vitrail.pipeline.rng import uniform
@@ -34,7 +36,7 @@ def read(sampler: Sampler, steps: range, slots: range) -> Generator[Batch, None,
 
 
 def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
-    """Read and decode a chunk's samples. One that does not decode is all zeros, and has no weight."""
+    """Read and decode a chunk's samples. A bad one is all zeros, and has no weight."""
     slots, repeats = chunk.slots, np.ones(len(chunk.slots), np.int64)
     if isinstance(sampler, TrainSampler):
         slots = sampler.repeats.widened(slots)
@@ -43,39 +45,75 @@ def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
     owners, ids = (picked.ravel() for picked in sampler.picks(chunk.steps, slots))
     views = {name: _ViewRows(sampler, name, view, chunk.steps, slots) for name, view in sampler.spec.views.items()}
     weights = (ids >= 0).astype(np.float32)
+    captions = CaptionRows(_caption_draws(sampler, chunk.steps, slots)) if sampler.spec.tokenizer else None
     bad: dict[int, str] = {}
     for number, dataset in enumerate(sampler.datasets):
         first_rows = np.flatnonzero((owners == number) & (repeats > 0))
         if not first_rows.size:
             continue
         starts, stops = first_rows.tolist(), (first_rows + 2 * repeats[first_rows]).tolist()
-        for i, data in fetch(dataset.index, ids[first_rows], cached=True):
-            rows = range(starts[i], stops[i], 2)  # those that hold this image
-            outs: list[NDArray[np.uint8]] = []
-            cuts: list[Cut] = []
-            for view in views.values():
-                view.add_crops(rows, outs, cuts)
-            try:
-                decode_crops(data, outs, tuple(cuts), dataset.bit_depth)
-            except BadImage as fault:
-                shard, key = dataset.index.origin(int(ids[rows.start]))
-                bad |= dict.fromkeys(rows, f"{shard}: sample {key}: {fault}")
-                weights[list(rows)] = 0
+        faults: dict[int, str] = {}  # by the sample's place in `first_rows`
+        for i, image, caption in _samples(dataset, ids[first_rows], with_captions=captions is not None):
+            rows = range(starts[i], stops[i], 2)  # those that hold this sample
+            if image is not None and (fault := _decode(image, rows, views.values(), dataset.bit_depth)):
+                faults[i] = fault
+            if captions and dataset.captions and caption is not None:
+                fault = captions.add(rows, dataset.captions.field, caption)
+                if fault and isinstance(sampler, TrainSampler):  # scoring can use the image all the same
+                    faults.setdefault(i, fault)
+        names = dataset.index.names(ids[first_rows[list(faults)]]).to_pylist() if faults else []
+        for (i, fault), name in zip(faults.items(), names, strict=True):
+            bad |= dict.fromkeys(range(starts[i], stops[i], 2), f"{name['shard']}: sample {name['key']}: {fault}")
+    weights[list(bad)] = 0
     arrays: dict[str, NDArray[Any]] = {name: view.pixels for name, view in views.items()}
     for pixels in arrays.values():
         pixels[weights == 0] = 0
     arrays |= {name: FIELDS[name](sampler.datasets, owners, ids) for name in sampler.spec.fields}
+    if captions and sampler.spec.tokenizer:
+        arrays |= captions.arrays(sampler.spec.tokenizer)
     wanted = slice(chunk.slots.start - slots.start, chunk.slots.stop - slots.start)
 
     def by_step(array: NDArray[Any]) -> NDArray[Any]:
         return array.reshape(len(chunk.steps), len(slots), *array.shape[1:])[:, wanted]
 
-    faults = [
+    messages = [
         (chunk.steps[row // len(slots)], bad[row]) for row in sorted(bad) if slots[row % len(slots)] in chunk.slots
     ]
     return Decoded(
-        chunk, by_step(ids), by_step(weights), {name: by_step(each) for name, each in arrays.items()}, faults
+        chunk, by_step(ids), by_step(weights), {name: by_step(each) for name, each in arrays.items()}, messages
     )
+
+
+def _samples(
+    dataset: Dataset, ids: NDArray[np.int64], with_captions: bool
+) -> Iterator[tuple[int, memoryview | None, bytes | None]]:
+    """Yield a sample's place in `ids` with either its image's bytes or its caption's, as they arrive."""
+    captions = dataset.captions if with_captions else None
+    beside_images = captions.index if captions and captions.in_shards else None
+    for i, data in fetch(dataset.index, ids, cached=True, captions=beside_images):
+        yield (i, data, None) if i < len(ids) else (i - len(ids), None, bytes(data))
+    if captions and not captions.in_shards:
+        yield from ((i, None, text) for i, text in enumerate(captions.from_table(ids)))
+
+
+def _decode(image: memoryview, rows: range, views: Iterable["_ViewRows"], bit_depth: int | None) -> str | None:
+    """Decode an image into these rows of every view. Return what is wrong with it, if anything."""
+    outs: list[NDArray[np.uint8]] = []
+    cuts: list[Cut] = []
+    for view in views:
+        view.add_crops(rows, outs, cuts)
+    try:
+        decode_crops(image, outs, tuple(cuts), bit_depth)
+    except BadImage as fault:
+        return str(fault)
+    return None
+
+
+def _caption_draws(sampler: Sampler, steps: range, slots: range) -> NDArray[np.float64]:
+    """Return the number that picks each row's caption. Scoring takes the first."""
+    if not isinstance(sampler, TrainSampler):
+        return np.zeros(len(steps) * len(slots))
+    return np.concatenate([uniform(sampler.seed, "caption", step, slots, 1) for step in steps]).ravel()
 
 
 class _ViewRows:

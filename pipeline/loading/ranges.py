@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from vitrail.cluster import storage
 from vitrail.errors import Outage, RunError, UserError
+from vitrail.pipeline.index.captions import USABLE, Captions
 from vitrail.pipeline.index.reader import Addresses, Index
 from vitrail.pipeline.loading.shard_cache import ShardCache, open_cache
 
@@ -37,21 +38,49 @@ class _Read:
 
 
 def is_remote(index: Index) -> bool:
+    """Return whether the shards are read over a network."""
     return storage.is_remote(index.shard_url(0))
 
 
-def fetch(index: Index, ids: NDArray[np.int64], cached: bool = False) -> Iterator[tuple[int, memoryview]]:
-    """(i, the image bytes of ids[i]) for every i: in stored order, or if `cached` through this node's disk in any."""
-    for i, image in fetch_or_none(index, ids, cached):
-        if image is None:
-            shard, key = index.origin(int(ids[i]))
+def fetch(
+    index: Index, ids: NDArray[np.int64], cached: bool = False, captions: Index | None = None
+) -> Iterator[tuple[int, memoryview]]:
+    """Yield (i, the image bytes of ids[i]) for every i: in stored order, or in any if `cached` on this node's disk.
+
+    With the index of their `captions`, it also yields (len(ids) + i, the caption's bytes), from the same reads.
+    """
+    addresses = index.locate(ids)
+    if captions:
+        pairs = zip(vars(addresses).values(), vars(captions.locate(ids)).values(), strict=True)
+        addresses = Addresses(*map(np.concatenate, pairs))
+    for i, data in _read(index, addresses, cached):
+        if data is None:
+            shard, key = index.origin(int(ids[i % len(ids)]))
             raise _changed(shard, f"sample {key} is not the one that was indexed")
-        yield i, image
+        yield i, data
 
 
 def fetch_or_none(index: Index, ids: NDArray[np.int64], cached: bool = False) -> Iterator[_Image]:
-    """The same, with None for bytes that are not those that were indexed."""
-    addresses = index.locate(ids)
+    """Yield the images as `fetch` does, with None for bytes that are not those that were indexed."""
+    return _read(index, index.locate(ids), cached)
+
+
+def read_captions(captions: Captions, ids: NDArray[np.int64]) -> list[tuple[str, ...]]:
+    """Return each sample's captions, without its image. There are none where they are missing or no text."""
+    if captions.in_shards:
+        present = np.flatnonzero(captions.index.labels(ids)[:, 0] == USABLE)
+        contents = [b""] * len(ids)
+        for i, data in fetch_or_none(captions.index, ids[present]):
+            if data is None:
+                shard = captions.index.locate(ids[present[i]]).shard[0]
+                raise _changed(captions.index.shard_url(int(shard)), "a caption is not the one that was indexed")
+            contents[present[i]] = bytes(data)
+    else:
+        contents = list(captions.from_table(ids))
+    return list(map(captions.field.captions_or_none, contents))
+
+
+def _read(index: Index, addresses: Addresses, cached: bool) -> Iterator[_Image]:
     offsets, lengths, checksums = addresses.offset.tolist(), addresses.length.tolist(), addresses.checksum.tolist()
 
     def cut(read: _Read, data: bytes) -> Iterator[_Image]:
@@ -72,6 +101,9 @@ def fetch_or_none(index: Index, ids: NDArray[np.int64], cached: bool = False) ->
 
 
 def _coalesce(index: Index, addresses: Addresses) -> list[_Read]:
+    """Return the reads that cover these addresses, with neighbours joined."""
+    if not len(addresses.offset):
+        return []
     order = np.lexsort((addresses.offset, addresses.shard))
     shard, start = addresses.shard[order], addresses.offset[order].astype(np.int64)
     end = start + addresses.length[order].astype(np.int64)

@@ -31,7 +31,8 @@ def stream(sampler: Sampler, steps: range, slots: range, options: StreamOptions)
 def decode_seconds(sampler: Sampler, samples: int) -> float:
     """Roughly how long one core takes to decode so many samples: a fixed cost, and one for each byte in and out."""
     stored = max(dataset.index.mean_bytes for dataset in sampler.datasets)
-    return samples * (50e-6 + 6e-9 * stored + 1e-9 * sampler.spec.pixel_bytes)
+    fixed = 250e-6 if sampler.spec.tokenizer else 50e-6
+    return samples * (fixed + 6e-9 * stored + 1e-9 * sampler.spec.pixel_bytes)
 
 
 class _Pump:

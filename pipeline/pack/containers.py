@@ -23,12 +23,13 @@ import pyarrow as pa
 from vitrail.cluster import storage
 from vitrail.errors import Outage
 from vitrail.pipeline.index import freshness
-from vitrail.pipeline.pack import parquet
-from vitrail.pipeline.pack.inputs import Entry, image_entry, is_label_file
+from vitrail.pipeline.pack import parquet, texts
+from vitrail.pipeline.pack.inputs import Entry, image_entry, is_label_file, stems_of
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.unusable import account_for_unusable, is_unusable
 from vitrail.pipeline.sources import files, kinds, origins, tar
 from vitrail.pipeline.sources.account import Account
+from vitrail.pipeline.sources.captions import MAX_CAPTION_BYTES
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.labels import LabelField, Labels, is_none, label_fields
 from vitrail.pipeline.sources.samples import Fields, key_and_field, samples_of
@@ -59,6 +60,8 @@ class Catalogue:
     label_files: dict[str, str] = field(default_factory=dict)  # by path, the bytes as Latin-1
     account: Account = field(default_factory=Account)  # of all but the images and the label files
     unusable: dict[str, int] = field(default_factory=dict)  # by folder, how many images cannot be packed
+    texts: dict[str, str] = field(default_factory=dict)  # the captions and fields in folders, as `label_files`
+    is_captioned_only: bool = False  # whether its samples or rows have captions in place of labels
 
 
 def catalogue(options: PackOptions, spools: storage.Readers | None, job: tuple[File, str]) -> str | None:
@@ -74,7 +77,7 @@ def catalogue(options: PackOptions, spools: storage.Readers | None, job: tuple[F
             result = Catalogue()
             with _opened(file) as source, _spool(stem, spools) as keep:
                 rows = parquet.ParquetImages(source, options, result.account)
-                result.class_names = rows.class_names
+                result.class_names, result.is_captioned_only = rows.class_names, rows.is_captioned_only
                 _write(stem, rows.entries(f"{stem}.spool", keep))
         else:
             try:
@@ -91,17 +94,23 @@ def catalogue(options: PackOptions, spools: storage.Readers | None, job: tuple[F
 def read_catalogue(stem: str) -> Catalogue:
     """Return the catalogue that `catalogue` wrote at `stem`."""
     stored = storage.read_json(f"{stem}.json", FORMAT)
-    account = Account.from_json(stored["account"])
-    return Catalogue(stored["in_folders"], stored["class_names"], stored["label_files"], account, stored["unusable"])
+    del stored["format"]
+    stored["account"] = Account.from_json(stored["account"])
+    return Catalogue(**stored)
 
 
-def read_entries(stem: str) -> Iterator[Entry]:
+def read_entries(stem: str, held: Catalogue, options: PackOptions) -> Iterator[Entry]:
     """Yield the images of the container that was catalogued at `stem`."""
     with storage.open_file(f"{stem}.jsonl") as file:
         for row in map(json.loads, file):
             if isinstance(row[5], list):  # `Entry.label`: JSON has turned a `Labels` into a list
                 row[5] = Labels(tuple(row[5][0]), *row[5][1:])
-            yield Entry(*row)
+            entry = Entry(*row)
+            if held.texts:
+                paths = texts.paths_beside(entry, held.texts, options)
+                members = {member: held.texts[path].encode("latin-1") for member, path in paths.items()}
+                entry = texts.with_members(entry, members, options)
+            yield entry
 
 
 def _write(stem: str, entries: Iterable[Entry]) -> None:
@@ -154,7 +163,7 @@ def _catalogue_archive(
         if in_folders:
             _write(stem, _folder_entries(members, url, options, result))
         else:
-            _write(stem, _sample_entries(members, url, options, result.account, origins.read(file.url)))
+            _write(stem, _sample_entries(members, url, options, result, origins.read(file.url)))
     return result
 
 
@@ -193,14 +202,17 @@ def _zip_members(source: IO[bytes], account: Account) -> Iterator[tuple[str, byt
 
 
 def _sample_entries(
-    members: Iterable[Member], url: str, options: PackOptions, account: Account, paths: dict[str, str]
+    members: Iterable[Member], url: str, options: PackOptions, result: Catalogue, paths: dict[str, str]
 ) -> Iterator[Entry]:
-    fields = Fields.of(options.image, options.label, options.labels is None, options.label_separator)
-    for sample in samples_of(members, fields, Counter(), account, drops_fields=True):
-        account.used -= 1  # an image counts once it is known to be packed
+    fields = Fields.of(options.image, options.label, options.labels is None, options.label_separator, options.caption)
+    for sample in samples_of(members, fields, Counter(), result.account, drops_fields=True):
+        result.account.used -= 1  # an image counts once it is known to be packed
+        result.is_captioned_only = bool(fields.labels) and sample.label is None
         file = paths.get(sample.key) or f"{sample.key}.{sample.field}".removeprefix("./")
-        label = sample.label if fields.labels else None
-        yield Entry(sample.key, sample.field.rpartition(".")[2], url, sample.offset, sample.length, label, file)
+        entry = Entry(
+            sample.key, sample.field.rpartition(".")[2], url, sample.offset, sample.length, sample.label, file
+        )
+        yield texts.with_members(entry, {name: content.data for name, content in sample.texts.items()}, options)
 
 
 def _folder_entries(members: Iterable[Member], url: str, options: PackOptions, result: Catalogue) -> Iterator[Entry]:
@@ -210,7 +222,8 @@ def _folder_entries(members: Iterable[Member], url: str, options: PackOptions, r
     """
     label_is_named = isinstance(options.label, str) and not options.labels and not is_none(options.label)
     fields: tuple[LabelField, ...] = label_fields(options.label if label_is_named else None)
-    stems, unusable = set(), []
+    suffixes = tuple(f".{member}" for member in texts.text_members(options))
+    stems, unusable, found_texts = set(), [], {}
     for name, offset, data in members:
         parts = key_and_field(name)
         if entry := image_entry(name, url, offset, len(data)):
@@ -236,6 +249,14 @@ def _folder_entries(members: Iterable[Member], url: str, options: PackOptions, r
             )
         ):
             raise _HasLabels
+        elif name.lower().endswith(suffixes) and len(data) <= MAX_CAPTION_BYTES:
+            found_texts[name.removeprefix("./")] = data.decode("latin-1")
         else:
             result.account.pass_over(name)
+    for name, text in found_texts.items():
+        if stems.isdisjoint(stems_of(name)):
+            result.account.pass_over(name)
+        else:
+            result.texts[name] = text
+            result.account.used += 1
     account_for_unusable(unusable, stems, result.account, result.unusable)

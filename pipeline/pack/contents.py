@@ -8,7 +8,7 @@ from functools import partial
 
 from vitrail.cluster import storage
 from vitrail.errors import UserError
-from vitrail.pipeline.pack import inputs
+from vitrail.pipeline.pack import inputs, texts
 from vitrail.pipeline.pack.containers import catalogue, read_catalogue, read_entries
 from vitrail.pipeline.pack.inputs import Container, Entry, Found
 from vitrail.pipeline.pack.options import PackOptions
@@ -101,8 +101,25 @@ def _tree_entries(found: Found, options: PackOptions, contents: SourceContents) 
                         entries[place] = entry._replace(label=member.parse(labels[entry.path], options.label_separator))
                 except ValueError as error:
                     raise UserError(f"{contents.where}/{label_paths[entry.path]} is no label: {error}.") from None
+        entries = _with_texts(entries, listed, others, options, account)
         _account_for(others, entries, options, contents)
         yield from entries
+
+
+def _with_texts(
+    entries: list[Entry], listed: dict[str, File], others: dict[str, File], options: PackOptions, account: Account
+) -> list[Entry]:
+    """Return a folder's entries with the captions and fields that lie beside them, which leave `others`."""
+    if len(entries) == len(listed):
+        return entries
+    found = [texts.paths_beside(entry, listed, options) for entry in entries]
+    paths = list(dict.fromkeys(path for by_member in found for path in by_member.values()))
+    contents = dict(zip(paths, _contents_of([listed[path] for path in paths]), strict=True))
+    account.used += sum(others.pop(path, None) is not None for path in paths)
+    return [
+        texts.with_members(entry, {member: contents[path] for member, path in by_member.items()}, options)
+        for entry, by_member in zip(entries, found, strict=True)
+    ]
 
 
 def _contents_of(wanted: list[File], max_bytes: int = 32 << 20) -> Iterator[bytes]:
@@ -134,9 +151,8 @@ def _account_for(others: dict[str, File], entries: list[Entry], options: PackOpt
             unusable.append(path)
         elif file.url == options.labels:
             account.used += 1
-        elif kind in ("json", "cls", "npy", "txt") and path.rpartition(".")[0] in stems:
-            option = "json:<field>" if kind == "json" else kind
-            account.pass_over(path, f"each lies beside an image. If they hold the labels, give --label {option}")
+        elif kind in ("cls", "npy", "txt") and path.rpartition(".")[0] in stems:
+            account.pass_over(path, f"each lies beside an image. If they hold the labels, give --label {kind}")
         elif path.lower().endswith(kinds.TABLES):
             account.pass_over(path, "not an image. If it holds the labels, name it with --labels")
         elif path.lower().endswith(kinds.ARCHIVES):
@@ -174,7 +190,7 @@ def read_containers(
         if held.class_names and contents.class_names and list(contents.class_names) != held.class_names:
             raise UserError(f"{url} names other classes than the files before it: {some(held.class_names)}.")
         contents.class_names = held.class_names or contents.class_names
-        contents.own_labels |= not held.in_folders
+        contents.own_labels |= not (held.in_folders or held.is_captioned_only)
         if not held.in_folders:
             above, slash, name = container.name.rpartition("/")
             series[container.split].add(above + slash + re.sub(r"\d+(-of-[^.]*)?", "*", name))
@@ -185,7 +201,7 @@ def read_containers(
         for path, text in held.label_files.items():
             contents.label_files[contents.prefix(container.name) + path] = f"{url}/{path}", text.encode("latin-1")
         contents.unusable |= {Origin(container.name, folder): count for folder, count in held.unusable.items()}
-        plan.add(container.name, read_entries(stem), held.in_folders)
+        plan.add(container.name, read_entries(stem, held, options), held.in_folders)
     for names in series.values():
         if found.is_folder and len(names) > 1:
             contents.account.doubt(

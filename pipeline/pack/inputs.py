@@ -37,6 +37,8 @@ class Entry(NamedTuple):
     label: Label | None  # None: its folder or a label file says
     file: str | None  # its path within the source, if it has one
     split: str = ""  # as a column of its Parquet file gives it
+    caption: str | None = None  # a line for each; empty where its source has one that is blank or no text
+    fields: str | None = None  # a JSON object
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,13 @@ def image_entry(path: str, url: str, offset: int, length: int, label: Label | No
     return Entry(stem, extension.lower(), url, offset, length, label, path)
 
 
+def stems_of(path: str) -> list[str]:
+    """Return the images that a file may belong to: `a.en.txt` is for `a.en` or for `a`."""
+    folder, slash, name = path.rpartition("/")
+    parts = name.split(".")
+    return [folder + slash + ".".join(parts[:end]) for end in range(len(parts) - 1, 0, -1)]
+
+
 def walk(root: str, account: Account, without: Collection[str] = (), below: str = "") -> Iterator[dict[str, File]]:
     """Yield the files of each folder, by their paths from `root`. Broken links and empty folders go into `account`."""
     folder = f"{root}/{below}".rstrip("/")
@@ -118,10 +127,11 @@ def images_in(folder: str, account: Account) -> Iterator[File]:
                 account.pass_over(path)
 
 
-def find(source: str, without: Collection[str] = (), label_suffix: str | None = None, dest: str | None = None) -> Found:
+def find(source: str, without: Collection[str] = (), suffixes: tuple[str, ...] = (), dest: str | None = None) -> Found:
     """Return what `source` holds. In a folder with both images and archives, the kind with more bytes counts.
 
-    `without` are folders to stay out of. Files that end in `label_suffix` hold labels. `dest` is where copies will go.
+    `without` are folders to stay out of. Files that end in `suffixes` hold an image's label or captions. `dest` is
+    where copies will go.
     """
 
     def readers_of(urls: Iterable[str]) -> storage.Readers:
@@ -139,6 +149,7 @@ def find(source: str, without: Collection[str] = (), label_suffix: str | None = 
     for listed in walk(source, account, without):
         if readers != storage.OWNER:
             readers &= readers_of(file.url for path, file in listed.items() if kinds.is_image(path))
+        stems = {path.rpartition(".")[0] for path in listed if kinds.is_image(path)}
         for path, file in listed.items():
             if kinds.is_image(path):
                 fingerprint.update(ascii((path, file.size, file.stamp)).encode())
@@ -151,7 +162,8 @@ def find(source: str, without: Collection[str] = (), label_suffix: str | None = 
                 label_files[path] = file
             elif path.lower().endswith(_CONTAINERS):
                 containers.append(file)
-            elif label_suffix and path.lower().endswith(label_suffix):
+            elif path.lower().endswith(suffixes) and not stems.isdisjoint(stems_of(path)):
+                readers &= readers_of([file.url])
                 sidecars.update(ascii((path, file.size, file.stamp)).encode())
     strays.update(ascii(account.warnings).encode())  # broken links and empty folders
     # img2dataset keeps a Parquet file of metadata beside each archive, or beside each folder of images.

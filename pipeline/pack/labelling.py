@@ -1,5 +1,6 @@
 """Each image's split and label: from its folders, from a label file, from what it brings along, or none."""
 
+import re
 from collections import defaultdict
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,11 +13,12 @@ from vitrail.pipeline.pack.inputs import Entry
 from vitrail.pipeline.pack.layout import Place, Skip
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.plan import Origin
+from vitrail.pipeline.pack.texts import with_cells
 from vitrail.pipeline.sources.account import some
 from vitrail.pipeline.sources.label_files import LabelRow, SideLabels
 from vitrail.pipeline.sources.label_tables import NoColumns
 from vitrail.pipeline.sources.labels import Label, is_negative, is_none, plain_name
-from vitrail.pipeline.sources.splits import find_split, split_of
+from vitrail.pipeline.sources.splits import find_split, is_split_name, split_of
 
 FOLDERS, OWN, NO_LABELS = "folders", "the samples", "none"
 _NO_CLASS = Skip("in no class folder. --labels, --layout or --label none can take them in")
@@ -79,9 +81,13 @@ class Labelling:
                 "--label-separator have no use. Put * in place of {class}, or leave them out."
             )
         if is_none(options.label):
+            with suppress(UserError):  # they are wanted only for their captions, and need be no label files
+                self._use_label_files()
+            if not self._files_have_captions:
+                self.files, self._used_label_files = {}, set()
             return NO_LABELS
         if options.labels:
-            self.files[""] = SideLabels(options.labels, options.label, options.key, options.label_separator)
+            self.files[""] = self._read_file(options.labels, None, guess=True)
             return storage.redact(options.labels) if self.files[""].has_labels else self._use_folders()
         if contents.own_labels and options.key:
             raise UserError("--key picks a column of a label file. Name the file with --labels.")
@@ -93,7 +99,9 @@ class Labelling:
                     f"{contents.where} has no labels.csv or metadata.csv, and no label beside its images, for the "
                     "options given. Name a label file with --labels, give --layout a {class}, or give --label none."
                 )
-            return self._use_label_files()
+            names = self._use_label_files()
+            has_labels = any(side.has_labels for side in self.files.values())
+            return self._use_folders() if self._files_have_captions and not has_labels else names
         if pattern or contents.own_labels or not contents.label_files:
             if not (pattern and "{split}" in pattern.text):
                 with suppress(UserError):  # they are wanted only for their splits, and need be no label files
@@ -102,24 +110,41 @@ class Labelling:
         return self._folders_or_files()
 
     def _use_folders(self) -> str:
-        """Take the classes from the folders, and from the label files only their splits."""
-        self.places = self.places or self._place_all(classes=True)
+        """Take the classes from the folders, and from the label files only their splits and captions."""
         self._files_give_labels = False
-        if not any(side.has_splits for side in self.files.values()):
+        if not (self._files_have_captions or any(side.has_splits for side in self.files.values())):
             self.files, self._used_label_files = {}, set()
+        has_captions = self._files_have_captions or self._contents.plan.captioned
+        if has_captions and not (self._pattern or self._contents.own_labels or self._has_class_folders()):
+            return NO_LABELS
+        self.places = self.places or self._place_all(classes=True)
         return FOLDERS
+
+    @property
+    def _files_have_captions(self) -> bool:
+        return any(side.has_captions for side in self.files.values())
+
+    def _has_class_folders(self) -> bool:
+        """Return whether images lie in folders of several names. Splits and img2dataset's `00000` do not count."""
+        names = {folder.rpartition("/")[2] for sizes in self._folder_sizes.values() for folder in sizes}
+        names = {name for name in names if name and not (is_split_name(name) or folder_names.is_placeholder(name))}
+        return len(names) > 1 and not all(re.fullmatch(r"\d{5}", name) for name in names)
+
+    def _read_file(self, url: str, data: bytes | None, guess: bool) -> SideLabels:
+        options = self._options
+        label = None if is_none(options.label) else options.label
+        return SideLabels(url, label, options.key, options.label_separator, data, guess, options.caption)
 
     def _use_label_files(self) -> str:
         """Load the label files and return their names.
 
         Each file labels the images below its folder. Of two in one folder, `labels.*` goes before `metadata.*`.
         """
-        options = self._options
         for path, (url, data) in sorted(self._contents.label_files.items()):
             folder = path[: path.rfind("/") + 1]
             if folder not in self.files:
                 guess = "metadata" not in path[len(folder) :].lower()  # which may hold captions
-                self.files[folder] = SideLabels(url, options.label, options.key, options.label_separator, data, guess)
+                self.files[folder] = self._read_file(url, data, guess)
                 self._used_label_files.add(path)
         return some(sorted(self._used_label_files))
 
@@ -223,6 +248,11 @@ class Labelling:
     def _row_of(self, origin: Origin, entry: Entry) -> LabelRow | None:
         side, path = self._file_for(origin, entry)
         return side.find(path) if side else None
+
+    def with_captions(self, origin: Origin, entry: Entry) -> Entry:
+        """Return the entry with the captions and fields of its row, if a label file has any."""
+        row = self._row_of(origin, entry) if self.files else None
+        return with_cells(entry, row.captions, row.fields or {}) if row and row.captions else entry
 
     def of(self, origin: Origin, entry: Entry) -> Labelled:
         """Return an image's split and label, or why it is left out."""

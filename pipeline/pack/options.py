@@ -6,7 +6,8 @@ from vitrail.pipeline.sources.labels import LabelSetting
 
 SHARD_BYTES = 256 << 20
 SHARD_SAMPLES = 10_000
-READING = ("image", "label", "labels", "key", "label_separator", "layout", "allow_left_out")  # dataset keys too
+# The options that are dataset keys too.
+READING = ("image", "label", "labels", "key", "label_separator", "layout", "allow_left_out", "caption")
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,12 @@ class PackOptions:
     layout: str | None = None
     allow_left_out: bool = False
     bit_depth: int | None = None  # for `max_side`, which stores 8 bits
+    caption: str | None = None
 
     def identity(self) -> dict[str, object]:
         """Return the options that decide what the shards hold."""
-        deciding = {name: value for name, value in vars(self).items() if name not in ("allow_left_out", "bit_depth")}
+        optional = ("allow_left_out", "bit_depth", "caption")
+        deciding = {name: value for name, value in vars(self).items() if name not in optional}
+        if self.caption:
+            deciding["caption"] = self.caption
         return deciding | ({"bit_depth": self.bit_depth} if self.max_side and self.bit_depth else {})

@@ -19,6 +19,8 @@ from vitrail.errors import UserError
 from vitrail.pipeline.decoding import depth
 from vitrail.pipeline.decoding.decode import DOUBT, BadImage, open_image
 from vitrail.pipeline.index import freshness
+from vitrail.pipeline.index.caption_indexing import open_captions
+from vitrail.pipeline.index.captions import Captions
 from vitrail.pipeline.index.indexing import UNFINISHED, find_index
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.index.scans import VERIFY
@@ -27,6 +29,7 @@ from vitrail.pipeline.pack.inputs import Entry, Found
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.plan import PlannedShard
 from vitrail.pipeline.pack.survey import Reading, Survey, find, reading
+from vitrail.pipeline.pack.texts import members_of
 from vitrail.pipeline.pack.writer import shard_name, write_class_names, write_shard
 from vitrail.pipeline.progress import progress
 from vitrail.pipeline.sources import files, origins
@@ -93,6 +96,7 @@ def pack(
     for folder in written:
         index, account = find_index(Source((destination.at(folder),)), write_under=None, start_ray=start_ray)
         indexes[destination.at(folder)] = index
+        open_captions(Source((destination.at(folder),)), index, write_under=None, start_ray=start_ray)
         doubts.doubt(*(doubt for doubt in account.doubts if doubt.endswith(VERIFY)))  # the survey decodes nothing
     doubts.warn(source)
     destination.restrict(written, found.readers)
@@ -188,7 +192,9 @@ def _write_one(options: PackOptions, readers: storage.Readers, job: tuple[str, P
         paths[key] = entry.file
     origins.write(url, {key: _printable(path) for key, path in paths.items() if path}, readers)
     samples = zip(paths, _stored(shard.entries, options, notes), shard.labels, strict=True)
-    write_shard(url, ((key, *image, label) for key, image, label in samples), readers)
+    write_shard(
+        url, ((key, *image, label) for key, image, label in samples), readers, list(map(members_of, shard.entries))
+    )
     return len(shard.entries), notes
 
 
@@ -218,26 +224,31 @@ def _holds_the_same(
         return False
     indexes = {}
     for split, folder in folders.items():
-        indexes[split] = index = find_index(Source((destination.at(folder),)), write_under=None, start_ray=start_ray)[0]
+        source = Source((destination.at(folder),))
+        index, _ = find_index(source, write_under=None, start_ray=start_ray)
+        indexes[split] = index, open_captions(source, index, write_under=None, start_ray=start_ray)
         if index.samples != survey.splits[split].samples:
             return False
         if survey.class_names and index.class_names != tuple(survey.class_names):
             return False
 
-    def jobs() -> Iterator[tuple[Index, int, PlannedShard]]:
+    def jobs() -> Iterator[tuple[Index, Captions | None, int, PlannedShard]]:
         done = Counter[str]()
         for shard in read.plan.shards(options.shard_samples, read.assign):
-            yield indexes[shard.split], done[shard.split], shard
+            yield *indexes[shard.split], done[shard.split], shard
             done[shard.split] += len(shard.entries)
 
     same_size = destination.record.get("shard_samples") == options.shard_samples
     return same_size and all(run_tasks(partial(_holds_shard, options), jobs(), start_ray))
 
 
-def _holds_shard(options: PackOptions, job: tuple[Index, int, PlannedShard]) -> bool:
-    """Return whether the indexed samples from `first` on have a planned shard's labels, paths and checksums."""
-    index, first, shard = job
+def _holds_shard(options: PackOptions, job: tuple[Index, Captions | None, int, PlannedShard]) -> bool:
+    """Return whether the indexed samples from `first` on have a planned shard's labels, paths and contents."""
+    index, captions, first, shard = job
     ids = np.arange(first, first + len(shard.entries))
+    checksums = captions.index.locate(ids).checksum.tolist() if captions else [0] * len(ids)
+    if checksums != [zlib.crc32((entry.caption or "").encode()) for entry in shard.entries]:
+        return False
     labels = [sorted(label for label in row if label >= 0) for row in index.labels(ids).tolist()]
     planned = [[] if label is None else sorted(np.atleast_1d(label).tolist()) for label in shard.labels]
     paths = zip(index.names(ids)["file"].to_pylist(), shard.entries, strict=True)

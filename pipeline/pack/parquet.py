@@ -1,4 +1,4 @@
-"""The images and labels of a Parquet file, as Hugging Face and img2dataset write them."""
+"""The images, labels and captions of a Parquet file, as Hugging Face and img2dataset write them."""
 
 import hashlib
 import json
@@ -11,8 +11,10 @@ import pyarrow.parquet as pq
 
 from vitrail.pipeline.pack.inputs import Entry
 from vitrail.pipeline.pack.options import PackOptions
+from vitrail.pipeline.pack.texts import with_cells
 from vitrail.pipeline.sources import split_column, tar
 from vitrail.pipeline.sources.account import Account
+from vitrail.pipeline.sources.captions import caption_columns, captions_in
 from vitrail.pipeline.sources.labels import Label, from_value, is_none, is_null
 
 _EXTENSIONS = {b"\x89PNG": "png", b"RIFF": "webp", b"GIF8": "gif", b"BM": "bmp", b"II*": "tiff", b"MM\0": "tiff"}
@@ -34,12 +36,22 @@ class ParquetImages:
         with_bytes = [field.name for field in schema if _holds_bytes(field.type)]
         self._image = _column("image", options.image or _image_column(with_bytes), with_bytes, schema)
         self._label = None
+        by_lower_case = {name.lower(): name for name in schema.names if name not in (*with_bytes, options.label)}
+        wanted = (name.lower() for name in caption_columns(options.caption))
+        self._caption = next((by_lower_case[name] for name in wanted if name in by_lower_case), None)
+        self.is_captioned_only = False
         if not options.labels and not is_none(options.label):
             label = options.label or next((name for name in _LABEL_COLUMNS if name in schema.names), None)
-            self._label = _column("label", label, schema.names, schema)
+            self.is_captioned_only = bool(self._caption) and label is None
+            if not self.is_captioned_only:
+                self._label = _column("label", label, schema.names, schema)
         self._key = next((name for name in _KEY_COLUMNS if name in schema.names), None)
         self._split = self._split_column(schema)
         self._columns = list(dict.fromkeys(filter(None, (self._image, self._label, self._key, self._split))))
+        self._fields: list[str] = []  # the columns that go into each sample's .json
+        if self._caption:
+            self._fields = [name for name in by_lower_case.values() if name not in (self._label, self._caption)]
+            self._columns = list(dict.fromkeys([*self._columns, self._caption, *self._fields]))
         self._splits = split_column.SplitColumn("A Parquet file")
         self.class_names = _class_names(schema, self._label)
         if others := [name for name in schema.names if name not in self._columns]:
@@ -72,7 +84,10 @@ class ParquetImages:
             key = hashlib.blake2b(data, digest_size=8).hexdigest() if key in (None, "") else str(key)
             extension = next((suffix for magic, suffix in _EXTENSIONS.items() if data.startswith(magic)), "jpg")
             split = self._splits.see({self._split: row[self._split]}).get(self._split, "") if self._split else ""
-            yield Entry(key, extension, spool, keep(data), len(data), self._label_of(row, number), path, split)
+            entry = Entry(key, extension, spool, keep(data), len(data), self._label_of(row, number), path, split)
+            if self._caption:
+                entry = with_cells(entry, captions_in(row[self._caption]), {name: row[name] for name in self._fields})
+            yield entry
 
     def _label_of(self, row: dict[str, Any], number: int) -> Label | None:
         if self._label is None:

@@ -25,8 +25,8 @@ class Origin(NamedTuple):
     folder: str | None  # None for samples and rows
 
 
-# An image's split and labels, or None if it is left out.
-Assign = Callable[[Origin, Entry], tuple[str, Numbered] | None]
+# An image's split, its labels and its entry with any captions from a table; or None if it is left out.
+Assign = Callable[[Origin, Entry], tuple[str, Numbered, Entry] | None]
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Plan:
         self._database.execute("CREATE TABLE entries (rank BLOB, origin INTEGER, entry BLOB)")
         self.origins: list[Origin] = []
         self.sizes = Counter[int]()  # the images of each origin, by its place in `origins`
+        self.captioned = 0  # images that bring a caption along
 
     def close(self) -> None:
         """Close the table, which deletes its file."""
@@ -71,6 +72,7 @@ class Plan:
                     self.origins.append(Origin(source, folder))
                 plain = (*entry[:5], tuple(entry.label), *entry[6:]) if isinstance(entry.label, Labels) else entry[:]
                 self.sizes[numbers[folder]] += 1
+                self.captioned += 1 if entry.caption else 0
                 rank = hashlib.blake2b(f"{front}{place})".encode(), digest_size=12).digest()
                 yield rank, numbers[folder], marshal.dumps(plain)
 
@@ -94,7 +96,7 @@ class Plan:
         for origin, entry in self.entries(shuffled=True):
             if (assigned := assign(origin, entry)) is None:
                 continue
-            split, label = assigned
+            split, label, entry = assigned
             if split not in filling:
                 filling[split] = PlannedShard(split, 0, [], [])
             shard = filling[split]

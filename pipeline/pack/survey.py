@@ -16,6 +16,7 @@ from vitrail.pipeline.pack.inputs import Entry, Found
 from vitrail.pipeline.pack.labelling import FOLDERS, NO_LABELS, Labelled, Labelling
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.plan import Numbered, Origin, Plan
+from vitrail.pipeline.pack.texts import text_members
 from vitrail.pipeline.sources import files, labels
 from vitrail.pipeline.sources.account import Account, Omission
 from vitrail.pipeline.sources.classes import Classes, LabelSource, Value, settle_classes
@@ -25,6 +26,10 @@ from vitrail.pipeline.sources.splits import role_of
 from vitrail.pipeline.tasks import StartRay
 
 _NEGATIVE = layout.Skip(NEGATIVE, lost=False)
+
+
+class NoClasses(UserError):
+    """A source has images, and nothing that gives them labels."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Survey:
     labels_from: str  # in words
     account: Account
     loss: str | None = None  # what is left out that takes `allow_left_out`
+    captions: int = 0  # images that have one
 
     @property
     def samples(self) -> int:
@@ -75,9 +81,8 @@ class Survey:
     def from_json(cls, stored: dict[str, Any]) -> "Survey":
         """Return the survey that `to_json` stored."""
         splits = {name: Split(**split) for name, split in stored["splits"].items()}
-        return cls(
-            splits, stored["class_names"], stored["labels_from"], Account.from_json(stored["account"]), stored["loss"]
-        )
+        account, captions = Account.from_json(stored["account"]), stored.get("captions", 0)
+        return cls(splits, stored["class_names"], stored["labels_from"], account, stored["loss"], captions)
 
 
 def survey(source: str, options: PackOptions, without: Collection[str] = ()) -> Survey:
@@ -95,8 +100,8 @@ def find(source: str, options: PackOptions, without: Collection[str], dest: str 
     if options.labels and not files.file_at(options.labels):
         raise UserError(f"The label file {storage.redact(options.labels)} does not exist.")
     member = label_member(options)
-    label_suffix = f".{member.member}" if member else None
-    return inputs.find(source, without, label_suffix, dest)
+    members = [*text_members(options), *([member.member] if member else [])]
+    return inputs.find(source, without, tuple(f".{name}" for name in members), dest)
 
 
 @contextmanager
@@ -126,19 +131,28 @@ class Reading:
         self._pairs_are_vectors = contents.own_labels and labels.pairs_are_vectors(labels.forms(own))
         self._multi_label_splits: set[str] = set()  # the splits that are multi-label
         self._multi_hot_width = 0  # of multi-hot vectors
+        self._captioned = 0
         samples, counts, skipped = self._count()
+        if options.caption and samples and not self._captioned:
+            raise UserError(
+                f"No image in {contents.where} has a caption in `{options.caption}`. --caption (`caption:`) is txt, "
+                "json:<field> or a column."
+            )
         classes = self._classes(counts, found, options) if samples else Classes()
         self._number_of = classes.numbers()
         self._leave_out_negative(samples, counts, skipped)
         lost = self._account_for(skipped, samples, found)
         loss = classes.loss or losses.describe_losses(contents, labelling, samples, lost, counts)
         if not samples:
-            raise UserError(" ".join([self._why_nothing(), *self._account.warnings]))
+            has_no_classes = labelling.labels_from == FOLDERS and self.plan.origins and not labelling.files
+            kind = NoClasses if has_no_classes else UserError
+            raise kind(" ".join([self._why_nothing(), *self._account.warnings]))
         if loss and not options.allow_left_out:
             raise self._account.refusal(f"{contents.where}: {loss}")
         self._account.doubt(*classes.doubts)
         names = list(classes.names) if classes.names else None
-        self.survey = Survey(self._splits(samples, counts, names), names, labelling.labels_from, self._account, loss)
+        splits = self._splits(samples, counts, names)
+        self.survey = Survey(splits, names, labelling.labels_from, self._account, loss, self._captioned)
 
     def _labelled(self, origin: Origin, entry: Entry) -> Labelled:
         labelled = self._labelling.of(origin, entry)
@@ -149,14 +163,15 @@ class Reading:
     def _number(self, label: Value) -> int:
         return self._number_of[label] if label in self._number_of else int(label)
 
-    def assign(self, origin: Origin, entry: Entry) -> tuple[str, Numbered] | None:
-        """Return an image's split and class numbers, or None if it is left out."""
+    def assign(self, origin: Origin, entry: Entry) -> tuple[str, Numbered, Entry] | None:
+        """Return an image's split, its class numbers and its whole entry, or None if it is left out."""
         split, label, skip = self._labelled(origin, entry)
         if skip or (is_negative(label) and label not in self._number_of):
             return None
+        entry = self._labelling.with_captions(origin, entry)
         if split in self._multi_label_splits or isinstance(label, Labels):
-            return split, tuple(dict.fromkeys(map(self._number, values_of(label))))
-        return split, None if label is None else self._number(label)
+            return split, tuple(dict.fromkeys(map(self._number, values_of(label)))), entry
+        return split, None if label is None else self._number(label), entry
 
     def _count(self) -> tuple[Counter[str], dict[str, Counter[Value]], dict[tuple[str, layout.Skip], Omission]]:
         """Return each split's images, those of each label, and those that are skipped for each reason."""
@@ -170,6 +185,8 @@ class Reading:
             if skip:
                 continue
             samples[split] += 1
+            if self._labelling.with_captions(origin, entry).caption:
+                self._captioned += 1
             counts[split].update(values_of(label))
             if isinstance(label, Labels):
                 self._multi_label_splits.add(split)

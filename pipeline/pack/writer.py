@@ -1,14 +1,14 @@
 """Writing samples into WebDataset shards."""
 
 import itertools
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.pack.options import SHARD_BYTES, SHARD_SAMPLES
+from vitrail.pipeline.pack.texts import with_labels
 from vitrail.pipeline.sources import tar
 from vitrail.pipeline.sources.labels import plain_name
 from vitrail.pipeline.sources.shards import Source
@@ -21,13 +21,18 @@ def shard_name(number: int) -> str:
     return f"shard-{number:06}.tar"
 
 
-def write_shard(url: str, samples: Iterable[Packed], readers: storage.Readers = storage.EVERYONE) -> None:
-    """Write one shard, which appears under its name only when it is whole."""
+def write_shard(
+    url: str,
+    samples: Iterable[Packed],
+    readers: storage.Readers = storage.EVERYONE,
+    texts: Sequence[Mapping[str, bytes]] = (),
+) -> None:
+    """Write one shard, which appears under its name only when it is whole. `texts` are each sample's other members."""
     with storage.staged(url, readers) as draft, draft.open("wb") as file:
-        for key, image, extension, label in samples:
-            members = {extension.lstrip(".").lower(): image}
+        for number, (key, image, extension, label) in enumerate(samples):
+            members = {extension.lstrip(".").lower(): image, **(texts[number] if texts else {})}
             if not isinstance(label, int) and isinstance(label, Sequence):
-                members["json"] = json.dumps({"label": list(map(int, label))}).encode()
+                members["json"] = with_labels(members.get("json"), list(map(int, label)))
             elif label is not None:
                 members["cls"] = b"%d" % label
             stem = key.replace(".", "_")  # a dot would end the key

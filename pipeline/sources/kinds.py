@@ -33,7 +33,8 @@ _COMPANION = re.compile(
     r"(readme|licen[cs]e|copying|citation|changelog|notice|(md5|sha\d+)sums?)"
     r"(([._-].*)?\.(md|txt|rst|html|pdf|cff|bib))?"
     r"|(eh)?thumbs\.db|desktop\.ini|icon\r|(folder|favicon)\.ico|~\$.*|.*:zone\.identifier|.*\.(md5|sha256|idx)"
-    r"|_?info\.json|dataset_infos?\.json|\d+_stats\.json|(classnames|nshards|unlabelled)\.txt|_success",
+    r"|_?info\.json|dataset_infos?\.json|\d+_stats\.json|_success"
+    r"|(classnames|nshards|unlabelled|dataset_type|zeroshot_classification_templates)\.txt",
     re.IGNORECASE,
 )
 

@@ -1,4 +1,4 @@
-"""Labels and splits from a side file, and which of its rows belongs to which image."""
+"""Labels, splits and captions from a side file, and which of its rows belongs to which image."""
 
 import re
 from collections import defaultdict
@@ -10,6 +10,7 @@ from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.pipeline.sources import labels
 from vitrail.pipeline.sources.account import Account, some
+from vitrail.pipeline.sources.captions import captions_in
 from vitrail.pipeline.sources.label_keys import ByPath, loosely, parted, path_in_url
 from vitrail.pipeline.sources.label_tables import LabelTable, TableRow
 from vitrail.pipeline.sources.labels import Label, Labels, LabelSetting
@@ -27,12 +28,14 @@ class LabelRow:
 
     key: str  # as written
     where: str
-    label: Label | None  # None for a null, and in a file that has only splits. A negative number stays as written
+    label: Label | None  # None for a null, and in a file that has no labels. A negative number stays as written
     split: str = ""
     extension: str = ""
     image: str | None = None  # the one that took this row
     shard: str = ""  # and where it lies
     elsewhere: bool = False  # whether its image exists, and is not being read
+    captions: tuple[str, ...] = ()
+    fields: dict[str, object] | None = None  # the other cells of a row that has captions
 
 
 class SideLabels:
@@ -49,18 +52,20 @@ class SideLabels:
         separator: str | None = None,
         data: bytes | None = None,
         guess: bool = True,
+        caption: str | None = None,
     ) -> None:
         self._account = Account()
-        self._table = table = LabelTable(url, data, key, label, guess, self._account)
-        self.name = table.name
+        self._table = table = LabelTable(url, data, key, label, guess, self._account, caption)
+        self.url, self.name = url, table.name
         self._one_hot_cells: dict[str, set[str]] = defaultdict(set)  # the values that each column holds
         self.has_negatives = False  # as written numbers, and not as empty cells
         rows, split_column = self._read_rows(separator)
         self.has_splits = split_column is not None
         self.has_labels = any(row.label is not None for row in rows)
+        self.has_captions = table.caption_column is not None
         if not rows:
             raise UserError(" ".join([f"{self.name} holds no labels.", *self._account.warnings]))
-        if not self.has_labels and not self.has_splits:
+        if not (self.has_labels or self.has_splits or self.has_captions):
             raise table.no_columns([*table.columns, *table.unused])
         self._account_for_columns(split_column)
         self.column = table.columns[1] if len(table.columns) == 2 else None
@@ -82,6 +87,9 @@ class SideLabels:
                 self._account.leave_out("label row", "no key", row.where)
                 continue
             rows.append(LabelRow(str(row.key), row.where, self._label_of(row, separator)))
+            if column := self._table.caption_column:
+                rows[-1].captions = captions_in(row.others.get(column))
+                rows[-1].fields = {name: cell for name, cell in row.others.items() if name != column}
             splits.append(finder.see(row.others) or None)
             if self._table.one_hot:
                 blanks = sum(_one_hot_text(cell) in _BLANKS for cell in row.cells)
@@ -154,7 +162,8 @@ class SideLabels:
         table = self._table
         if table.guessed and len(table.columns) == 2:
             self._account.doubt(f"The labels are taken from {table.columns[1]!r}, the only column beside the key.")
-        if others := [name for name in table.unused if name != split_column]:
+        others = [name for name in table.unused if name != split_column]
+        if others and not self.has_captions:
             read = f"the key is {table.columns[0]!r} and the label {some(table.columns[1:]) or 'none'!r}"
             self._account.leave_out("column", f"{read}. --key and --label pick others", *others)
 
@@ -181,6 +190,7 @@ class SideLabels:
             for other in namesakes:
                 if other.extension == row.extension or not other.extension or not row.extension:
                     self._expect_no_conflict(row, other)
+                    other.captions = tuple(dict.fromkeys(other.captions + row.captions))  # a row for each caption
             if all(other.extension != row.extension for other in namesakes):
                 namesakes.append(row)
 

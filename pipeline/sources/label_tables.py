@@ -16,6 +16,7 @@ from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.pipeline.sources import files, kinds, split_column, spreadsheets
 from vitrail.pipeline.sources.account import Account, some
+from vitrail.pipeline.sources.captions import caption_columns
 from vitrail.pipeline.sources.labels import LabelSetting, plain_name
 
 # The first choice first.
@@ -27,6 +28,7 @@ KEY_COLUMNS = (
 LABEL_COLUMNS = ("label", "labels", "cls", "class", "target", "class_name", "label_name", "category", "tags")
 _TITLE_ROWS = 20
 _DELIMITERS = ",;\t|"
+_ROW_WITHIN = re.compile(rf"\n[^\n]*\.(jpe?g|png|webp)[{_DELIMITERS}]", re.IGNORECASE)  # a caption that swallowed a row
 
 
 class TableRow(NamedTuple):
@@ -34,8 +36,8 @@ class TableRow(NamedTuple):
 
     where: str  # for messages
     key: object
-    cells: list[object]  # the label, a cell for each one-hot column, or none in a file that has only splits
-    others: dict[str, object]  # the cells of the columns that may hold splits
+    cells: list[object]  # the label, a cell for each one-hot column, or none in a file that has no labels
+    others: dict[str, object]  # the cells of the columns that may hold splits, and of all others beside captions
 
 
 class NoColumns(UserError):
@@ -57,7 +59,14 @@ class LabelTable:
     """
 
     def __init__(
-        self, url: str, data: bytes | None, key: str | None, label: LabelSetting, guess: bool, account: Account
+        self,
+        url: str,
+        data: bytes | None,
+        key: str | None,
+        label: LabelSetting,
+        guess: bool,
+        account: Account,
+        caption: str | None = None,
     ) -> None:
         self.name = storage.redact(url)
         self.one_hot: list[str] = []  # the classes, where each has a column
@@ -65,6 +74,8 @@ class LabelTable:
         self.is_text = kinds.extension(url) in ("csv", "tsv", "txt", *kinds.SPREADSHEETS)
         self.columns: list[str] = []  # the key's, then the label's
         self.unused: list[str] = []  # the other columns
+        self.caption_column: str | None = None  # which is among `unused`
+        self._caption_names = caption_columns(caption)
         self.guessed = False  # whether the label's columns were taken for want of others
         self._url, self._data, self._account = url, data, account
         self._key, self._label, self._guess = key, label, guess
@@ -106,6 +117,8 @@ class LabelTable:
             labels = [self._place(names, [name]) for name in self._label]
         else:
             labels = [self._place(names, LABEL_COLUMNS)]
+            if labels == [None] and self._place(names, self._caption_names) not in (None, key):
+                return [key]
             if labels == [None] and guess:
                 others = [place for place, name in enumerate(names) if place != key and _is_named(name)]
                 labels = [place for place in others if not split_column.is_likely(names[place])]
@@ -132,6 +145,8 @@ class LabelTable:
         self.columns = [names[place].strip() for place in places]
         others = (name.strip() for place, name in enumerate(names) if place not in places and _is_named(name))
         self.unused = list(dict.fromkeys([*self.unused, *others]))
+        if (place := self._place(self.unused, self._caption_names)) is not None:
+            self.caption_column = self.unused[place]
 
     def no_columns(self, names: Sequence[object]) -> UserError:
         """Return the error for a header that lacks the key's column or the label's."""
@@ -150,6 +165,8 @@ class LabelTable:
                 key, *labels = (names[place] for place in self._chosen(names))
                 schema = parquet.schema_arrow
                 others = [f.name for f in schema if f.name in self.unused and split_column.may_be(f.name, f.type)]
+                if self.caption_column:
+                    others = [name for name in names if name in self.unused]
                 batches = parquet.iter_batches(columns=[key, *labels, *others])
                 for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                     yield TableRow(
@@ -249,7 +266,9 @@ class LabelTable:
                     "A cell that holds the delimiter needs quotes around it."
                 )
             key, *labels = (cells[place] for place in places)
-            if any("\n" in cell and not cell.startswith("[") for cell in (key, *labels)):
+            caption = cells[others[self.caption_column]] if self.caption_column in others else ""
+            is_cut = any("\n" in cell and not cell.startswith("[") for cell in (key, *labels))
+            if is_cut or _ROW_WITHIN.search(caption):
                 raise UserError(f"{self.name}, {where}: a cell spans several lines. Is a quote above left open?")
             yield TableRow(where, key, list(labels), {name: cells[place] for name, place in others.items()})
 

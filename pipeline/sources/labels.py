@@ -55,7 +55,7 @@ class LabelField(NamedTuple):
         if len(data) > MAX_LABEL_BYTES:
             raise ValueError(f"it is past the limit of {MAX_LABEL_BYTES >> 20} MiB")
         if self.path is not None:
-            return from_value(_json_field(data, self.path), separator)
+            return from_value(json_field(data, self.path), separator)
         if self.member.endswith("npy"):
             return _from_array(data)
         return _in_range(int(data)) if data.isdigit() else from_text(data.decode("utf-8-sig"), separator)
@@ -84,7 +84,8 @@ def label_fields(setting: LabelSetting) -> tuple[LabelField, ...]:
     return (LabelField(member, path or None),)
 
 
-def _json_field(data: bytes, path: str) -> object:
+def json_field(data: bytes, path: str) -> object:
+    """Return a field of a JSON member, or raise ValueError. Dots in `path` lead into nested objects."""
     try:
         value = document = json.loads(data)
     except RecursionError:

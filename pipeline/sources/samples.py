@@ -2,11 +2,12 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from vitrail.pipeline.sources import kinds
 from vitrail.pipeline.sources.account import Account
+from vitrail.pipeline.sources.captions import JSON, TEXT, caption_fields, choose_field
 from vitrail.pipeline.sources.kinds import IMAGE_FIELDS
 from vitrail.pipeline.sources.labels import Label, LabelField, LabelSetting, is_none, label_fields
 from vitrail.pipeline.sources.tar import BadShard
@@ -19,31 +20,58 @@ class WrongFields(BadShard):
     """No sample of a shard has the image or the label asked for, so the settings are the likely fault."""
 
 
+class _Address(NamedTuple):
+    offset: int
+    length: int
+    checksum: int
+
+
+class Content(NamedTuple):
+    """A small member's bytes, and where they lie."""
+
+    offset: int
+    data: bytes
+
+
 class Sample(NamedTuple):
-    """One sample of a shard: where its image's bytes lie, their CRC-32, and its label."""
+    """One sample of a shard: where its image's bytes lie, their CRC-32, its label and its captions' members."""
 
     key: str
     field: str  # the image's
     offset: int
     length: int
     checksum: int
-    label: Label
+    label: Label | None
+    texts: Mapping[str, Content]  # those of `Fields.texts` that it has
 
 
 class Fields(NamedTuple):
-    """The members that may be a sample's image and its label, the first choice first."""
+    """The members that may be a sample's image, its label and its captions, the first choice first."""
 
     images: tuple[str, ...]
     labels: tuple[LabelField, ...]  # none when there are no labels, or a side file holds them
     separator: str | None = None
+    caption: str | None = None  # the dataset key
 
     @classmethod
     def of(
-        cls, image: str | None, label: LabelSetting, labelled: bool = True, separator: str | None = None
+        cls,
+        image: str | None,
+        label: LabelSetting,
+        labelled: bool = True,
+        separator: str | None = None,
+        caption: str | None = None,
     ) -> "Fields":
-        """Return the fields for a dataset's `image` and `label` keys. Unless `labelled`, no label member is read."""
+        """Return the fields for a dataset's keys of these names. Unless `labelled`, no label member is read."""
         images = tuple(name.strip(". ") for name in image.lower().split(";")) if image else IMAGE_FIELDS
-        return cls(images, label_fields(label), separator) if labelled and not is_none(label) else cls(images, ())
+        if labelled and not is_none(label):
+            return cls(images, label_fields(label), separator, caption)
+        return cls(images, (), caption=caption)
+
+    @property
+    def texts(self) -> frozenset[str]:
+        """The members that may hold captions and other facts."""
+        return frozenset((TEXT, JSON, *(field.member for field in caption_fields(self.caption))))
 
     def identity(self) -> list[object]:
         """Return the values by which these fields enter the name of an index."""
@@ -65,7 +93,7 @@ def key_and_field(name: str) -> tuple[str, str] | None:
     return name[:dot], name[dot + 1 :].lower()
 
 
-_Group = dict[str, tuple[int, int, int] | bytes | None]  # by field: an image's address, a label's bytes, or neither
+_Group = dict[str, _Address | Content | None]  # by field: an image's address, a label's or text's bytes, or neither
 
 
 def samples_of(
@@ -77,7 +105,7 @@ def samples_of(
 ) -> Iterator[Sample]:
     """Yield a shard's samples in the order of their first members. `seen` counts the members by field.
 
-    A sample's other fields, such as a caption, are clutter, unless the reader `drops_fields` for good.
+    A sample's other fields are clutter, unless the reader `drops_fields` for good.
     """
     account = account or Account()
     groups = _grouped(members, fields, account)
@@ -95,16 +123,14 @@ def samples_of(
             + (". If the dots are part of the images' names, use `vitrail pack`" if dotted else "")
             + "".join(sorted({f". {kinds.UNDECODED[field]}" for field in seen if field in kinds.UNDECODED}))
         )
-    label_field = next((field for field in fields.labels if field.member in seen), None) if present else None
-    if present and fields.labels and not label_field:
-        raise WrongFields(
-            _lacks("label", fields.labels, seen) + ", name a side file with `labels:`, or give `label: none`"
-        )
-    needed = 2 if label_field else 1
+    label_field = _label_field(groups, fields, seen) if present else None
+    needed, text_members = 2 if label_field else 1, fields.texts
     for key, group in groups:
         for field in present:
-            if isinstance(address := group.get(field), tuple):
-                yield Sample(key, field, *address, _label(key, group, label_field, fields) if label_field else 0)
+            if isinstance(address := group.get(field), _Address):
+                label = _label(key, group, label_field, fields) if label_field else None
+                texts = {name: text for name in text_members if isinstance(text := group.get(name), Content)}
+                yield Sample(key, field, *address, label, texts)
                 account.used += needed
                 if len(group) > needed:
                     label_member = label_field.member if label_field else None
@@ -114,15 +140,34 @@ def samples_of(
         else:
             # A label with no image is a loss; `metadata.json` is a stray.
             text = group.get(label_field.member) if label_field else None
-            if label_field and isinstance(text, bytes) and label_field.can_parse(text, fields.separator):
+            if label_field and isinstance(text, Content) and label_field.can_parse(text.data, fields.separator):
                 raise BadShard(f"has a sample, {key!r}, with a label and no image (its fields: {', '.join(group)})")
             for field in group:
                 account.pass_over(f"{key}.{field}", _NO_SAMPLE)
 
 
+def _label_field(groups: list[tuple[str, _Group]], fields: Fields, seen: Counter[str]) -> LabelField | None:
+    """Return the member that holds the labels. Captioned samples need none, unless the dataset names one."""
+    field = next((field for field in fields.labels if field.member in seen), None)
+    caption = choose_field(fields.caption, seen)
+    if caption and 2 * seen[caption.member] > len(groups) and fields.labels == label_fields(None):
+        if field is None:
+            return None
+        contents = (group.get(field.member) for _, group in groups)
+        parses = (field.can_parse(each.data, fields.separator) for each in contents if isinstance(each, Content))
+        if field.member != "cls" and not any(parses):  # a .json or an .npy holds other things too
+            return None
+    if fields.labels and not field:
+        raise WrongFields(
+            _lacks("label", fields.labels, seen) + ", name a side file with `labels:`, or give `label: none`"
+        )
+    return field
+
+
 def _grouped(members: Iterable[tuple[str, int, bytes]], fields: Fields, account: Account) -> list[tuple[str, _Group]]:
     """Return each key with its members, in the order in which the keys first appear."""
     images, labels = frozenset(fields.images), frozenset(field.member for field in fields.labels)
+    wanted = labels | fields.texts
     groups: list[tuple[str, _Group]] = []
     latest: dict[str, _Group] = {}
     previous = None
@@ -133,7 +178,7 @@ def _grouped(members: Iterable[tuple[str, int, bytes]], fields: Fields, account:
         key, field = parts
         if "." in field:  # its front may turn out to belong to the key, which keeps its letter case
             front, _, end = name[len(key) + 1 :].rpartition(".")
-            kind = field if field in images or field in labels else end.lower()
+            kind = field if field in images or field in wanted else end.lower()
             field = field if kind == field else f"{front}.{kind}"
         else:
             kind = field
@@ -144,9 +189,9 @@ def _grouped(members: Iterable[tuple[str, int, bytes]], fields: Fields, account:
             group = latest[key] = {}
             groups.append((key, group))
         if kind in images:
-            group[field] = (offset, len(data), zlib.crc32(data))
-        elif kind in labels:
-            group[field] = data
+            group[field] = _Address(offset, len(data), zlib.crc32(data))
+        elif kind in wanted:
+            group[field] = Content(offset, data)
         else:
             group[field] = None
         previous = key
@@ -180,18 +225,18 @@ def _other_fields(key: str, others: list[str], fields: Fields, account: Account,
         name = f"{key}.{field}"
         if fields.images == IMAGE_FIELDS and (kinds.is_image(name) or kinds.extension(name) in kinds.UNDECODED):
             account.pass_over(name, "a sample has one image. `image:` (--image) picks its field", needed=False)
-        elif dropped:
-            account.pass_over(name, "only a sample's image and label are kept", needed=False)
+        elif dropped and field not in fields.texts:
+            account.pass_over(name, "only a sample's image, label, .txt and .json are kept", needed=False)
         else:
             account.clutter += 1
 
 
 def _label(key: str, group: _Group, field: LabelField, fields: Fields) -> Label:
-    data = group.get(field.member)
-    if not isinstance(data, bytes):
+    content = group.get(field.member)
+    if not isinstance(content, Content):
         raise BadShard(f"has a sample, {key!r}, with no .{field.member} label (its fields: {', '.join(group)})")
     try:
-        return field.parse(data, fields.separator)
+        return field.parse(content.data, fields.separator)
     except ValueError as error:
         raise BadShard(f"has a sample, {key!r}, whose .{field.member} is no label: {error}") from None
 

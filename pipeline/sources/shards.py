@@ -10,6 +10,7 @@ from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.pipeline.sources import files, series
 from vitrail.pipeline.sources.account import Account
+from vitrail.pipeline.sources.captions import caption_fields
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.kinds import ARCHIVES
 from vitrail.pipeline.sources.labels import NONE, LabelSetting, is_none
@@ -35,9 +36,11 @@ class Source:
     key: str | None = None  # the side file's key column
     label_separator: str | None = None
     allow_left_out: bool = False
+    caption: str | None = None  # txt or json:<field>; with `labels`, also a column
 
     def __post_init__(self) -> None:
         check_label_settings(self.label, self.labels, self.key, self.label_separator)
+        caption_fields(self.caption)
         if self.key and not self.labels:
             raise UserError("`key` (--key) picks a column of a label file. Name the file with `labels:` (--labels).")
 
@@ -262,11 +265,14 @@ def default_label(listing: Listing) -> str | None:
 
 
 def class_names_file(folder: str) -> str | None:
-    """Return the `classnames.txt` in a folder of shards or images, or one folder up when it is a split's folder."""
-    above, _, name = folder.rpartition("/")
-    url = f"{folder}/classnames.txt"
-    if files.file_at(url):
-        return url
-    in_split = not above.endswith(":/") and (split_of(name) or files.file_at(f"{folder}/nshards.txt"))
-    url_above = f"{above}/classnames.txt"
-    return url_above if in_split and files.file_at(url_above) else None
+    """Return the `classnames.txt` that goes with a folder of shards or images, if there is one."""
+    return companion_file(folder, "classnames.txt")
+
+
+def companion_file(folder: str, name: str) -> str | None:
+    """Return the file of this name in a folder, or one folder up when it is a split's folder."""
+    above, _, own = folder.rpartition("/")
+    if files.file_at(f"{folder}/{name}"):
+        return f"{folder}/{name}"
+    in_split = not above.endswith(":/") and (split_of(own) or files.file_at(f"{folder}/nshards.txt"))
+    return f"{above}/{name}" if in_split and files.file_at(f"{above}/{name}") else None

@@ -39,4 +39,4 @@ def shift_hue(images: Tensor, factor: Factor) -> Tensor:
     # A channel is largest within one sixth of its own hue, and smallest from two sixths away.
     own_hues = torch.arange(0, 6, 2, device=images.device).view(3, 1, 1)
     distance = (hue.add_(6 * factor) - own_hues).add_(3).remainder_(6).sub_(3).abs_()
-    return (largest - distance.sub_(1).clamp_(0, 1).mul_(chroma)).round_().byte()
+    return (largest - distance.sub_(1).clamp_(0, 1).mul_(chroma)).mul_(255.999 / 255).byte()  # torchvision's rounding

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from vitrail.pipeline.batch import BatchSpec
+from vitrail.pipeline.fields.tokens import TOKENS
 from vitrail.pipeline.loading.prefetch import Inputs
 from vitrail.pipeline.preview import contact_sheet
 from vitrail.pipeline.transforms.settings import Augmentation
@@ -21,17 +22,20 @@ def picture(
     """Return a PNG grid of the first `most` augmented images, in slot order, with the normalisation undone.
 
     An image's views stand side by side, at the size of the first.
-    Each is captioned with its own labels, whatever was mixed into it, unless training ignores them.
+    Each is captioned with its own labels, whatever was mixed into it, unless training ignores them. A batch
+    with captions shows what its tokens stand for.
     """
     labels = inputs.batch.labels[:most, : None if inputs.targets.shape[1] else 0]
     captions = [
         ", ".join(class_names[n] if class_names else str(n) for n in own if n >= 0) if weight else "(bad image)"
         for own, weight in zip(labels.tolist(), inputs.batch.weights, strict=False)
     ]
+    if spec.tokenizer:
+        texts = zip(spec.tokenizer.decode(inputs.batch[TOKENS][:most]), inputs.batch.weights, strict=False)
+        captions = [text if weight else "(bad sample)" for text, weight in texts]
     if spec.crops == 1:
-        return contact_sheet(
-            as_pixels(inputs.tensors[next(iter(spec.views))][:most], spec.first_view.transforms), captions
-        )
+        pixels = as_pixels(inputs.tensors[next(iter(spec.views))][:most], spec.first_view.transforms)
+        return contact_sheet(pixels, captions, wrap=spec.tokenizer is not None)
     captions = captions[: most and max(1, most // spec.crops)]
     tiles, titles = [], []
     for row, caption in enumerate(captions):

@@ -74,7 +74,7 @@ class Augmentation:
     crop_area: tuple[Share, Share] | None = None  # this and the next are the stage's to choose, if they are None
     interpolation: Literal["bilinear", "bicubic", "lanczos", "nearest"] | None = None
     repeats: Annotated[int, Within(ge=1, le=64)] = 1  # by the sampler
-    flip: Annotated[bool, TRANSFORM] = False
+    flip: Annotated[bool | None, TRANSFORM] = False  # None in a job that leaves it to the objective
     three_augment: Annotated[bool, TRANSFORM] = False
     randaugment: Annotated[RandAugment | None, Off, Before(lambda on: {} if on is True else on), TRANSFORM] = None
     color_jitter: Annotated[ColorJitter | None, Before(ColorJitter.expand), TRANSFORM] = None

@@ -26,6 +26,7 @@ from vitrail.jobs.task import Diverged
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.run import new_learner
 from vitrail.model.objectives.dino import losses
+from vitrail.model.objectives.dino.objective import hidden_patches
 from vitrail.model.training import checkpoint_store
 from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.settings import Execution
@@ -89,14 +90,14 @@ def lightlys_losses(model, batch, masks):
 @pytest.mark.parametrize("passes", [1, 5])
 def test_each_loss_and_all_gradients_are_lightlys(job, tmp_path, monkeypatch, passes):
     saved(tmp_path / "start", miniature("vit", patch_size=8, classes=0))
-    task = task_of_weights(job(start=tmp_path / "start"), tmp_path)
+    task = task_of(job(start=tmp_path / "start"), tmp_path / "trial")
     inputs = first_inputs(task)
     batch = inputs.tensors | {"weights": inputs.weights}
     with learner_of(task) as learner:
         monkeypatch.setattr(learner.optimizer, "update", lambda _: torch.zeros(()))
         total, count, _, *parts = learner.step(1, batch, passes)
     model, ours = learner.replica.model, dict(zip(learner.part_names, parts, strict=True))
-    masks = learner.objective.forward_teacher(model, batch, learner._context_at(1, 22))["masks"]
+    masks = torch.from_numpy(hidden_patches(model, learner._context_at(1, 22)))
     theirs = lightlys_losses(model, batch, masks)
     for name, loss in theirs.items():
         assert (ours[name] / count).item() == pytest.approx(loss.item(), abs=1e-5), name
@@ -107,13 +108,6 @@ def test_each_loss_and_all_gradients_are_lightlys(job, tmp_path, monkeypatch, pa
     for parameter, gradient in zip(trained, gradients, strict=True):
         assert (parameter.grad - gradient).abs().max() <= 1e-5 * max(1, gradient.abs().max())
     assert max(each.abs().max() for each in gradients) > 0.01
-
-
-def task_of_weights(job, folder):
-    """The task of a stage that starts from weights."""
-    from vitrail.model.weights.store import open_weights
-
-    return dataclasses.replace(task_of(job, folder / "trial"), source=open_weights(job["stages"]["pre"]["from"]))
 
 
 def slow(*values):
@@ -165,7 +159,7 @@ def test_the_teacher_is_the_students_average_and_is_what_is_saved(job, tmp_path)
 
 def test_from_weights_the_heads_learn_first_and_the_rate_is_low(job, tmp_path):
     saved(tmp_path / "start", miniature("vit", patch_size=8, classes=0))
-    task = task_of_weights(job(start=tmp_path / "start", steps=10), tmp_path)
+    task = task_of(job(start=tmp_path / "start", steps=10), tmp_path / "trial")
     inputs, moved = first_inputs(task), []
     with learner_of(task) as learner:
         watched = [learner.replica.backbone.network.positions, learner.replica.model["heads"]["image"].layers[0].weight]
@@ -205,14 +199,14 @@ BACKBONES = {
 
 @pytest.mark.parametrize(("make", "has_ibot"), BACKBONES.values(), ids=BACKBONES)
 def test_a_librarys_backbone_adapts_and_goes_back_to_its_library(job, local_run, tmp_path, make, has_ibot):
-    from vitrail.jobs.commands.weights import export
+    from vitrail.jobs.commands.weights import Format, export
 
     original = libraries.save(make, tmp_path / "start")
     settings = {"steps": 3, "batch_size": 6, "optimizer": {"lr": 1e-2}}
     stage = local_run(job({"momentum": 0.5}, start=tmp_path / "start", **settings))["stages"]["pre"]
     assert ("train/ibot_loss" in journal.history(stage["folder"])) == has_ibot
     is_transformers = isinstance(original, transformers.PreTrainedModel)
-    export(stage["weights"], str(tmp_path / "exported"), "transformers" if is_transformers else "timm")
+    export(stage["weights"], str(tmp_path / "exported"), Format.transformers if is_transformers else Format.timm)
     with torch.no_grad():
         if is_transformers:
             theirs = transformers.AutoModel.from_pretrained(tmp_path / "exported").eval()(images()).pooler_output
@@ -232,7 +226,7 @@ def test_it_logs_its_parts_probes_from_step_0_and_draws_the_patches(job, local_r
     pictures = sorted(file.name for file in Path(stage["folder"], "pictures").iterdir())
     assert pictures == ["components-0000000.png", "components-0000008.png"]
     write_report([str(tmp_path / "out")])
-    page = (tmp_path / "out/report/index.html").read_text()
+    page = (tmp_path / "out/report.html").read_text()
     assert "Before training" in page and "After step 8" in page
 
 

@@ -107,7 +107,7 @@ def test_a_mistake_exits_with_2_before_any_worker_starts(digits, photos, tmp_pat
     assert not (tmp_path / "out/logs").exists()
 
 
-def test_plan_counts_without_torch_or_ray(digits, tmp_path):
+def test_plan_counts_without_ray_or_mlflow(digits, tmp_path):
     job = digits_job(digits, tmp_path / "out", model="ViT-B/16", resolution=224, batch_size=512)
     job["stages"]["tune"] = {"kind": "finetune", "from": "pre", "train": "train", "epochs": 0.5, "workers": 8}
     job["stages"]["tune"] |= {"resolution": 384, "batch_size": 512, "optimizer": {"name": "sgd"}}
@@ -120,7 +120,7 @@ def test_plan_counts_without_torch_or_ray(digits, tmp_path):
     assert pre["flops"] == pytest.approx(6 * 17.56e9 * 9 * 512, rel=1e-3)
     whole, sharded = (trial["memory_bytes_per_worker"] for trial in tune["trials"])
     assert 0.8 < (whole - sharded) / (12 * tune["parameters"] * 7 / 8) < 1.2  # weights, gradients, momentum
-    assert not re.search(r"\| +(torch|ray|mlflow)$", result.stderr, re.MULTILINE)
+    assert not re.search(r"\| +(ray|mlflow)$", result.stderr, re.MULTILINE)
     assert "tune (parallel=fsdp)" in vitrail("plan", file).stdout
 
 

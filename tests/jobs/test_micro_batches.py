@@ -68,10 +68,10 @@ def test_a_small_host_splits_the_batch_and_says_so(local_run, digits, tmp_path, 
 def test_a_host_that_refuses_memory_halves_the_size_too(local_run, digits, tmp_path, monkeypatch):
     step = Learner.step
 
-    def greedy(self, number, images, targets, weights, noise, passes, draws):
+    def greedy(self, number, batch, passes):
         if passes < 4:
             torch.empty(2**55)
-        return step(self, number, images, targets, weights, noise, passes, draws)
+        return step(self, number, batch, passes)
 
     monkeypatch.setattr(Learner, "step", greedy)
     assert local_run(digits_job(digits, tmp_path), "max_restarts=0")["status"] == "finished"

@@ -28,6 +28,10 @@ class Described:
     samples: int = 14_200_000
     class_sorted: bool = False
 
+    @property
+    def manifest(self):
+        return {"check": ""}
+
     def shard_url(self, _):
         return f"{self.home}/0.tar"
 

@@ -54,11 +54,11 @@ def test_a_light_network_leaves_cores_to_the_readers_beside_it(digits, tmp_path,
     assert found == threads
 
 
-def test_a_worker_learns_the_work_of_a_users_network_without_building_it(digits, tmp_path, monkeypatch):
+def test_a_counted_cost_travels_with_its_task(digits, tmp_path, monkeypatch):
     task = task_of(digits_job(digits, tmp_path, model={"factory": "tests.jobs.networks:build"}), tmp_path)
-    order = pickle.dumps(task)
+    share, order = network_share(task), pickle.dumps(task)
     monkeypatch.delattr("tests.jobs.networks.build")
-    assert network_share(pickle.loads(order)) == network_share(task) < 1
+    assert network_share(pickle.loads(order)) == share < 1
 
 
 def test_a_buffer_that_would_spill_is_cut_aloud():

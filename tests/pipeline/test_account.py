@@ -96,9 +96,8 @@ def test_every_member_of_a_shard_is_accounted_for(tmp_path, seed):
     index, reported = index_of(shard, allow_left_out=True), len(skipped) + len(second_images) + len(strays)
     assert sorted(keys_of(index)) == sorted(set(keys) - set(skipped))
     assert tally(index.account) == (len(samples) - len(skipped), len(clutter) + len(captions), reported)
-    # `pack` drops a caption for good, so it says so.
     survey = surveyed(shard, allow_left_out=True)
-    assert tally(survey.account) == (len(samples) - len(skipped), len(clutter), reported + len(captions))
+    assert tally(survey.account) == (len(samples) - len(skipped), len(clutter) + len(captions), reported)
 
 
 def test_keys_with_dots_are_samples(tmp_path):

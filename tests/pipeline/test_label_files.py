@@ -156,7 +156,8 @@ def test_each_splits_metadata_is_found(tmp_path, zipped, caplog):
         ("file_name,label\na/1.png,0\na/2.png,0\nb/3.png,1", ["a", "b"], "labels in use: folders"),
         ("file_name,label\na/1.png,x\na/2.png,y\nb/3.png,x", ["x", "y"], "give different classes"),
         ("file_name,label\na/1.png,b", ["a", "b"], "labels in use: folders"),
-        ("file_name,text\na/1.png,a caption", ["a", "b"], "label file cannot be used"),
+        ("file_name,text\na/1.png,a caption", ["a", "b"], ""),
+        ("file_name,remark\na/1.png,blurred", ["a", "b"], "label file cannot be used"),
     ],
 )
 def test_class_folders_beside_a_label_file(tmp_path, table, classes, warning):

@@ -51,7 +51,7 @@ def test_the_evident_classes(tmp_path, read, cells, expected):
 @pytest.mark.parametrize(
     ("header", "cells", "message"),
     [
-        ("file,caption", [f"a photo of thing number {n}" for n in range(17)], "captions or identifiers"),
+        ("file,remark", [f"a photo of thing number {n}" for n in range(17)], "captions or identifiers"),
         ("file,age", list(range(18, 81)), "amounts and not like classes"),
         ("file,label", [-1, 0, 1] * 3, "If all three are classes"),
         ("file,Edema,Fracture", ["1,0", "-1,1"], "may mean uncertain"),

@@ -85,7 +85,7 @@ def test_an_unusual_image_field_is_listed_and_can_be_picked(tmp_path):
         ([*plain([0]), ("b.jpg", "x")], r"'b', with no \.cls label"),
         ([*plain([0]), ("b.cls", "1")], "'b', with a label and no image"),
         ([*plain([0]), ("s0.JPG", "x")], r"'s0\.JPG' twice"),
-        ([("a.jpg", "x"), ("a.txt", "caption")], "Fields seen: jpg, txt.*`label:`"),
+        ([("a.jpg", "x"), ("a.xml", "boxes")], "Fields seen: jpg, xml.*`label:`"),
         ([("README.md", "x")], "holds no samples. Fields seen: md"),
     ],
 )

@@ -180,8 +180,9 @@ def test_img2dataset_layout(tmp_path):
         write_tar(tmp_path / f"{name}.tar", members)
         put(tmp_path / f"{name}.parquet", "PAR1")
         put(tmp_path / f"{name}_stats.json", "{}")
+    assert (index_of(tmp_path).samples, index_of(tmp_path).classes) == (3, 0)
     with pytest.raises(UserError, match=r"its fields: animal, url.*json:<field>"):
-        index_of(tmp_path)
+        index_of(tmp_path, label="json:kind")
     index = index_of(tmp_path, label="json:animal")
     assert (labels_of(index), index.class_names, index.string_labels) == ([2, 0, 1], ("ant", "moth", "zebra"), True)
     with pytest.raises(UserError, match=r"00002\.tar is missing"):

@@ -131,7 +131,7 @@ def test_jitter_with_hue_is_torchvisions_on_the_share_of_images_that_is_chosen()
             theirs[i] = oracle.transform(theirs[i], factors | {"fn_idx": row[4:].argsort()})
     errors = (pixels_of(batch, color_jitter=JITTER).float() - theirs).abs()
     assert 40 < chosen.sum() < 56 and not errors[~chosen].any()
-    assert errors.max() <= 3 and errors.mean() < 0.5  # torchvision rounds a hue's result down, and we to the nearest
+    assert errors.max() <= 3 and errors.mean() < 0.5
 
 
 @pytest.mark.parametrize("key", ["grey", "solarise", "blur"])

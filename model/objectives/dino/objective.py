@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vitrail.errors import UserError
 from vitrail.job_keys import DERIVED, Amount, Before, Count, Positive, Rate, Share, Whole, Within
 from vitrail.model.families import FAMILIES, sizes
@@ -145,16 +148,13 @@ class Dino(Objective):
 
     def forward_teacher(self, model: "Model", batch: Tensors, context: "StepContext") -> Tensors:
         """Return the teacher's vectors for the whole global views, and the patches that the student will not see."""
-        import torch
-
         heads, images = model["teacher_heads"], len(batch["weights"])
         features = model["teacher"].forward_features(_global_views(batch), patches=bool(self.ibot))
         pooled = features.pooled.unflatten(0, (images, 2))
         outputs = {"teacher_features": pooled[:, 0], "teacher_vectors": heads["image"](pooled)}
         if self.ibot:
-            draws = context.host_uniform("ibot", mask_draws(features.grid))
-            masks = torch.from_numpy(block_masks(draws, features.grid))  # they stay on the host, as they decide shapes
-            outputs |= {"masks": masks, "teacher_patches": _masked_vectors(heads["patch"], features.patches, masks)}
+            masks = hidden_patches(model, context)
+            outputs["teacher_patches"] = _masked_vectors(heads["patch"], features.patches, masks)
         return outputs
 
     def forward(self, model: "Model", batch: Tensors, context: "StepContext") -> Tensors:
@@ -166,7 +166,8 @@ class Dino(Objective):
 
         student, heads, images, mask = model.backbone, model["heads"], len(batch["weights"]), None
         if self.ibot:
-            mask = PatchMask(send(batch["masks"].flatten(0, 1).numpy(), context.device), model["mask_token"])
+            masks = hidden_patches(model, context)
+            mask = PatchMask(send(masks.reshape(2 * images, -1), context.device), model["mask_token"])
         features = student.forward_features(_global_views(batch), patches=bool(self.ibot), mask=mask)
         views = [features.pooled.unflatten(0, (images, 2))]
         if self.local_crops:
@@ -174,7 +175,7 @@ class Dino(Objective):
             views.append(local.pooled.unflatten(0, (images, self.local_crops)))
         outputs = {"features": views[0], "vectors": heads["image"](torch.cat(views, 1))}
         if self.ibot:
-            outputs["patches"] = _masked_vectors(heads["patch"], features.patches, batch["masks"])
+            outputs["patches"] = _masked_vectors(heads["patch"], features.patches, masks)
         return outputs
 
     def loss(self, model: "Model", batch: Tensors, context: "StepContext") -> tuple["Tensor", Tensors]:
@@ -228,19 +229,25 @@ def _prototypes(model: "Model", head: str) -> tuple["Tensor", "Tensor"]:
     return model["heads"][head].prototypes(), model["teacher_heads"][head].prototypes()
 
 
-def _places(masks: "Tensor", device: Any) -> "Tensor":
+def hidden_patches(model: "Model", context: "StepContext") -> NDArray[np.bool_]:
+    """Return iBOT's masks for the context's images, [n, 2, patches]. They stay on the host, as they decide shapes."""
+    side = model.backbone.architecture.resolution // (model.backbone.patch_size or 1)
+    return block_masks(context.host_uniform("ibot", mask_draws((side, side))), (side, side))
+
+
+def _places(masks: NDArray[Any], device: Any) -> "Tensor":
     """Return the flat positions of a host mask's true values, on a device."""
     from vitrail.pipeline.loading.transfer import send
 
-    return send(masks.numpy().ravel().nonzero()[0], device)
+    return send(masks.ravel().nonzero()[0], device)
 
 
-def _masked_vectors(head: "nn.Module", patches: Any, masks: "Tensor") -> "Tensor":
+def _masked_vectors(head: "nn.Module", patches: Any, masks: NDArray[Any]) -> "Tensor":
     """Return [n, patches, D]: the head's vectors at the hidden patches of each image's masked view, else zeros."""
     vectors = head(patches.flatten(0, 1).index_select(0, _places(masks, patches.device)))
     images, _, count = masks.shape
     spread_out = vectors.new_zeros(images * count, vectors.shape[1])
-    result: Tensor = spread_out.index_copy(0, _places(masks.any(1), patches.device), vectors)
+    result: Tensor = spread_out.index_copy(0, _places(masks.max(1), patches.device), vectors)
     return result.view(images, count, -1)
 
 
@@ -249,10 +256,10 @@ def _ibot_loss(model: "Model", batch: Tensors, temperature: float, context: "Ste
     from vitrail.model.objectives.dino.losses import prototype_loss
     from vitrail.pipeline.loading.transfer import send
 
-    hidden = batch["masks"].any(1)
+    hidden: NDArray[Any] = hidden_patches(model, context).max(1)
     places = _places(hidden, context.device)
     student, teacher = (batch[key].flatten(0, 1)[places, None] for key in ("patches", "teacher_patches"))
     weights, one_pair = batch["weights"][places // hidden.shape[1]], student.new_ones(1, 1)
     losses, _ = prototype_loss(student, teacher, _prototypes(model, "patch"), temperature, one_pair, weights, context)
-    sums = losses.new_zeros(hidden.numel()).index_copy(0, places, losses).view(hidden.shape).sum(1)
-    return sums / send(2 * hidden.sum(1).numpy(), context.device)
+    sums = losses.new_zeros(hidden.size).index_copy(0, places, losses).view(hidden.shape).sum(1)
+    return sums / send(2 * hidden.sum(1), context.device)

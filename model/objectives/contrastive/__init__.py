@@ -1,0 +1,1 @@
+"""Learning from captions, by SigLIP's loss or CLIP's."""
