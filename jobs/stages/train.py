@@ -158,7 +158,8 @@ class TrainStage(Stage, Cadence, ClassSettings):
         if self.augment.crop == "none" and not self.eval_resize:  # it learns from whole images, so it scores them whole
             card = dataclasses.replace(card, resize="squash", crop_share=None)
         if objective.needs_captions:
-            objective, card = objective.with_text(card, given.text_side, given.text_model)
+            objective = objective.with_text(card, given.text_side, given.text_model)
+            card = dataclasses.replace(card, text=objective.text_side)
             datasets = tuple(_captioned(dataset, given, objective) for dataset in datasets)
         objective = objective.for_network(card)
         sampler = self._sampler(given, card, objective, datasets)

@@ -7,6 +7,7 @@ which is imported only when a cost is first asked for.
 from typing import TYPE_CHECKING
 
 from vitrail.model.cost.footprint import Cost, Work
+from vitrail.model.families import sizes
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.objectives.classification.objective import Classification
 from vitrail.model.training.setup import Setup
@@ -48,8 +49,9 @@ def text_parameters(card: Card) -> int:
         return 0
     import torch
 
+    image_width = sizes(card.architecture).features
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in new_text_tower(card.text, card.architecture).parameters())
+        return sum(parameter.numel() for parameter in new_text_tower(card.text, image_width).parameters())
 
 
 def _counter(setup: Setup) -> "Counter":

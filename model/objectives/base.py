@@ -150,9 +150,14 @@ class Objective:
 
     def with_text(
         self, card: Card, stored: Callable[[], TextSide | None], open_model: Callable[[str, bool], TextModel]
-    ) -> tuple[Self, Card]:
-        """Return it and the card with a text side: the one that `from` has `stored`, or that of a text model."""
+    ) -> Self:
+        """Return it with a text side: the one that `from` has `stored`, or that of a text model."""
         raise NotImplementedError
+
+    @property
+    def text_side(self) -> TextSide | None:
+        """The text tower and tokenizer that are saved with the weights."""
+        return None
 
     def for_network(self, card: Card) -> Self:
         """Return it ready to train this network, or raise UserError if it cannot."""

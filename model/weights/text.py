@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.model.families import sizes
-from vitrail.model.families.architecture import Architecture
 from vitrail.model.weights import store
 from vitrail.model.weights.formats import files, hub
 from vitrail.model.weights.formats.layout import describing
@@ -45,11 +44,11 @@ def text_side_of(weights: Weights) -> TextSide | None:
         return text_models.read_pair(stored, config, folder, sizes(weights.card.architecture).features)
 
 
-def new_text_tower(side: TextSide, image_tower: Architecture) -> "TextTower":
+def new_text_tower(side: TextSide, image_width: int) -> "TextTower":
     """Return the modules that a text side describes, with values from torch's generator."""
     from vitrail.model.families.external.text_tower import TextTower
 
-    return TextTower(side.config, sizes(image_tower).features, side.width, side.projects_images, side.projects_text)
+    return TextTower(side.config, image_width, side.width, side.projects_images, side.projects_text)
 
 
 def text_tensors(weights: Weights, side: TextSide) -> dict[str, "Tensor"]:
@@ -64,7 +63,7 @@ def text_tensors(weights: Weights, side: TextSide) -> dict[str, "Tensor"]:
 
 def load_text_tower(weights: Weights, side: TextSide) -> "TextTower":
     """Return the text side of these weights on the CPU, for inference."""
-    tower = new_text_tower(side, weights.card.architecture)
+    tower = new_text_tower(side, sizes(weights.card.architecture).features)
     tower.load_state_dict(text_tensors(weights, side))
     return tower.requires_grad_(False).eval()
 

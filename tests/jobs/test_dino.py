@@ -17,7 +17,7 @@ from tests.jobs import local
 from tests.jobs.samples import TINY, curve, digits_job, first_inputs, task_of, trial_of
 from tests.jobs.test_objectives import run_all, run_until_killed
 from tests.model import libraries
-from tests.model.miniatures import images, miniature, saved
+from tests.model.miniatures import TRANSFORMER, images, saved
 from vitrail.errors import UserError
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.jobs.output import journal
@@ -25,6 +25,7 @@ from vitrail.jobs.report.page import write_report
 from vitrail.jobs.task import Diverged
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.run import new_learner
+from vitrail.model.families import describe
 from vitrail.model.objectives.dino import losses
 from vitrail.model.objectives.dino.objective import hidden_patches
 from vitrail.model.training import checkpoint_store
@@ -89,7 +90,7 @@ def lightlys_losses(model, batch, masks):
 
 @pytest.mark.parametrize("passes", [1, 5])
 def test_each_loss_and_all_gradients_are_lightlys(job, tmp_path, monkeypatch, passes):
-    saved(tmp_path / "start", miniature("vit", patch_size=8, classes=0))
+    saved(tmp_path / "start", describe("ViT-Ti/8", resolution=32, classes=0, **TRANSFORMER))
     task = task_of(job(start=tmp_path / "start"), tmp_path / "trial")
     inputs = first_inputs(task)
     batch = inputs.tensors | {"weights": inputs.weights}
@@ -158,7 +159,7 @@ def test_the_teacher_is_the_students_average_and_is_what_is_saved(job, tmp_path)
 
 
 def test_from_weights_the_heads_learn_first_and_the_rate_is_low(job, tmp_path):
-    saved(tmp_path / "start", miniature("vit", patch_size=8, classes=0))
+    saved(tmp_path / "start", describe("ViT-Ti/8", resolution=32, classes=0, **TRANSFORMER))
     task = task_of(job(start=tmp_path / "start", steps=10), tmp_path / "trial")
     inputs, moved = first_inputs(task), []
     with learner_of(task) as learner:

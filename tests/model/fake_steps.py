@@ -15,6 +15,7 @@ from tests import fake_cuda
 from vitrail.jobs.worker import run
 from vitrail.jobs.worker.best import Best
 from vitrail.model.families.external.foreign import Foreign
+from vitrail.model.objectives.contrastive.objective import Siglip
 from vitrail.model.training.step import infer
 from vitrail.model.weights.store import Weights
 from vitrail.pipeline.batch import Batch, one_view
@@ -31,7 +32,11 @@ def inputs(slots, spec, classes):
         {name: torch.empty(count, *view.shape, dtype=torch.uint8, device="cuda") for name, view in spec.views.items()}
         for _ in range(2)
     ]
-    return augmented(batch, pixels[0], spec, classes) | {"weights": torch.ones(count, device="cuda")}, pixels
+    tensors = augmented(batch, pixels[0], spec, classes) | {"weights": torch.ones(count, device="cuda")}
+    if spec.tokenizer:
+        tokens = torch.empty(count, spec.tokenizer.length, dtype=torch.int32, device="cuda")
+        tensors |= {"tokens": tokens, "token_mask": tokens > 0}
+    return tensors, pixels
 
 
 @contextlib.contextmanager
@@ -46,7 +51,9 @@ def worker(task, workers=1):
 
     no_tensors = mock.patch.object(run, "initial_tensors", lambda *_: [])
     no_weights = mock.patch.object(Weights, "adapted_to", lambda *_, **__: [])
-    with no_tensors, no_weights, mock.patch.object(Foreign, "prepare", with_values), fake_cuda.world(workers) as world:
+    no_text = mock.patch.object(Siglip, "initialise", lambda _, modules, *__: modules.to_empty(device="cpu"))
+    tried_out = mock.patch.object(Foreign, "prepare", with_values)
+    with no_tensors, no_weights, no_text, tried_out, fake_cuda.world(workers) as world:
         yield SimpleNamespace(world=world)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests import pins
 from tests.jobs.samples import MAE, TINY, trial_of
-from tests.model import fake_steps, libraries
+from tests.model import fake_steps, libraries, pairs
 from tests.model.miniatures import miniature, saved
 from vitrail.errors import UserError
 from vitrail.model.families import FAMILIES
@@ -29,6 +29,9 @@ CASES = {  # a stage's keys, and what its blocks put out
     "mae-bf16": ({"model": VIT, "objective": MAE, "bf16_residual": True}, BF16),
     "distill": ({"model": VIT, "objective": {"name": "distill", "teacher": "vit"}, "resolution": 16}, FP32),
     "distill-features": ({"model": RESNET, "objective": {"name": "distill", "teacher": "dinov2"}}, BF16),
+    "dino": ({"model": VIT, "objective": {"name": "dino", "prototypes": 16}, "micro_batch_size": 2}, FP32),
+    "siglip": ({"from": "siglip", "objective": {"name": "siglip"}, "train": "web", "micro_batch_size": 2}, FP32),
+    "clip": ({"from": "clip", "objective": {"name": "clip"}, "train": "web"}, FP32),
 }
 
 
@@ -38,6 +41,9 @@ def task_of(tmp_path_factory):
     data = pins.write_data(folder / "data")
     saved(folder / "vit", miniature("vit"))
     libraries.save(libraries.dinov2, folder / "dinov2")
+    pairs.save(pairs.siglip, folder / "siglip")
+    pairs.save(pairs.clip, folder / "clip")
+    pairs.write_captioned(folder / "web", 8)
 
     def task(stage):
         stage = {"kind": "pretrain", "train": "train", "steps": 2, "batch_size": 4, "resolution": 32} | stage
@@ -45,7 +51,7 @@ def task_of(tmp_path_factory):
             stage["from"] = str(folder / stage["from"])
         if teacher := stage.get("objective", {}).get("teacher"):
             stage["objective"] = stage["objective"] | {"teacher": str(folder / teacher)}
-        job = {"name": "job", "output": str(folder / "out"), "datasets": {"train": data}}
+        job = {"name": "job", "output": str(folder / "out"), "datasets": {"train": data, "web": str(folder / "web")}}
         return trial_of(job | {"stages": {"pre": stage | {"compile": False}}}).task
 
     return task

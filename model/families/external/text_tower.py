@@ -41,6 +41,7 @@ class TextTower(nn.Module):
         with quiet():
             settings = configuration(config)
             self.tower = tower_class(settings)(settings).float().eval()
+        self.image_width = image_width
         self._is_masked = settings.model_type not in UNMASKED_TOWERS
         text_width = settings.projection_size if settings.model_type == "siglip_text_model" else settings.hidden_size
         self.text_projection = nn.Linear(text_width, width, bias=False) if projects_text else nn.Identity()

@@ -49,7 +49,7 @@ class Siglip(Objective):
     has_trained_images: Annotated[bool, DERIVED] = False
     text_model: Annotated[TextModel | None, DERIVED] = None
     stored_side: Annotated[TextSide | None, DERIVED] = None  # of `from`, if that is the one that goes on
-    card: Annotated[Card | None, DERIVED] = None
+    side: Annotated[TextSide | None, DERIVED] = None  # the one that is trained
 
     def __post_init__(self) -> None:
         for key in ("new_text", "tokens"):
@@ -67,7 +67,7 @@ class Siglip(Objective):
 
     def with_text(
         self, card: Card, stored: Callable[[], TextSide | None], open_model: Callable[[str, bool], TextModel]
-    ) -> tuple[Self, Card]:
+    ) -> Self:
         if self.text:
             model = open_model(self.text, not self.new_text)
             if (self.tokens or 0) > model.positions:
@@ -75,15 +75,13 @@ class Siglip(Objective):
             tokenizer = dataclasses.replace(model.tokenizer, length=self.tokens or model.tokenizer.length)
             width = sizes(card.architecture).features
             side = TextSide(model.config, tokenizer, self.name, width, projects_images=False, projects_text=True)
-            card = dataclasses.replace(card, text=side)
-            return dataclasses.replace(self, text_model=model, tokens=tokenizer.length, card=card), card
+            return dataclasses.replace(self, text_model=model, tokens=tokenizer.length, side=side)
         if not (stored_side := stored()):
             raise UserError(
                 f"`objective: {self.name}` needs a text tower, and this network has none. Start `from` CLIP's or "
                 f"SigLIP's weights, or name a text model: `objective: {{name: {self.name}, text: hf://org/name}}`."
             )
-        card = dataclasses.replace(card, text=dataclasses.replace(stored_side, loss=self.name))
-        return dataclasses.replace(self, stored_side=stored_side, card=card), card
+        return dataclasses.replace(self, stored_side=stored_side, side=dataclasses.replace(stored_side, loss=self.name))
 
     @property
     def trains_backbone(self) -> bool:
@@ -100,7 +98,7 @@ class Siglip(Objective):
                 f"`objective: {self.name}` matches each image with one caption of the batch. Leave out `mixup`, "
                 "`cutmix` and `repeats`."
             )
-        return BatchSpec({IMAGE: image}, tokenizer=self._side.tokenizer)
+        return BatchSpec({IMAGE: image}, tokenizer=self.text_side.tokenizer)
 
     def optimizer_defaults(self, batch_size: int) -> dict[str, Any]:
         shared = {"betas": (0.9, 0.98), "layer_decay": 1.0, "schedule": "cosine"}
@@ -113,15 +111,15 @@ class Siglip(Objective):
 
     def identity(self) -> dict[str, Any]:
         text = self.text_model.digest if self.text_model else None  # its tensors, and not where they lie
-        return super().identity() | {"text": text, "text_side": self._side.to_dict()}
+        return super().identity() | {"text": text, "text_side": self.text_side.to_dict()}
 
     def saved_config(self) -> dict[str, Any]:
         return {"name": self.name}
 
     @property
-    def _side(self) -> TextSide:
-        assert self.card and self.card.text
-        return self.card.text
+    def text_side(self) -> TextSide:
+        assert self.side
+        return self.side
 
     # Training.
 
@@ -129,17 +127,16 @@ class Siglip(Objective):
         import torch
 
         with torch.device("meta"):
-            modules = new_text_tower(self._side, backbone.architecture)
+            modules = new_text_tower(self.text_side, backbone.width)
         self._freeze(modules)
         return modules
 
     def initialise(self, modules: Any, seed: int, start: Weights | None) -> None:
         import torch
 
-        assert self.card
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(rng.key(seed, "text")))
-            new = new_text_tower(self._side, self.card.architecture)
+            new = new_text_tower(self.text_side, modules.image_width)
         if start and self.stored_side:
             new.load_state_dict(text_tensors(start, self.stored_side))
         elif self.text_model and not self.new_text:
