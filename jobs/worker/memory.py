@@ -157,7 +157,10 @@ def _step_bytes(task: Task, training: Training, workers: int, shards: int, preci
         # Gradients pile up in the backward pass, unless they go into DDP's buckets or an earlier pass has left them.
         piling = 4 / shards if passes == 1 and (workers == 1 or execution.parallel != "ddp") else 0
         student = training_bytes(work.trained.segments, images, precision, execution.activation_checkpointing, piling)
-    student += coupled_loss_bytes(task.setup, len(worker_slots(batch_size, 0, workers)), batch_size)
+    if training.objective.coupled:  # its loss comes between the last pass's two halves
+        loss = coupled_loss_bytes(task.setup, len(worker_slots(batch_size, 0, workers)), batch_size)
+        kept = images * work.trained.kept_bytes(precision, execution.activation_checkpointing)
+        student = max(student, kept + sum(part.kernels[precision] for part in work.trained.segments) + loss)
     frozen = inference_bytes(work.frozen.segments, images, precision, trainable=False)
     earlier_gradients = 4 * trained // shards if passes > 1 else 0
     return max(student, frozen) + earlier_gradients

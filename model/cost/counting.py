@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -96,17 +97,19 @@ class Counter:
         context = made_up_context(self._setup, IMAGES, IMAGES, self._device, LikePeers(IMAGES))
         frozen = {parameter for each in model.backbones() if each.is_frozen for parameter in each.parameters()}
         frozen |= {parameter for parameter in model.aux_modules.parameters() if not parameter.requires_grad}
+        trained = set(model.parameters()) - frozen
         with torch.no_grad(), self._counting(batch, with_memory) as (macs, ledger):
             taught = objective.forward_teacher(model, batch, context)
         frozen_cost = _cost(macs, ledger, frozen)
         with torch.enable_grad(), self._counting(batch | taught, with_memory) as (macs, ledger):
             ledger.draws = context.draws
             self._outputs = taught | self._student(batch | taught, context)
+            before_loss = ledger.segments(sum(map(Tensor.numel, trained)))
             ledger.autocast = False
             objective.loss(model, batch | self._outputs, context)
-        trained = set(model.parameters()) - frozen
-        matrices = block_matrices(model.backbone, model.aux_modules)
-        return Work(_cost(macs, ledger, trained, matrices), frozen_cost)
+        cost = _cost(macs, ledger, trained, block_matrices(model.backbone, model.aux_modules))
+        # A coupled loss does not grow as a micro-batch does, so `loss_bytes` counts its memory.
+        return Work(replace(cost, segments=before_loss) if objective.coupled else cost, frozen_cost)
 
     def _student(self, batch: Tensors, context: StepContext) -> Tensors:
         with self._model.keyed_noise(context):

@@ -21,6 +21,7 @@ _NORMS = {"layer_norm", "group_norm"}  # in fp32, but for our own under `bf16_re
 _IN_FP32 = {"rms_norm", "softmax", "log_softmax", "softplus", "normalize", "interpolate"}
 _IN_FP32 |= {"exp", "log", "pow", "__pow__", "rsqrt", "reciprocal", "sum", "cumsum", "norm", "linalg_vector_norm"}
 _LIKE_THEIR_INPUT = {"batch_norm", "instance_norm"}  # whatever their weights are
+_POWERS = {"pow", "__pow__", "square"}  # whose derivative is made in two more steps
 _NOTHING = Segment(Bytes(), Bytes(), Bytes())
 
 
@@ -53,9 +54,7 @@ class Ledger(TorchFunctionMode):
         self._activations: Any = WeakIdKeyDictionary()
         self._saved: list[Tensor] = []
         self._segments = [_NOTHING]  # for all the images
-        self._forward_peaks: defaultdict[int, Bytes] = defaultdict(
-            Bytes
-        )  # by segment: what is kept so far, and the rest
+        self._forward_peaks = defaultdict[int, Bytes](Bytes)  # by segment: what is kept so far, and the rest
         for tensor in (*model.parameters(), *model.buffers()):
             self._storage(tensor).counted.update(PRECISIONS)  # they are there with or without a pass
         for tensor in batch:
@@ -82,8 +81,7 @@ class Ledger(TorchFunctionMode):
         found = []
         for number, each in enumerate(self._segments):
             forward = self._forward_peaks[number] + -1 * each.kept
-            # Its output's gradient waits while it is recomputed.
-            working = (each.working | forward) + (each.given or Bytes())
+            working = (each.working | forward) + (each.given or Bytes())  # its output's gradient waits meanwhile
             sizes = for_one(each.kept), for_one(working), for_one(each.passing), each.given and for_one(each.given)
             found.append(Segment(*sizes, each.kernels, each.parameters))
         rest = parameters - sum(each.parameters for each in found)
@@ -120,6 +118,10 @@ class Ledger(TorchFunctionMode):
             loose = sum((known.unkept for known in activations), Bytes())
             backward = made[0].size + (segment.given or made[0].size)  # the gradients of this result and of the trunk
             self._forward_peaks[len(self._segments) - 1] |= segment.kept + loose
+            if name in _POWERS:
+                backward += 2 * made[0].size
+            if saved:  # going back through a call takes about as much as going forward did
+                backward |= loose
             working, passing = segment.working | backward, segment.passing | live
             self._segments[-1] = replace(segment, working=working, passing=passing)
 

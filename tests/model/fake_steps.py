@@ -16,6 +16,7 @@ from vitrail.jobs.worker import run
 from vitrail.jobs.worker.best import Best
 from vitrail.model.families.external.foreign import Foreign
 from vitrail.model.objectives.contrastive.objective import Siglip
+from vitrail.model.training import parallel, sharding
 from vitrail.model.training.step import infer
 from vitrail.model.weights.store import Weights
 from vitrail.pipeline.batch import Batch, one_view
@@ -39,6 +40,12 @@ def inputs(slots, spec, classes):
     return tensors, pixels
 
 
+def shard_on_device(root, units, execution, world):
+    """FSDP moves a real tensor to the device by swapping its insides, which it cannot do to a fake one."""
+    root._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(world.device))
+    sharding.shard(root, units, execution, world)
+
+
 @contextlib.contextmanager
 def worker(task, workers=1):
     """Networks are given no tensors, and someone else's is still tried out on real ones."""
@@ -53,7 +60,8 @@ def worker(task, workers=1):
     no_weights = mock.patch.object(Weights, "adapted_to", lambda *_, **__: [])
     no_text = mock.patch.object(Siglip, "initialise", lambda _, modules, *__: modules.to_empty(device="cpu"))
     tried_out = mock.patch.object(Foreign, "prepare", with_values)
-    with no_tensors, no_weights, no_text, tried_out, fake_cuda.world(workers) as world:
+    moved_first = mock.patch.object(parallel, "shard", shard_on_device)
+    with no_tensors, no_weights, no_text, tried_out, moved_first, fake_cuda.world(workers) as world:
         yield SimpleNamespace(world=world)
 
 

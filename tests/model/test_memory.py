@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.jobs.samples import trial_of
-from tests.model import fake_steps
+from tests.model import fake_steps, pairs
 from vitrail.jobs.planning.plan import plan
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
@@ -48,6 +48,8 @@ STAGES = {
     "dino": {"model": SHORT, "objective": "dino", "batch_size": 64},
     "dino, in micro-batches": slow(model=SHORT, objective="dino", batch_size=256, micro_batch_size=32),
     "dino, L/16": slow(model="ViT-L/16", objective="dino", workers=32, batch_size=2048, parallel="fsdp"),
+    "siglip": slow(**{"from": "siglip", "objective": "siglip", "train": "web"}),
+    "LiT": slow(**{"from": "siglip", "objective": {"name": "siglip", "freeze": "image"}, "train": "web"}),
     "distilled": slow(model=SHORT, objective={"name": "distill", "teacher": "dinov2", "teacher_resolution": 252}),
     "ddp": slow(model="ViT-B/16", workers=8, batch_size=512),
     "fsdp": slow(model="ViT-B/16", workers=8, batch_size=512, parallel="fsdp"),
@@ -67,13 +69,23 @@ def job_of(tmp_path_factory):
             transformers.ViTImageProcessor(size=518).save_pretrained(folder / "dinov2")
         return str(folder / "dinov2")
 
+    def siglip():
+        import transformers
+
+        sizes = {"vision_config": {"num_hidden_layers": 3}, "text_config": {"num_hidden_layers": 3}}
+        transformers.SiglipModel(transformers.SiglipConfig(**sizes)).save_pretrained(folder / "siglip")
+        transformers.SiglipImageProcessor().save_pretrained(folder / "siglip")
+        pairs.save_wordpiece(folder / "siglip")
+        pairs.write_captioned(folder / "web", 128)
+        return str(folder / "siglip")
+
     def job(stage):
         stage = {"kind": "pretrain", "train": "train", "steps": 9, "batch_size": 128, "compile": False} | stage
         if "from" in stage:
-            stage["from"] = dinov2()
+            stage["from"] = siglip() if stage["from"] == "siglip" else dinov2()
         if "teacher" in stage.get("objective", {}):
             stage["objective"] = stage["objective"] | {"teacher": dinov2()}
-        datasets = {"train": str(folder / "data")}
+        datasets = {"train": str(folder / "data"), "web": str(folder / "web")}
         return {"name": "job", "output": str(folder / "out"), "datasets": datasets, "stages": {"pre": stage}}
 
     return job
