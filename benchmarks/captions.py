@@ -187,9 +187,10 @@ def learn(folder):
     transformers.AutoTokenizer.from_pretrained(SIGLIP).save_pretrained(f"{folder}/text")
     stage = {"kind": "pretrain", "model": {"name": "ViT-Ti/7", "width": 64, "depth": 3, "heads": 4, "mlp": 256}}
     stage |= {"objective": {"name": "siglip", "text": f"{folder}/text", "new_text": True}, "resolution": 28}
-    stage |= {"train": "train", "eval": ["test"], "eval_every": 200, "steps": 800, "batch_size": 128}
+    stage |= {"train": "train", "eval": ["test"], "eval_every": 200, "steps": 800, "batch_size": 64}
     datasets = {split: Path(folder, split) for split in ("train", "test")}
-    summary = LocalRun()(job_of(folder, datasets, **stage, optimizer={"lr": 1e-3}, augment={"crop": "none"}))
+    stage |= {"optimizer": {"lr": 1e-3, "weight_decay": 0.01, "warmup_steps": 80}, "augment": {"crop": "none"}}
+    summary = LocalRun()(job_of(folder, datasets, **stage))
     print("Zero-shot top-1 by step:", journal.history(summary["stages"]["pre"]["folder"])["test/top1"])
 
 

@@ -9,6 +9,8 @@ import pytest
 import yaml
 from PIL import Image
 
+from tests import drawings
+from tests.model import pairs
 from tests.model.miniatures import miniature, saved
 from vitrail.errors import UserError
 from vitrail.jobs.commands.recipes import FOLDER, recipes
@@ -105,6 +107,21 @@ def test_dinos_recipes_resolve_and_the_large_one_fits_an_80_gb_card(downloads):
     assert small.follows == {"objective.teacher": adapt} and small.task.card.architecture.classes == 0
 
 
+def test_the_recipes_for_captions_resolve(tmp_path):
+    pairs.write_captioned(tmp_path / "data/web", 400)
+    pairs.write_captioned(tmp_path / "data/cc12m", 4)
+    drawings.write_splits(tmp_path / "data/wds-imagenet", {"test": 10})
+    pairs.save(pairs.siglip, tmp_path / "siglip")
+    text = "stages.pretrain.objective.text=./siglip"
+    tuned = trials_of(tmp_path, "finetune-siglip", "stages.before.from=./siglip", "stages.align.from=./siglip")
+    assert [len(trial.task.metrics) > 1 for trial in tuned] == [True] * 3
+    [lit] = trials_of(
+        tmp_path, "pretrain-lit", text, "stages.pretrain.from=./siglip", "stages.pretrain.objective.tokens=8"
+    )
+    [new] = trials_of(tmp_path, "pretrain-cc12m", text)
+    assert (lit.task.card.text.tokenizer.length, new.task.card.text.width) == (8, 768)
+
+
 def test_the_fashion_recipe_resolves_on_what_its_header_packs(tmp_path):
     header = (FOLDER / "pretrain-fashion-mnist.yaml").read_text()
     source, packed = re.search(r"--local-dir (\S+)\n#\s+vitrail pack \1 (\S+)", header).groups()
@@ -121,7 +138,7 @@ def test_the_fashion_recipe_resolves_on_what_its_header_packs(tmp_path):
     assert trial.task.card.architecture.classes == 10
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"adapt-and-distill", "adapt-dino"}))
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"adapt-and-distill", "adapt-dino", "finetune-siglip"}))
 def test_a_published_recipe_leans_on_no_default_that_follows_the_data_and_counts_every_image(name):
     job = load_job(FOLDER / f"{name}.yaml")
     for stage in (variant.settings for each in job.stages.values() for variant in each.variants):
