@@ -13,6 +13,8 @@ MOST_TRIALS = 4
 
 
 class BeforeAndAfter(NamedTuple):
+    """One trial's pictures of its patches' principal components."""
+
     title: str
     pictures: Sequence[Picture]
 

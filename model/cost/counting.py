@@ -37,10 +37,13 @@ class Counter:
 
     @functools.cached_property
     def work(self) -> Work:
+        """The cost of a training step for one image."""
         return self._count(self._training_pass)
 
     @functools.cached_property
     def published_flops(self) -> int:
+        """A step's FLOPs for one image, with the work that our networks skip."""
+
         def in_full() -> Work:
             with ExitStack() as stack:
                 for backbone in self._model.backbones():
@@ -52,6 +55,8 @@ class Counter:
 
     @functools.cached_property
     def inference(self) -> Cost:
+        """The cost of scoring one image."""
+
         def run() -> Cost:
             backbone, batch = self._model.eval().backbone, made_up_batch(self._setup, IMAGES, self._device)
             with torch.no_grad(), self._counting(batch) as (macs, ledger):

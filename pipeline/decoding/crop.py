@@ -54,7 +54,7 @@ def _middle(width: int, height: int, wide: int, high: int, size: Size) -> Box:
 
 
 def _inception(width: int, height: int, least: float, most: float, draws: Sequence[float]) -> Box:
-    """A share of the area, with a log-uniform aspect ratio between 3/4 and 4/3, anywhere that it fits."""
+    """Return a box with a random share of the area and a log-uniform aspect ratio from 3/4 to 4/3."""
     for attempt in range(_ATTEMPTS):
         area = width * height * (least + (most - least) * draws[2 * attempt])
         aspect = _WIDEST ** (2 * draws[2 * attempt + 1] - 1)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from vitrail.errors import UserError
-from vitrail.pipeline.decoding import jpeg, metadata, pixels, png
+from vitrail.pipeline.decoding import jpeg, metadata, pixels
 from vitrail.pipeline.decoding.crop import CROP_DRAWS, Box, Crop, Size
 from vitrail.pipeline.decoding.pixels import DOUBT
 from vitrail.pipeline.decoding.resize import RADII, resize
@@ -89,12 +89,6 @@ def decode_crops(
         _check_size(header.width, header.height)
         shrink, window, boxes = plan(header.width, header.height, cuts, can_shrink=True)
         rgb = jpeg.read_window(data, shrink, window)
-    elif small := png.read_plain(data):
-        rgb, width, height = small
-        _, window, boxes = plan(width, height, cuts, can_shrink=False)
-        if window != (0, 0, width, height):
-            left, top, right, bottom = window
-            rgb = np.ndarray((height, width, 3), np.uint8, rgb)[top:bottom, left:right].tobytes()
     if rgb is None:
         image, orientation = _open(data)
         width, height = image.size[::-1] if orientation >= 5 else image.size
@@ -108,7 +102,7 @@ def decode_crops(
 
 
 def open_image(data: bytes | memoryview, bit_depth: int | None = None) -> Image.Image:
-    """The whole image, upright, in 8-bit RGB. `info[DOUBT]` says so if it looks wrongly stored. Raises BadImage."""
+    """Return the image upright in 8-bit RGB, or raise BadImage. `info[DOUBT]` is set if it looks wrongly stored."""
     return _upright_rgb(*_open(bytes(data)), bit_depth)
 
 
@@ -123,7 +117,7 @@ def measure_depth(data: bytes | memoryview) -> pixels.Depth | None:
 
 
 def may_be_doubtful(data: bytes) -> bool:
-    """Whether a file may have transparency or more than 8 bits a value, going by its first bytes."""
+    """Return whether a file may have transparency or more than 8 bits a value, going by its first bytes."""
     if data.startswith(metadata.PNG):
         return data[24:25] == b"\x10" or data[25:26] in (b"\4", b"\6")
     return data.startswith((b"II*", b"II+", b"MM\0", b"P5", b"Pf", b"BM", b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP"))
@@ -165,7 +159,7 @@ _fixed_plan = functools.lru_cache(maxsize=64)(_plan)  # tiny images, for which a
 
 
 def _reach(start: float, stop: float, size: int, side: int, radius: float) -> tuple[int, int]:
-    """The pixels that the filter touches, and a few more: chroma is interpolated differently at a window's edge."""
+    """Return the pixels that the filter touches and a few more, since chroma decodes otherwise at a window's edge."""
     margin = (stop - start) / side * (radius - 0.5) + 4
     return max(0, int(start - margin)), min(size, math.ceil(stop + margin))
 
@@ -176,7 +170,7 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _open(data: bytes) -> tuple[Image.Image, int]:
-    """The image, with only its header read, and its EXIF orientation."""
+    """Return the image, with only its header read, and its EXIF orientation."""
     if not data:
         raise BadImage("the file is empty")
     if remedy := next((its for start, its in _UNDECODED.items() if start in data[:12]), None):
@@ -220,7 +214,7 @@ def _upright_rgb(image: Image.Image, orientation: int, bit_depth: int | None) ->
 
 @contextmanager
 def _as_bad_image() -> Iterator[None]:
-    """Pillow's decoders raise nearly any type on damaged bytes."""
+    """Turn any error into BadImage, since Pillow's decoders raise nearly any type on damaged bytes."""
     try:
         yield
     except MemoryError:  # the machine's fault: another run must not get a different batch

@@ -24,6 +24,8 @@ _DECOMPRESSOR, _RGB = 1, 0  # TJINIT_DECOMPRESS, TJPF_RGB
 
 
 class JpegHeader(NamedTuple):
+    """A JPEG's size, and the segments that may say how it is turned."""
+
     width: int
     height: int
     exif: bytes
@@ -39,7 +41,7 @@ class _Fraction(ctypes.Structure):
 
 
 def _load() -> ctypes.CDLL | None:
-    """The TurboJPEG 3 library inside the `turbojpeg` wheel, where there is one. Its Python functions cannot crop."""
+    """Load the TurboJPEG 3 library from the `turbojpeg` wheel, if there is one. Its Python functions cannot crop."""
     spec = importlib.util.find_spec("turbojpeg")
     if spec is None or spec.origin is None or not spec.origin.endswith(".so"):  # PyTurboJPEG takes the same name
         return None
@@ -55,14 +57,10 @@ def _load() -> ctypes.CDLL | None:
 
 
 _TURBO = _load()
-# Python's C API for a `bytes` that its maker fills. `bytes(n)` would first spend a pass on zeroing it.
-_unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
 
 
 def plain_header(data: bytes) -> JpegHeader | None:
-    """The header of an 8-bit baseline JPEG with one scan and a common subsampling. None for anything else."""
+    """Return the header of an 8-bit baseline JPEG with one scan and a common subsampling, or else None."""
     # Decoding stops at the window's last row, so it would not notice that a file is cut below it.
     if _TURBO is None or not data.startswith(_START) or not data.endswith(_END):
         return None
@@ -92,11 +90,11 @@ def plain_header(data: bytes) -> JpegHeader | None:
 
 
 def read_window(data: bytes, shrink: int, window: Window) -> bytes | None:
-    """That window of the image at 1 / `shrink` of its size, as RGB. None if libjpeg-turbo has any complaint."""
+    """Return a window of the image at 1 / `shrink` of its size as RGB, or None if libjpeg-turbo complains."""
     assert _TURBO is not None
     left, top, right, bottom = window
     width, height = right - left, bottom - top
-    pixels: bytes = _unfilled_bytes(None, 3 * width * height)  # the resizer takes no other type
+    pixels = bytes(3 * width * height)  # the decoder fills it in place: the resizer takes no other type
     handle = _TURBO.tj3Init(_DECOMPRESSOR)  # a new one each time, since a handle remembers the last image's tables
     try:
         failed = (

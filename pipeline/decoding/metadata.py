@@ -45,7 +45,7 @@ def _stated(image: Image.Image) -> int | None:
 
 
 def is_upright(exif: bytes, xmp: bytes) -> bool:
-    """Whether a JPEG's segments surely ask for no turn. Much quicker than Pillow, which settles the rest."""
+    """Return whether a JPEG's segments surely ask for no turn. Pillow, which is slower, settles the other cases."""
     return _exif_orientation(exif) == 1 and not (xmp and (match := _XMP_ORIENTATION.search(xmp)) and match[1] != b"1")
 
 
@@ -68,7 +68,7 @@ def _exif_orientation(exif: bytes) -> int:
 
 
 def bare_png(data: bytes) -> tuple[bytes, int]:
-    """A PNG with only the chunks that make its pixels, and its orientation.
+    """Return a PNG with only the chunks that make its pixels, and its orientation.
 
     Pillow refuses a whole file for a long or damaged text, and takes a text named `interlace` for its own setting.
     """
@@ -90,7 +90,7 @@ def bare_png(data: bytes) -> tuple[bytes, int]:
 
 
 def _png_orientation(chunk: bytes) -> int | None:
-    """What Pillow reads in one chunk, set in a picture of one pixel."""
+    """Return the orientation that Pillow reads in one chunk, by setting it in a picture of one pixel."""
     try:
         return _stated(Image.open(io.BytesIO(_DOT_START + chunk + _DOT_END), formats=("PNG",)))
     except Exception:
@@ -98,7 +98,7 @@ def _png_orientation(chunk: bytes) -> int | None:
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """The marker, start and end of each segment of a JPEG before its first scan."""
+    """Yield the marker, start and end of each segment of a JPEG before its first scan."""
     place = 2
     while place + _SEGMENT.size <= len(data):
         lead, marker, length = _SEGMENT.unpack_from(data, place)
@@ -109,7 +109,7 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 def bare_jpeg(data: bytes) -> bytes:
-    """Without its application segments, but for a whole one of Adobe's, which says what the colours are."""
+    """Return a JPEG without its application segments. A whole one of Adobe's stays, as it names the colours."""
     kept, start = [], 0
     for marker, place, end in _segments(data):
         if 0xE0 <= marker <= 0xEF and not (marker == 0xEE and end - place >= 16):
@@ -119,5 +119,6 @@ def bare_jpeg(data: bytes) -> bytes:
 
 
 def jpeg_orientation(data: bytes) -> int:
+    """Return a JPEG's EXIF orientation, from 1 to 8."""
     bodies = (data[start + 4 : end] for marker, start, end in _segments(data) if marker == 0xE1)
     return _exif_orientation(next((body for body in bodies if body.startswith(b"Exif\0\0")), b""))

@@ -75,7 +75,7 @@ def _is_deep_grey(image: Image.Image) -> bool:
 
 
 def _is_deep_colour(image: Image.Image) -> bool:
-    """Only before the image is loaded."""
+    """Return whether it has 16-bit colour. That can be told only before the image is loaded."""
     return image.format in ("PNG", "TIFF") and not _is_deep_grey(image) and ";16" in str(getattr(image, "tile", ""))
 
 

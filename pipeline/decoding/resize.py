@@ -20,7 +20,7 @@ if _SIMD:
 
 
 class _Resizer(threading.local):
-    """One for each thread, since it keeps its buffers from image to image."""
+    """A resizer for each thread, since it keeps its buffers from image to image."""
 
     def __init__(self) -> None:
         self.rust = rust_lib.RustResizer()

@@ -22,7 +22,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Chunking:
-    """The cut for one worker."""
+    """How one worker's steps and slots are cut into chunks."""
 
     slots: range
     samples: int  # the most in a chunk
@@ -32,7 +32,7 @@ class Chunking:
     block: int = 1  # slots that share their images
 
     def chunks(self, steps: range) -> Iterator[Chunk]:
-        """Chunks that cover `steps`, window by window. They start small, so that the first batch comes soon."""
+        """Yield chunks that cover `steps`, window by window. They start small, so the first batch comes soon."""
         step, length, width = steps.start, max(1, self.window // 16), len(self.slots)
         while step < steps.stop:
             end = min(steps.stop, _window_end(step, length, self.group))
@@ -46,6 +46,7 @@ class Chunking:
 
 
 def chunking(sampler: Sampler, slots: range, options: StreamOptions) -> Chunking:
+    """Return the sizes of a worker's chunks and windows that fit its buffer and keep its readers busy."""
     buffer, image, width = options.buffer_mb * 2**20, sampler.spec.pixel_bytes, max(1, len(slots))
     stored = max(1, *(dataset.index.mean_bytes for dataset in sampler.datasets))
     # Room for each reader to have a chunk done and another begun, for the one in use, and for one that Ray adds.
@@ -61,7 +62,7 @@ def chunking(sampler: Sampler, slots: range, options: StreamOptions) -> Chunking
 
 
 def requests_per_step(sampler: TrainSampler, slots: range, options: StreamOptions) -> float:
-    """Range reads for a global batch, if every worker has as many slots. Each window reads its own piece of a run."""
+    """Return the range reads for a global batch, if every worker has as many slots. A window ends a run's read."""
     cut = chunking(sampler, slots, options)
     step, ends = 1, set()  # the last steps of one group's windows
     while step <= cut.group:
@@ -76,7 +77,7 @@ def requests_per_step(sampler: TrainSampler, slots: range, options: StreamOption
 
 
 def _window_end(step: int, length: int, group: int) -> int:
-    """The end of a window of at most `length` steps: at a group's end, or else at an even share of the way there."""
+    """Return where a window of at most `length` steps ends: at a group's end, or an even share of the way there."""
     left = group - (step - 1) % group
     if left <= length:
         return step + left + (length - left) // group * group
@@ -92,12 +93,13 @@ class Pace:
         self.stopped = False
 
     def reach(self, step: int) -> None:
-        """The consumer is done with all before `step`."""
+        """Note that the consumer is done with every step before this one."""
         with self._changed:
             self._step = step
             self._changed.notify_all()
 
     def allows(self, chunk: Chunk) -> bool:
+        """Return whether the chunk is near enough to the consumer's step to be read now."""
         return chunk.steps.stop <= self._step + self._ahead
 
     def wait_for(self, chunk: Chunk, seconds: float | None = None) -> None:
@@ -106,6 +108,7 @@ class Pace:
             self._changed.wait_for(lambda: self.stopped or self.allows(chunk), seconds)
 
     def stop(self) -> None:
+        """Release every thread that waits, since the stream is closing."""
         with self._changed:
             self.stopped = True
             self._changed.notify_all()

@@ -79,7 +79,7 @@ def augmented(batch: Batch, arrays: dict[str, Tensor], spec: BatchSpec, classes:
 
 
 def _work_on(stream: torch.cuda.Stream | None) -> None:
-    """A new thread starts on device 0's default stream, whatever its parent uses."""
+    """Make this thread use the stream. A new one starts on device 0's default, whatever its parent uses."""
     if stream is not None:
         torch.cuda.set_device(stream.device)
         torch.cuda.set_stream(stream)

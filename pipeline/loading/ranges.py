@@ -1,7 +1,6 @@
 """Samples' bytes from their shards: neighbours in one read, read ahead of their use, and checked."""
 
 import errno
-import functools
 import itertools
 import zlib
 from collections import deque
@@ -122,10 +121,9 @@ def _coalesce(index: Index, addresses: Addresses) -> list[_Read]:
 def _read_ahead(
     reads: list[_Read], cut: Callable[[_Read, bytes], Iterator[_Image]], cache: ShardCache | None
 ) -> Iterator[_Image]:
-    """What the cache has is given at once, while the rest is on its way."""
+    """Yield the samples of remote reads, with many in flight. Those that the cache has are yielded at once."""
     flying: deque[tuple[_Read, Future[bytes]]] = deque()
     size = 0
-    _keep_freed_memory()
 
     def receive() -> Iterator[_Image]:
         nonlocal size
@@ -155,15 +153,6 @@ def _read_ahead(
     finally:
         for _, future in flying:
             future.cancel()
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """glibc keeps twice as much free memory as the largest block, under 32 MiB, that it has seen freed.
-
-    Without this it would give the reads' buffers back after each chunk, and every page of them would fault in the next.
-    """
-    bytes(31 * 2**20)
 
 
 @contextmanager

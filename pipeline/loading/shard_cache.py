@@ -45,7 +45,7 @@ def _opened(folder: Path, setting: str) -> "ShardCache | None":
 
 
 def _is_shared(folder: Path) -> bool:
-    """On many clusters the home folder is a network's, with a quota, and no faster than the store."""
+    """Return whether a folder is on a network's file system, which has a quota and is no faster than the store."""
     import psutil  # here, since the hot path must import without it
 
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
@@ -53,14 +53,14 @@ def _is_shared(folder: Path) -> bool:
 
 
 class ShardCache:
-    """Once full, it keeps what it has: an epoch reads everything once, so to evict for it would leave no hit at all."""
+    """Copies of remote byte ranges. Once full it keeps what it has, since evicting within an epoch leaves no hits."""
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit, self._ledger = folder, limit, folder / "ledger"
         self._closed_until, self._has_told = -math.inf, False
 
     def read(self, shard: str, start: int, end: int) -> bytes:
-        """Whatever lies there, for the caller to check. An image begins at `start`."""
+        """Return the cached bytes of a range, which the caller must check. An image begins at `start`."""
         try:
             with open(self._file(shard), "rb", buffering=0) as file:
                 if not any(os.pread(file.fileno(), 64, start)):  # a hole, which costs more to read than data
@@ -90,7 +90,7 @@ class ShardCache:
         return self._folder / f"{hashlib.sha256(shard.encode(errors='surrogatepass')).hexdigest()[:32]}.v1"
 
     def _reserve(self, size: int) -> bool:
-        """The ledger counts too much, as when a range is written twice, until `_make_room` puts it right."""
+        """Reserve room in the ledger. It counts a range that is written twice again, until `_make_room` recounts."""
         with open(self._ledger, "ab", buffering=0) as ledger:
             if not ledger.tell():  # new, or deleted
                 ledger.truncate(sum(used for _, used, _ in self._files()) // _UNIT)
@@ -110,7 +110,7 @@ class ShardCache:
         return found
 
     def _make_room(self, wanted: int) -> bool:
-        """Count afresh, and drop idle shards, oldest first. Whether that leaves enough to be worth going on."""
+        """Count afresh and drop idle shards, oldest first. Return whether that leaves enough room to go on."""
         files = sorted(self._files())
         total = sum(used for _, used, _ in files)
         size = min(self._limit, total + self._spare())

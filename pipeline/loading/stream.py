@@ -17,7 +17,7 @@ _warm = threading.Event()
 
 
 def stream(sampler: Sampler, steps: range, slots: range, options: StreamOptions) -> Generator[Batch, None, None]:
-    """A batch for each of `steps`, which count from 1. Closing the generator stops its tasks and frees its buffer."""
+    """Yield a batch for each of `steps`, which count from 1. Closing it stops its tasks and frees its buffer."""
     budget = 0 if options.decode_nodes else options.in_process_seconds * (WARM_SHARE if _warm.is_set() else 1)
     if not (steps and slots) or decode_seconds(sampler, len(steps) * len(slots)) < budget:
         yield from read(sampler, steps, slots)
@@ -29,7 +29,7 @@ def stream(sampler: Sampler, steps: range, slots: range, options: StreamOptions)
 
 
 def decode_seconds(sampler: Sampler, samples: int) -> float:
-    """Roughly how long one core takes to decode so many samples: a fixed cost, and one for each byte in and out."""
+    """Estimate one core's seconds to decode so many samples: a fixed cost, and one for each byte in and out."""
     stored = max(dataset.index.mean_bytes for dataset in sampler.datasets)
     fixed = 250e-6 if sampler.spec.tokenizer else 50e-6
     return samples * (fixed + 6e-9 * stored + 1e-9 * sampler.spec.pixel_bytes)

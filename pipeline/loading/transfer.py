@@ -14,7 +14,7 @@ _ALIGNMENT = 64  # torch's own; a matrix product may round differently at anothe
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, but in huge pages on the CPU: faulting in small ones takes longer than normalising a batch."""
+    """Return `torch.empty`, in huge pages on the CPU: faulting in small ones takes longer than normalising."""
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _HUGE:
         return torch.empty(shape, dtype=dtype, device=device)
@@ -24,12 +24,12 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def send(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A copy of `array` on `device`."""
+    """Return a copy of `array` on `device`."""
     return send_joined([array], device)
 
 
 def send_joined(pieces: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
-    """Arrays end to end on `device`. On CUDA they go through pinned memory, since a pageable copy synchronises."""
+    """Return the arrays end to end on `device`. CUDA takes them from pinned memory, so the host need not wait."""
     shape, dtype = (sum(map(len, pieces)), *pieces[0].shape[1:]), getattr(torch, pieces[0].dtype.name)
     if device.type == "cuda":
         staged = torch.empty(shape, dtype=dtype, pin_memory=True)

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from torchvision import transforms
 
 from tests.pipeline.pictures import image_files, saved, scene
-from vitrail.pipeline.decoding import jpeg, png, resize
+from vitrail.pipeline.decoding import jpeg, resize
 from vitrail.pipeline.decoding.crop import Crop
 from vitrail.pipeline.decoding.decode import CROP_DRAWS, BadImage, decode, open_image
 from vitrail.pipeline.rng import uniform
@@ -167,29 +167,6 @@ def outcome(data, side, mode, draws):
         return decoded(data, side, mode, draws).tobytes()
     except BadImage as error:
         return str(error)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_a_small_png_gives_what_opening_it_does_whole_or_damaged(monkeypatch):
-    random = np.random.default_rng(0)
-    images = [scene(*size).convert(mode) for size in [(1, 1), (28, 28), (9, 40), (90, 70)] for mode in ("L", "RGB")]
-    plain = [saved(image, "PNG", **extra) for image in images for extra in ({}, {"dpi": (72, 72)})]
-    assert all(map(png.read_plain, plain))
-    files = [
-        *plain,
-        saved(SCENE, "PNG", exif=exif(6)),
-        saved(images[2], "PNG", transparency=images[2].getpixel((9, 9))),
-    ]
-    for data in plain[4:6]:
-        files += [data[:place] + random.bytes(1) + data[place + 1 :] for place in range(0, len(data), 2)]
-    cases = [
-        (data, 28, mode, DRAWS[place % 100] if mode == "inception" else None)
-        for place, data in enumerate(files)
-        for mode in ("none", "inception")
-    ]
-    quick = [outcome(*case) for case in cases]
-    monkeypatch.setattr(png, "read_plain", lambda data: None)
-    assert quick == [outcome(*case) for case in cases]
 
 
 @needs_simd
