@@ -78,7 +78,8 @@ def stream(folder):
         options = SimpleNamespace(train_data=str(shard), train_num_samples=1024, train_data_upsampling_factors=None)
         vars(options).update(dataset_resampled=True, seed=0, batch_size=size, workers=0, world_size=1)
         transform = open_clip.image_transform(224, is_train=True)
-        data = get_wds_dataset(options, transform, is_train=True, tokenizer=open_clip.SimpleTokenizer())
+        traits = SimpleNamespace(naflex_text_in_token_budget=False, variable_text=False)  # a plain CLIP's
+        data = get_wds_dataset(options, transform, True, tokenizer=open_clip.SimpleTokenizer(), model_traits=traits)
         batches = itertools.chain.from_iterable(itertools.repeat(data.dataloader))
         return lambda: list(itertools.islice(batches, steps))
 

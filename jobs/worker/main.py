@@ -25,7 +25,7 @@ from vitrail.jobs.worker.faults import explain
 from vitrail.jobs.worker.heartbeat import Heartbeat
 from vitrail.jobs.worker.rendezvous import join_world
 from vitrail.jobs.worker.run import run_task
-from vitrail.jobs.worker.share import Seat, keep_freed_memory, network_share, take_share
+from vitrail.jobs.worker.share import Seat, network_share, take_share
 from vitrail.pipeline.loading.stream import stream
 
 REPORT_SECONDS = 0.5
@@ -41,8 +41,6 @@ def main(mailbox: Any, gpu: bool) -> None:
     heartbeat.is_on.set()
     logging.getLogger("vitrail.cluster.storage").addHandler(_Relay(reporter))
     try:
-        if not gpu:
-            keep_freed_memory()
         world = join_world(gpu)
         node = next(node for node in _nodes() if node.id == ray.get_runtime_context().get_node_id())
         cores = min(int(node.resources.get("CPU", 1)), usable_cores())

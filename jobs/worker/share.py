@@ -1,8 +1,6 @@
 """A worker's share of its node's cores and object store, and of the nodes that decode for it."""
 
-import ctypes
 import math
-import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,8 +14,6 @@ from vitrail.pipeline.sampling.sampler import STORE_SHARES, StreamOptions
 
 MOST_READERS = 33  # enough for any GPU. With more, each task would hold too few images to be worth starting
 CORE_FLOPS = 5e10  # roughly, in fp32
-# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_MAX. A thread's heaps hold 64 MiB each, so larger tensors are handed back.
-_MALLOC = {-1: 2**30, -2: 2**26, -4: 0}
 
 
 @dataclass(frozen=True)
@@ -30,16 +26,6 @@ class Seat:
     workers_here: int
     workers: int
     gpu: bool
-
-
-def keep_freed_memory() -> None:
-    """Make glibc keep freed memory, on a CPU worker.
-
-    It would otherwise hand each large tensor's pages back, and fault them in again at the next step.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for parameter, value in _MALLOC.items():
-            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def network_share(task: Task) -> float:

@@ -22,9 +22,10 @@ import json, resource, sys
 from pathlib import Path
 import psutil, torch
 
-class Net(torch.nn.Linear):
+class Net(torch.nn.Module):
     def __init__(self, classes, resolution):
-        super().__init__(3, classes)
+        super().__init__()
+        self.head = torch.nn.Linear(3, classes)
 
     def forward(self, images):
         if "ray" in sys.modules and "RayTrainWorker" in psutil.Process().cmdline()[0]:
@@ -38,7 +39,7 @@ class Net(torch.nn.Linear):
             }
             Path(__file__).with_name("facts.json").write_text(json.dumps(facts))
             note_readers()
-        return super().forward(images.mean((2, 3)))
+        return self.head(images.mean((2, 3)))
 
 def note_readers():
     import gc

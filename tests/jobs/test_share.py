@@ -1,9 +1,6 @@
 """A worker's default readers and buffer."""
 
 import pickle
-import platform
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -65,23 +62,3 @@ def test_a_buffer_that_would_spill_is_cut_aloud():
     options, [message] = share(store_mb=200, here=2)
     assert options.buffer_mb == 33
     assert "gpu-7 holds 200 MiB" in message and "buffers 33 MiB and not resources.buffer_mb (512)" in message
-
-
-FAULTS = """
-import resource, threading, torch
-from vitrail.jobs.worker.share import keep_freed_memory
-
-def work():
-    keep_freed_memory()
-    for _ in range(10):
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        torch.ones(40 * 2**20, dtype=torch.uint8)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
-
-threading.Thread(target=work).start()
-"""
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
-def test_a_cpu_workers_large_tensors_are_not_paged_in_at_every_step():
-    assert int(subprocess.check_output([sys.executable, "-c", FAULTS])) < 10

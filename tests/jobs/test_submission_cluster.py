@@ -204,6 +204,7 @@ def test_a_job_on_two_nodes_is_stopped_resumes_and_outlives_a_node(cluster, lapt
     # It is submitted again. Ctrl-C ends the wait for it, and not the job.
     command = [sys.executable, "-m", "vitrail.jobs", *submit, "workers={min: 1, max: 2}", "--wait"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
     with subprocess.Popen(command, cwd=laptop.folder, env=os.environ | cluster.env, **pipes) as waiting:
         try:
             second = waiting.stdout.readline().strip()

@@ -162,4 +162,4 @@ def test_a_batchs_images_are_never_copied_on_their_way_from_the_object_store(sam
     (batch,) = stream(sampler, range(1, 2), range(64), ON_RAY)
     assert len(batch.arrays["image"]) == len(blocks) > 1
     for piece, block in zip(batch.arrays["image"], blocks, strict=True):
-        assert piece.ctypes.data == block["images"].chunk(0).buffers()[2].address
+        assert piece.ctypes.data == block["array image"].chunk(0).buffers()[2].address
