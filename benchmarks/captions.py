@@ -20,6 +20,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 import transformers
 from PIL import Image
@@ -143,14 +144,22 @@ def public(folder):
     index = pack(shards.CIFAR, Path(folder, "cifar"))[f"{folder}/cifar/test"]
     listed = importlib.resources.files("clip_benchmark") / "datasets/en_zeroshot_classification_templates.json"
     templates = json.loads(listed.read_text())["cifar10"]
-    job = job_of(folder, {"test": index.home}, kind="zeroshot", eval=["test"], prompts=templates)
-    metrics = LocalRun()(job, f"stages.pre.from=hf://{SIGLIP}")["stages"]["pre"]["metrics"]
+    job = job_of(folder, {"test": index.home}, kind="zeroshot", eval=["test"], prompts=templates, predictions=True)
+    stage = LocalRun()(job, f"stages.pre.from=hf://{SIGLIP}")["stages"]["pre"]
+    guesses = torch.tensor(pq.read_table(stage["predictions"]["test"])["prediction"].to_pylist())
     _, files, labels = zip(*contents(index), strict=True)
     prompts = [template.format(c=name) for name in index.class_names for template in templates]
-    images, texts = library_embeddings(SIGLIP, files, prompts)
-    classes = torch.nn.functional.normalize(texts.view(index.classes, len(templates), -1).mean(1))
-    right = int(((images @ classes.T).argmax(1) == torch.tensor(labels)[:, 0]).sum())
-    print(f"Right, of {len(files):,}: ours {round(metrics['test/top1'] * len(files))}, transformers' {right}")
+    theirs, classes = [], None
+    for start in range(0, len(files), 100):  # it is slow, so each hundred images get a line
+        images, texts = library_embeddings(SIGLIP, files[start : start + 100], prompts if classes is None else [""])
+        if classes is None:
+            classes = torch.nn.functional.normalize(texts.view(index.classes, len(templates), -1).mean(1))
+        theirs += (images @ classes.T).argmax(1).tolist()
+        both, right = torch.stack([guesses[: len(theirs)], torch.tensor(theirs)]), torch.tensor(labels[: len(theirs)]).T
+        differing, (ours_right, theirs_right) = int((both[0] != both[1]).sum()), (both == right).sum(1).tolist()
+        print(
+            f"Of {len(theirs)}: ours {ours_right} right, transformers' {theirs_right}; {differing} differ", flush=True
+        )
 
 
 def recall(folder):

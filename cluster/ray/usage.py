@@ -20,6 +20,7 @@ from vitrail.cluster.ray import health
 log = logging.getLogger(__name__)
 
 _MEGABYTE = 1e6  # as MLflow counts; the GPUs' memory is reported in MiB
+_first_names: dict[str, str] = {}  # a node keeps its name when a namesake comes or goes, so its chart goes on
 
 
 def node_usage() -> dict[str, float]:
@@ -37,7 +38,7 @@ def node_usage() -> dict[str, float]:
     reports = dict(latest_reports(context.gcs_address)) if len(nodes) > 1 else {}
     if context.get_node_id() not in reports:
         reports[context.get_node_id()] = _measure_here()
-    names = node_names(nodes)
+    names = {node: _first_names.setdefault(node, name) for node, name in node_names(nodes).items()}
     return {
         f"system/{names[node]}/{metric}": value
         for node, report in reports.items()
