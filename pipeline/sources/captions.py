@@ -71,10 +71,10 @@ def caption_columns(setting: str | None) -> tuple[str, ...]:
 
 
 def captions_in(value: object) -> tuple[str, ...]:
-    """Return the lines of a text, or of a list of texts, that are not blank."""
+    """Return the lines of a text, or of a list of texts, that are not blank. Any run of spaces becomes one."""
     if isinstance(value, list):
         return tuple(caption for item in value for caption in captions_in(item))
     if is_null(value) or isinstance(value, dict | bytes):
         return ()
     text = str(value).encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
-    return tuple(filter(None, (line.strip() for line in re.split(r"[\r\n]", text))))
+    return tuple(filter(None, (" ".join(line.replace("\0", " ").split()) for line in re.split(r"[\r\n]", text))))

@@ -65,7 +65,7 @@ def test_img2datasets_shards_need_no_option(tmp_path, caplog, setting):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        (b"\xef\xbb\xbfa caf\xc3\xa9\r\n\r\n  two \r\n", ("a caf\xe9", "two")),
+        (b"\xef\xbb\xbfa\xc2\xa0caf\xc3\xa9\r\n\r\n  two \r\n", ("a caf\xe9", "two")),
         (b" \n", ()),
         ("caf\xe9".encode("latin-1"), ()),
         ("a cat".encode("utf-16-le"), ()),
