@@ -79,6 +79,8 @@ def by_dataset(metrics: Mapping[str, float]) -> dict[str, str]:
             text = f"{title(name)} {100 * value:.1f} ± {metrics[f'{key}_std']:.1%}"
         elif name in METRICS and not METRICS[name].is_share:
             text = f"{title(name)} {value:.3f}"
+        elif (recall := _RECALL.fullmatch(name)) and recall[3] != "1":  # it follows its direction's R@1
+            text = f"R@{recall[3]} {value:.1%}"
         elif _is_measured(name):
             text = f"{title(name)} {value:.1%}"
         else:

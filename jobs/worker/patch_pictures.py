@@ -36,7 +36,7 @@ def write(task: Task, training: Training, replica: Replica, step: int) -> None:
     patches = features.patches[decoded].float().cpu()
     if not patches.isfinite().all():  # the checks of training say so, in better words
         return
-    colours = patch_components(patches).unflatten(1, features.grid).permute(0, 3, 1, 2)
+    colours = torch.stack(list(map(patch_components, patches))).unflatten(1, features.grid).permute(0, 3, 1, 2)
     enlarged = torch.nn.functional.interpolate(colours, spec.first_view.size).mul(255).byte().permute(0, 2, 3, 1)
     tiles = [tile for pair in zip(batch.images[decoded], enlarged.numpy(), strict=True) for tile in pair]
     location = storage.join(task.folder, privacy.PICTURES, f"{privacy.COMPONENTS}{step:07d}.png")

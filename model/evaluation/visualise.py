@@ -51,11 +51,14 @@ def attention_distance(network: VisionTransformer, images: Tensor) -> Tensor:
 
 
 def patch_components(patches: Tensor) -> Tensor:
-    """Return a colour in [0, 1] for each of [n, P, width] patches: its first three principal components."""
-    centred = (patches - patches.mean((0, 1))).flatten(0, 1).double()
-    directions = torch.linalg.eigh(centred.T @ centred).eigenvectors.flip(1)[:, :3]
+    """Return a colour in [0, 1] for each of an image's [P, width] patches: its first three principal components.
+
+    Components of several images together would mostly tell the images apart, and paint each in one colour.
+    """
+    centred = (patches - patches.mean(0)).double()
+    directions = torch.linalg.svd(centred, full_matrices=False).Vh[:3].T
     scores = functional.pad(centred @ directions, (0, 3 - directions.shape[1]))
     scores *= torch.where(scores.pow(3).sum(0) < 0, -1, 1)  # signs are left to chance, so point each one's tail up
     low, high = scores.quantile(scores.new_tensor([0.02, 0.98]), dim=0)
-    colours: Tensor = ((scores - low) / (high - low).clamp(min=1e-12)).clamp(0, 1).float().view(len(patches), -1, 3)
+    colours: Tensor = ((scores - low) / (high - low).clamp(min=1e-12)).clamp(0, 1).float()
     return colours

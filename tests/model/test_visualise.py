@@ -61,3 +61,10 @@ def test_attention_distance_matches_torchs_own_attention_weights():
         expected.append(((weights * torch.cdist(places, places)).sum(3) / weights.sum(3)).mean((0, 2)))
         z = block(z)
     torch.testing.assert_close(visualise.attention_distance(network, images), torch.stack(expected))
+
+
+def test_patch_components_match_scikit_learn():
+    patches = torch.randn(49, 16, generator=torch.Generator().manual_seed(0)) * torch.arange(1, 17)
+    ours, theirs = visualise.patch_components(patches), torch.tensor(PCA(3).fit_transform(patches.numpy()))
+    for mine, its in zip(ours.T, theirs.T, strict=True):
+        assert torch.corrcoef(torch.stack([mine, its]))[0, 1].abs() > 0.99  # the tails are clipped
