@@ -10,6 +10,7 @@ Each runs in this process on one thread, and speeds are by its CPU time.
 """
 
 import argparse
+import functools
 import importlib.resources
 import io
 import itertools
@@ -65,8 +66,10 @@ def write_photographs(folder, count):
 
 def stream(folder):
     import open_clip
-    from open_clip_train.data import get_wds_dataset
+    from open_clip_train import data as loaders
 
+    # webdataset 1.0 marks the end of each shard with an empty sample, which open_clip does not expect.
+    loaders.tar_file_expander = functools.partial(loaders.tar_file_expander, eof_value=None)
     shard, size, steps = write_photographs(folder, 1024), 64, 8
     pairs.save(pairs.bert, Path(folder, "bert"))
 
@@ -80,7 +83,8 @@ def stream(folder):
         vars(options).update(dataset_resampled=True, seed=0, batch_size=size, workers=0, world_size=1)
         transform = open_clip.image_transform(224, is_train=True)
         traits = SimpleNamespace(naflex_text_in_token_budget=False, variable_text=False)  # a plain CLIP's
-        data = get_wds_dataset(options, transform, True, tokenizer=open_clip.SimpleTokenizer(), model_traits=traits)
+        tokenizer = open_clip.SimpleTokenizer()
+        data = loaders.get_wds_dataset(options, transform, True, tokenizer=tokenizer, model_traits=traits)
         batches = itertools.chain.from_iterable(itertools.repeat(data.dataloader))
         return lambda: list(itertools.islice(batches, steps))
 

@@ -206,3 +206,12 @@ def test_a_caption_that_swallows_a_row_is_refused(tmp_path):
     source = tree(tmp_path, IMAGES | {"metadata.csv": 'file,caption\na.png,"one\nb.png,two\n'})
     with pytest.raises(UserError, match="Is a quote above left open"):
         surveyed(source)
+
+
+@pytest.mark.parametrize("save", [pairs.save_sentencepiece, pairs.save_wordpiece])
+def test_tokens_are_those_of_the_librarys_own_call(tmp_path, save):
+    save(tmp_path)
+    tokenizer = Tokenizer({file.name: file.read_bytes() for file in tmp_path.iterdir()}, pairs.LENGTH)
+    texts = ["", "A RED disc!", "caf\xe9 <3 </s> \u72d7", "a blue square " * 9]
+    theirs = tokenizer.library(texts, padding="max_length", max_length=pairs.LENGTH, truncation=True)
+    assert tokenizer.encode(texts)["tokens"].tolist() == theirs["input_ids"]
