@@ -48,9 +48,12 @@ class Prompted:
         """Return a classification for each dataset that names its classes, and a retrieval for each with captions."""
         scorings: list[Scoring] = []
         for dataset in map(given.dataset, self.eval):
-            names, captioned = _words_for_classes(dataset), given.with_captions(dataset)
+            names, captioned = imagenet.in_words(dataset.class_names or ()), given.with_captions(dataset)
+            templates = _own_prompts(dataset) if names else ()
+            if not templates and all(name.isdecimal() for name in names):  # MNIST's templates show that its are meant
+                names = ()
             if names:
-                prompts = self.prompts or _own_prompts(dataset) or DEFAULT_PROMPTS
+                prompts = self.prompts or templates or DEFAULT_PROMPTS
                 scorings.append(ZeroShot((dataset,), every, predictions=predictions, names=names, prompts=prompts))
             if captioned.captions and dataset.samples > MOST_RETRIEVED:
                 raise UserError(
@@ -63,7 +66,7 @@ class Prompted:
                 has = "has numbers for its classes" if dataset.labelled else "has no labels"
                 raise UserError(
                     f"A zero-shot score needs class names or captions, and {dataset.name} {has} and no captions. Put "
-                    "the names in a classnames.txt beside its shards, one a line."
+                    "the names, in words, in a classnames.txt beside its shards, one a line."
                 )
         if self.prompts and not any(isinstance(scoring, ZeroShot) for scoring in scorings):
             raise UserError("`prompts` would do nothing, as no dataset of `eval` has class names. Leave it out.")
@@ -89,12 +92,6 @@ class Zeroshot(Prompted, Stage):
     def identity(self, task: Task) -> dict[str, Any]:
         assert task.card.text
         return super().identity(task) | {"text_side": task.card.text.to_dict()}
-
-
-def _words_for_classes(dataset: Dataset) -> tuple[str, ...]:
-    """Return the class names as a text tower can read them, or none if they are only numbers."""
-    names = imagenet.in_words(dataset.class_names or ())
-    return () if all(name.isdecimal() for name in names) else names
 
 
 def _own_prompts(dataset: Dataset) -> tuple[str, ...]:

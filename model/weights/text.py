@@ -27,7 +27,7 @@ def text_side_of(weights: Weights) -> TextSide | None:
     """Return the text side of our own weights or of transformers' CLIP, SigLIP or dual encoder. Others have none."""
     stored = files.read_header(store.find_tensors(weights.location, weights.revision)[0])
     folder = stored.file.rpartition("/")[0]
-    if weights.card.objective:
+    if storage.exists(storage.join(folder, store.CARD_FILE)):
         described = store.read_card(storage.join(folder, store.CARD_FILE)).get("text")
         return TextSide.read(described, folder) if described else None
     if "logit_scale" not in stored or not storage.exists(storage.join(folder, CONFIG_FILE)):

@@ -21,7 +21,7 @@ from tests.jobs.samples import TINY, curve, finetune, first_inputs, task_of, tri
 from tests.jobs.test_dino import learner_of
 from tests.jobs.test_objectives import run_all, run_until_killed
 from tests.model import libraries, pairs
-from tests.pipeline.archives import contents, index_of, put, write_tar
+from tests.pipeline.archives import contents, index_of, picture, plain, put, tree, write_tar
 from vitrail.errors import UserError
 from vitrail.jobs.commands import weights as commands
 from vitrail.jobs.output import journal, scores
@@ -310,3 +310,29 @@ def test_weights_without_a_tokenizer_still_give_embeddings(job, assets, tmp_path
     assert trial_of(scoring_job(job, tmp_path, "bare", kind="predict", data=["web"], embeddings=True)).task
     with pytest.raises(UserError, match="has no tokenizer"):
         trial_of(scoring_job(job, tmp_path, "bare", eval=["test"]))
+
+
+@pytest.mark.parametrize("names", [["missile", "cat", "missile"], ["0", "1", "2"]])
+def test_clip_benchmarks_class_names_may_repeat_or_be_digits(job, assets, tmp_path, names):
+    write_tar(tmp_path / "wds/test/0.tar", plain([0, 1, 2]))
+    put(tmp_path / "wds/classnames.txt", "\n".join(names))
+    put(tmp_path / "wds/zeroshot_classification_templates.txt", 'the number "{c}"')
+    settings = scoring_job(job, assets, "clip", eval=["wds"])
+    settings["datasets"]["wds"] = {"shards": str(tmp_path / "wds"), "split": "test"}
+    assert trial_of(settings).task.scorings[0].names == tuple(names)
+
+
+def test_a_folder_of_images_and_a_table_need_no_packing_by_hand(job, tmp_path):
+    tree(
+        tmp_path / "photos",
+        {"a.png": picture(0), "b.png": picture(1), "metadata.csv": "file,alt\na.png,red\nb.png,blue"},
+    )
+    settings = job(start="clip", batch_size=2)
+    settings["datasets"]["web"] = {"images": str(tmp_path / "photos"), "caption": "alt"}
+    task = trial_of(settings).task
+    assert sorted(task.card.text.tokenizer.decode(first_inputs(task).batch["tokens"])) == ["blue", "red"]
+
+
+def test_other_outside_weights_have_no_text_side(tmp_path):
+    libraries.save(libraries.mae, tmp_path)
+    assert text_side_of(open_weights(str(tmp_path))) is None
