@@ -94,7 +94,6 @@ def _pretend(library):
     device_mesh.init_device_mesh = _with_values(device_mesh.init_device_mesh)
     transfer.send_joined = _send
     torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = torch.cuda.CUDAGraph = Idle
-    torch.accelerator.current_stream = Idle
     torch.cuda.stream = torch.cuda.graph = lambda *_, **__: contextlib.nullcontext()
     dist.Reducer._rebuild_buckets = lambda _: False  # once, after the first step, it reads rank 0's order of gradients
     DistributedDataParallel.__init__ = _hooked(DistributedDataParallel.__init__)

@@ -120,8 +120,6 @@ class Ledger(TorchFunctionMode):
             self._forward_peaks[len(self._segments) - 1] |= segment.kept + loose
             if name in _POWERS:
                 backward += 2 * made[0].size
-            if saved:  # going back through a call takes about as much as going forward did
-                backward |= loose
             working, passing = segment.working | backward, segment.passing | live
             self._segments[-1] = replace(segment, working=working, passing=passing)
 

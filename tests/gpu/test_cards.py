@@ -37,11 +37,13 @@ def task(tmp_path_factory):
     samples = ((f"{i}", saved(scene(32, 32, seed=i)), "jpg", i % 4) for i in range(32))
     dataset = Dataset("scenes", write_shards(samples, str(tmp_path_factory.mktemp("shards"))))
     training = Training(TrainSampler((dataset,), (1,), 1024, 0, one_view(224, Crop("none"))), Optimization(6))
-    return Task("", Card(describe("ViT-B/16", classes=4)), training=training, steps=6)
+    task = Task("", Card(describe("ViT-B/16", classes=4)), training=training, steps=6)
+    assert task.work.flops  # counted now, since it imports modules and some tests pretend that there are none
+    return task
 
 
 @pytest.fixture
-def adapt_state_dict(task, monkeypatch):
+def fitted(task, monkeypatch):
     """Return the task as workers with these cards settle it, and what they say."""
 
     def fit(*cards, **execution):

@@ -30,7 +30,10 @@ def same_weights(first, second):
 
 
 @pytest.mark.parametrize(("metric", "pick", "ema"), [("test/top1", max, None), ("test/loss", min, 0.1)])
-def test_the_saved_weights_score_what_the_best_evaluation_did(local_run, digits, tmp_path, metric, pick, ema):
+def test_the_saved_weights_score_what_the_best_evaluation_did(
+    local_run, digits, tmp_path, monkeypatch, metric, pick, ema
+):
+    monkeypatch.setattr("vitrail.jobs.worker.best._STANDARD_ERRORS", 0)  # so the last wins no near tie
     job = digits_job(digits, tmp_path / "whole", **JUMPY, keep_best=metric, ema=ema)
     job["stages"]["again"] = {"kind": "evaluate", "from": "pre", "eval": "test"}
     stage, again = local_run(job)["stages"].values()

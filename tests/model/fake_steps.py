@@ -103,7 +103,8 @@ def observed(task):
 
 def peak(task, workers=1):
     """Bytes on the device at the worst moment of a step, the next batch's augmentation and a pass of scoring."""
-    with worker(task, workers) as context, Tracker() as tracker:
+    waits = mock.patch("torch.accelerator.current_stream", fake_cuda.Idle)  # FSDP's, for a prefetch that went unused
+    with worker(task, workers) as context, waits, Tracker() as tracker:
         side, training = task.card.architecture.resolution, task.training
         if training:
             learner = run.new_learner(task, training, context)

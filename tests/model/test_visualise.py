@@ -67,4 +67,5 @@ def test_patch_components_match_scikit_learn():
     patches = torch.randn(49, 16, generator=torch.Generator().manual_seed(0)) * torch.arange(1, 17)
     ours, theirs = visualise.patch_components(patches), torch.tensor(PCA(3).fit_transform(patches.numpy()))
     for mine, its in zip(ours.T, theirs.T, strict=True):
-        assert torch.corrcoef(torch.stack([mine, its]))[0, 1].abs() > 0.99  # the tails are clipped
+        unclipped = (mine > 0) & (mine < 1)
+        assert torch.corrcoef(torch.stack([mine, its])[:, unclipped])[0, 1].abs() > 0.9999

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import transformers
@@ -69,16 +69,14 @@ class TextTower(nn.Module):
 
     def text_features(self, tokens: Tensor, mask: Tensor) -> Tensor:
         """Return the library's pooled output for [n, length] tokens, or failing that the mean over each text."""
-        features: Tensor
         if not self._is_masked:
-            features = self.tower(input_ids=tokens.long()).pooler_output
-            return features
+            return cast(Tensor, self.tower(input_ids=tokens.long()).pooler_output)
         mask = functional.pad(mask[:, 1:].long(), (1, 0), value=1)  # a filler's row must attend to something
         output = self.tower(input_ids=tokens.long(), attention_mask=mask)
-        features = output.get("pooler_output")
-        if features is None:
-            features = (output["last_hidden_state"] * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)
-        return features
+        if output.get("pooler_output") is not None:
+            return cast(Tensor, output["pooler_output"])
+        hidden: Tensor = output["last_hidden_state"]
+        return (hidden * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)
 
     def embed_text(self, features: Tensor) -> Tensor:
         """Return unit vectors [n, width] in fp32, from `text_features`."""
