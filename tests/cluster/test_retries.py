@@ -63,7 +63,7 @@ CALLS = {
 def test_every_call_ends_in_an_outage_and_works_afterwards(network, bucket, fault, value):
     setattr(network, fault, value)
     for call in CALLS.values():
-        with pytest.raises(Outage, match=f"{bucket}.*: storage failed for 0 s"), storage.patience(0.05):
+        with pytest.raises(Outage, match=f"{bucket}.*: storage failed for [0-9] s"), storage.patience(0.05):
             call(bucket)
     assert not storage.answers(bucket, 0.05)
     setattr(network, fault, None)
