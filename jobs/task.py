@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from vitrail.errors import RunError
 from vitrail.job_keys import INCIDENTAL, Count, Positive
@@ -30,11 +30,18 @@ Reader = Callable[[TrainSampler | EvalSampler, range, range], Generator[Batch, N
 class Scoring:
     """Something that is measured on a network, and stored for each of `queries`."""
 
+    shares_embeddings: ClassVar[bool] = False  # with other trials, through the job's folder of features
+
     queries: tuple[Dataset, ...]
     every: int | None = None  # steps between runs while training; it always runs at the end
     support: Dataset | None = None  # what it is fitted to, if anything
     # By dataset, the metrics that count its images which were trained on. They are known before it runs.
     seen: Mapping[str, Mapping[str, int]] = field(default_factory=dict, kw_only=True, hash=False)
+
+    @property
+    def datasets(self) -> tuple[Dataset, ...]:
+        """Every dataset that it reads."""
+        return (self.support, *self.queries) if self.support else self.queries
 
     def cache_key(self, task: "Task") -> list[Any]:
         """Return the settings that identify a stored score, beside the dataset and how its images are resized."""
@@ -133,7 +140,7 @@ class Task:
     @property
     def datasets(self) -> list[Dataset]:
         """Every dataset that the task trains on, fits to or scores, with repeats."""
-        scored = [dataset for scoring in self.scorings for dataset in (scoring.support, *scoring.queries) if dataset]
+        scored = [dataset for scoring in self.scorings for dataset in scoring.datasets]
         return [*(self.training.sampler.datasets if self.training else ()), *scored]
 
     @property

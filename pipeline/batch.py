@@ -15,8 +15,8 @@ from vitrail.pipeline.fields.tokens import TOKEN_MASK, TOKENS, Tokenizer
 from vitrail.pipeline.transforms.settings import Augmentation
 
 IMAGE = "image"  # the view of a stage that has just one
-LABELS = "labels"
-_RESERVED = (*FIELDS, TOKENS, TOKEN_MASK, "targets", "weights", "ids")
+LABELS, SIZES = "labels", "sizes"
+_RESERVED = (*FIELDS, TOKENS, TOKEN_MASK, SIZES, "targets", "weights", "ids")
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class BatchSpec:
     views: Mapping[str, View]
     fields: tuple[str, ...] = ()  # keys of FIELDS
     tokenizer: Tokenizer | None = None  # with one, a batch has `tokens` and `token_mask` of a caption of each sample
+    measures: bool = False  # whether a batch has `sizes`: int32 [n, 2], the height and width of each whole image
 
     def __post_init__(self) -> None:
         if not self.views:

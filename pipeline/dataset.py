@@ -14,7 +14,7 @@ from vitrail.pipeline.index.captions import Captions
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.numbering import Names, label_map, union_of_names
 from vitrail.pipeline.sampling.left_out import SkippedPositions
-from vitrail.pipeline.sampling.listed import Listed, SampleList
+from vitrail.pipeline.sampling.masks import Masked, SampleMask
 from vitrail.pipeline.sampling.slices import CHUNK, POSITION, Blocks, Chosen, Hashed
 from vitrail.pipeline.sources.captions import TEXT
 
@@ -34,8 +34,8 @@ class Dataset:
     numbering: tuple[int, Names] | None = None  # the class count and names, where they are not the index's
     slice_by: str = POSITION
     limit: int | None = None
-    only: SampleList | None = None
-    without: SampleList | None = None  # a job's `except`
+    masks: tuple[SampleMask, ...] = ()  # of its `only`, `except` and `where`, or of the stage that made it
+    origin: str | None = None  # for a stage's dataset, the job's dataset whose index it shares
     keep_seen: bool = False  # whether images that the network was trained on are scored all the same
     bit_depth: int | None = None  # the bits that deep images really use; None takes the file's
     left_out: SkippedPositions | None = None  # the samples of the slice that are not scored, since they were trained on
@@ -50,10 +50,10 @@ class Dataset:
         try:
             samples = self.samples
         except UserError as error:
-            key = "" if self.only or self.without else ".slice_by"
+            key = "" if self.masks else ".slice_by"
             raise UserError(f"datasets.{self.name}{key}: {error}") from None
-        if not samples and (self.only or self.without):
-            raise UserError(f"datasets.{self.name}: its `only` or `except` leaves no sample of its slice.")
+        if not samples and self.masks:
+            raise UserError(f"datasets.{self.name}: its `only`, `except` or `where` leaves no sample of its slice.")
         if not samples:
             groups = "" if self.slice_by == POSITION else ", or slice by something that takes more values"
             raise UserError(
@@ -63,21 +63,20 @@ class Dataset:
 
     @functools.cached_property
     def kept(self) -> Blocks | Chosen:
-        """The subset of the index: its slice, less what a list leaves out."""
+        """The subset of the index: its slice, less what a mask leaves out."""
         version = self.index.manifest["check"]
-        is_listed = self.only is not None or self.without is not None
-        limit = None if is_listed else self.limit  # with a list, the limit counts the listed samples
+        limit = None if self.masks else self.limit  # with masks, the limit counts the samples that they keep
         sliced: Blocks | Chosen
         if self.slice_by == POSITION or (self.slice == (0, 1) and not limit):
             sliced = Blocks.of(self.index.samples, self._bounds)
         else:
             sliced = Hashed(self.index, version, limit, self.slice_by, self.slice)
-        return Listed(self.index, version, self.limit, sliced, self.only, self.without) if is_listed else sliced
+        return Masked(self.index, version, self.limit, sliced, self.masks) if self.masks else sliced
 
     @property
     def _bounds(self) -> tuple[float, float]:
         (start, end), total = self.slice, self.index.samples
-        if self.limit and self.slice_by == POSITION and not (self.only or self.without):
+        if self.limit and self.slice_by == POSITION and not self.masks:
             end = min(end, (round(start * total) + self.limit) / total)
         return start, end
 
@@ -166,6 +165,11 @@ class Dataset:
         if self.captions:
             identity["captions"] = self.captions.identity()
         return identity
+
+    def narrowed(self, name: str, mask: SampleMask | None) -> "Dataset":
+        """Return the dataset that a stage makes of this one: the samples of `mask`, or for now all of them."""
+        made = replace(self, name=name, origin=self.origin or self.name, captions=None)
+        return replace(made, slice=(0, 1), slice_by=POSITION, limit=None, masks=(mask,)) if mask else made
 
     def numbered_as(self, classes: int, class_names: Sequence[str] | None) -> "Dataset":
         """Return this dataset with its labels mapped to a model's or a training set's classes."""

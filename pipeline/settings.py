@@ -1,10 +1,11 @@
 """A dataset, as a job file gives it."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
-from vitrail.job_keys import After, Count, Key, Listed, Share, Text, Within
+from vitrail.job_keys import After, Count, Filled, Key, Listed, Share, Text, Within
 from vitrail.pipeline.sampling.slices import check_slice_by
+from vitrail.pipeline.subsets import conditions
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class DatasetSettings:
     slice_by: Annotated[str, After(check_slice_by)] | None = None  # `key` for `images`, and `position` for `shards`
     only: Text | None = None
     without: Annotated[Text | None, Key("except")] = None
+    where: Annotated[dict[Text, Any], Filled, After(conditions.check)] | None = None
     limit: Count | None = None
     read_run: Annotated[int, Within(ge=1, le=2**16)] | None = None
     keep_seen: bool = False

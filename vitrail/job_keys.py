@@ -84,6 +84,7 @@ def one_of(table: Collection[str]) -> After:
 Filled = After(_filled)
 Off = Before(lambda value: None if value is False or value in (0, "off", "none") else value)
 Listed = Before(lambda value: value if isinstance(value, list | tuple) else [] if value is None else [value])
+Only = Before(lambda value: value[0] if isinstance(value, list) and len(value) == 1 else value)  # [a] means a
 
 Text = Annotated[str, Filled]
 Name = Annotated[str, After(_name)]

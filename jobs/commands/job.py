@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
+    from vitrail.jobs.settings.assets import Assets
     from vitrail.jobs.settings.jobfile import Job
     from vitrail.jobs.settings.trials import Trial
 
@@ -76,9 +77,12 @@ def peek(
 ) -> None:
     """List a step's batch, one `shard<TAB>key<TAB>label` line a sample."""
     from vitrail.jobs.commands.tables import print_row
+    from vitrail.jobs.driver.outlook import outlook
     from vitrail.jobs.planning.peek import choose, save_picture
 
-    _, trials = _resolved(job, overrides, upto=stage)
+    loaded, assets, trials = _resolved(job, overrides, upto=stage)
+    if any(each.awaits for stage_trials in trials.values() for each in stage_trials):
+        outlook(loaded, assets, trials)  # which finds the datasets that earlier stages have made
     task = choose(trials, stage, trial, step)
     assert task.training
     rows = task.training.sampler.describe(step)
@@ -90,8 +94,8 @@ def peek(
 
 def _resolved(
     path: Path, overrides: list[str] | None, upto: str | None = None
-) -> tuple["Job", dict[str, list["Trial"]]]:
-    """Return a job and its trials. Ray starts only if a large dataset has no index yet."""
+) -> tuple["Job", "Assets", dict[str, list["Trial"]]]:
+    """Return a job, its datasets and weights, and its trials. Ray starts only if a large dataset has no index yet."""
     from vitrail.jobs.driver.executor import RayExecutor
     from vitrail.jobs.settings.assets import Assets
     from vitrail.jobs.settings.jobfile import load_job
@@ -99,4 +103,5 @@ def _resolved(
 
     job = load_job(path, overrides or ())
     with ExitStack() as stack:
-        return job, resolve(job, Assets(job, RayExecutor(job, None, stack).start_ray), upto)
+        assets = Assets(job, RayExecutor(job, None, stack).start_ray)
+        return job, assets, resolve(job, assets, upto)

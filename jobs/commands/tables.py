@@ -12,11 +12,16 @@ def print_plan(plan: dict[str, Any]) -> None:
     """Print the result of `planning.plan.plan`: tables of sizes and of speeds, and what would be reused."""
     sizes = _table("Stage", "Model", "Classes", "Parameters", "Steps", "Epochs", "FLOPs", "Workers", "CPUs", "Memory")
     speeds = _table("Estimate", "Bound by", "Images/s", "Time", "Next bound", "Decoding cores", "Requests/s", "MB/s")
-    outlooks = []
+    outlooks, unknown = [], {}
     for name, stage in plan["stages"].items():
         for trial in stage.get("trials", [stage]):
             title = f"{name} ({trial['label']})" if "label" in trial else name
             outlooks.append((trial["action"], f"{title}: {trial['reason']}."))
+            if awaited := " and ".join(trial["awaits"]):
+                unknown[name] = (
+                    f"{name}: its images are not known until {awaited} has run. Its figures assume that all are kept, "
+                    "and its scored images are yet to be checked against them."
+                )
             trains = trial["steps"] > 0
             training = (
                 [f"{trial['steps']:,}", f"{trial['epochs']:,.2f}", f"{trial['flops']:.2e}"] if trains else [""] * 3
@@ -38,6 +43,7 @@ def print_plan(plan: dict[str, Any]) -> None:
     print_table(
         sizes,
         "Memory is an estimate for each worker, in passes that fit gpu_gib. With `workers` unset it is for one.",
+        *unknown.values(),
         "",
     )
     if speeds.rows:

@@ -62,7 +62,8 @@ def prepare(job: Job, scratch: str) -> Prepared:
 
 def _used(job: Job) -> list[str]:
     stages = (variant.settings for stage in job.stages.values() for variant in stage.variants)
-    return list(dict.fromkeys(name for stage in stages for names in stage.uses().values() for name in names))
+    used = dict.fromkeys(name for stage in stages for names in stage.uses().values() for name in names)
+    return [name for name in used if name in job.datasets]  # the others are stages
 
 
 def _open(name: str, assets: Assets, scratch: str, prepared: Prepared) -> bool:

@@ -95,7 +95,7 @@ def _left_to_defaults(trial: Trial, record: dict[str, Any]) -> Iterator[tuple[st
 
 def _dataset_overrides(job: Job, trial: Trial, record: dict[str, Any]) -> Iterator[str]:
     for dataset in trial.task.datasets:
-        if dataset.name not in record["data"]:
+        if dataset.name not in record["data"] or dataset.name not in job.datasets:
             continue
         settings = job.datasets[dataset.name]
         if settings.images and settings.slice_by is None and (settings.slice != (0, 1) or settings.limit):

@@ -1,28 +1,31 @@
-"""Predicts whether `run` would reuse, resume or restart each trial, from the output folder. Nothing is written."""
+"""Predicts whether `run` would reuse, resume or restart each trial, from the output folder. No trial is touched."""
 
 from vitrail.cluster import storage
 from vitrail.jobs.driver import extension
-from vitrail.jobs.driver.folders import StageFolders, remaining, weights_of
-from vitrail.jobs.driver.placement import Results, place, winner
+from vitrail.jobs.driver.folders import StageFolders, remaining
+from vitrail.jobs.driver.placement import place, record_results, winner
 from vitrail.jobs.output import scores
+from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job
-from vitrail.jobs.settings.trials import Trial
+from vitrail.jobs.settings.trials import Results, Trial
 from vitrail.jobs.task import Task
 from vitrail.model.training import checkpoint_store
-from vitrail.model.weights.store import open_weights
 
 Outlook = dict[str, str]  # `action`: new, reuse, score, resume, extend, restart or refuse; and a `reason` for people
 
 
-def outlook(job: Job, trials: dict[str, list[Trial]]) -> dict[tuple[str, str], Outlook]:
-    """Return what `run` would do with each trial, and why, by stage name and trial label."""
+def outlook(job: Job, assets: Assets, trials: dict[str, list[Trial]]) -> dict[tuple[str, str], Outlook]:
+    """Return what `run` would do with each trial, and why, by stage name and trial label.
+
+    Where a stage has made its dataset, the later stages of `trials` are brought up to date with it.
+    """
     outlooks: dict[tuple[str, str], Outlook] = {}
     results: Results = {}
-    for name, stage in job.stages.items():
-        folders = StageFolders(job.output, name)
+    for name in list(trials):
+        stage, folders = job.stages[name], StageFolders(job.output, name)
         for trial in trials[name]:  # unless the weights that it follows turn out to be there
-            waits = trial.follows and folders.has_label(trial.label)
-            earlier = " and ".join(dict.fromkeys(followed.stage for followed in trial.follows.values()))
+            waits = trial.needs and folders.has_label(trial.label)
+            earlier = " and ".join(dict.fromkeys(followed.stage for followed in trial.needs))
             reason = f"starts over, after {earlier}" if waits else "new"
             outlooks[name, trial.label] = {"action": "restart" if waits else "new", "reason": reason}
         ready = place(trials[name], results, folders, refuse=False)
@@ -42,10 +45,8 @@ def outlook(job: Job, trials: dict[str, list[Trial]]) -> dict[tuple[str, str], O
             metrics = [scores.stored(task)[0] for _, task in done]
             done = [done[winner(stage.select, done[0][1], metrics)]] if is_decided else []
         else:
-            done = [(trial, task) for trial, task, _ in ready]
-        for trial, task in done:
-            if task.training and (location := weights_of(task.folder)):
-                results[trial] = open_weights(location)
+            done = [(trial, task) for trial, task, _ in ready if task.training or (trial, task) in done]
+        record_results(job, assets, trials, results, done)
     return outlooks
 
 

@@ -3,23 +3,43 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from typing import cast
 
-from vitrail.jobs.driver.folders import StageFolders
+from vitrail.jobs.driver.folders import StageFolders, weights_of
 from vitrail.jobs.driver.identity import Identity, identify
-from vitrail.jobs.settings.trials import Trial, of_objective
+from vitrail.jobs.settings.assets import Assets
+from vitrail.jobs.settings.jobfile import Job
+from vitrail.jobs.settings.trials import Results, Trial, of_objective, resolve
 from vitrail.jobs.task import Task
-from vitrail.model.weights.store import Weights
+from vitrail.model.weights.store import Weights, open_weights
 
-Results = dict[Trial, Weights]  # of the trials that later stages follow
+
+def record_results(
+    job: Job, assets: Assets, trials: dict[str, list[Trial]], results: Results, finished: Sequence[tuple[Trial, Task]]
+) -> None:
+    """Add what one stage's finished trials have made to `results`.
+
+    If that is a dataset, the later stages of `trials` are worked out again, with it in place of its stand-in.
+    """
+    every_reads = [earlier for stage in trials.values() for trial in stage for earlier in trial.reads.values()]
+    for trial, task in finished:
+        if task.training and (location := weights_of(task.folder)):
+            results[trial] = open_weights(location)
+        elif trial in every_reads:
+            results[trial] = trial.settings.made_dataset(trial.stage, task)
+    if any(trial in every_reads for trial, _ in finished):
+        names = list(trials)
+        settled = {name: trials[name] for name in names[: names.index(finished[0][0].stage) + 1]}
+        trials.update(resolve(job, assets, names[-1], settled, results))
 
 
 def place(
     candidates: list[Trial], results: Results, folders: StageFolders, *, restart: bool = False, refuse: bool = True
 ) -> list[tuple[Trial, Task, Identity]]:
     """Return the trials whose earlier trials have finished, each with their weights and its folder filled in."""
-    trials = [trial for trial in candidates if all(followed in results for followed in trial.follows.values())]
+    trials = [trial for trial in candidates if all(earlier in results for earlier in trial.needs)]
     tasks = [
-        _with_weights(trial.task, {key: results[followed] for key, followed in trial.follows.items()})
+        _with_weights(trial.task, {key: cast(Weights, results[followed]) for key, followed in trial.follows.items()})
         for trial in trials
     ]
     identities = [identify(trial.settings, task) for trial, task in zip(trials, tasks, strict=True)]

@@ -14,7 +14,7 @@ from vitrail.jobs.driver.changed_defaults import warn_of_changed_defaults
 from vitrail.jobs.driver.executor import Executor, RayExecutor
 from vitrail.jobs.driver.folders import StageFolders, remaining, weights_of
 from vitrail.jobs.driver.goodput import Goodput
-from vitrail.jobs.driver.placement import Results, is_finite, place, winner
+from vitrail.jobs.driver.placement import is_finite, place, record_results, winner
 from vitrail.jobs.driver.progress import ProgressDisplay
 from vitrail.jobs.driver.scheduler import Scheduler
 from vitrail.jobs.driver.stopping import Stop, Stopped
@@ -27,10 +27,10 @@ from vitrail.jobs.output.uptime import Uptime, figures
 from vitrail.jobs.preflight.before_run import check_nodes
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job, SweptStage, dump_job
-from vitrail.jobs.settings.trials import Trial, resolve
+from vitrail.jobs.settings.trials import Results, Trial, resolve
 from vitrail.jobs.task import Diverged, Progress, Task
 from vitrail.jobs.tracking.mirror import mirrored
-from vitrail.model.weights.store import CARD_FILE, adaptation_notes, open_weights, update_card
+from vitrail.model.weights.store import CARD_FILE, adaptation_notes, update_card
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def run_job(
             signals,
         ):
             try:
-                _Run(job, trials, summary, scheduler, display).run(restart)
+                _Run(job, assets, trials, summary, scheduler, display).run(restart)
             except BaseException as error:
                 with suppress(OSError):  # such as the full disk that is being reported
                     _record_failure(summary, error)
@@ -121,7 +121,8 @@ def _in_turns(trials: Sequence[_Placed]) -> list[list[_Placed]]:
         task, architecture = placed.task, placed.task.card.architecture
         has_noise = architecture.dropout or architecture.stochastic_depth or architecture.patch_dropout
         is_random = task.training and (task.training.sampler.spec.is_random or has_noise)
-        if task.source and task.only_needs_features and not is_random:
+        shares = task.only_needs_features or any(scoring.shares_embeddings for scoring in task.scorings)
+        if task.source and shares and not is_random:
             names = [dataset.name for dataset in task.datasets]
             features = (task.source.digest, architecture.resolution, architecture.pool, task.card.cropping, *names)
             if features in computed:
@@ -157,9 +158,15 @@ class _Run:
     """One pass over a job's stages, which runs their trials and keeps the summary up to date."""
 
     def __init__(
-        self, job: Job, trials: dict[str, list[Trial]], summary: Summary, scheduler: Scheduler, display: ProgressDisplay
+        self,
+        job: Job,
+        assets: Assets,
+        trials: dict[str, list[Trial]],
+        summary: Summary,
+        scheduler: Scheduler,
+        display: ProgressDisplay,
     ) -> None:
-        self._job, self._trials, self._summary = job, trials, summary
+        self._job, self._assets, self._trials, self._summary = job, assets, trials, summary
         self._scheduler, self._display = scheduler, display
         self._results: Results = {}
         self._checked = False
@@ -285,7 +292,7 @@ class _Run:
             placed.entry.update(fields)
 
     def _conclude(self, stage: SweptStage, trials: list[_Placed]) -> None:
-        """Pick a sweep's winner, and note whose weights the later stages start from."""
+        """Pick a sweep's winner, and note whose results the later stages take."""
         finished = [placed for placed in trials if placed.entry["status"] == "finished"]
         if not finished:
             raise RunError(f"{stage.name}: every trial diverged. The first: {trials[0].entry['error']}")
@@ -311,6 +318,5 @@ class _Run:
                 )
             with self._summary.edit() as content:
                 content["stages"][stage.name].update(result)
-        self._results |= {
-            placed.trial: open_weights(placed.entry["weights"]) for placed in finished if placed.task.training
-        }
+        made = [(placed.trial, placed.task) for placed in finished]
+        record_results(self._job, self._assets, self._trials, self._results, made)

@@ -84,7 +84,7 @@ def by_dataset(metrics: Mapping[str, float]) -> dict[str, str]:
         elif _is_measured(name):
             text = f"{title(name)} {value:.1%}"
         else:
-            text = f"{value:,.0f} {name}"
+            text = f"{value:,.0f} {name.replace('_', ' ')}"
         phrases.setdefault(dataset, []).append(text)
     return {dataset: ", ".join(texts) for dataset, texts in phrases.items()}
 

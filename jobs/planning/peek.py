@@ -22,6 +22,8 @@ def choose(trials: dict[str, list[Trial]], stage: str | None, label: str | None,
         raise UserError(
             f"--trial: {stage} has no trial `{label}`. {nearest(label or '', (t.label for t in trials[stage]))}"
         )
+    if awaited := " and ".join(matching[0].awaits):
+        raise UserError(f"The batches of {stage} are not known until {awaited} has run. Run the job first.")
     if step > matching[0].task.steps:
         raise UserError(f"--step {step}: {stage} has steps 1 to {matching[0].task.steps}.")
     return matching[0].task

@@ -7,6 +7,7 @@ from typing import Any
 from vitrail.jobs.driver.changed_defaults import keys_to_keep
 from vitrail.jobs.driver.outlook import outlook
 from vitrail.jobs.planning import scaling
+from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.job import Resources
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.settings.trials import Trial
@@ -15,12 +16,14 @@ from vitrail.jobs.worker.memory import training_pass, worker_bytes
 FORMAT = 1
 
 
-def plan(job: Job, trials: dict[str, list[Trial]], hardware: scaling.Hardware | None = None) -> dict[str, Any]:
+def plan(
+    job: Job, assets: Assets, trials: dict[str, list[Trial]], hardware: scaling.Hardware | None = None
+) -> dict[str, Any]:
     """Return each stage's sizes, cost, estimated speed and outlook, as `vitrail plan --json` prints them.
 
     A stage's figures are its first trial's. After a `select`, the first candidate stands in for the winner.
     """
-    stages, outlooks = {}, outlook(job, trials)
+    stages, outlooks = {}, outlook(job, assets, trials)
     hardware = hardware or scaling.Hardware()
     figures_of = partial(_figures, resources=job.resources, hardware=hardware)
     for name, candidates in trials.items():
@@ -59,6 +62,7 @@ def _figures(trial: Trial, resources: Resources, hardware: scaling.Hardware) -> 
         "steps": task.steps,
         "images_seen": trial.images_seen,
         "flops": trial.flops,
+        "awaits": list(trial.awaits),
         "workers": workers,
         "cpus": workers * request.cpus,
         "memory_bytes_per_worker": worker_bytes(

@@ -71,7 +71,8 @@ def _view(output: Output, trial: StoredTrial, model: ComparedModel) -> Inside:
         pictures.append(charts.position_grid(visualise.position_similarity(network).numpy()))
         if not card.architecture.stem_width:  # a hybrid's filters see features, not colours
             pictures.append(charts.filter_grid(visualise.filter_components(network, 30).numpy()))
-        dataset = [*trial.facts["settings"].get("eval", ()), *trial.training_sets, *trial.facts["data"]][0]
+        used = [*trial.facts["settings"].get("eval", ()), *trial.training_sets, *trial.facts["data"]]
+        dataset = next(name for name in [*used, *output.job["datasets"]] if name in output.job["datasets"])
         images = normalised(card, _some_images(output, dataset, card))
         distances = visualise.attention_distance(network, images).numpy()
         pictures.append(charts.attention_by_depth(distances, dataset, len(images)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.jobs.output import breakdown, privacy, report_files, wording
-from vitrail.jobs.report import charts, classes, patches, tables, vtab
+from vitrail.jobs.report import charts, classes, curation, patches, tables, vtab
 from vitrail.jobs.report.curves import curves
 from vitrail.jobs.report.inside import inside_views
 from vitrail.jobs.report.naming import grouped
@@ -39,6 +39,7 @@ def _readers(outputs: Sequence[Output], page: str) -> storage.Readers:
     for output in outputs:
         copies = [location for trial in output.trials for location in trial.breakdowns.values()]
         copies += [location for trial in output.trials for location in patches.component_files(trial)]
+        copies += [location for trial in output.trials for location in curation.picture_files(trial).values()]
         if copies:
             sources += copies + privacy.sources_in(output.job)
     return storage.readers_of(sources, page)
@@ -74,6 +75,7 @@ def _render(outputs: Sequence[Output]) -> tuple[str, list[Result]]:
         views=[_view(*evaluation, with_output=several) for evaluation in evaluations[:MOST_BREAKDOWNS]],
         views_left_out=len(evaluations[MOST_BREAKDOWNS:]),
         patch_views=patches.patch_views(trials, with_output=several),
+        curated=curation.curated_views(trials, with_output=several),
         insides=inside_views(outputs, model_of),
         trial_table=tables.trial_table(trials, with_output=several),
     )
@@ -102,6 +104,5 @@ def _evaluations(outputs: Sequence[Output]) -> list[tuple[StoredTrial, str]]:
 
 
 def _view(trial: StoredTrial, dataset: str, *, with_output: bool) -> classes.ClassScores:
-    title = (f"{trial.output} / " if with_output else "") + trial.stage + (f" ({trial.label})" if trial.swept else "")
     scores = wording.by_dataset(trial.metrics)[dataset]
-    return classes.view(f"{title}: {dataset}", scores, breakdown.read(trial.breakdowns[dataset]))
+    return classes.view(f"{trial.title(with_output)}: {dataset}", scores, breakdown.read(trial.breakdowns[dataset]))

@@ -32,8 +32,7 @@ def patch_views(trials: Sequence[StoredTrial], *, with_output: bool) -> list[Bef
     views: list[BeforeAndAfter] = []
     for trial in trials:
         if len(views) < MOST_TRIALS and (files := component_files(trial)):
-            title = (f"{trial.output} / " if with_output else "") + trial.stage
-            views.append(BeforeAndAfter(f"{title} ({trial.label})" if trial.swept else title, [*map(_picture, files)]))
+            views.append(BeforeAndAfter(trial.title(with_output), [*map(_picture, files)]))
     return views
 
 

@@ -72,6 +72,10 @@ class StoredTrial:
         train = self.facts["settings"].get("train") or []
         return [train] if isinstance(train, str) else list(train)
 
+    def title(self, with_output: bool) -> str:
+        """Return the stage's name with the trial's label, after the output's title if several are compared."""
+        return (f"{self.output} / " if with_output else "") + self.stage + (f" ({self.label})" if self.swept else "")
+
     def recipe(self) -> dict[str, Any]:
         """Return the settings and data that decide this trial's own work, its seed aside, by dotted key."""
         settings = {key: value for key, value in self.facts["settings"].items() if key not in _INCIDENTAL}

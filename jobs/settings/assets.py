@@ -9,6 +9,7 @@ from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.job_keys import part
 from vitrail.jobs.settings.jobfile import Job
+from vitrail.jobs.settings.seen import SeenImages
 from vitrail.model.weights.store import Weights, open_weights
 from vitrail.model.weights.text import TextModel, open_text_model, text_side_of
 from vitrail.pipeline.dataset import Dataset
@@ -18,12 +19,13 @@ from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.inspection import check_depth
 from vitrail.pipeline.pack.options import READING, PackOptions
-from vitrail.pipeline.sampling.listed import SampleList
+from vitrail.pipeline.sampling.masks import SampleMask
 from vitrail.pipeline.sampling.slices import KEY, POSITION
 from vitrail.pipeline.settings import DatasetSettings
 from vitrail.pipeline.sources.shards import Source
 
 if TYPE_CHECKING:
+    from vitrail.pipeline.index.values import FieldValues
     from vitrail.pipeline.pack.on_demand import PackedSource
 
 PINS_FORMAT = 1
@@ -42,6 +44,7 @@ class Assets:
         if storage.exists(self._pins_file):
             self._pins = storage.read_json(self._pins_file, PINS_FORMAT)["revisions"]
         self._packed: dict[tuple[str, PackOptions], PackedSource] = {}
+        self.seen = SeenImages()
         self.dataset = functools.cache(self._dataset)
         self.weights = functools.cache(self._weights)
         self.text_side = functools.cache(text_side_of)
@@ -68,9 +71,7 @@ class Assets:
             else:
                 index = self._index(part(Source, settings))
             self._check_depth(index, settings.bit_depth)
-            only, without = (
-                SampleList.at(location) if location else None for location in (settings.only, settings.without)
-            )
+            masks = self._masks(index, settings) if settings.only or settings.without or settings.where else ()
         except UserError as error:
             raise UserError(f"datasets.{name}: {error}") from None
         return Dataset(
@@ -80,15 +81,33 @@ class Assets:
             settings.read_run,
             slice_by=settings.slice_by or (KEY if settings.images else POSITION),
             limit=settings.limit,
-            only=only,
-            without=without,
+            masks=masks,
             keep_seen=settings.keep_seen,
             bit_depth=settings.bit_depth,
         )
 
+    def _masks(self, index: Index, settings: DatasetSettings) -> tuple[SampleMask, ...]:
+        """Return the masks of a dataset's `only`, `except` and `where`."""
+        from vitrail.pipeline.subsets import conditions, listed, where
+
+        values, masks = self._values(index, settings), []
+        for location, inverted in ((settings.only, False), (settings.without, True)):
+            if location:
+                masks.append(listed.listed_mask(location, index, values, values.folder, inverted))
+        if settings.where:
+            masks.append(where.where_mask(conditions.parse(settings.where), values, values.folder))
+        return tuple(masks)
+
+    def _values(self, index: Index, settings: DatasetSettings) -> "FieldValues":
+        from vitrail.pipeline.index.values import FieldValues
+
+        image = None if settings.images else settings.image
+        return FieldValues(index, storage.join(self._job.output, "indexes", "fields"), image, self._start_ray)
+
     def with_captions(self, dataset: Dataset) -> Dataset:
         """Return one of the job's datasets with its captions, if it has any. Its identity then includes them."""
-        settings = self._job.datasets[dataset.name]
+        if not (settings := self._job.datasets.get(dataset.origin or dataset.name)):
+            return dataset  # a `predict` stage has labelled it, in an index of its own
         source = Source((dataset.index.home,)) if settings.images else part(Source, settings)
         try:
             return replace(dataset, captions=self._captions(source, dataset.index))

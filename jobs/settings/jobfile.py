@@ -269,10 +269,17 @@ def _check_kind(filled: dict[str, Any], where: str) -> None:
 
 
 def _check_names(name: str, stage: Stage, top: JobSettings, stages: dict[str, SweptStage]) -> None:
+    if stage.kind == "curate" and name in top.datasets:
+        raise UserError(
+            f"stages.{name}: its name is a dataset for later stages, and datasets.{name} exists. Rename one."
+        )
+    known = [*top.datasets, *(key for key, other in stages.items() if key != name and KINDS[other.kind].makes_dataset)]
     for key, datasets in stage.uses().items():
         for dataset in datasets:
-            if dataset not in top.datasets:
-                hint = nearest(dataset, top.datasets)
+            if dataset not in known:
+                hint = nearest(dataset, known)
+                if dataset in top.stages:
+                    hint = "A stage is one only if it is a curate or predict stage that comes before this one."
                 raise UserError(f"stages.{name}.{key}: there is no dataset `{dataset}`. {hint}")
     trained = [key for key, other in stages.items() if key != name and KINDS[other.kind].trains]
     for key, source in stage.sources().items():

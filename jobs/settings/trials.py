@@ -14,7 +14,6 @@ from vitrail.errors import UserError, nearest
 from vitrail.jobs.settings import sweep
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job, SweptStage, Variant, is_stage_name
-from vitrail.jobs.settings.seen import SeenImages
 from vitrail.jobs.stages.stage import Given, Stage
 from vitrail.jobs.task import Task
 from vitrail.model.cost import published_flops
@@ -23,6 +22,7 @@ from vitrail.model.families.architecture import Use
 from vitrail.model.families.external import user_code
 from vitrail.model.weights.store import Weights
 from vitrail.model.weights.text_side import TextSide
+from vitrail.pipeline.dataset import Dataset
 
 T = TypeVar("T")
 
@@ -39,6 +39,13 @@ class Trial:
     parameters: int
     request: Request
     follows: dict[str, "Trial"]  # the earlier trials whose weights it takes, by the key that names them
+    reads: dict[str, "Trial"]  # the earlier trials whose datasets it takes, by their stages' names
+    awaits: tuple[str, ...]  # the stages whose datasets are not made yet. Its task is then only good for checks
+
+    @property
+    def needs(self) -> list["Trial"]:
+        """The earlier trials whose results it takes."""
+        return [*self.follows.values(), *self.reads.values()]
 
     @property
     def parent(self) -> "Trial | None":
@@ -48,9 +55,7 @@ class Trial:
     @property
     def ancestors(self) -> list["Trial"]:
         """All the trials that its result depends on."""
-        return list(
-            dict.fromkeys(ancestor for trial in self.follows.values() for ancestor in (trial, *trial.ancestors))
-        )
+        return list(dict.fromkeys(ancestor for trial in self.needs for ancestor in (trial, *trial.ancestors)))
 
     @property
     def label(self) -> str:
@@ -78,21 +83,32 @@ class Trial:
         return published_flops(self.task.setup) * self.images_seen if self.task.training else 0
 
 
-def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list[Trial]]:
+Results = dict[Trial, Weights | Dataset]  # of the finished trials that later stages take
+
+
+def resolve(
+    job: Job,
+    assets: Assets,
+    upto: str | None = None,
+    settled: Mapping[str, list[Trial]] | None = None,
+    results: Results | None = None,
+) -> dict[str, list[Trial]]:
     """Return each stage's checked trials, up to the stage `upto`.
 
-    After a sweep with `select` there is a set of trials for each possible winner, with equal labels.
+    After a sweep with `select` there is a set of trials for each possible winner, with equal labels. The trials of the
+    `settled` stages stay as they are, and later ones take the datasets among their `results`.
     """
     # A network may lie beside the job file, even if only stored weights name it.
     user_code.use_job_folder(str(job.folder), first=bool(job.factories()))
-    trials: dict[str, list[Trial]] = {}
-    seen = SeenImages()
+    trials: dict[str, list[Trial]] = dict(settled or {})
     for name, stage in job.stages.items():
+        if name in trials:
+            continue
         trials[name] = []
         labels = set()
         for variant in stage.variants:
-            for follows in _combinations(variant.settings, trials):
-                trials[name].append(_trial(job, stage, variant, follows, assets, seen))
+            for earlier in _combinations(job, variant.settings, trials):
+                trials[name].append(_trial(job, stage, variant, *earlier, assets, results or {}))
                 labels.add(trials[name][-1].label)
                 sweep.check_count(len(labels), f"stages.{name}, with the sweeps that it follows,")
         if stage.select and not any(trial.swept for trial in trials[name]):
@@ -105,20 +121,47 @@ def resolve(job: Job, assets: Assets, upto: str | None = None) -> dict[str, list
     return trials
 
 
-def _combinations(settings: Stage, trials: dict[str, list[Trial]]) -> Iterator[dict[str, Trial]]:
-    """Yield each choice of earlier trials that a stage may follow. Two that descend from one sweep share its trial."""
-    named = {key: trials[source] for key, source in settings.sources().items() if is_stage_name(source)}
-    for chosen in itertools.product(*named.values()):
+def stages_read(job: Job, settings: Stage) -> list[str]:
+    """Return the names of the earlier stages that a stage uses as datasets."""
+    used = dict.fromkeys(name for names in settings.uses().values() for name in names)
+    return [name for name in used if name not in job.datasets]
+
+
+def _combinations(
+    job: Job, settings: Stage, trials: dict[str, list[Trial]]
+) -> Iterator[tuple[dict[str, Trial], dict[str, Trial]]]:
+    """Yield each choice of a stage's `follows` and `reads`. Two trials that descend from one sweep share its trial."""
+    followed = {key: source for key, source in settings.sources().items() if is_stage_name(source)}
+    read = stages_read(job, settings)
+    names = list(dict.fromkeys([*followed.values(), *read]))
+    for chosen in itertools.product(*(trials[name] for name in names)):
         involved = {ancestor for trial in chosen for ancestor in (trial, *trial.ancestors)}
         if len(involved) == len({ancestor.stage for ancestor in involved}):
-            yield dict(zip(named, chosen, strict=True))
+            by_name = dict(zip(names, chosen, strict=True))
+            yield {key: by_name[name] for key, name in followed.items()}, {name: by_name[name] for name in read}
 
 
 def _trial(
-    job: Job, stage: SweptStage, variant: Variant, follows: dict[str, Trial], assets: Assets, seen: SeenImages
+    job: Job,
+    stage: SweptStage,
+    variant: Variant,
+    follows: dict[str, Trial],
+    reads: dict[str, Trial],
+    assets: Assets,
+    results: Results,
 ) -> Trial:
     settings, swept, brief = variant.settings, variant.swept, variant.brief
-    for parent in follows.values():
+    needs = [*follows.values(), *reads.values()]
+    awaits = [name for trial in needs for name in trial.awaits]
+    awaits += [name for name, trial in reads.items() if trial not in results]
+
+    def dataset(name: str) -> Dataset:
+        if name not in reads:
+            return assets.dataset(name)
+        made = results.get(reads[name])
+        return made if isinstance(made, Dataset) else reads[name].settings.expected_dataset(name, reads[name].task)
+
+    for parent in needs:
         if job.stages[parent.stage].select:
             continue
         swept = {f"{parent.stage}.{key}": value for key, value in parent.swept.items()} | swept
@@ -134,9 +177,10 @@ def _trial(
         command = storage.redact(shlex.join(peek))
         start = outside.get("from")
         text = assets.with_captions, partial(_text_side, assets, start, follows.get("from")), assets.text_model
-        task = settings.task(Given(assets.dataset, seed, card, start, command, of_objective(cards), *text))
+        task = settings.task(Given(dataset, seed, card, start, command, of_objective(cards), *text))
         task = replace(task, sources=of_objective(outside))
-        task = seen.leave_out(task, [earlier_task for trial in follows.values() for earlier_task in trial.lineage])
+        if not awaits:  # a stand-in may hold images that the real dataset will not
+            task = assets.seen.leave_out(task, [earlier for trial in needs for earlier in trial.lineage])
         _check_select(stage.select, task)
         task = replace(task, wanted=(*task.wanted, stage.select)) if stage.select else task
         parameters = sizes(task.card.architecture).parameters
@@ -158,7 +202,9 @@ def _trial(
         wait_minutes=resources.wait_minutes,
         key=f"stages.{stage.name}.workers" if settings.workers else "workers",
     )
-    return Trial(stage.name, swept, brief, settings, task, parameters, request, follows)
+    return Trial(
+        stage.name, swept, brief, settings, task, parameters, request, follows, reads, tuple(dict.fromkeys(awaits))
+    )
 
 
 def _text_side(assets: Assets, outside: Weights | None, parent: Trial | None) -> TextSide | None:

@@ -1,6 +1,6 @@
 """The kinds of stage. Each has its keys, makes its task, and says what a worker runs."""
 
-from vitrail.jobs.stages import evaluate, fewshot, knn, predict, stage, train, zeroshot
+from vitrail.jobs.stages import curate, evaluate, fewshot, knn, predict, stage, train, zeroshot
 
 KINDS: dict[str, type[stage.Stage]] = {
     "pretrain": train.Pretrain,
@@ -10,4 +10,5 @@ KINDS: dict[str, type[stage.Stage]] = {
     "zeroshot": zeroshot.Zeroshot,
     "evaluate": evaluate.Evaluate,
     "predict": predict.Predict,
+    "curate": curate.Curate,
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from vitrail.errors import UserError
-from vitrail.job_keys import DERIVED, INCIDENTAL, Filled, Names
+from vitrail.job_keys import DERIVED, INCIDENTAL, Filled, Names, Share
 from vitrail.jobs.output import scores
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import Scoring, Task
@@ -14,6 +14,7 @@ from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.image_names import names_digest
+from vitrail.pipeline.index import relabelled
 
 if TYPE_CHECKING:
     from vitrail.jobs.worker.scoring import Scorer
@@ -25,11 +26,12 @@ logger = logging.getLogger(__name__)
 class Predict(Stage):
     """The `predict` stage, which writes each image's top classes, embedding and similarity to its caption."""
 
-    title = "Predicted"
+    title, makes_dataset = "Predicted", True
 
     source: From = field()
     data: Annotated[Names, Filled, INCIDENTAL]
     embeddings: bool = False
+    confidence: Annotated[Share, INCIDENTAL] = 0  # it decides only which images later stages get
     eval: Annotated[Names, DERIVED] = ()
 
     def uses(self) -> dict[str, list[str]]:
@@ -40,15 +42,38 @@ class Predict(Stage):
         has_head = given.has_head and card.architecture.classes > 0  # `pool` may have dropped it
         datasets = tuple(map(given.dataset, self.data))
         if not (has_head or self.pool):
-            card, datasets = _with_text(card, datasets, given, is_optional=self.embeddings)
+            card, datasets = with_text(card, datasets, given, is_optional=self.embeddings)
         if not (has_head or self.embeddings or (card.text and all(dataset.captions for dataset in datasets))):
             raise UserError(f"{self.source} has no classifier, so there is nothing to write. Set `embeddings: true`.")
         queries = tuple(_numbered_for(card, dataset) for dataset in datasets) if has_head else datasets
         prediction = Prediction(queries, guesses=has_head, embeddings=self.embeddings)
         return self._task(given, card, loss_fn=ClassificationLoss(card.loss), scorings=(prediction,))
 
+    def expected_dataset(self, name: str, task: Task) -> Dataset:
+        [prediction], card = task.scorings, task.card
+        assert isinstance(prediction, Prediction)
+        if len(self.data) > 1 or not prediction.guesses or card.loss != "softmax":
+            raise UserError(f"to serve as a dataset, {name} must have one dataset in `data`, and a softmax classifier.")
+        source = prediction.queries[0]
+        index = relabelled.PresumedIndex(source.index, card.architecture.classes, card.class_names)
+        return replace(source, name=name, index=index, origin=None, label_map=None, numbering=None)
 
-def _with_text(
+    def made_dataset(self, name: str, task: Task) -> Dataset:
+        from vitrail.jobs.worker.predictions import confident_guesses
+
+        source, parts = task.scorings[0].queries[0], task.predictions[self.data[0]]
+        folder = f"{parts}-labelled/{self.confidence}-{scores.naming_of(task, task.scorings[0], source)}"
+        guesses = confident_guesses(parts, source, self.confidence)
+        index = relabelled.write(folder, source.index, guesses, task.card.architecture.classes, task.card.class_names)
+        if index is None:
+            raise UserError(f"{name} is {self.confidence:.0%} sure of no image of {source.name}. Lower `confidence`.")
+        logger.info(
+            "%s: labels %s of the %s images of %s.", name, f"{index.samples:,}", f"{source.samples:,}", source.name
+        )
+        return Dataset(name, index, read_run=source.read_run, bit_depth=source.bit_depth)
+
+
+def with_text(
     card: Card, datasets: tuple[Dataset, ...], given: Given, is_optional: bool
 ) -> tuple[Card, tuple[Dataset, ...]]:
     """Return the card with its text side and the datasets with their captions, if there are both."""

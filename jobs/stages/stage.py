@@ -63,6 +63,7 @@ class Stage(Execution):
     title: ClassVar[str]  # of its results, in a report
     trains: ClassVar[bool] = False  # so it leaves weights
     pretrains: ClassVar[bool] = False
+    makes_dataset: ClassVar[bool] = False  # so later stages may use its name as a dataset's
 
     kind: str
     source: Annotated[str, DERIVED] = ""  # a kind that starts from weights declares it as `From`
@@ -99,6 +100,14 @@ class Stage(Execution):
         if self.eval_crop:
             settings["eval_crop"] = self.eval_crop
         return settings
+
+    def expected_dataset(self, name: str, task: Task) -> Dataset:
+        """Return a stand-in for its dataset, for checks and plans: with the right classes, and all that it may keep."""
+        raise NotImplementedError
+
+    def made_dataset(self, name: str, task: Task) -> Dataset:
+        """Return the dataset that the finished task has made."""
+        raise NotImplementedError
 
     def resolved(self, task: Task) -> dict[str, Any]:
         """Return the values that were worked out for keys which the job may leave out, for the run's record."""

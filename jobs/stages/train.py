@@ -74,7 +74,7 @@ def _captioned(dataset: Dataset, given: Given, objective: Objective) -> Dataset:
             f"`objective: {objective.name}` needs captions, and {dataset.name} has none. Its fields are "
             f"{', '.join(dataset.index.manifest['fields'])}. Its key `caption` takes txt, json:<field> or a column."
         )
-    if 2 * dataset.captions.empty > dataset.index.samples and not (dataset.only or dataset.without):
+    if 2 * dataset.captions.empty > dataset.index.samples and not dataset.masks:
         raise UserError(
             f"{dataset.captions.empty:,} of the {dataset.index.samples:,} captions of {dataset.name} are empty, or are "
             "not UTF-8 text. Check the dataset key `caption`, or list the captioned samples under `only`."

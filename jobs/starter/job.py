@@ -47,13 +47,21 @@ def job_text(
     chosen = recipe(network, survey.classes, samples, side, machine)
     optimizer = {key: getattr(chosen.optimization, key) for key in ("name", "lr", "weight_decay", "layer_decay")}
     augment = {"crop_area": defaults.TRAINED_CROP_AREA, "flip": True}
-
+    held_out = "[val]" if splits.test is None else "[val, test]"
+    clean = [
+        ("kind: curate", "leaves out training images that are near-copies of held-out ones"),
+        (f"from: {_yaml(weights)}", ""),
+        ("data: train", ""),
+        (f"against: {held_out}", ""),
+        ("duplicates: false", "true also leaves out copies within the training images"),
+        (f"resolution: {chosen.resolution}", ""),
+    ]
     stage = [
         ("kind: finetune", ""),
         (f"from: {_yaml(weights)}", "" if machine.gpus else "any timm or transformers backbone; larger is better"),
-        ("train: train", ""),
+        ("train: clean", ""),
         (
-            f"eval: {'[val]' if splits.test is None else '[val, test]'}",
+            f"eval: {held_out}",
             "held-out images choose nothing, so their score is fair",
         ),
         (f"eval_every: {math.ceil(chosen.epochs * samples / chosen.batch_size / _EVALUATIONS)}", "in steps"),
@@ -70,7 +78,9 @@ def job_text(
     else:
         stage.append(("label_smoothing: 0.1", ""))
     purpose = f"Fine-tunes on {counted(survey.samples, 'image')} of {counted(survey.classes, 'class')}."
-    return _file_text(name, [purpose, _sized_for(machine, chosen.minutes)], datasets, "finetune", stage)
+    return _file_text(
+        name, [purpose, _sized_for(machine, chosen.minutes)], datasets, {"clean": clean, "finetune": stage}
+    )
 
 
 def _unlabelled_job_text(
@@ -104,7 +114,7 @@ def _unlabelled_job_text(
     ]
     purpose = f"Adapts weights by DINO to {counted(samples, 'image')} with no labels."
     header = [purpose, "If they do have labels, see --labels and --layout in `vitrail init --help`."]
-    return _file_text(name, [*header, _sized_for(machine, chosen.minutes)], datasets, "adapt", stage)
+    return _file_text(name, [*header, _sized_for(machine, chosen.minutes)], datasets, {"adapt": stage})
 
 
 def _sized_for(machine: LocalMachine, minutes: int) -> str:
@@ -112,8 +122,8 @@ def _sized_for(machine: LocalMachine, minutes: int) -> str:
     return f"Sized for {hardware}: very roughly {counted(minutes, 'minute')} of training."
 
 
-def _file_text(name: str, header: list[str], datasets: list[str], stage_name: str, stage: list[tuple[str, str]]) -> str:
-    """Return a job of one stage. `stage` has each of its lines, and a comment for that line or none."""
+def _file_text(name: str, header: list[str], datasets: list[str], stages: dict[str, list[tuple[str, str]]]) -> str:
+    """Return a job. `stages` has each line of each stage, with a comment for that line or none."""
     lines = [
         *(f"# {line}" for line in header),
         f"name: {_yaml(name)}",
@@ -122,9 +132,9 @@ def _file_text(name: str, header: list[str], datasets: list[str], stage_name: st
         *(f"  {line}" for line in datasets),
         "",
         "stages:",
-        f"  {stage_name}:",
-        *(f"    {line:<44}  # {why}" if why else f"    {line}" for line, why in stage),
     ]
+    for stage, keys in stages.items():
+        lines += [f"  {stage}:", *(f"    {line:<44}  # {why}" if why else f"    {line}" for line, why in keys)]
     return "\n".join(lines) + "\n"
 
 

@@ -1,10 +1,11 @@
 """Each image's best guesses, as Parquet."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
@@ -89,3 +90,17 @@ def count_rows(location: str) -> tuple[int, int]:
     fs, path = storage.filesystem(location)
     errors = storage.retry(location, lambda: pq.read_table(path, columns=["error"], filesystem=fs))["error"]
     return len(errors), len(errors) - errors.null_count
+
+
+def confident_guesses(
+    folder: str, dataset: Dataset, confidence: float
+) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int32]]]:
+    """Yield, for each of a dataset's parts, the ids whose best class has at least this probability, and that class."""
+    start = 0
+    for name in filter(lambda name: name.endswith(".parquet"), storage.names(folder)):
+        with storage.open_file(storage.join(folder, name), block=2**16) as file:
+            table = pq.ParquetFile(file).read(["prediction", "top5_probabilities"], use_threads=False)
+        is_sure = pc.greater_equal(pc.list_element(table["top5_probabilities"], 0), confidence).fill_null(False)
+        guesses = table["prediction"].filter(is_sure).to_numpy().astype(np.int32)
+        yield dataset.ids(start + np.flatnonzero(is_sure.to_numpy())), guesses
+        start += len(table)

@@ -79,15 +79,16 @@ def decode(
 
 def decode_crops(
     data: bytes | memoryview, outs: Sequence[NDArray[np.uint8]], cuts: tuple[Cut, ...], bit_depth: int | None = None
-) -> None:
-    """Write each cut into its array of `outs`, as `decode` does, from one decode of what they cover together."""
+) -> Size:
+    """Write each cut into its array of `outs`, from one decode of what they cover. Return the whole image's size."""
     data = bytes(data)
     plan = _plan if any(draws for _, _, draws in cuts) else _fixed_plan
     rgb = None
     header = jpeg.plain_header(data)
     if header and metadata.is_upright(header.exif, header.xmp):
-        _check_size(header.width, header.height)
-        shrink, window, boxes = plan(header.width, header.height, cuts, can_shrink=True)
+        width, height = header.width, header.height
+        _check_size(width, height)
+        shrink, window, boxes = plan(width, height, cuts, can_shrink=True)
         rgb = jpeg.read_window(data, shrink, window)
     if rgb is None:
         image, orientation = _open(data)
@@ -99,6 +100,7 @@ def decode_crops(
         rgb = (image if window == (0, 0, *image.size) else image.crop(window)).tobytes()
     for out, (_, crop, _), box in zip(outs, cuts, boxes, strict=True):
         resize(rgb, window[2] - window[0], window[3] - window[1], box, out, crop.interpolation)
+    return height, width
 
 
 def open_image(data: bytes | memoryview, bit_depth: int | None = None) -> Image.Image:

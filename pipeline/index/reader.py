@@ -2,6 +2,8 @@
 
 import itertools
 import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _OPAQUE = np.dtype((np.void, RECORD.itemsize))
+_GROUPS_AT_ONCE = 8
 _SORTED_BELOW = 0.9  # of `mixing`
 
 
@@ -48,12 +51,12 @@ class Index:
     def __init__(self, folder: str, home: str, digest: str | None = None, signed: dict[int, str] | None = None) -> None:
         self.folder = folder
         self.home = home  # shards are named from here
-        self._signed = signed or {}  # the shards whose URLs are not stored, since they hold secrets
+        self.signed = signed or {}  # the shards whose URLs are not stored, since they hold secrets
         self.files = IndexFiles(folder, home, digest)
         self.digest: str = digest or self.manifest["digest"]
 
     def __reduce__(self) -> tuple[type["Index"], tuple[str, str, str, dict[int, str]]]:
-        return Index, (self.folder, self.home, self.digest, self._signed)
+        return Index, (self.folder, self.home, self.digest, self.signed)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.__reduce__() == other.__reduce__()
@@ -124,20 +127,33 @@ class Index:
         return self.files.json("shards.json")
 
     @cached_property
-    def _shards(self) -> tuple[list[str], NDArray[np.int64]]:
+    def _shards(self) -> tuple[list[str], NDArray[np.int64], list[int]]:
         table = self.shard_table()
-        return table["name"], np.cumsum(table["samples"], dtype=np.int64)
+        return table["name"], np.cumsum(table["samples"], dtype=np.int64), table.get("size", [])
 
     def shard_url(self, shard: int) -> str:
         """Return the location of the shard with this number."""
-        return self._signed.get(shard) or shards.locate(self.home, self._shards[0][shard])
+        return self.signed.get(shard) or shards.locate(self.home, self._shards[0][shard])
+
+    def shard_size(self, shard: int) -> int:
+        """Return the bytes of the shard with this number."""
+        return self._shards[2][shard]
+
+    def ids_in(self, shard: int) -> range:
+        """Return the ids of a shard's samples."""
+        ends = self._shards[1]
+        return range(ends[shard - 1] if shard else 0, ends[shard])
+
+    def shards_of(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the number of each sample's shard."""
+        return np.searchsorted(self._shards[1], ids, side="right").astype(np.int64, copy=False)
 
     def locate(self, ids: ArrayLike) -> Addresses:
         """Return the shard, offset, length and checksum of each sample's image."""
         wanted = self._ids(ids)
         records = self._records(wanted)
         return Addresses(
-            shard=np.searchsorted(self._shards[1], wanted, side="right").astype(np.int64),
+            shard=self.shards_of(wanted),
             offset=records["offset"].astype(np.int64),
             length=records["length"].astype(np.int64),
             checksum=records["checksum"].copy(),
@@ -174,35 +190,51 @@ class Index:
         tables = [pa.table(dict.fromkeys(("key", "file"), pa.array([], pa.string())))]
         for part, in_part in self._by_part(ordered):
             tables += self._names_in(part, ordered[in_part])
-        used, shard = np.unique(np.searchsorted(self._shards[1], wanted, side="right"), return_inverse=True)
+        used, shard = np.unique(self.shards_of(wanted), return_inverse=True)
         urls = pa.array([storage.redact(self.shard_url(number)) for number in used.tolist()], pa.string())
         return pa.concat_tables(tables).take(places).add_column(0, "shard", urls.take(shard))
 
+    def every_name(self) -> Iterator[list["pa.Array"]]:
+        """Yield the keys and the source paths of all samples in stored order, some thousands at a time."""
+        size = self.manifest["part_samples"]
+        for part in range(-(-self.samples // size)):
+            with self._keys_file(part) as parquet:
+                for first in range(0, parquet.num_row_groups, _GROUPS_AT_ONCE):
+                    groups = range(first, min(first + _GROUPS_AT_ONCE, parquet.num_row_groups))
+                    table = parquet.read_row_groups(groups, use_threads=False)
+                    ids = np.arange(len(table)) + part * size + first * KEYS_A_GROUP
+                    yield [column.combine_chunks() for column in self._checked_names(table, ids).columns]
+
     def _names_in(self, part: int, ids: NDArray[np.int64]) -> list["pa.Table"]:
         """Return the keys and paths of sorted ids in one part, as a table for each row group that they touch."""
+        groups, rows = np.divmod(ids % self.manifest["part_samples"], KEYS_A_GROUP)
+        starts, tables = np.flatnonzero(np.diff(groups, prepend=-1)).tolist(), []
+        with self._keys_file(part) as parquet:
+            for start, end in itertools.pairwise([*starts, len(ids)]):
+                table = parquet.read_row_group(groups[start], use_threads=False).take(rows[start:end])
+                tables.append(self._checked_names(table, ids[start:end]))
+        return tables
+
+    def _checked_names(self, table: "pa.Table", ids: NDArray[np.int64]) -> "pa.Table":
+        import pyarrow as pa
+
+        self._expect(table["id"].to_numpy() == ids, ids)
+        paths = table["file"] if "file" in table.column_names else pa.nulls(len(table), pa.string())
+        return pa.table({"key": table["key"], "file": paths}).cast(pa.schema({"key": "string", "file": "string"}))
+
+    @contextmanager
+    def _keys_file(self, part: int) -> Iterator[Any]:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        name, tables = f"keys-{part:05}.parquet", []
-        groups, rows = np.divmod(ids % self.manifest["part_samples"], KEYS_A_GROUP)
-        starts = np.flatnonzero(np.diff(groups, prepend=-1)).tolist()
+        name = f"keys-{part:05}.parquet"
         try:
             with storage.open_file(self.files.url(name), block=1) as file:
-                parquet = pq.ParquetFile(file, page_checksum_verification=True)
-                for start, end in itertools.pairwise([*starts, len(ids)]):
-                    table = parquet.read_row_group(groups[start], use_threads=False).take(rows[start:end])
-                    self._expect(table["id"].to_numpy() == ids[start:end], ids[start:end])
-                    paths = table["file"] if "file" in table.column_names else pa.nulls(len(table), pa.string())
-                    tables.append(
-                        pa.table({"key": table["key"], "file": paths}).cast(
-                            pa.schema({"key": "string", "file": "string"})
-                        )
-                    )
+                yield pq.ParquetFile(file, page_checksum_verification=True)
         except (Outage, PermissionError):
             raise
         except (pa.ArrowException, OSError, KeyError, ValueError) as error:
             raise self.files.damaged(f"{name} cannot be read ({error})") from None
-        return tables
 
     def fingerprints(self, ids: ArrayLike) -> NDArray[np.uint64]:
         """Return each image's length and CRC-32 as one number. Seals are not checked, so that a long scan is quick."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vitrail.pipeline.batch import Batch, View, draw_purpose
+from vitrail.pipeline.batch import SIZES, Batch, View, draw_purpose
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.decode import CROP_DRAWS, BadImage, Cut, decode_crops
 from vitrail.pipeline.fields import FIELDS
@@ -46,6 +46,7 @@ def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
     views = {name: _ViewRows(sampler, name, view, chunk.steps, slots) for name, view in sampler.spec.views.items()}
     weights = (ids >= 0).astype(np.float32)
     captions = CaptionRows(_caption_draws(sampler, chunk.steps, slots)) if sampler.spec.tokenizer else None
+    sizes = np.zeros((len(ids), 2), np.int32) if sampler.spec.measures else None
     bad: dict[int, str] = {}
     for number, dataset in enumerate(sampler.datasets):
         first_rows = np.flatnonzero((owners == number) & (repeats > 0))
@@ -55,7 +56,7 @@ def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
         faults: dict[int, str] = {}  # by the sample's place in `first_rows`
         for i, image, caption in _samples(dataset, ids[first_rows], with_captions=captions is not None):
             rows = range(starts[i], stops[i], 2)  # those that hold this sample
-            if image is not None and (fault := _decode(image, rows, views.values(), dataset.bit_depth)):
+            if image is not None and (fault := _decode(image, rows, views.values(), dataset.bit_depth, sizes)):
                 faults[i] = fault
             if captions and dataset.captions and caption is not None:
                 fault = captions.add(rows, dataset.captions.field, caption)
@@ -69,6 +70,8 @@ def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
     for pixels in arrays.values():
         pixels[weights == 0] = 0
     arrays |= {name: FIELDS[name](sampler.datasets, owners, ids) for name in sampler.spec.fields}
+    if sizes is not None:
+        arrays[SIZES] = sizes
     if captions and sampler.spec.tokenizer:
         arrays |= captions.arrays(sampler.spec.tokenizer)
     wanted = slice(chunk.slots.start - slots.start, chunk.slots.stop - slots.start)
@@ -96,16 +99,20 @@ def _samples(
         yield from ((i, None, text) for i, text in enumerate(captions.from_table(ids)))
 
 
-def _decode(image: memoryview, rows: range, views: Iterable["_ViewRows"], bit_depth: int | None) -> str | None:
-    """Decode an image into these rows of every view. Return what is wrong with it, if anything."""
+def _decode(
+    image: memoryview, rows: range, views: Iterable["_ViewRows"], bit_depth: int | None, sizes: NDArray[np.int32] | None
+) -> str | None:
+    """Decode an image into these rows of every view, and of any `sizes`. Return what is wrong with it, if anything."""
     outs: list[NDArray[np.uint8]] = []
     cuts: list[Cut] = []
     for view in views:
         view.add_crops(rows, outs, cuts)
     try:
-        decode_crops(image, outs, tuple(cuts), bit_depth)
+        size = decode_crops(image, outs, tuple(cuts), bit_depth)
     except BadImage as fault:
         return str(fault)
+    if sizes is not None:
+        sizes[rows.start : rows.stop : rows.step] = size
     return None
 
 

@@ -87,9 +87,14 @@ def label_fields(setting: LabelSetting) -> tuple[LabelField, ...]:
 def json_field(data: bytes, path: str) -> object:
     """Return a field of a JSON member, or raise ValueError. Dots in `path` lead into nested objects."""
     try:
-        value = document = json.loads(data)
+        return field_of(json.loads(data), path)
     except RecursionError:
         raise ValueError("its JSON is nested too deeply") from None
+
+
+def field_of(document: object, path: str) -> object:
+    """Return a field of parsed JSON, as `json_field` does."""
+    value = document
     is_literal_key = isinstance(value, dict) and path in value  # a key may have dots of its own
     parts = [path] if is_literal_key else path.split(".")
     for part in parts:

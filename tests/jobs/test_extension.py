@@ -76,7 +76,7 @@ def test_a_run_that_is_extended_twice_equals_the_one_planned_that_long(digits, t
     short = local_run(job(digits, tmp_path))["stages"]["pre"]
     before = outcome(short)
     longer = load_job(job(digits, tmp_path, steps=14))
-    assert outlook(longer, resolve(longer, Assets(longer)))["pre", ""] == {
+    assert outlook(longer, Assets(longer), resolve(longer, Assets(longer)))["pre", ""] == {
         "action": "extend",
         "reason": f"goes on from step 8 of {short['folder']}",
     }

@@ -1,14 +1,18 @@
-"""A dataset's `only` and `except`."""
+"""A dataset's `only`, `except` and `where`."""
+
+import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
 from tests.jobs.samples import digits_job, save, trial_of
-from tests.pipeline.archives import plain, put, write_tar
+from tests.pipeline.archives import picture, plain, put, write_tar
 from vitrail.errors import UserError
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import load_job
+from vitrail.pipeline.subsets.name_hashes import hashes_of
 
 KEYS = [f"s{number}" for number in range(20)]
 
@@ -102,3 +106,79 @@ def test_training_draws_only_listed_images_by_their_source_paths(tmp_path):
         "only": str(put(tmp_path / "l.txt", "./cat/a.png\ndog\\d.png")),
     }
     assert {key for _, key, _ in trial_of(job).task.training.sampler.describe(1)} == {"cat/a", "dog/d"}
+
+
+FACTS = [
+    {"width": 100, "language": "en", "uid": "a0", "nsfw": False, "scores": {"clip": 0.4}},
+    {"width": 300, "language": "no", "uid": "a1", "nsfw": True, "scores": {"clip": 0.3}},
+    {"width": "640", "language": "de", "uid": "a2", "nsfw": False, "scores": {"clip": float("nan")}},
+    {"width": None, "language": "en", "uid": "a3"},
+    "not an object",
+]
+
+
+@pytest.fixture
+def web(dataset, tmp_path):
+    """A shard as img2dataset writes it, with the keys 000000000 to 000000004."""
+    members = [
+        (f"{number:09}.{field}", content)
+        for number, facts in enumerate(FACTS)
+        for field, content in (("jpg", picture(number)), ("json", json.dumps(facts).encode()), ("txt", b"a caption"))
+    ]
+    write_tar(tmp_path / "web/00000.tar", members)
+    return lambda **keys: ids(dataset(shards="web", **keys))
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ("{width: {min: 300}}", [1, 2]),
+        ("{width: {min: 100, max: 300}, language: en}", [0]),
+        ("{language: [en, no]}", [0, 1, 3]),
+        ("{nsfw: false}", [0, 2]),
+        ("{scores.clip: {min: 3e-1}}", [0, 1]),
+        ("{width: [640, 100]}", [0, 2]),
+    ],
+)
+def test_where_keeps_the_samples_whose_json_meets_every_condition(web, where, kept):
+    assert web(where=yaml.safe_load(where)) == kept
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ({"widht": {"min": 1}}, "no sample's .json has a number in `widht`.*width"),
+        ({"language": {"min": 1}}, "has a number in `language`"),
+        ({"language": "fr"}, "no sample meets the condition on `language`"),
+        ({"width": {"above": 1}}, "unknown key `above`"),
+        ({"width": {"min": 2, "max": 1}}, "not above `max`"),
+    ],
+)
+def test_a_condition_that_cannot_be_met_is_named(web, where, message):
+    with pytest.raises(UserError, match=message):
+        web(where=where)
+
+
+def test_the_tables_of_img2dataset_and_datacomp_work_as_they_are(web, tmp_path, caplog):
+    status = ["success"] * 2 + ["failed_to_download"] * 5
+    pq.write_table(
+        pa.table({"key": [f"{n:09}" for n in (1, 3, 5, 6, 7, 8, 9)], "status": status}), tmp_path / "a.parquet"
+    )
+    assert web(only="a.parquet") == [1, 3] and not caplog.text
+    (tmp_path / "metadata").mkdir()
+    for uid in ("a0", "a2"):
+        pq.write_table(pa.table({"uid": [uid], "url": ["x"]}), tmp_path / f"metadata/{uid}.parquet")
+    assert web(only="metadata") == [0, 2] and web(only="metadata", where={"width": {"min": 200}}) == [2]
+
+
+def test_a_keep_column_says_which_rows_count(dataset, tmp_path):
+    assert ids(dataset(only=put(tmp_path / "a.csv", "key;Keep\ns1;TRUE\ns2;FALSE\ns3;\ns4;1").name)) == [1, 4, 21, 24]
+    with pytest.raises(UserError, match="`keep` should be true or false, not 'maybe'"):
+        dataset(only=put(tmp_path / "b.csv", "key,keep\ns1,maybe").name)
+
+
+def test_a_names_hash_depends_on_that_name_alone():
+    names = ["", "a", "ab" * 40, "é/日本", *(f"{n:09}" for n in range(5000)), *("x" * n for n in range(2, 30))]
+    hashes = hashes_of(pa.array(names))
+    assert len(set(hashes.tolist())) == len(names)
+    assert all(hashes_of(pa.array(names).slice(at, 1))[0] == hashes[at] for at in (0, 1, 2, 3, 77, len(names) - 9))

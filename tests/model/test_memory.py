@@ -95,7 +95,7 @@ def job_of(tmp_path_factory):
 def test_plan_is_never_below_the_peak_and_within_a_tenth_of_it(on_fake_cuda, job_of, stage):
     job = load_job(job_of(stage))
     trials = resolve(job, Assets(job))
-    planned = plan(job, trials)["stages"]["pre"]["memory_bytes_per_worker"]
+    planned = plan(job, Assets(job), trials)["stages"]["pre"]["memory_bytes_per_worker"]
     peak = on_fake_cuda(fake_steps.peak, trials["pre"][0].task, stage.get("workers", 1))
     print(f"plan {planned / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB, ratio {planned / peak:.3f}")
     assert peak <= planned <= 1.1 * peak

@@ -1,0 +1,1 @@
+"""The methods that clean a collection, as functions of embeddings and pixels."""
