@@ -111,7 +111,7 @@ def made_up(samples):
 
 
 def faiss_seconds(vectors, nearest, recall):
-    """Return the least seconds in which faiss trains, adds and searches at this recall. Searching is timed on a part."""
+    """Return the least seconds in which faiss trains, adds and searches at this recall. It searches a part."""
     import faiss
 
     faiss.omp_set_num_threads(1)

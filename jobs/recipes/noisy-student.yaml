@@ -1,14 +1,15 @@
 # Noisy Student: a teacher labels unlabelled images, and a noised student learns from those and from the true labels.
 #
 # Run:        vitrail run noisy-student.yaml
-# Data:       ImageNet as WebDataset shards under data/imagenet, and any unlabelled shards under data/unlabelled
+# Data:       hf download timm/imagenet-1k-wds --repo-type dataset --local-dir data/imagenet-1k
+#             and any unlabelled shards under data/unlabelled
 # Published:  88.4% top-1 on ImageNet (Xie et al., 2020), for EfficientNet-L2 after three rounds on 300M images. Not
 #             reproduced here. This is one round with EfficientNet-B4. For another, add a `predict` stage from `student`.
 name: noisy-student
 
 datasets:
-  train: data/imagenet/imagenet1k-train-{0000..1023}.tar
-  val: {shards: "data/imagenet/imagenet1k-validation-{00..63}.tar", keep_seen: true}
+  train: {shards: data/imagenet-1k, split: train}
+  val: {shards: data/imagenet-1k, split: validation, keep_seen: true}
   web: {shards: data/unlabelled, label: none}
 
 stages:

@@ -107,6 +107,12 @@ def test_dinos_recipes_resolve_and_the_large_one_fits_an_80_gb_card(downloads):
     assert small.follows == {"objective.teacher": adapt} and small.task.card.architecture.classes == 0
 
 
+def test_noisy_student_resolves_on_a_teachers_labels(downloads):
+    weights = (f"stages.{name}.from=./weights" for name in ("clean", "guessed", "student"))
+    *_, student = trials_of(downloads, "noisy-student", "datasets.web={shards: data/large, label: none}", *weights)
+    assert student.awaits == ("clean", "guessed") and student.task.training.sampler.shares == (0.25, 0.75)
+
+
 def test_the_recipes_for_captions_resolve(tmp_path):
     pairs.write_captioned(tmp_path / "data/web", 400)
     pairs.write_captioned(tmp_path / "data/cc12m", 4)
@@ -138,7 +144,9 @@ def test_the_fashion_recipe_resolves_on_what_its_header_packs(tmp_path):
     assert trial.task.card.architecture.classes == 10
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"adapt-and-distill", "adapt-dino", "finetune-siglip"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(NAMES) - {"adapt-and-distill", "adapt-dino", "finetune-siglip", "noisy-student"})
+)
 def test_a_published_recipe_leans_on_no_default_that_follows_the_data_and_counts_every_image(name):
     job = load_job(FOLDER / f"{name}.yaml")
     for stage in (variant.settings for each in job.stages.values() for variant in each.variants):
