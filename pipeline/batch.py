@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.errors import UserError, nearest
-from vitrail.pipeline.decoding.crop import Crop, Size
+from vitrail.pipeline.decoding.crop import Crop, Resolution, Size, as_size
 from vitrail.pipeline.fields import FIELDS
 from vitrail.pipeline.fields.tokens import TOKEN_MASK, TOKENS, Tokenizer
 from vitrail.pipeline.transforms.settings import Augmentation
@@ -79,9 +79,9 @@ class BatchSpec:
         return any(view.crop.is_random or view.transforms.is_random for view in self.views.values())
 
 
-def one_view(resolution: int, crop: Crop, transforms: Augmentation | None = None) -> BatchSpec:
-    """Return the spec of a plain batch: one square image of each sample, with its labels."""
-    return BatchSpec({IMAGE: View((resolution, resolution), crop, transforms or Augmentation())}, (LABELS,))
+def one_view(resolution: Resolution, crop: Crop, transforms: Augmentation | None = None) -> BatchSpec:
+    """Return the spec of a plain batch: one image of each sample, with its labels."""
+    return BatchSpec({IMAGE: View(as_size(resolution), crop, transforms or Augmentation())}, (LABELS,))
 
 
 def draw_purpose(purpose: str, view: str) -> str:

@@ -29,6 +29,7 @@ def validate(section: type[T], given: Any, where: str) -> T:
         for found in error.errors():
             key = ".".join(str(part) for part in (where, *found["loc"]) if part not in ("", "[key]"))
             key = re.sub(r"(?<=workers)\.(min|max)$", "", key) if found["type"] != "missing" else key
+            key = re.sub(r"(?<=resolution)\.[01]$", "", key)
             message = found["msg"].removeprefix("Value error, ").removeprefix("Input ")
             if found["type"] == "missing":
                 message = "is missing"

@@ -7,6 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from vitrail.pipeline.decoding.crop import in_pixels
+
 
 def print_plan(plan: dict[str, Any]) -> None:
     """Print the result of `planning.plan.plan`: tables of sizes and of speeds, and what would be reused."""
@@ -28,7 +30,7 @@ def print_plan(plan: dict[str, Any]) -> None:
             )
             sizes.add_row(
                 title,
-                f"{trial['model']}, {trial['resolution']} px",
+                f"{trial['model']}, {in_pixels(trial['resolution'])}",
                 f"{trial['classes']:,}" if trial["classes"] else "",
                 f"{trial['parameters']:,}",
                 *training,

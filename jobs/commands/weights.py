@@ -86,7 +86,7 @@ def predict(
     from vitrail.pipeline.decoding.crop import Crop
     from vitrail.pipeline.decoding.decode import BadImage, decode
 
-    card, side = source.card, source.card.architecture.resolution
+    card, size = source.card, source.card.architecture.size
     if classes is None:
         network: Any = assemble(card.architecture, source.adapted_to(card.architecture, new_head=False))
     else:
@@ -99,7 +99,7 @@ def predict(
 
     def decoded() -> Iterator[tuple[str, Any]]:
         for image, in_folder in files:
-            out = np.empty((side, side, 3), np.uint8)
+            out = np.empty((*size, 3), np.uint8)
             try:
                 decode(storage.read(storage.resolve(image)), out, Crop(*card.cropping), bit_depth=bit_depth)
             except (BadImage, OSError) as error:

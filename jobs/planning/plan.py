@@ -54,7 +54,7 @@ def _figures(trial: Trial, resources: Resources, hardware: scaling.Hardware) -> 
     request = trial.request
     workers = request.fewest
     task = scaling.on_assumed_gpus(trial.task, workers, hardware, request.device != "cpu")
-    figures = {
+    figures: dict[str, Any] = {
         "model": task.card.architecture.name,
         "resolution": task.card.architecture.resolution,
         "classes": task.card.architecture.classes,

@@ -190,21 +190,21 @@ def _mosaic(tiles: NDArray[np.float32], fill: float) -> NDArray[np.float32]:
     zoom = math.ceil(12 / tiles.shape[2])  # so that a gap of one pixel is thin
     tiles = tiles.repeat(zoom, 2).repeat(zoom, 3)
     padded = np.pad(tiles, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=fill)
-    rows, columns, side, _, channels = padded.shape
-    return padded.transpose(0, 2, 1, 3, 4).reshape(rows * side, columns * side, channels)[:-1, :-1]
+    rows, columns, high, wide, channels = padded.shape
+    return padded.transpose(0, 2, 1, 3, 4).reshape(rows * high, columns * wide, channels)[:-1, :-1]
 
 
 def position_grid(similarity: NDArray[np.float32]) -> Picture:
-    """Plot the cosine similarities [grid, grid, grid, grid] between the patches' position embeddings."""
-    shown = np.linspace(0, len(similarity) - 1, min(len(similarity), _MOST_TILES)).round().astype(int)
-    similarity, grid = similarity[shown][:, shown], len(shown)
+    """Plot the cosine similarities [rows, columns, rows, columns] between the patches' position embeddings."""
+    rows, columns = (np.linspace(0, n - 1, min(n, _MOST_TILES)).round().astype(int) for n in similarity.shape[:2])
     with _canvas(3.1, 3.6) as (figure, axes):
-        mosaic, edges = _mosaic(similarity[..., None], np.nan)[..., 0], (0.5, grid + 0.5, grid + 0.5, 0.5)
+        mosaic = _mosaic(similarity[rows][:, columns, ..., None], np.nan)[..., 0]
+        edges = (0.5, len(columns) + 0.5, len(rows) + 0.5, 0.5)
         image = axes.imshow(mosaic, vmin=-1, vmax=1, extent=edges, interpolation="none")
         figure.colorbar(image, label="Cosine similarity", shrink=0.75, ticks=[-1, 0, 1])
         axes.set(xlabel="Patch column", ylabel="Patch row", frame_on=False)
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_ticks(range(1, grid + 1), [str(place + 1) for place in shown])
+        for axis, shown in ((axes.xaxis, columns), (axes.yaxis, rows)):
+            axis.set_ticks(range(1, len(shown) + 1), [str(place + 1) for place in shown])
         return _picture(figure, "Position embeddings: each tile compares one patch's with every patch's")
 
 

@@ -9,7 +9,7 @@ from vitrail.job_keys import DERIVED, INCIDENTAL, Count, Key, Names, Text, Whole
 from vitrail.jobs.task import Task
 from vitrail.model.families import FAMILIES, retarget
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.families.settings import Resolution
+from vitrail.model.families.settings import ResolutionSetting
 from vitrail.model.training.settings import Execution
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import Weights
@@ -73,7 +73,7 @@ class Stage(Execution):
     eval: Annotated[Names, INCIDENTAL] = ()
     eval_resize: Annotated[Literal["squash", "center"] | None, INCIDENTAL] = None  # None: the weights' own
     eval_crop: Annotated[Annotated[float, Within(ge=0.1, le=1)] | None, INCIDENTAL] = None
-    resolution: Resolution | None = None
+    resolution: ResolutionSetting | None = None
     max_bad_samples: Annotated[Whole | None, INCIDENTAL] = None
     activation_checkpointing: Annotated[bool, DERIVED] = False
     cuda_graphs: Annotated[bool, DERIVED] = False
@@ -138,8 +138,14 @@ class Stage(Execution):
         if self.bf16_residual:
             is_ours = not FAMILIES[card.architecture.family].library
             card.architecture.require(is_ours, "`bf16_residual` is for plain ViTs, hybrids and ResNets. Leave it out")
-        if self.eval_resize not in (None, card.resize):
-            card = dataclasses.replace(card, resize=self.eval_resize, crop_share=None)
+        resize = self.eval_resize or card.resize
+        is_reshaped = (
+            given.card and isinstance(self.resolution, tuple) and isinstance(given.card.architecture.resolution, int)
+        )
+        if is_reshaped and not self.eval_resize:  # the weights' crop was for squares
+            resize = "squash"
+        if resize != card.resize:
+            card = dataclasses.replace(card, resize=resize, crop_share=None)
         card = dataclasses.replace(card, crop_share=self.eval_crop or card.crop_share)
         execution, limit = part(Execution, self), self.max_bad_samples
         return Task("", card, given.seed, given.source, execution=execution, max_bad_samples=limit, **rest)

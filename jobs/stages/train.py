@@ -271,9 +271,8 @@ class TrainStage(Stage, Cadence, ClassSettings):
 
     def _batch_spec(self, given: Given, card: Card, objective: Objective) -> BatchSpec:
         """Return the objective's views, each with the stage's seed and the network's normalisation."""
-        side = card.architecture.resolution
         try:
-            spec = objective.batch_spec(View((side, side), self._crop(card), self._augment))
+            spec = objective.batch_spec(View(card.architecture.size, self._crop(card), self._augment))
         except UserError:
             raise
         except Exception as error:

@@ -10,7 +10,7 @@ from vitrail.model.objectives.dino.objective import Dino
 from vitrail.model.training.setup import Setup
 from vitrail.model.weights.card import Card
 from vitrail.pipeline.batch import View
-from vitrail.pipeline.decoding.crop import Crop
+from vitrail.pipeline.decoding.crop import Crop, Resolution
 
 _SECONDS = 1800  # it takes longer to learn without labels
 _FEWEST_STEPS, _MOST_EPOCHS = 300, 100
@@ -22,7 +22,7 @@ class Adaptation:
     """The settings that are chosen for such a job, and how long it should take."""
 
     objective: dict[str, str | int]
-    resolution: int
+    resolution: Resolution
     batch_size: int
     steps: int
     minutes: int  # a rough guess
@@ -35,7 +35,7 @@ def adaptation(network: Architecture, samples: int, side: int | None, machine: L
     prototypes = Dino.prototypes if machine.gpus and samples >= _MANY_IMAGES else _FEW_PROTOTYPES
     for sized in allowed_sizes(network, 0, side):  # the largest that there is time for, or else the smallest
         dino = Dino(local_crops=local_crops, prototypes=prototypes).for_network(Card(sized))
-        spec = dino.batch_spec(View((sized.resolution, sized.resolution), Crop("inception")))
+        spec = dino.batch_spec(View(sized.size, Crop("inception")))
         step_seconds = batch_size * training_work(Setup(sized, dino, spec)).flops / machine.flops
         if step_seconds * _FEWEST_STEPS <= _SECONDS:
             break

@@ -54,7 +54,7 @@ def job_text(
         ("data: train", ""),
         (f"against: {held_out}", ""),
         ("duplicates: false", "true also leaves out copies within the training images"),
-        (f"resolution: {chosen.resolution}", ""),
+        (f"resolution: {_yaml(chosen.resolution)}", ""),
     ]
     stage = [
         ("kind: finetune", ""),
@@ -65,7 +65,7 @@ def job_text(
             "held-out images choose nothing, so their score is fair",
         ),
         (f"eval_every: {math.ceil(chosen.epochs * samples / chosen.batch_size / _EVALUATIONS)}", "in steps"),
-        (f"resolution: {chosen.resolution}", "more pixels usually score higher, and take longer"),
+        (f"resolution: {_yaml(chosen.resolution)}", "more pixels usually score higher, and take longer"),
         (f"epochs: {chosen.epochs}", ""),
         (f"batch_size: {chosen.batch_size}", "of all workers together"),
         (f"optimizer: {_yaml(optimizer)}", ""),
@@ -105,7 +105,7 @@ def _unlabelled_job_text(
         (f"from: {_yaml(weights)}", "" if machine.gpus else "on a GPU, try hf://facebook/dinov2-small"),
         (f"objective: {_yaml(chosen.objective)}", ""),
         ("train: train", ""),
-        (f"resolution: {chosen.resolution}", ""),
+        (f"resolution: {_yaml(chosen.resolution)}", ""),
         (f"steps: {chosen.steps}", "longer is usually better"),
         (f"batch_size: {chosen.batch_size}", "of all workers together"),
         ("# Only labels can show whether the features improve. With a few, as the datasets `bank` and `val`:", ""),

@@ -12,6 +12,7 @@ from vitrail.model.cost import inference_cost
 from vitrail.model.families import retarget, sizes
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.training.settings import Optimization
+from vitrail.pipeline.decoding.crop import Resolution
 
 GPU_WEIGHTS = "hf://facebook/dinov2-small"
 CPU_WEIGHTS = "hf://timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -48,7 +49,7 @@ class LocalMachine:
 class Recipe:
     """The settings that are chosen for a starter job, and how long it should take."""
 
-    resolution: int
+    resolution: Resolution
     batch_size: int
     epochs: int
     optimization: Optimization  # the default
@@ -74,7 +75,8 @@ def recipe(network: Architecture, classes: int, samples: int, side: int | None, 
 
 def allowed_sizes(network: Architecture, classes: int, side: int | None) -> Iterator[Architecture]:
     """Yield the network at each resolution that it allows, largest first, or at its own if it allows no other."""
-    largest, allowed = min(network.resolution, max(side or math.inf, _RESOLUTIONS[-1])), False
+    own_side = network.resolution if isinstance(network.resolution, int) else 0  # other shapes stay as they are
+    largest, allowed = min(own_side, max(side or math.inf, _RESOLUTIONS[-1])), False
     for resolution in (size for size in _RESOLUTIONS if size <= largest):
         by_14 = 14 * round(resolution / 14)  # patches have 14, 16 or 32 pixels
         has_14px_patches = network.args.get("vision_config", network.args).get("patch_size") == 14

@@ -39,10 +39,10 @@ class Classifier:
                 raise UserError(f"Give one column of images, not {model_input.shape[1]}.")
             model_input = model_input.iloc[:, 0]
         images = [model_input] if isinstance(model_input, bytes | str) else list(model_input)
-        side, classes = self._card.architecture.resolution, self._card.architecture.classes
+        size, classes = self._card.architecture.size, self._card.architecture.classes
         rows = []
         for start in range(0, len(images), _BATCH):
-            pixels = np.empty((min(_BATCH, len(images) - start), side, side, 3), np.uint8)
+            pixels = np.empty((min(_BATCH, len(images) - start), *size, 3), np.uint8)
             for i, out in enumerate(pixels, start):
                 try:
                     decode(_file_bytes(images[i]), out, Crop(*self._card.cropping), bit_depth=self._card.bit_depth)

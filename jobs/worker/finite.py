@@ -16,7 +16,7 @@ def check_finite(task: Task, replica: Replica, tensors: Mapping[str, Tensor], st
     floats = (tensor for tensor in tensors.values() if tensor.is_floating_point())
     is_broken = any(tensor.isnan().any() or tensor.isposinf().any() for tensor in floats)
     if not task.only_needs_features:  # a frozen backbone is as it was
-        is_broken |= not _gives_finite_outputs(replica, task.card.architecture.resolution)
+        is_broken |= not _gives_finite_outputs(replica, task.card.architecture.size)
     if replica.world.all_reduce([is_broken])[0]:
         raise Diverged(
             f"After step {step} the weights, or what they compute, are not finite, so they were not saved. "
@@ -24,8 +24,8 @@ def check_finite(task: Task, replica: Replica, tensors: Mapping[str, Tensor], st
         )
 
 
-def _gives_finite_outputs(replica: Replica, resolution: int) -> bool:
+def _gives_finite_outputs(replica: Replica, size: tuple[int, int]) -> bool:
     """Return whether a fixed image has finite outputs. Weights of 1e30 are finite, but overflow on any image."""
-    image = torch.linspace(0, 1, 3 * resolution**2, device=replica.world.device).view(1, 3, resolution, resolution)
+    image = torch.linspace(0, 1, 3 * size[0] * size[1], device=replica.world.device).view(1, 3, *size)
     with torch.compiler.set_stance("force_eager"):  # one pass is not worth compiling for
         return all(output.isfinite().all() for output in infer(replica, image))

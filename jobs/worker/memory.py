@@ -181,7 +181,7 @@ def _scoring_bytes(task: Task, workers: int, precision: Precision) -> int:
         samples = max(dataset.samples for dataset in (*scoring.queries, scoring.support) if dataset)
         images = min(task.execution.scoring_batch_size, math.ceil(samples / workers))
         images += images % 2
-        values = images * 3 * architecture.resolution**2
+        values = images * 3 * math.prod(architecture.size)
         forward_bytes = inference_bytes(task.inference_cost.segments, images, precision, trainable)
         scorer_bytes = scoring.device_bytes(network_sizes(architecture).features, images, workers)
         peak = max(peak, values * _INPUT + max(forward_bytes, values * _AUGMENTING) + scorer_bytes)

@@ -11,9 +11,9 @@ from vitrail.model.families.vit.network import VisionTransformer, sincos_positio
 def position_similarity(network: VisionTransformer) -> Tensor:
     """Return the cosine between each two patches' position embeddings, [row, column, row, column]."""
     a = network.architecture
-    positions = sincos_positions(a) if network.positions is None else network.positions[0, -(a.grid**2) :]
+    positions = sincos_positions(a) if network.positions is None else network.positions[0, -a.patches :]
     unit = functional.normalize(positions.float(), dim=1)
-    return (unit @ unit.T).reshape([a.grid] * 4)
+    return (unit @ unit.T).reshape(*a.grid, *a.grid)
 
 
 @torch.no_grad()
@@ -35,8 +35,7 @@ def attention_distance(network: VisionTransformer, images: Tensor) -> Tensor:
     so the attention is taken among the patches alone.
     """
     a = network.architecture
-    line = torch.arange(a.grid, dtype=torch.float32) * a.patch_size
-    places = torch.cartesian_prod(line, line)
+    places = a.patch_size * torch.cartesian_prod(*(torch.arange(count, dtype=torch.float32) for count in a.grid))
     distances = (places[:, None] - places).norm(dim=2)  # [P, P]
     total = torch.zeros(a.depth, a.heads)
     for chunk in images.split(max(1, 2**24 // (a.heads * distances.numel()))):

@@ -6,6 +6,7 @@ from typing import Any
 from vitrail.errors import UserError, nearest
 from vitrail.model.families import external, resnet, vit
 from vitrail.model.families.architecture import Architecture, Shapes, Sizes, count_values
+from vitrail.pipeline.decoding.crop import Resolution
 
 FAMILIES = {
     "vit": vit.VIT,
@@ -19,7 +20,7 @@ MAX_BLOCKS = 1000
 
 
 def describe(
-    name: str | None, *, classes: int = 1000, resolution: int = 224, pretraining: bool = False, **overrides: Any
+    name: str | None, *, classes: int = 1000, resolution: Resolution = 224, pretraining: bool = False, **overrides: Any
 ) -> Architecture:
     """Return the architecture that a name such as `ViT-B/16`, `R50x1` or `R50+ViT-B/16` stands for, with overrides."""
     if overrides.get("factory") is not None:
@@ -38,7 +39,7 @@ def describe(
     return _with(dataclasses.replace(named, classes=classes, resolution=resolution, pre_logits=pre_logits), overrides)
 
 
-def retarget(source: Architecture, *, resolution: int, classes: int | None, **overrides: Any) -> Architecture:
+def retarget(source: Architecture, *, resolution: Resolution, classes: int | None, **overrides: Any) -> Architecture:
     """Return `source` at another resolution. With `classes`, one linear layer takes the place of its whole head."""
     head: dict[str, Any] = {} if classes is None else {"classes": classes, "pre_logits": False, "head_bias": 0.0}
     target = _with(dataclasses.replace(source, resolution=resolution, **head), overrides)
@@ -63,7 +64,9 @@ def tensor_shapes(a: Architecture) -> Shapes:
 def checked(a: Architecture) -> Architecture:
     """Return the architecture as it is, or raise UserError if no such network can be built."""
     a.require_choice("family", *FAMILIES)
-    a.require_counts("resolution")
+    sides = a.resolution if isinstance(a.resolution, tuple) else [a.resolution]
+    is_whole = all(type(side) is int and side > 0 for side in sides)
+    a.require(is_whole, f"`resolution` must be a positive whole number, or two of them, not {a.resolution!r}")
     if a.classes != 0:
         a.require_counts("classes")
     for key in ("dropout", "stochastic_depth", "patch_dropout"):

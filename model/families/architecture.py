@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vitrail.errors import UserError
+from vitrail.pipeline.decoding.crop import Resolution, Size, as_resolution, as_size, in_pixels
 
 Shapes = dict[str, tuple[int, ...]]
 TRAINING = ("head_bias", "dropout", "stochastic_depth")
@@ -23,7 +24,7 @@ class Architecture:
     name: str
     family: str  # a key of FAMILIES
     classes: int = 1000  # 0: no head
-    resolution: int = 224
+    resolution: Resolution = 224
     pre_logits: bool = False
     head_bias: float = 0.0
     dropout: float = 0.0
@@ -53,11 +54,26 @@ class Architecture:
     factory: str | None = None  # package.module:function
     args: Mapping[str, Any] = field(default_factory=dict, hash=False)  # of the factory, or of a library's model
     blue_first: bool = False  # the library's model takes BGR, and is given it
+    grey: bool = False  # the library's model takes one channel, and is given the luma
 
     @property
-    def grid(self) -> int:
-        """Patches along one side of the image."""
-        return self.resolution // self.patch_size
+    def size(self) -> Size:
+        """The height and the width of its images."""
+        return as_size(self.resolution)
+
+    @property
+    def pixels(self) -> str:
+        """Its resolution in words, such as `224 px`."""
+        return in_pixels(self.resolution)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns of its patches."""
+        return self.size[0] // self.patch_size, self.size[1] // self.patch_size
+
+    @property
+    def patches(self) -> int:
+        return math.prod(self.grid)
 
     @property
     def has_class_token(self) -> bool:
@@ -66,13 +82,12 @@ class Architecture:
     @property
     def tokens(self) -> int:
         """The length of a ViT's sequence: its patches, and its class token if it has one."""
-        patches = self.grid**2
-        return patches + 1 if self.has_class_token else patches
+        return self.patches + 1 if self.has_class_token else self.patches
 
     @property
     def kept_patches(self) -> int:
         """The number of patches that patch dropout leaves for training."""
-        return int(self.grid**2 * (1 - self.patch_dropout))
+        return int(self.patches * (1 - self.patch_dropout))
 
     @property
     def stem_stride(self) -> int:
@@ -124,7 +139,8 @@ class Architecture:
         """Return the architecture that `to_dict` stored. A setting from a newer release is refused."""
         if unknown := stored.keys() - {known.name for known in dataclasses.fields(cls)}:
             raise UserError(f"This Vitrail does not know the model setting {', '.join(sorted(unknown))}. Upgrade.")
-        return cls(**{**stored, "stages": tuple(stored.get("stages", ()))})
+        resolution = as_resolution(stored.get("resolution", cls.resolution))
+        return cls(**{**stored, "stages": tuple(stored.get("stages", ())), "resolution": resolution})
 
     def require(self, condition: object, problem: str) -> None:
         """Raise a UserError that names this network and the problem, unless the condition holds."""

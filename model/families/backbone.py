@@ -65,6 +65,12 @@ class Backbone(nn.Module):
         """The module that `create` and `load` hand to a user."""
         return self
 
+    def own_channels(self, images: Tensor) -> Tensor:
+        """Return normalised RGB images with the channels that `network` takes. Grey is Pillow's luma."""
+        if self.architecture.grey:
+            return 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
+        return images.flip(1) if self.architecture.blue_first else images
+
     def features(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
         """Return the head's input, [n, width]. A subclass defines this, or `outputs`."""
         return self.outputs(images, noise)[0]

@@ -47,7 +47,7 @@ def adapt_tensors(
         if shape != tensor.shape:
             has = "no such tensor" if shape is None else f"it as {list(shape)}"
             holds = f"{location} holds {name} as {list(tensor.shape)}"
-            raise UserError(f"{holds}, but {target.name} at {target.resolution} px has {has}.")
+            raise UserError(f"{holds}, but {target.name} at {target.pixels} has {has}.")
         yield name, tensor
 
     for name, shape in missing_shapes.items():

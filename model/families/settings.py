@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from vitrail.job_keys import Count, Off, Positive, Within
+from vitrail.job_keys import After, Before, Count, Off, Positive, Within
+from vitrail.pipeline.decoding.crop import as_resolution
 
 Number = Annotated[float, Within()]
-Resolution = Annotated[int, Within(ge=1, le=4096)]
+_Side = Annotated[int, Within(ge=1, le=4096)]
+_BothSides = Before(lambda value: value if isinstance(value, list | tuple) else [value, value])
+ResolutionSetting = Annotated[tuple[_Side, _Side], _BothSides, After(as_resolution)]  # a square stays one number
 
 
 @dataclass(frozen=True)

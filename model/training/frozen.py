@@ -38,8 +38,8 @@ def examine(replica: Replica, trains_head: bool) -> tuple[Specimen, str | None]:
     Every worker must call this.
     """
     backbone, device = replica.backbone, replica.world.device
-    side, is_gpu = backbone.architecture.resolution, device.type == "cuda"
-    images = torch.randn(3, 3, side, side, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
+    size, is_gpu = backbone.architecture.size, device.type == "cuda"
+    images = torch.randn(3, 3, *size, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
     if replica.execution.uses_bf16(is_gpu):
         tolerance = 5e-2
     elif is_gpu:

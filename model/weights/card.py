@@ -47,6 +47,10 @@ class Card:
         """The arguments of the `Crop` that evaluation uses."""
         return self.resize, self.crop_share, self.interpolation
 
+    def per_channel(self, values: tuple[float, float, float]) -> tuple[float, ...]:
+        """Return `mean` or `std` as the network's library writes it, which for a grey network is one number."""
+        return values[:1] if self.architecture.grey else values
+
     def to_dict(self) -> dict[str, Any]:
         """Return the card as it is stored in `model.json`."""
         optional = {key: getattr(self, key) for key in _OPTIONAL_KEYS if getattr(self, key) != getattr(Card, key)}
@@ -100,5 +104,6 @@ def stated_card(a: Architecture, stated: Mapping[str, Any]) -> Card:
 
 def channels(values: Any) -> tuple[float, float, float]:
     """Return one float for each of red, green and blue, from one number or three."""
-    red, green, blue = [values] * 3 if isinstance(values, int | float) else values
+    listed = [values] if isinstance(values, int | float) else list(values)
+    red, green, blue = listed * 3 if len(listed) == 1 else listed
     return float(red), float(green), float(blue)

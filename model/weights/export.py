@@ -57,14 +57,14 @@ def export(weights: Weights, folder: str, form: str | None = None, backbone_only
         if form == "onnx":
             onnx.write(backbone, card, draft)
         else:
-            images = torch.randn(1, 3, a.resolution, a.resolution, generator=torch.Generator().manual_seed(0))
+            images = torch.randn(1, 3, *a.size, generator=torch.Generator().manual_seed(0))
             with torch.no_grad():
                 ours = backbone(images)
                 if library:
                     _library_models(form).write(backbone, card, draft)
                 else:
                     _translate(backbone.state_dict(), card, draft, form)
-                _check_read_back(draft, form, a, images, ours)
+                _check_read_back(draft, form, a, backbone.own_channels(images), ours)
                 if side and form == "transformers":
                     from vitrail.model.weights.formats.transformers_pairs import add_text_side
 

@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-RESOLUTION = 224
-RESIZE = "squash"  # squash: both sides are resized to the same length; center: the image keeps its shape
-CROP_SHARE = 1.0  # of the resized image's short side, which is kept
+HEIGHT = 224
+WIDTH = 224
+RESIZE = "squash"  # squash: the image is stretched to fit; center: the image keeps its shape
+CROP_SHARE = 1.0  # of the resized image, which is kept
 INTERPOLATION = "bilinear"
 BIT_DEPTH: int | None = None  # the bits that images of more than 8 really use, such as 12 in a 16-bit PNG
 LOSS = "softmax"  # softmax or sigmoid turns the logits into probabilities; with regression they are the result
@@ -26,19 +27,19 @@ _ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 274, 258, 262  # tags of EXIF and
 
 
 def preprocess(path: "str | os.PathLike[str]") -> NDArray[np.float32]:
-    """Return the image as float32 [3, RESOLUTION, RESOLUTION] in [0, 1]. The model subtracts the mean itself."""
+    """Return the image as float32 [3, HEIGHT, WIDTH] in [0, 1]. The model subtracts the mean itself."""
     with Image.open(path) as image:
         is_deep_colour = image.mode[0] not in "IF" and ";16" in str(image.tile)
         if is_deep_colour and BIT_DEPTH and BIT_DEPTH < 16:
             raise ValueError(f"Pillow cannot read {BIT_DEPTH} bits of a 16-bit colour image. Scale it to 8 bits.")
         is_sideways = image.format != "TIFF" and _orientation(image) >= 5  # Pillow turns a TIFF itself
         width, height = (image.height, image.width) if is_sideways else image.size
-        left, top, right, bottom = crop_box(width, height, RESOLUTION, RESIZE, CROP_SHARE)
+        left, top, right, bottom = crop_box(width, height, (HEIGHT, WIDTH), RESIZE, CROP_SHARE)
 
         # A large JPEG is decoded at 1/2, 1/4 or 1/8 of its size, as long as that leaves twice the resolution.
         shrink = 1
         if image.format in ("JPEG", "MPO"):
-            while shrink < 8 and min(right - left, bottom - top) / (2 * shrink) >= 2 * RESOLUTION:
+            while shrink < 8 and min((right - left) / WIDTH, (bottom - top) / HEIGHT) >= 4 * shrink:
                 shrink *= 2
             image.draft(None, (image.width // shrink, image.height // shrink))
         if _orientation(image) > 1:
@@ -46,36 +47,40 @@ def preprocess(path: "str | os.PathLike[str]") -> NDArray[np.float32]:
         rgb = _to_rgb(image)
 
     box = left / shrink, top / shrink, right / shrink, bottom / shrink
-    return to_array(resize(rgb, box, RESOLUTION, INTERPOLATION))
+    return to_array(resize(rgb, box, (HEIGHT, WIDTH), INTERPOLATION))
 
 
-def crop_box(width: int, height: int, resolution: int, mode: str, share: float) -> tuple[float, float, float, float]:
+def crop_box(
+    width: int, height: int, size: tuple[int, int], mode: str, share: float
+) -> tuple[float, float, float, float]:
     """Return the (left, top, right, bottom) that is left by resizing the image and keeping its middle."""
-    resized_width = resized_height = short_side = int(resolution / share)
-    if mode == "center":
-        resized_width = int(short_side * width / min(width, height))
-        resized_height = int(short_side * height / min(width, height))
-    left, top = round((resized_width - resolution) / 2), round((resized_height - resolution) / 2)
+    resized_height, resized_width = (int(side / share) for side in size)
+    if mode == "center" and width * resized_height >= height * resized_width:
+        resized_width = int(resized_height * width / height)
+    elif mode == "center":
+        resized_height = int(resized_width * height / width)
+    left, top = round((resized_width - size[1]) / 2), round((resized_height - size[0]) / 2)
     return (
         left * width / resized_width,
         top * height / resized_height,
-        (left + resolution) * width / resized_width,
-        (top + resolution) * height / resized_height,
+        (left + size[1]) * width / resized_width,
+        (top + size[0]) * height / resized_height,
     )
 
 
 def resize(
-    image: Image.Image, box: tuple[float, float, float, float], resolution: int, interpolation: str
+    image: Image.Image, box: tuple[float, float, float, float], size: tuple[int, int], interpolation: str
 ) -> Image.Image:
-    """Return that box of the image as a square."""
+    """Return that box of the image at this height and width."""
+    height, width = size
     resample = Image.Resampling[interpolation.upper()]
     # Values are rounded between the two passes of a resize, so Vitrail's order is kept: downwards first, unless the
     # image is much smaller than the result.
-    if interpolation != "nearest" and image.height + 16 >= resolution:
+    if interpolation != "nearest" and image.height + 16 >= height:
         left, top, right, bottom = box
-        image = image.resize((image.width, resolution), resample, (0, top, image.width, bottom))
-        box = left, 0, right, resolution
-    return image.resize((resolution, resolution), resample, box)
+        image = image.resize((image.width, height), resample, (0, top, image.width, bottom))
+        box = left, 0, right, height
+    return image.resize((width, height), resample, box)
 
 
 def to_array(image: Image.Image) -> NDArray[np.float32]:

@@ -13,6 +13,7 @@ from vitrail.model.families.networks import adapt_tensors, assemble
 from vitrail.model.weights import preprocess
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.prediction import probabilities
+from vitrail.pipeline.decoding.crop import as_resolution, in_pixels
 
 PIXEL_TOLERANCE = 2.5 / 255  # of the mean difference. Two resizers differ by about 0.5 / 255.
 OUTPUT_TOLERANCE = 1e-3  # as a share of the largest output, or of 1 if that is more
@@ -33,14 +34,14 @@ class Reference(Protocol):
 
 def unsupported_preprocessing(reference: Reference) -> str | None:
     """Return what the library's preprocessing does that a `Card` cannot describe, if anything."""
+    shapes = []
     for size in ((640, 320), (320, 640)):
         black, white = (reference.pixels(Image.new("RGB", size, colour)) for colour in ("black", "white"))
-        if white.ndim != 3 or len(white) != 3:
-            return f"gives an array {list(white.shape)}, and Vitrail reads only whole RGB images"
-        _, height, width = white.shape
-        if height != width:
-            original = f"an image of {size[1]} x {size[0]} px"
-            return f"makes {height} x {width} px of {original}, and Vitrail reads only squares"
+        if white.ndim != 3 or len(white) not in (1, 3):
+            return f"gives an array {list(white.shape)}, and Vitrail reads only whole RGB or grey images"
+        shapes.append(in_pixels(white.shape[1:]))
+        if shapes[-1] != shapes[0]:
+            return f"makes {shapes[0]} of a wide image and {shapes[-1]} of a tall one, and Vitrail needs one size"
         if (black == white).all(0).any():
             return "pads the image, as a crop that is larger than the resized image does, and Vitrail never pads"
     return None
@@ -50,14 +51,15 @@ def pixel_difference(card: Card, reference: Reference) -> str | None:
     """Return how our pixels differ from the library's, if by more than the rounding of a resize."""
     if reference.interpolation not in (None, card.interpolation):
         return f"resizes by {reference.interpolation} interpolation, which Vitrail lacks"
-    side = card.architecture.resolution
-    for picture in probe_pictures(side):
+    a = card.architecture
+    for picture in probe_pictures(max(a.size)):
+        picture = picture.convert("L").convert("RGB") if a.grey else picture
         theirs = _as_rgb(card, reference.pixels(picture))
-        if theirs.shape[1:] != (side, side):
-            return f"makes images of {theirs.shape[-1]} px, and the network takes {side} px"
+        if theirs.shape[1:] != a.size:
+            return f"makes images of {in_pixels(as_resolution(theirs.shape[1:]))}, and the network takes {a.pixels}"
         theirs = theirs * torch.tensor(card.std)[:, None, None] + torch.tensor(card.mean)[:, None, None]
-        box = preprocess.crop_box(*picture.size, side, card.resize, card.share)
-        ours = torch.from_numpy(preprocess.to_array(preprocess.resize(picture, box, side, card.interpolation)))
+        box = preprocess.crop_box(*picture.size, a.size, card.resize, card.share)
+        ours = torch.from_numpy(preprocess.to_array(preprocess.resize(picture, box, a.size, card.interpolation)))
         # Libraries round an odd margin differently, which moves the crop by a pixel.
         distance = min(
             (ours.roll(shift, (1, 2)) - theirs)[:, 1:-1, 1:-1].abs().mean().item()
@@ -72,7 +74,7 @@ def pixel_difference(card: Card, reference: Reference) -> str | None:
 def output_difference(card: Card, tensors: Iterable[tuple[str, Tensor]], reference: Reference, file: str) -> str | None:
     """Return how our network's outputs differ from the library's on the same pixels, if they do."""
     a = card.architecture
-    pixels = reference.pixels(probe_pictures(a.resolution)[0])
+    pixels = reference.pixels(probe_pictures(max(a.size))[0])
     with torch.random.fork_rng(devices=[]):
         ours = assemble(a, adapt_tensors(tensors, a, a, False, file)).eval()(_as_rgb(card, pixels)[None])
         theirs, their_probabilities = reference.outputs(card, pixels[None])
@@ -104,4 +106,4 @@ def probe_pictures(resolution: int) -> tuple[Image.Image, Image.Image]:
 
 
 def _as_rgb(card: Card, pixels: Tensor) -> Tensor:
-    return pixels.flip(0) if card.architecture.blue_first else pixels
+    return pixels.flip(0) if card.architecture.blue_first else pixels.expand(3, -1, -1)

@@ -221,12 +221,12 @@ def adaptation_notes(weights: Weights, target: Architecture, new_head: bool) -> 
     source, notes = weights.card.architecture, []
     if source.patch_size and source.grid != target.grid:
         how = f"resized ({source.position_resize})" if source.positions == "learned" else "recomputed"
-        change = f"Position grid {how} from {source.grid}x{source.grid} to {target.grid}x{target.grid}"
+        change = f"Position grid {how} from {source.grid[0]}x{source.grid[1]} to {target.grid[0]}x{target.grid[1]}"
         level, advice = logging.INFO, ""
-        if 2 * target.grid <= source.grid:
+        if 4 * target.patches <= source.patches:
             level = logging.WARNING
-            advice = f" So sharp a shrink costs accuracy: these weights were trained at {source.resolution} px."
-        notes.append((level, f"{change} for {target.resolution} px.{advice}"))
+            advice = f" So sharp a shrink costs accuracy: these weights were trained at {source.pixels}."
+        notes.append((level, f"{change} for {target.pixels}.{advice}"))
     if source.pre_logits and not target.pre_logits:
         notes.append((logging.INFO, "Pre-logits layer dropped."))
     if new_head and target.classes:

@@ -7,11 +7,30 @@ from dataclasses import dataclass
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in pixels
 Size = tuple[int, int]  # height and width, in pixels
 
+Resolution = int | Size  # a square is always its side alone
+
 _ATTEMPTS = 10
 CROP_DRAWS = 2 * _ATTEMPTS + 2  # an area and an aspect ratio for each attempt, then the position
 
 _WIDEST = 4 / 3
 _CENTER_SHARE = 0.875
+
+
+def as_size(resolution: Resolution) -> Size:
+    """Return the height and the width of a resolution."""
+    return (resolution, resolution) if isinstance(resolution, int) else resolution
+
+
+def as_resolution(size: int | Sequence[int]) -> Resolution:
+    """Return one number, or a height and a width, in the one form that a resolution has."""
+    if not isinstance(size, list | tuple) or len(size) != 2:
+        return size  # type: ignore[return-value]
+    return size[0] if size[0] == size[1] else (size[0], size[1])
+
+
+def in_pixels(resolution: int | Sequence[int]) -> str:
+    """Return `224 px`, or the height and the width as `64 x 256 px`."""
+    return f"{resolution} px" if isinstance(resolution, int) else f"{resolution[0]} x {resolution[1]} px"
 
 
 @dataclass(frozen=True)
@@ -42,7 +61,7 @@ class Crop:
                 high = int(wide * height / width)
             return _middle(width, height, wide, high, size)
         if self.mode == "inception" and draws is not None:
-            return _inception(width, height, *self.area, draws)
+            return _inception(width, height, *self.area, size[1] / size[0], draws)
         raise ValueError(f"the crop must be none, squash, center, or inception with its draws, not {self.mode!r}")
 
 
@@ -53,15 +72,16 @@ def _middle(width: int, height: int, wide: int, high: int, size: Size) -> Box:
     return left * width / wide, top * height / high, right * width / wide, bottom * height / high
 
 
-def _inception(width: int, height: int, least: float, most: float, draws: Sequence[float]) -> Box:
-    """Return a box with a random share of the area and a log-uniform aspect ratio from 3/4 to 4/3."""
+def _inception(width: int, height: int, least: float, most: float, shape: float, draws: Sequence[float]) -> Box:
+    """Return a box with a random share of the area and an aspect ratio from 3/4 to 4/3 of `shape`."""
     for attempt in range(_ATTEMPTS):
         area = width * height * (least + (most - least) * draws[2 * attempt])
-        aspect = _WIDEST ** (2 * draws[2 * attempt + 1] - 1)
+        aspect = shape * _WIDEST ** (2 * draws[2 * attempt + 1] - 1)
         wide, high = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < wide <= width and 0 < high <= height:
             break
     else:  # a long, thin image: the largest crop of an allowed shape
-        wide, high = min(width, round(height * _WIDEST)), min(height, round(width * _WIDEST))
+        wide, high = min(width, round(height * shape * _WIDEST)), min(height, round(width / shape * _WIDEST))
+        wide, high = max(1, wide), max(1, high)
     left, top = int(draws[-2] * (width - wide + 1)), int(draws[-1] * (height - high + 1))
     return left, top, left + wide, top + high

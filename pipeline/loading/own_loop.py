@@ -15,7 +15,7 @@ from vitrail.cluster.cores import usable_cores
 from vitrail.errors import UserError
 from vitrail.pipeline.batch import one_view
 from vitrail.pipeline.dataset import Dataset
-from vitrail.pipeline.decoding.crop import Crop
+from vitrail.pipeline.decoding.crop import Crop, as_resolution
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.inspection import check_depth
 from vitrail.pipeline.loading.chunks import chunking
@@ -39,7 +39,7 @@ def loader(
     shards: Location | Sequence[Location],
     *,
     batch_size: int,
-    resolution: int,
+    resolution: int | tuple[int, int],
     steps: int,
     first_step: int = 1,
     seed: int = 0,
@@ -58,7 +58,10 @@ def loader(
     `batch_size` is that of all ranks together, and `augment` has the keys of a stage's. Each item has `.step`,
     `.images` [n, 3, H, W], `.targets` [n, classes] and `.weights` [n], which is 0 for an image that did not decode.
     """
-    counts = {"batch_size": batch_size, "resolution": resolution, "steps": steps, "first_step": first_step}
+    resolution = as_resolution(resolution)
+    for side in resolution if isinstance(resolution, tuple) else [resolution]:
+        _check_whole(1, resolution=side)
+    counts = {"batch_size": batch_size, "steps": steps, "first_step": first_step}
     _check_whole(1, **counts, world_size=world_size, threads=1 if threads is None else threads)
     _check_whole(0, seed=seed, rank=rank)
     if rank >= world_size:

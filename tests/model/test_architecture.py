@@ -87,7 +87,7 @@ def test_a_new_head_replaces_the_whole_old_one():
     source = describe("ViT-B/16", classes=21843, pre_logits=True, head_bias=-10)
     assert retarget(source, resolution=384, classes=10) == describe("ViT-B/16", classes=10, resolution=384)
     kept = retarget(source, resolution=384, classes=None)
-    assert (kept.classes, kept.pre_logits, kept.grid) == (21843, True, 24)
+    assert (kept.classes, kept.pre_logits, kept.grid) == (21843, True, (24, 24))
 
 
 def test_planning_needs_no_torch():

@@ -51,7 +51,7 @@ def trying(backbone: "Foreign") -> Iterator[None]:
 
 def _run(backbone: "Foreign") -> DryRun:
     a, network = backbone.architecture, backbone.network
-    images = torch.randn(2, 3, a.resolution, a.resolution, generator=torch.Generator().manual_seed(0))
+    images = torch.randn(2, 3, *a.size, generator=torch.Generator().manual_seed(0))
     watch = _Watch(network)
     with watch.watching():
         logits = backbone(images)

@@ -78,19 +78,19 @@ class Foreign(Backbone):
 
     def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
         self._deal(images, noise)
-        return self.logits(images)
+        return self.logits(self.own_channels(images))
 
     def outputs(self, images: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         if not self.classifiers:
             features = self(images, noise)
             return features, features
         self._deal(images, noise)
-        return self.features_and_logits(images)
+        return self.features_and_logits(self.own_channels(images))
 
     def forward_features(self, images: Tensor, *, patches: bool = True, mask: PatchMask | None = None) -> Features:
         self.architecture.require(mask is None or self.patch_size, "it is no plain ViT, so it has no patches to mask")
         self._deal(images, None)
-        return self.features_and_patches(images, mask)
+        return self.features_and_patches(self.own_channels(images), mask)
 
     def features_and_patches(self, images: Tensor, mask: PatchMask | None) -> Features:
         """Return what `forward_features` does. Only a library says where a network's patches are."""
@@ -121,7 +121,7 @@ class Foreign(Backbone):
                 layer.register_forward_pre_hook(partial(lambda drop, _, inputs: drop(inputs[0]), drop))
         if self.is_users:
             with trying(self):
-                sites = dropout_sites(self, list(self.blocks), a.resolution)
+                sites = dropout_sites(self, list(self.blocks), a.size)
             self._drops += [KeyedDropout(site, self._draws(KEYS * len(site.axes))) for site in sites]
 
         dry_run = try_out(self)
@@ -151,7 +151,7 @@ class Foreign(Backbone):
 
     def _as_asked(self) -> str:
         a = self.architecture
-        return f"at {a.resolution} px" + (" with `stochastic_depth`" if a.stochastic_depth else "")
+        return f"at {a.pixels}" + (" with `stochastic_depth`" if a.stochastic_depth else "")
 
     def _draws(self, count: int) -> slice:
         """Reserve so many more columns of each image's noise, and return them."""

@@ -38,7 +38,7 @@ def _tried(a: Architecture) -> tuple[Foreign, DryRun]:
     except UserError:
         raise
     except Exception as error:
-        shape = [2, 3, a.resolution, a.resolution]
+        shape = [2, 3, *a.size]
         remedy = "" if a.factory else " It may need another `resolution`, or inputs other than images."
         raise UserError(f"The network {a.name} fails on images {shape}: {error!r}.{remedy}") from None
 
@@ -107,9 +107,10 @@ def check_resolution(source: Architecture, target: Architecture) -> None:
     """Raise UserError unless tensors of `source` can be adapted to `target`. New tensors stand in for trained ones."""
     sizes(target)
     patch = target.args.get("vision_config", target.args).get("patch_size")
-    if isinstance(patch, int) and target.resolution % patch:
-        spare = f"the last {target.resolution % patch} of {target.resolution} rows and columns"
-        _warn_once(f"{target.name} cuts patches of {patch} px, so {spare} fill no whole patch.")
+    for side in target.size:
+        if isinstance(patch, int) and side % patch:
+            spare = f"the last {side % patch} of {side} rows and columns"
+            _warn_once(f"{target.name} cuts patches of {patch} px, so {spare} fill no whole patch.")
     for _ in adapt_tensors(build(source).network.state_dict().items(), source, target, True, source.name):
         pass
 

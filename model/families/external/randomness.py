@@ -88,7 +88,7 @@ class KeyedDropout:
         vars(block)["forward"] = counted
 
 
-def dropout_sites(network: nn.Module, blocks: list[nn.Module], side: int) -> list[Site]:
+def dropout_sites(network: nn.Module, blocks: list[nn.Module], size: tuple[int, int]) -> list[Site]:
     """Return the dropout layers that can be keyed by image.
 
     They are found by a pass on two images and one on three: one axis of each of a layer's inputs must grow.
@@ -97,7 +97,7 @@ def dropout_sites(network: nn.Module, blocks: list[nn.Module], side: int) -> lis
     layers = [m for m in network.modules() if type(m).forward in forwards and 0 < vars(m)["p"] < 1]
     if not layers:
         return []
-    calls_on_two, calls_on_three = (_calls(network, blocks, layers, torch.zeros(n, 3, side, side)) for n in (2, 3))
+    calls_on_two, calls_on_three = (_calls(network, blocks, layers, torch.zeros(n, 3, *size)) for n in (2, 3))
     sites = []
     for layer in layers:
         if not calls_on_two[layer] or len(calls_on_two[layer]) != len(calls_on_three[layer]):

@@ -58,8 +58,8 @@ def resized(backbone: Foreign, a: Architecture, tensors: dict[str, Tensor], sour
         return create(a, tensors, num_classes=source.classes).state_dict()
     except Exception as error:
         raise UserError(
-            f"timm cannot fit {source.name} from {source.resolution} px to {a.resolution} px: "
-            f"{' '.join(str(error).split())[:300]} Use `resolution: {source.resolution}`."
+            f"timm cannot fit {source.name} from {source.pixels} to {a.pixels}: "
+            f"{' '.join(str(error).split())[:300]} Use `resolution: {source.to_dict()['resolution']}`."
         ) from None
 
 
@@ -85,7 +85,7 @@ def create(
     check_buildable(a)
     arguments = {**a.args, "num_classes": a.classes, **more}
     if "img_size" in arguments or getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
-        arguments["img_size"] = (a.resolution, a.resolution)
+        arguments["img_size"] = a.size
     if a.stochastic_depth:
         arguments["drop_path_rate"] = a.stochastic_depth
     if tensors is not None:

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -17,6 +17,7 @@ from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Features, PatchMask
 from vitrail.model.families.external.foreign import Foreign
 from vitrail.model.families.external.patches import masking, with_patches
+from vitrail.pipeline.decoding.crop import as_resolution
 
 CLASSIFIERS: Mapping[str, Any] = modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 POOLER = "add_pooling_layer"  # the one key of `args` that is an argument of the model, and not of its configuration
@@ -39,7 +40,7 @@ class Transformers(Foreign):
             with torch.device("meta"):
                 plain = body_of(declared(config)(config))
             a.require(takes_images(plain), "it takes no images, so it is not an image backbone")
-            self.options = resolution_options(plain, a.resolution)
+            self.options = resolution_options(plain, a.size)
             if a.classes and (classifier := _classifier(config, a.classes)):
                 return classifier
             pooler_argument = {POOLER: a.args[POOLER]} if POOLER in a.args else {}
@@ -47,14 +48,13 @@ class Transformers(Foreign):
         if not a.classes:
             return body
         with torch.no_grad():
-            width = self._pooled(body.eval(), torch.zeros(1, 3, a.resolution, a.resolution)).shape[1]
+            width = self._pooled(body.eval(), self.own_channels(torch.zeros(1, 3, *a.size))).shape[1]
         return nn.ModuleDict({"body": body.train(), "classifier": nn.Linear(width, a.classes)})
 
     def head_parts(self) -> Iterable[nn.Module]:
         return [part for name, part in self.wrapped.named_children() if re.search("classifier|head$|^fc$", name)]
 
     def logits(self, images: Tensor) -> Tensor:
-        images = images.flip(1) if self.architecture.blue_first else images
         if not self.architecture.classes:
             return self._pooled(self.wrapped, images)
         if isinstance(self.wrapped, nn.ModuleDict):
@@ -64,11 +64,10 @@ class Transformers(Foreign):
 
     def features_and_patches(self, images: Tensor, mask: PatchMask | None) -> Features:
         body = self._body()
-        images = images.flip(1) if self.architecture.blue_first else images
         trained_token = getattr(getattr(body, "embeddings", None), "mask_token", None)
         if mask and trained_token is not None:  # what is learnt now is added to what the authors' model learnt
             mask = mask._replace(token=mask.token + trained_token.flatten())
-        options = resolution_options(body, images.shape[2]) | resolution_options(body, images.shape[3])
+        options = resolution_options(body, images.shape[2:])
         with masking(_patch_embedding(body), mask):
             output = body(pixel_values=images, **options)
         last = output["feature_maps"][-1] if "feature_maps" in output else output.get("last_hidden_state")
@@ -118,9 +117,9 @@ def pooled(body: nn.Module, output: Any) -> Tensor:
     return last[:, 0] if hasattr(getattr(body, "embeddings", None), "cls_token") else last.mean(1)
 
 
-def resolution_options(body: Any, resolution: int) -> dict[str, bool]:
+def resolution_options(body: Any, size: Sequence[int]) -> dict[str, bool]:
     """Return the keywords with which the model takes images of this size."""
-    is_resized = getattr(body.config, "image_size", None) not in (resolution, [resolution] * 2)
+    is_resized = as_resolution(getattr(body.config, "image_size", 0)) != as_resolution(size)
     if is_resized and "interpolate_pos_encoding" in inspect.signature(body.forward).parameters:
         return {"interpolate_pos_encoding": True}
     return {}

@@ -55,19 +55,20 @@ def check(a: Architecture) -> None:
         f"a stem with `stages` {list(a.stages)} shrinks the image {a.stem_stride} times, "
         f"so the patch size must be a multiple of {a.stem_stride}, not {a.patch_size}",
     )
-    nearest = " or ".join(str(side * a.patch_size) for side in (a.grid, a.grid + 1) if side)
-    a.require(
-        a.resolution % a.patch_size == 0,
-        f"the patch size {a.patch_size} does not divide the resolution {a.resolution}. Use resolution {nearest}",
-    )
-    a.require(a.kept_patches, f"`patch_dropout` {a.patch_dropout} leaves none of its {a.grid**2} patches")
+    for side, count in zip(a.size, a.grid, strict=True):
+        nearest = " or ".join(str(patches * a.patch_size) for patches in (count, count + 1) if patches)
+        a.require(
+            side % a.patch_size == 0,
+            f"the patch size {a.patch_size} does not divide the resolution {side}. Use resolution {nearest}",
+        )
+    a.require(a.kept_patches, f"`patch_dropout` {a.patch_dropout} leaves none of its {a.patches} patches")
 
 
 def shapes(a: Architecture) -> Shapes:
     """Return the shape of each of a ViT's or a hybrid's tensors, by name."""
     tensors: Shapes = {"class_token": (1, 1, a.width)} if a.has_class_token else {}
     if a.positions == "learned":
-        tensors["positions"] = (1, a.tokens if a.class_position else a.grid**2, a.width)
+        tensors["positions"] = (1, a.tokens if a.class_position else a.patches, a.width)
     if a.family == "hybrid":
         tensors |= {"stem.root.weight": (a.stem_width, 3, 7, 7), **layer("stem.norm", a.stem_width)}
     for i, (inputs, middle, _) in enumerate(a.units()):

@@ -19,10 +19,10 @@ class VisionTransformer(Backbone):
 
     def __init__(self, a: Architecture) -> None:
         super().__init__(a)
-        self.noise_draws = sum(self._noise_counts(a.grid**2))
+        self.noise_draws = sum(self._noise_counts(a.patches))
         self.skips_unread = a.pool == "token"  # the last block computes only the class token
         self.class_token = nn.Parameter(torch.empty(1, 1, a.width)) if a.has_class_token else None
-        rows = a.tokens if a.class_position else a.grid**2
+        rows = a.tokens if a.class_position else a.patches
         self.positions = nn.Parameter(torch.empty(1, rows, a.width)) if a.positions == "learned" else None
         self.stem = HybridStem(a) if a.family == "hybrid" else nn.Identity()
         self.embedding = PatchEmbedding(a.stem_channels, a.patch_size // a.stem_stride, a.width)
@@ -117,8 +117,8 @@ class VisionTransformer(Backbone):
 
     def _at_own_size(self, images: Tensor) -> Tensor:
         a = self.architecture
-        if images.shape[1:] != (3, a.resolution, a.resolution):
-            raise ValueError(f"{a.name} takes images [n, 3, {a.resolution}, {a.resolution}], not {list(images.shape)}")
+        if images.shape[1:] != (3, *a.size):
+            raise ValueError(f"{a.name} takes images [n, 3, {a.size[0]}, {a.size[1]}], not {list(images.shape)}")
         return images
 
     def _grid(self, images: Tensor) -> tuple[int, int]:
@@ -135,8 +135,7 @@ class VisionTransformer(Backbone):
     ) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in super().adapt_state_dict(tensors, source):
             if name == "positions":
-                grid = self.architecture.grid
-                tensor = resize_positions(tensor, source, (grid, grid))
+                tensor = resize_positions(tensor, source, self.architecture.grid)
             yield name, tensor
 
 
@@ -252,7 +251,7 @@ def sincos_positions(
 
     big_vision's frequencies go all the way from 1 to 1 / 10,000. MAE's stop one step short.
     """
-    rows, columns = grid or (a.grid, a.grid)
+    rows, columns = grid or a.grid
     count = a.width // 4
     frequencies = 10_000 ** -torch.linspace(0, 1 if to_the_end else 1 - 1 / count, count, device=device)
     angles = torch.arange(max(rows, columns), device=device)[:, None] * frequencies
@@ -262,12 +261,14 @@ def sincos_positions(
 
 def resize_positions(positions: Tensor, source: Architecture, grid: tuple[int, int]) -> Tensor:
     """Return [1, T, D] interpolated to so many rows and columns, by the rule that the weights came with."""
-    stored_grid = math.isqrt(positions.shape[1])  # not `source.grid`, if the weights' processor has another size
-    if grid == (stored_grid, stored_grid):
+    stored_grid = source.grid
+    if positions.shape[1] - source.patches not in (0, 1):  # the weights' processor has another size than their table
+        stored_grid = (math.isqrt(positions.shape[1]),) * 2
+    if grid == stored_grid:
         return positions
-    class_slot, patches = positions.split([positions.shape[1] - stored_grid**2, stored_grid**2], 1)
+    class_slot, patches = positions.split([positions.shape[1] - math.prod(stored_grid), math.prod(stored_grid)], 1)
     resized = F.interpolate(
-        patches.unflatten(1, (stored_grid, stored_grid)).permute(0, 3, 1, 2),
+        patches.unflatten(1, stored_grid).permute(0, 3, 1, 2),
         size=grid,
         mode="bilinear" if source.position_resize == "bilinear" else "bicubic",
         align_corners=source.position_resize == "bilinear",

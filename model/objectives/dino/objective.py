@@ -92,7 +92,7 @@ class Dino(Objective):
         a.require(patch or not ibot, "iBOT masks the patches of a plain ViT, and this is none. Set `objective.ibot: 0`")
         a.require(not (ibot and a.patch_dropout), "iBOT needs every patch. Leave out `patch_dropout`, or set `ibot: 0`")
         unit = patch or a.patch_size or 1
-        side = self.local_resolution or unit * max(1, round(a.resolution * _LOCAL_SHARE / unit))
+        side = self.local_resolution or unit * max(1, round(min(a.size) * _LOCAL_SHARE / unit))
         if self.local_crops:
             a.require(
                 side % unit == 0,
@@ -101,7 +101,7 @@ class Dino(Objective):
             )
             a.require(
                 FAMILIES[a.family].takes_size(a, side),
-                f"it cannot take local crops of {side} px. Set `objective.local_resolution: {a.resolution}`, or "
+                f"it cannot take local crops of {side} px. Set `objective.local_resolution: {min(a.size)}`, or "
                 "another size that it takes, or `local_crops: 0`",
             )
         return dataclasses.replace(self, ibot=ibot, local_resolution=side)
@@ -231,8 +231,8 @@ def _prototypes(model: "Model", head: str) -> tuple["Tensor", "Tensor"]:
 
 def hidden_patches(model: "Model", context: "StepContext") -> NDArray[np.bool_]:
     """Return iBOT's masks for the context's images, [n, 2, patches]. They stay on the host, as they decide shapes."""
-    side = model.backbone.architecture.resolution // (model.backbone.patch_size or 1)
-    return block_masks(context.host_uniform("ibot", mask_draws((side, side))), (side, side))
+    rows, columns = (side // (model.backbone.patch_size or 1) for side in model.backbone.architecture.size)
+    return block_masks(context.host_uniform("ibot", mask_draws((rows, columns))), (rows, columns))
 
 
 def _places(masks: NDArray[Any], device: Any) -> "Tensor":

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
 
 from vitrail.errors import UserError
 from vitrail.job_keys import DERIVED, Positive, Rate, Text
 from vitrail.model.families import retarget
 from vitrail.model.families.external import source_digests
-from vitrail.model.families.settings import Resolution
+from vitrail.model.families.settings import ResolutionSetting
 from vitrail.model.objectives.base import WEIGHTS, Objective, Tensors
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import Weights
@@ -36,7 +36,7 @@ class Distillation(Objective):
     teacher: Annotated[Text, WEIGHTS] = field()
     match: Literal["logits", "features"] | None = None  # logits, where the teacher has a classifier
     temperature: Positive = 1
-    teacher_resolution: Resolution | None = None  # its own
+    teacher_resolution: ResolutionSetting | None = None  # its own
     label_weight: Rate = 0  # the share of the loss that is on the labels
     student_card: Annotated[Card | None, DERIVED] = None
     teacher_card: Annotated[Card | None, DERIVED] = None  # at the resolution that it is run at
@@ -52,7 +52,7 @@ class Distillation(Objective):
             raise UserError("objective.temperature softens logits, and this stage matches features. Leave it out.")
         side = self.teacher_resolution or t.resolution
         card = dataclasses.replace(teacher, architecture=retarget(t, resolution=side, classes=None))
-        return dataclasses.replace(self, match=match, teacher_resolution=side, teacher_card=card)
+        return dataclasses.replace(self, match=match, teacher_resolution=cast(Any, side), teacher_card=card)
 
     def source_card(self, name: str, card: Card) -> Card:
         return self._teacher
@@ -70,8 +70,8 @@ class Distillation(Objective):
 
     def batch_spec(self, image: View) -> BatchSpec:
         """Crops are decoded at the larger of the two networks' sizes."""
-        side = max(*image.size, self._teacher.architecture.resolution)
-        return BatchSpec({IMAGE: dataclasses.replace(image, size=(side, side))})
+        height, width = map(max, image.size, self._teacher.architecture.size)
+        return BatchSpec({IMAGE: dataclasses.replace(image, size=(height, width))})
 
     def identity(self) -> dict[str, Any]:
         card = self._teacher
@@ -144,10 +144,10 @@ class Distillation(Objective):
 def _resized(images: "Tensor", card: Card) -> "Tensor":
     from torch.nn import functional
 
-    if images.shape[-1] == (side := card.architecture.resolution):
+    if images.shape[-2:] == (size := card.architecture.size):
         return images
     mode = "bilinear" if card.interpolation == "bilinear" else "bicubic"
-    resized: Tensor = functional.interpolate(images, side, mode=mode, antialias=True)
+    resized: Tensor = functional.interpolate(images, size, mode=mode, antialias=True)
     return resized
 
 

@@ -42,7 +42,7 @@ class Decoder(nn.Module):
         a, shapes = self.architecture, {name: tensor.shape for name, tensor in self.state_dict().items()}
         if start:
             tensors = dict(start.objective_tensors())
-            tensors["positions"] = resize_positions(tensors["positions"], start.card.architecture, (a.grid, a.grid))
+            tensors["positions"] = resize_positions(tensors["positions"], start.card.architecture, a.grid)
             if {name: tensor.shape for name, tensor in tensors.items()} != shapes:
                 raise UserError(f"{start.location}: the tensors of its decoder do not have the sizes that it states.")
         else:
@@ -53,7 +53,7 @@ class Decoder(nn.Module):
 
 def fixed_positions(a: Architecture, tokens: int) -> Tensor:
     """[1, tokens, D]: the authors' sines and cosines, and zeros for a class token."""
-    return F.pad(sincos_positions(a, to_the_end=False), (0, 0, tokens - a.grid**2, 0))[None]
+    return F.pad(sincos_positions(a, to_the_end=False), (0, 0, tokens - a.patches, 0))[None]
 
 
 def patches_of(images: Tensor, side: int, numbers: Tensor) -> Tensor:

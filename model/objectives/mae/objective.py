@@ -106,7 +106,7 @@ class Mae(Objective):
         """Return the numbers [n, M] of the hidden patches, and their predicted pixels [n, M, values]."""
         encoder: Any = model.backbone
         a = encoder.architecture
-        mask_rand = context.uniform("mae", a.grid**2)
+        mask_rand = context.uniform("mae", a.patches)
         order = mask_rand.argsort(dim=1, stable=True)[:, : a.kept_patches]
         visible, hidden = order.tensor_split([self._visible(a)], 1)
         return {"hidden": hidden, "predicted": model.aux_modules(encoder.tokens(batch["image"], keep=visible), order)}

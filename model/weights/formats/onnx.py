@@ -45,7 +45,7 @@ def write(backbone: Backbone, card: Card, folder: Path) -> None:
         with warnings.catch_warnings(action="ignore"):  # the exporter's, about its own insides
             program = torch.onnx.export(
                 _Graph(backbone, card).eval(),
-                (torch.rand(2, 3, a.resolution, a.resolution),),
+                (torch.rand(2, 3, *a.size),),
                 input_names=["images"],
                 output_names=["logits", "features"][not a.classes :],
                 dynamic_shapes=({0: torch.export.Dim("n")},),
@@ -80,7 +80,8 @@ def preprocess_source(card: Card) -> str:
     classes = card.architecture.classes
     names = list(card.class_names or map(str, range(classes))) if classes else []
     constants = {
-        "RESOLUTION": card.architecture.resolution,
+        "HEIGHT": card.architecture.size[0],
+        "WIDTH": card.architecture.size[1],
         "RESIZE": card.resize,
         "CROP_SHARE": card.share,
         "INTERPOLATION": card.interpolation,

@@ -85,9 +85,9 @@ def _imagenet(classes: int) -> tuple[list[str], dict[str, str]]:
 
 def preprocessing_of(card: Card) -> dict[str, Any]:
     """Return a card's preprocessing as the keys of timm's `pretrained_cfg`."""
-    side = card.architecture.resolution
+    mean, std = card.per_channel(card.mean), card.per_channel(card.std)
     cropping = {"interpolation": card.interpolation, "crop_mode": card.resize, "crop_pct": card.share}
-    return {"input_size": [3, side, side], **cropping, "mean": card.mean, "std": card.std}
+    return {"input_size": [len(mean), *card.architecture.size], **cropping, "mean": mean, "std": std}
 
 
 def _stages(stored: TensorShapes, prefix: str) -> tuple[int, ...]:
@@ -123,7 +123,9 @@ def _vit(stored: TensorShapes, arguments: Mapping[str, Any], heads: int) -> Arch
     patch_size, grid = side * a.stem_stride, math.isqrt(stored["pos_embed"][1] - class_tokens)
     size = arguments.get("img_size", 0)
     if not isinstance(size, int) and size[0] != size[1]:
-        raise UserError(f"{stored.file} was made with timm's img_size = {size}, and Vitrail reads only squares.")
+        raise UserError(
+            f"{stored.file} was made with timm's img_size = {size}, which only timm's own model is read for."
+        )
     return dataclasses.replace(a, patch_size=patch_size, resolution=grid * patch_size)
 
 
@@ -195,7 +197,7 @@ def _vit_arguments(a: Architecture) -> tuple[str, dict[str, Any]]:
         )
     mlp = a.mlp + 0.5 if a.mlp % a.width else a.mlp  # timm rounds width x ratio down
     arguments: dict[str, Any] = {
-        "img_size": a.resolution,
+        "img_size": a.to_dict()["resolution"],
         "patch_size": a.patch_size // a.stem_stride,
         "embed_dim": a.width,
         "depth": a.depth,

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vitrail.errors import UserError, counted
+from vitrail.errors import UserError
 from vitrail.model.families import checked
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Backbone
@@ -22,6 +22,7 @@ from vitrail.model.weights.card import Card
 from vitrail.model.weights.formats import timm as configs
 from vitrail.model.weights.formats.files import TensorShapes, tensor_reader
 from vitrail.model.weights.formats.layout import WeightsHeader
+from vitrail.pipeline.decoding.crop import as_resolution
 
 _OF_OTHER_WEIGHTS = {"tag", "label_names", "label_descriptions", "license", "origin_url", "origin_name", "notes"}
 
@@ -41,7 +42,7 @@ class Reference:
     """The model and the transform that timm makes of a folder."""
 
     preprocessing_remedy = (
-        "To use the image's middle instead, edit `pretrained_cfg` in its config.json: give it a square `input_size`, "
+        "To use the image's middle instead, edit `pretrained_cfg` in its config.json: give it "
         'a `crop_pct` of at most 1 and the `crop_mode` "center".'
     )
 
@@ -56,12 +57,18 @@ class Reference:
                     f"local-dir:{folder}", pretrained=True, num_classes=a.classes, pretrained_cfg_overlay=overlay
                 ).eval()
         settings = timm.data.resolve_model_data_config(self._model)
+        self._mode = "L" if a.grey else "RGB"  # as timm's own scripts read the files
+        if a.grey and len(settings["mean"]) > 1:  # timm leaves the three values of the weights that it started from
+            raise UserError(
+                f"{stored.file} takes one channel, and its config.json has a `mean` and a `std` for three. Give each "
+                "the one number that it was trained with."
+            )
         self._transform = timm.data.create_transform(**settings)
         self.interpolation: str | None = settings["interpolation"]
 
     def pixels(self, picture: Image.Image) -> Tensor:
         """Return the model's input [channels, height, width], from timm's own transform."""
-        pixels: Tensor = self._transform(picture)
+        pixels: Tensor = self._transform(picture.convert(self._mode))
         return pixels
 
     def outputs(self, card: Card, pixels: Tensor) -> tuple[Tensor, None]:
@@ -77,20 +84,21 @@ def _architecture(stored: TensorShapes, config: Mapping[str, Any]) -> Architectu
 
     channels, height, width = settings.get("input_size") or (3, 224, 224)
     channels = model_args.get("in_chans", channels)
-    if channels != 3:
-        raise UserError(f"{stored.file} takes images of {counted(channels, 'channel')}, and Vitrail reads only RGB.")
+    if channels not in (1, 3):
+        raise UserError(f"{stored.file} takes images of {channels} channels, and Vitrail reads only RGB or grey.")
+    if channels == 1:
+        arguments["in_chans"] = 1
     takes_any_size = model_args.get("dynamic_img_size") or model_args.get("strict_img_size") is False
     size = model_args.get("img_size")
     if size and settings.get("fixed_input_size") and not takes_any_size:
         height, width = (size, size) if isinstance(size, int) else size
-    if height != width:
-        raise UserError(f"{stored.file} takes images of {height} x {width} px, and Vitrail reads only squares.")
 
     classes = model_args.get("num_classes", config.get("num_classes", settings.get("num_classes", 1000)))
     head = f"{settings.get('classifier')}.weight"
     if head in stored:  # it may have been replaced by hand
         classes = stored[head][0] - (settings.get("label_offset") or 0)
-    return checked(Architecture(f"timm/{config['architecture']}", "timm", classes, height, args=arguments))
+    name, resolution = f"timm/{config['architecture']}", as_resolution((height, width))
+    return checked(Architecture(name, "timm", classes, resolution, args=arguments, grey=channels == 1))
 
 
 @contextmanager

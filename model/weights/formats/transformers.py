@@ -126,12 +126,10 @@ def with_resize(preprocessor: Mapping[str, Any], config: Mapping[str, Any]) -> d
 
 
 def resized_to(card: Card, side: int, resample: int) -> Card:
-    """Return the card with the crop of a processor that resizes to `side`, and then keeps the middle."""
-    resolution = card.architecture.resolution
-    is_usual = side == int(resolution / card.share)
-    share = (
-        None if is_usual else min(1.0, math.floor(1e5 * resolution / side) / 1e5)
-    )  # rounded down, it gives `side` back
+    """Return the card with the crop of a processor that resizes the height to `side`, and then keeps the middle."""
+    height, share = card.architecture.size[0], None
+    if side != int(height / card.share):
+        share = min(1.0, math.floor(1e5 * height / side) / 1e5)  # rounded down, it gives `side` back
     return dataclasses.replace(card, crop_share=share, interpolation=INTERPOLATIONS.get(int(resample), "bilinear"))
 
 
@@ -143,7 +141,7 @@ def _vit(file: str, config: Mapping[str, Any]) -> Architecture:
         value = config.get(key, default)
         height, width = (value, value) if isinstance(value, int) else value
         if height != width:
-            raise UserError(f"{file}: its config.json has {key} = {value}, and Vitrail reads only squares.")
+            raise UserError(f"{file}: its config.json has {key} = {value}, so it needs the library's own model.")
         return int(height)
 
     return Architecture(
@@ -169,10 +167,10 @@ def _preprocessing(a: Architecture, preprocessor: Mapping[str, Any]) -> Card:
     card = Card(a, channels([value / scale for value in mean]), channels([value / scale for value in std]))
     resample = preprocessor.get("resample", 2 if a.depth else 3)
     if not preprocessor.get("do_center_crop"):
-        return resized_to(card, a.resolution, resample)
+        return resized_to(card, a.size[0], resample)
     size, crop = (preprocessor.get(key, 224) for key in ("size", "crop_size"))
     card = dataclasses.replace(card, resize="squash" if isinstance(size, dict) and "height" in size else "center")
-    return resized_to(card, round(_side(size) * a.resolution / _side(crop)), resample)
+    return resized_to(card, round(_side(size) * a.size[0] / _side(crop)), resample)
 
 
 def _side(size: Any) -> int:
@@ -224,7 +222,7 @@ def write(card: Card) -> tuple[Layout, dict[str, dict[str, Any]]]:
     if a.depth:
         kind, model = "vit", "ViT"
         config = {
-            "image_size": a.resolution,
+            "image_size": a.to_dict()["resolution"],
             "patch_size": a.patch_size,
             "hidden_size": a.width,
             "num_hidden_layers": a.depth,
@@ -261,14 +259,22 @@ def labels_of(card: Card) -> dict[str, Any]:
 def preprocessor_of(card: Card) -> dict[str, Any]:
     """Return the preprocessor_config.json that resizes, crops and normalises as the card says."""
     a = card.architecture
-    square, side = {"height": a.resolution, "width": a.resolution}, int(a.resolution / card.share)
+    height, width = a.size
+    if card.resize == "center" and height != width:
+        raise UserError(
+            f"transformers' processors cannot take the middle {a.pixels} of an image as these weights do. Give the "
+            "stage `eval_resize: squash`, or use another --format."
+        )
+    size = {"height": height, "width": width}
+    resized = {name: int(side / card.share) for name, side in size.items()}
     resample = next(number for number, name in INTERPOLATIONS.items() if name == card.interpolation)
-    preprocessor: dict[str, Any] = {"image_mean": card.mean, "image_std": card.std, "resample": resample}
-    preprocessor |= {"image_processor_type": "ViTImageProcessor", "size": square, "do_convert_rgb": True}
+    preprocessor: dict[str, Any] = {"image_mean": card.per_channel(card.mean), "image_std": card.per_channel(card.std)}
+    preprocessor |= {"image_processor_type": "ViTImageProcessor", "size": size, "resample": resample}
+    preprocessor["do_convert_rgb"] = not a.grey
     if card.resize == "center" or card.crop_share:  # the ViT's own processor cannot crop in transformers 4
-        preprocessor |= {"image_processor_type": "BitImageProcessor", "do_center_crop": True, "crop_size": square}
-        preprocessor["size"] = {"shortest_edge": side} if card.resize == "center" else {"height": side, "width": side}
+        preprocessor |= {"image_processor_type": "BitImageProcessor", "do_center_crop": True, "crop_size": size}
+        preprocessor["size"] = {"shortest_edge": resized["height"]} if card.resize == "center" else resized
     if a.blue_first:
         preprocessor |= {"image_processor_type": "MobileViTImageProcessor", "do_flip_channel_order": True}
-        preprocessor |= {"do_center_crop": True, "crop_size": square}
+        preprocessor |= {"do_center_crop": True, "crop_size": size}
     return preprocessor

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import math
 import re
 import tempfile
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from vitrail.errors import UserError, counted
+from vitrail.errors import UserError
 from vitrail.model.families import checked
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Backbone
@@ -36,6 +37,7 @@ from vitrail.model.weights.card import Card, channels
 from vitrail.model.weights.formats import transformers as configs
 from vitrail.model.weights.formats.files import TensorShapes, tensor_reader
 from vitrail.model.weights.formats.layout import WeightsHeader, some
+from vitrail.pipeline.decoding.crop import as_resolution, as_size
 
 _HEAD_KERNEL = re.compile(r"(classifier|cls_classifier|head|fc)(\.\w+)?\.weight")
 
@@ -79,7 +81,7 @@ class Reference:
         self.interpolation = None if resample is None else Image.Resampling(int(resample)).name.lower()
 
     def pixels(self, picture: Image.Image) -> Tensor:
-        return _processed(self._processor, picture)
+        return _processed(self._processor, picture.convert("L") if self._architecture.grey else picture)
 
     def outputs(self, card: Card, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
         a, arguments = card.architecture, dict(self._architecture.args)
@@ -91,7 +93,7 @@ class Reference:
             tensors = {key: read(key) for key in self._stored}
         model, _ = _from_pretrained(arguments, _label_count(self._stored, self._config), tensors)
         body = body_of(model.eval())
-        options = resolution_options(body, a.resolution)
+        options = resolution_options(body, a.size)
         if not a.classes:
             if POOLER in arguments:  # it is random: the weights have none
                 body.pooler = None
@@ -125,18 +127,16 @@ def _architecture(stored: TensorShapes, config: Mapping[str, Any]) -> Architectu
         body = body_of(declared(settings := configuration(arguments))(settings))
     if not takes_images(body):
         raise UserError(f"{file} is a `{kind}` model, which has no image backbone.")
-    if (count := getattr(body.config, "num_channels", 3)) != 3:
-        raise UserError(f"{file} takes images of {counted(count, 'channel')}, and Vitrail reads only RGB.")
+    if (count := getattr(body.config, "num_channels", 3)) not in (1, 3):
+        raise UserError(f"{file} takes images of {count} channels, and Vitrail reads only RGB or grey.")
     if POOLER in inspect.signature(type(body)).parameters:
         with quiet(), torch.device("meta"):
             learnt = [name for name, _ in type(body)(body.config).named_parameters() if name.startswith("pooler.")]
         if learnt and not configs.has_trained_pooler(stored):
             arguments[POOLER] = False
-    size = getattr(body.config, "image_size", None) or 224
-    if not isinstance(size, int) and size[0] != size[-1]:
-        raise UserError(f"{file} takes images of {size} px, and Vitrail reads only squares.")
+    size = as_resolution(getattr(body.config, "image_size", None) or 224)
     classes = _label_count(stored, config) if saved_from in classifiers else 0
-    return Architecture(kind, "transformers", classes, size if isinstance(size, int) else size[0], args=arguments)
+    return Architecture(kind, "transformers", classes, size, args=arguments, grey=count == 1)
 
 
 def _classifier_names(kind: str) -> list[str]:
@@ -176,7 +176,7 @@ def _processor(stored: TensorShapes, a: Architecture, preprocessor: Mapping[str,
             "`AutoImageProcessor.from_pretrained(base_model).save_pretrained(folder)`, or after transforms of your "
             "own, `ViTImageProcessor(size=..., image_mean=..., image_std=...).save_pretrained(folder)`."
         )
-    settings = configs.with_resize(cleaned(preprocessor), a.args)
+    settings = configs.with_resize(cleaned(preprocessor), a.args) | ({"do_convert_rgb": False} if a.grey else {})
     with tempfile.TemporaryDirectory() as folder, quiet():
         Path(folder, "config.json").write_text(json.dumps(a.args), "utf-8")
         Path(folder, configs.PREPROCESSOR_FILE).write_text(json.dumps(settings), "utf-8")
@@ -193,20 +193,20 @@ def _measure_preprocessing(a: Architecture, processor: Any) -> Card:
 
     def processed(*colours: Any) -> Any:
         picture = np.stack(np.broadcast_arrays(*colours, np.zeros((512, 1024)))[:3], -1).astype(np.uint8)
-        return _processed(processor, Image.fromarray(picture)).double().numpy()
+        return _processed(processor, Image.fromarray(picture[..., 0] if a.grey else picture)).double().numpy()
 
     black, white, red = (processed(*colour)[:, 0, 0] for colour in ((0, 0, 0), (255, 255, 255), (255, 0, 0)))
     order = slice(None, None, 1 if red[0] != black[0] else -1)
     mean, std = (-black / (white - black))[order], (1 / (white - black))[order]
-    ramps = processed(np.arange(1024) // 4, np.arange(512)[:, None] // 2, 0)[order] * std[:, None, None]
-    # Red rises from left to right and green from top to bottom, so their slopes tell how much of each side is kept.
+    # One ramp rises from left to right and one from top to bottom, so their slopes tell how much of each side is kept.
+    ramps = [processed(ramp, 0, 0)[order][0] * std[0] for ramp in (np.arange(1024) // 4, np.arange(512)[:, None] // 2)]
     across, down = (
         len(line) * np.polyfit(np.arange(len(line))[4:-4], line[4:-4], 1)[0] * 255 / 256
         for line in (ramps[0].mean(0), ramps[1].mean(1))
     )
-    side = ramps.shape[1]
+    side = len(ramps[0])
     resize = "squash" if across > 0.75 * down else "center"
-    a = dataclasses.replace(a, resolution=side, blue_first=order.step < 0)
+    a = dataclasses.replace(a, resolution=as_resolution(ramps[0].shape), blue_first=order.step < 0)
     card = Card(a, channels(mean.round(5) + 0), channels(std.round(5)), resize)
     return configs.resized_to(card, round(side / down), getattr(processor, "resample", 2))
 
@@ -231,18 +231,22 @@ def write(backbone: Backbone, card: Card, folder: Path) -> None:
 
 def _fix_positions(backbone: Backbone) -> None:
     """Store the table that the model interpolates for this resolution, so that it runs there without being told to."""
-    side = backbone.architecture.resolution
+    a = backbone.architecture
     for module in (cast(Any, module) for module in backbone.modules() if hasattr(module, "interpolate_pos_encoding")):
         holder, name = module, "position_embeddings"
         if isinstance(getattr(module, "position_embedding", None), nn.Embedding):
             holder, name = module.position_embedding, "weight"
         config = body_of(next(m for m in backbone.modules() if isinstance(m, transformers.PreTrainedModel))).config
         if isinstance(table := getattr(holder, name, None), Tensor) and isinstance(config.patch_size, int):
-            count = table.shape[-2] + (side // config.patch_size) ** 2 - (config.image_size // config.patch_size) ** 2
+            old, new = (
+                math.prod(side // config.patch_size for side in as_size(as_resolution(size)))
+                for size in (config.image_size, a.size)
+            )
+            count = table.shape[-2] + new - old
             with torch.no_grad():
-                resized = module.interpolate_pos_encoding(torch.zeros(1, count, table.shape[-1]), side, side)
+                resized = module.interpolate_pos_encoding(torch.zeros(1, count, table.shape[-1]), *a.size)
             setattr(holder, name, nn.Parameter(resized.reshape(*table.shape[:-2], count, -1)))
-            config.image_size = side
+            config.image_size = a.to_dict()["resolution"]
 
 
 def outputs(folder: Path, images: Tensor) -> Tensor | None:
@@ -250,6 +254,5 @@ def outputs(folder: Path, images: Tensor) -> Tensor | None:
     config = configuration(json.loads((folder / "config.json").read_text("utf-8")))
     with quiet():
         model = declared(config).from_pretrained(folder).eval()
-    flips = json.loads((folder / configs.PREPROCESSOR_FILE).read_text("utf-8")).get("do_flip_channel_order")
-    logits: Tensor | None = model(pixel_values=images.flip(1) if flips else images).get("logits")
+    logits: Tensor | None = model(pixel_values=images).get("logits")
     return logits
