@@ -15,6 +15,7 @@ from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.objectives.classification.objective import Classification
 from vitrail.model.training.settings import Execution, Optimization
 from vitrail.model.training.setup import Setup
+from vitrail.model.training.tuning import Tuning
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import Weights
 from vitrail.pipeline.batch import Batch
@@ -116,6 +117,7 @@ class Training:
     objective: Objective = field(default_factory=Classification)
     source_cards: Mapping[str, Card] = field(default_factory=dict)  # of the objective's sources, as they are run
     needs_whole_batch: bool = False  # in one pass, as batch normalisation does while it learns its statistics
+    tuning: Tuning = Tuning()
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,8 @@ class Task:
         """The architectures, objective, batch layout and loss that the task trains with."""
         assert self.training
         sources = {name: card.architecture for name, card in self.training.source_cards.items()}
-        return Setup(self.card.architecture, self.training.objective, self.training.sampler.spec, self.loss_fn, sources)
+        objective, spec = self.training.objective, self.training.sampler.spec
+        return Setup(self.card.architecture, objective, spec, self.loss_fn, sources, self.training.tuning)
 
     @cached_property
     def work(self) -> Work:

@@ -11,7 +11,7 @@ from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.job import Resources
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.settings.trials import Trial
-from vitrail.jobs.worker.memory import training_pass, worker_bytes
+from vitrail.jobs.worker.memory import trained_parameters, training_pass, worker_bytes
 
 FORMAT = 1
 
@@ -75,6 +75,7 @@ def _figures(trial: Trial, resources: Resources, hardware: scaling.Hardware) -> 
         pace = estimate.without("storage")  # images a second that storage must serve
         requests = scaling.requests(sampler, workers, resources, hardware)
         figures |= {
+            "trained_parameters": trained_parameters(task),
             "batch_size": sampler.batch_size,
             "micro_batch_size": training_pass(task, workers)[0],
             "epochs": trial.images_seen / sampler.samples,

@@ -20,6 +20,7 @@ from vitrail.model.cost import published_flops
 from vitrail.model.families import FAMILIES, sizes
 from vitrail.model.families.architecture import Use
 from vitrail.model.families.external import user_code
+from vitrail.model.training.tuning import Tuning
 from vitrail.model.weights.store import Weights
 from vitrail.model.weights.text_side import TextSide
 from vitrail.pipeline.dataset import Dataset
@@ -184,8 +185,9 @@ def _trial(
         _check_select(stage.select, task)
         task = replace(task, wanted=(*task.wanted, stage.select)) if stage.select else task
         parameters = sizes(task.card.architecture).parameters
-        _check_use(task, is_trained=card is not None)
-        if task.training and _needs_whole_batch(task, is_trained=card is not None):
+        keeps_statistics = card is not None and not (task.training and task.training.tuning.train_batch_norm)
+        _check_use(task, is_trained=keeps_statistics)
+        if task.training and _needs_whole_batch(task, is_trained=keeps_statistics):
             task = replace(task, training=replace(task.training, needs_whole_batch=True))
     except UserError as error:
         if str(error).startswith("datasets."):
@@ -223,6 +225,10 @@ def _check_use(task: Task, is_trained: bool) -> None:
     )
     if not task.training:
         return
+    if task.training.tuning != Tuning():
+        from vitrail.model.training.building import build_backbone, tune
+
+        tune(build_backbone(architecture), task.training.tuning)  # which refuses what the network cannot take
     for source in task.setup.sources.values():
         FAMILIES[source.family].check_use(source, Use(False, True, False, execution.parallel != "ddp"))
     if execution.cuda_graphs and task.training.objective.coupled:

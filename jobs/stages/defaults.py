@@ -6,8 +6,9 @@ from typing import Literal
 
 from vitrail.pipeline.dataset import Dataset
 
-# What a stage trains: a new network, weights that it goes on pretraining, weights that it fine-tunes, or a head alone.
-Mode = Literal["new", "continue", "finetune", "head"]
+# What a stage trains: a new network, weights that it goes on pretraining, weights that it fine-tunes, adapters
+# on weights, or a head alone.
+Mode = Literal["new", "continue", "finetune", "lora", "head"]
 
 RESOLUTION = 224  # of a new network; weights keep their own
 TRAINED_CROP_AREA = (0.6, 1.0)  # the hard crops that a new network needs only slow a short run from weights
@@ -16,10 +17,10 @@ _SMALLEST_BATCH = 32
 _STEPS_PER_EPOCH = 250  # a batch grows only while an epoch keeps this many steps
 _LARGE_NETWORK = 15_000_000  # parameters
 _LEARNING_RATES: dict[str, dict[Mode, float]] = {
-    "adamw": {"new": 1e-3, "continue": 1e-4, "finetune": 4e-4, "head": 1e-3},
-    "muon": {"new": 1e-3, "continue": 1e-4, "finetune": 4e-4, "head": 1e-3},  # its steps are scaled to AdamW's
-    "lamb": {"new": 3e-3, "continue": 1e-3, "finetune": 4e-3, "head": 3e-2},
-    "sgd": {"new": 0.1, "continue": 3e-3, "finetune": 0.01, "head": 0.01},
+    "adamw": {"new": 1e-3, "continue": 1e-4, "finetune": 4e-4, "lora": 1e-3, "head": 1e-3},
+    "muon": {"new": 1e-3, "continue": 1e-4, "finetune": 4e-4, "lora": 1e-3, "head": 1e-3},  # its steps are scaled to AdamW's
+    "lamb": {"new": 3e-3, "continue": 1e-3, "finetune": 4e-3, "lora": 3e-2, "head": 3e-2},
+    "sgd": {"new": 0.1, "continue": 3e-3, "finetune": 0.01, "lora": 0.03, "head": 0.01},
 }
 
 

@@ -42,6 +42,7 @@ from vitrail.model.objectives.classification.loss import ClassificationLoss, own
 from vitrail.model.objectives.classification.objective import Classification
 from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.settings import Optimization
+from vitrail.model.training.tuning import Tuning
 from vitrail.model.weights.card import Card, new_card
 from vitrail.pipeline.batch import LABELS, BatchSpec, View
 from vitrail.pipeline.dataset import Dataset
@@ -83,7 +84,7 @@ def _captioned(dataset: Dataset, given: Given, objective: Objective) -> Dataset:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainStage(Stage, Cadence, ClassSettings):
+class TrainStage(Stage, Cadence, ClassSettings, Tuning):
     """The keys that pretraining and fine-tuning share, and the making of a training task from them."""
 
     trains = True
@@ -126,6 +127,11 @@ class TrainStage(Stage, Cadence, ClassSettings):
             raise ValueError("`patience` needs `keep_best`, which names the metric to watch")
         if self.head == "keep" and self.head_bias is not None:
             raise ValueError("`head_bias` is for a new head, and this stage has `head: keep`")
+
+        if part(Tuning, self) != Tuning() and self.mode in ("new", "head"):
+            raise ValueError("`lora`, `train_blocks` and `train_batch_norm` need `from`, and no `freeze_backbone`")
+        if self.lora and (self.objective.averaged_backbone or not self.objective.trains_backbone):
+            raise ValueError(f"`lora` does not go with this `objective: {self.objective.name}`. Use `train_blocks`")
 
     def factories(self) -> list[str]:
         return own_code(self.loss) + self.objective.factories()
@@ -175,6 +181,7 @@ class TrainStage(Stage, Cadence, ClassSettings):
             keep_head=self.head == "keep",
             objective=objective,
             source_cards={name: objective.source_card(name, source) for name, source in given.sources.items()},
+            tuning=part(Tuning, self),
         )
         scorings = self._scorings(given, card)
         task = self._task(given, card, training=training, loss_fn=loss_fn, scorings=scorings, steps=steps)
@@ -337,7 +344,9 @@ class Pretrain(TrainStage):
 
     @property
     def mode(self) -> defaults.Mode:
-        return "new" if self.model else "continue"
+        if self.model:
+            return "new"
+        return "lora" if self.lora else "continue"
 
     def _network(self, given: Given, classes: int, head_bias: float, **changes: Any) -> Card:
         if not self.model:
@@ -361,4 +370,6 @@ class Finetune(TrainStage):
 
     @property
     def mode(self) -> defaults.Mode:
-        return "head" if self.freeze_backbone else "finetune"
+        if self.freeze_backbone:
+            return "head"
+        return "lora" if self.lora else "finetune"

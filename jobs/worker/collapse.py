@@ -82,7 +82,7 @@ class CollapseGuard:
             if not self._is_on:
                 raise
             location, replica = storage.join(self._task.folder, FOLDER), self._learner.replica
-            tensors = replica.whole_tensors(self._good)
+            tensors = self._learner.as_saved(self._good)
             if replica.world.is_main:
                 save_weights(location, self._task.card, tensors)
             kept = f"The last good weights, of step {self._record.good_step}, are in {storage.redact(location)}"

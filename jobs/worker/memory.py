@@ -99,7 +99,7 @@ def trained_parameters(task: Task) -> int:
     assert task.training
     if task.training.optimization.freeze_backbone:
         return (network_sizes(task.card.architecture).features + 1) * task.card.architecture.classes
-    return task.work.trained.parameters
+    return task.work.trained.parameters - task.work.fixed_parameters
 
 
 def _counted_bytes(task: Task, workers: int, node_size: int, gpu: bool) -> int:
@@ -134,6 +134,7 @@ def _state_bytes(task: Task, training: Training, workers: int, shards: int) -> i
     if training.keep_best:
         held_still = 0 if training.sampler.spec.tokenizer is None else work.frozen.parameters  # a tower is saved too
         values += network_sizes(task.card.architecture).parameters if averages else work.trained.parameters + held_still
+        values -= work.fixed_parameters
     if training.objective.watches_features:  # the last good weights
         values += network_sizes(task.card.architecture).parameters
     if optimization.ema:
@@ -156,6 +157,7 @@ def _step_bytes(task: Task, training: Training, workers: int, shards: int, preci
     else:
         # Gradients pile up in the backward pass, unless they go into DDP's buckets or an earlier pass has left them.
         piling = 4 / shards if passes == 1 and (workers == 1 or execution.parallel != "ddp") else 0
+        piling *= trained / work.trained.parameters
         student = training_bytes(work.trained.segments, images, precision, execution.activation_checkpointing, piling)
     if training.objective.coupled:  # its loss comes between the last pass's two halves
         loss = coupled_loss_bytes(task.setup, len(worker_slots(batch_size, 0, workers)), batch_size)

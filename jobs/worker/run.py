@@ -17,7 +17,8 @@ from vitrail.jobs.worker.loop import train
 from vitrail.jobs.worker.scoring import Scorer
 from vitrail.model.families.networks import initial_tensors
 from vitrail.model.objectives.classification.objective import HeadOnFeatures
-from vitrail.model.training.building import build_backbone, build_model
+from vitrail.model.training import lora
+from vitrail.model.training.building import build_backbone, build_model, tune
 from vitrail.model.training.parallel import Replica, fill, load_replica, parallelize
 from vitrail.model.training.step import Learner
 from vitrail.model.weights.store import save_weights
@@ -56,7 +57,7 @@ def _train_and_score(task: Task, training: Training, context: WorkerContext, fal
             last_step = train(task, training, learner, best, cache, context, journal, fallbacks)
         with learner.final_weights():
             best.restore(last_step)
-            tensors = replica.whole_tensors(learner.weights())
+            tensors = learner.as_saved(learner.weights())
             with fallbacks.running(training=False):
                 check_finite(task, replica, tensors, last_step if best.step is None else best.step)
             if context.world.is_main:
@@ -76,17 +77,18 @@ def new_learner(task: Task, training: Training, context: WorkerContext) -> Learn
     backbone = build_backbone(
         architecture, "head" if training.optimization.freeze_backbone else "all", start_weights is not None
     )
-    model = build_model(backbone, objective, sources, task.seed)
+    model = build_model(tune(backbone, training.tuning), objective, sources, task.seed)
     objective.initialise(model.aux_modules, task.seed, start_weights)
-    has_unused_parameters = objective.coupled or not objective.uses_every_parameter
+    has_unused_parameters = objective.coupled or not objective.uses_every_parameter or training.tuning.lora is not None
     replica = parallelize(model, task.execution, context.world, has_unused_parameters)
     if start_weights:
         fill(backbone, start_weights.adapted_to(architecture, task.new_head))
     else:
         fill(backbone, objective.initial_tensors(architecture, initial_tensors(architecture, task.seed)))
+    fill(backbone, lora.initial_tensors(backbone.network, task.seed))
     for name, source_architecture in sources.items():
         fill(model[name], task.sources[name].adapted_to(source_architecture, new_head=False))
-    return Learner(replica, training.optimization, task.loss_fn, training.sampler.batch_size, objective)
+    return Learner(replica, training.optimization, task.loss_fn, training.sampler.batch_size, objective, training.tuning)
 
 
 def _frozen(task: Task, context: WorkerContext) -> Replica:

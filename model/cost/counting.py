@@ -112,9 +112,14 @@ class Counter:
             before_loss = ledger.segments(sum(map(Tensor.numel, trained)))
             ledger.autocast = False
             objective.loss(model, batch | self._outputs, context)
-        cost = _cost(macs, ledger, trained, block_matrices(model.backbone, model.aux_modules))
+        matrices = (matrix for matrix in block_matrices(model.backbone, model.aux_modules) if matrix.requires_grad)
+        cost = _cost(macs, ledger, trained, matrices)
         # A coupled loss does not grow as a micro-batch does, so `loss_bytes` counts its memory.
-        return Work(replace(cost, segments=before_loss) if objective.coupled else cost, frozen_cost)
+        work = Work(replace(cost, segments=before_loss) if objective.coupled else cost, frozen_cost)
+        if not self._setup.tuning.freezes:
+            return work
+        fixed = sum(parameter.numel() for parameter in trained if not parameter.requires_grad)
+        return replace(work, fixed_parameters=fixed, backward_macs=macs.backward // IMAGES)
 
     def _student(self, batch: Tensors, context: StepContext) -> Tensors:
         with self._model.keyed_noise(context):
@@ -134,12 +139,15 @@ class Counter:
 class _MultiplyAdds(TorchDispatchMode):
     """torch's own formulas for products and convolutions, without its slow breakdown by module."""
 
-    count = 0
+    count = backward = 0  # a product is made once more going back for each factor that takes a gradient
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if formula := flop_registry.get(function.overloadpacket):
-            self.count += formula(*args, **kwargs or {}, out_val=result) // 2
+            macs = formula(*args, **kwargs or {}, out_val=result) // 2
+            factors = [each for each in args if isinstance(each, Tensor) and each.ndim > 1][-2:]
+            self.count += macs
+            self.backward += macs * sum(factor.requires_grad for factor in factors)
         return result
 
 

@@ -80,11 +80,15 @@ class Work:
 
     trained: Cost  # the backbone, and the objective's own modules
     frozen: Cost = Cost()  # what only runs forward, such as a teacher
+    # Where only a part of the backbone learns: its other parameters, and the backward pass's multiply-adds.
+    fixed_parameters: int = 0
+    backward_macs: int | None = None
 
     @property
     def flops(self) -> int:
-        """Two for each multiply-add forward, and four backward."""
-        return 6 * self.trained.macs + 2 * self.frozen.macs
+        """Two for each multiply-add. The backward pass has twice the forward one's, if everything learns."""
+        backward_macs = 2 * self.trained.macs if self.backward_macs is None else self.backward_macs
+        return 2 * (self.trained.macs + backward_macs + self.frozen.macs)
 
 
 def training_bytes(

@@ -103,6 +103,10 @@ class Objective:
         """Return how a parameter learns. The names of the objective's own start with `objective.`."""
         return ParameterRate()
 
+    def saved_tensors(self, backbone: "Backbone", tensors: Tensors) -> Tensors:
+        """Return the whole tensors, by their stored names, as they are to be saved."""
+        return tensors
+
     def picture(self, model: "Model", batch: Tensors, context: "StepContext") -> "Tensor":
         """Return [n, len(picture_captions), 3, H, W], normalised as the images are. It gets what `loss` gets."""
         raise NotImplementedError

@@ -6,12 +6,14 @@ from typing import Literal
 import torch
 from torch import nn
 
-from vitrail.errors import UserError
+from vitrail.errors import UserError, counted
 from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.backbone import Backbone
 from vitrail.model.families.networks import build
 from vitrail.model.objectives.base import Objective
 from vitrail.model.objectives.model import Model
+from vitrail.model.training import lora
+from vitrail.model.training.tuning import Tuning
 from vitrail.pipeline import rng
 
 Trainable = Literal["all", "head", "none"]
@@ -26,6 +28,31 @@ def build_backbone(architecture: Architecture, trainable: Trainable = "all", is_
     if trainable != "all":
         backbone.requires_grad_(False)
         backbone.head.requires_grad_(trainable == "head")
+    return backbone
+
+
+def tune(backbone: Backbone, tuning: Tuning) -> Backbone:
+    """Freeze the parts of a trained network that are not to learn, and give it any adapters. Return it."""
+    a, blocks = backbone.architecture, list(backbone.blocks)
+    if tuning.train_batch_norm:
+        a.require(backbone.norm_layers(), "it has no batch normalisation. Leave out `train_batch_norm`")
+        backbone.keeps_statistics = False
+    if count := tuning.train_blocks:
+        a.require(count <= len(blocks), f"`train_blocks` is {count}, and it has {counted(len(blocks), 'block')}")
+        depths = backbone.layer_depths()
+        for name, parameter in backbone.network.named_parameters():
+            if depths[name] <= len(blocks) - count:
+                parameter.requires_grad = False
+        blocks = blocks[-count:]
+    if tuning.lora:
+        head = set(backbone.head.modules())
+        layers = [layer for layer in lora.layers_in(blocks or [backbone.network]) if layer not in head]
+        a.require(layers, "it has no linear layer or convolution for `lora`")
+        backbone.requires_grad_(False)
+        backbone.head.requires_grad_(True)
+        backbone.skips_unread = False  # that shortcut reads a layer's weight, and would pass its adapter by
+        for layer in layers:
+            lora.attach(layer, tuning.lora)
     return backbone
 
 

@@ -1,5 +1,7 @@
 """A stage's networks and batches with made-up values, in one process: for counting a step's cost, and checking it."""
 
+import dataclasses
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +9,8 @@ from vitrail.model.families.networks import initial_tensors
 from vitrail.model.objectives.base import Tensors
 from vitrail.model.objectives.context import Peers, StepContext
 from vitrail.model.objectives.model import Model
-from vitrail.model.training.building import build_backbone, build_model
+from vitrail.model.training import lora
+from vitrail.model.training.building import build_backbone, build_model, tune
 from vitrail.model.training.parallel import fill
 from vitrail.model.training.setup import Setup
 from vitrail.pipeline.fields.tokens import TOKEN_MASK, TOKENS
@@ -15,12 +18,14 @@ from vitrail.pipeline.fields.tokens import TOKEN_MASK, TOKENS
 
 def made_up_model(setup: Setup, device: torch.device) -> Model:
     """Return the stage's model in training mode, on the meta device, or with new weights on the CPU."""
-    model = build_model(build_backbone(setup.architecture, is_trained=True), setup.objective, setup.sources, seed=0)
+    tuned = tune(build_backbone(setup.architecture, is_trained=True), dataclasses.replace(setup.tuning, train_batch_norm=False))
+    model = build_model(tuned, setup.objective, setup.sources, seed=0)
     if device.type != "meta":
         setup.objective.initialise(model.aux_modules, 0, None)
         for backbone in model.backbones():
             if next(backbone.parameters()).is_meta:
                 fill(backbone.to_empty(device=device), initial_tensors(backbone.architecture, seed=0))
+        fill(tuned, lora.initial_tensors(tuned.network, seed=0))
     else:
         _drop_values(model)
     return model.to(device).train()

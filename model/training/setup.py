@@ -8,6 +8,7 @@ from vitrail.model.families.architecture import Architecture
 from vitrail.model.families.external import source_digests
 from vitrail.model.objectives.base import Objective
 from vitrail.model.objectives.classification.loss import ClassificationLoss
+from vitrail.model.training.tuning import Tuning
 from vitrail.pipeline.batch import BatchSpec
 
 
@@ -20,6 +21,7 @@ class Setup:
     spec: BatchSpec
     loss_fn: ClassificationLoss = field(default_factory=ClassificationLoss)
     sources: Mapping[str, Architecture] = field(default_factory=dict)  # the frozen networks, by name
+    tuning: Tuning = Tuning()
 
     @property
     def label_classes(self) -> int:
@@ -33,4 +35,4 @@ class Setup:
         factories += [self.objective.settings().get("factory"), self.loss_fn.own]
         views = {name: view.shape for name, view in self.spec.views.items()}
         parts = [[network.to_dict() for network in networks], self.objective.identity(), views, self.loss_fn.name]
-        return json.dumps([*parts, [source_digests(factory) for factory in factories]], default=repr)
+        return json.dumps([*parts, self.tuning, [source_digests(factory) for factory in factories]], default=repr)

@@ -10,6 +10,7 @@ from vitrail.model.objectives.base import Objective, Tensors
 from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.objectives.classification.objective import Classification
 from vitrail.model.objectives.context import StepContext
+from vitrail.model.training import lora
 from vitrail.model.training.ema import MovingAverage, local_state, swapped
 from vitrail.model.training.optimizer import Optimizer
 from vitrail.model.training.parallel import Replica
@@ -17,6 +18,7 @@ from vitrail.model.training.passes import Passes, cut, take
 from vitrail.model.training.peers import WorkerPeers
 from vitrail.model.training.replay import Replay
 from vitrail.model.training.settings import Optimization
+from vitrail.model.training.tuning import Tuning
 from vitrail.model.weights.store import OBJECTIVE_PREFIX
 from vitrail.pipeline.sampling.order import worker_slots
 
@@ -31,8 +33,9 @@ class Learner:
         loss_fn: ClassificationLoss,
         batch_size: int,
         objective: Objective | None = None,
+        tuning: Tuning | None = None,
     ) -> None:
-        world = replica.world
+        world, self._tuning = replica.world, tuning or Tuning()
         self.replica, self.objective = replica, objective or Classification()
         self.optimizer = Optimizer(
             replica.backbone, optimization, replica.model.aux_modules, self.objective.parameter_rate
@@ -112,16 +115,29 @@ class Learner:
         )
 
     def weights(self) -> dict[str, Tensor]:
-        """Return the live tensors that a finished stage saves."""
-        tensors = self.replica.network.state_dict()
+        """Return the live tensors that a finished stage saves, without those that are still as they were loaded."""
+        tensors = self._changing_tensors()
         if self.objective.saved_config():
             tensors |= self.replica.model.aux_modules.state_dict(prefix=OBJECTIVE_PREFIX)
         return tensors
 
+    def as_saved(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the whole tensors to store, on rank 0, given `weights` or a copy of them. Every worker must call this."""
+        tensors = self.replica.whole_tensors(self.replica.network.state_dict() | weights)
+        if self._tuning.lora:
+            tensors = lora.merged(tensors, self._tuning.lora)
+        return self.objective.saved_tensors(self.replica.backbone, tensors) if tensors else {}
+
+    def _changing_tensors(self) -> dict[str, Tensor]:
+        network = self.replica.network
+        parameters = network.named_parameters(remove_duplicate=False) if self._tuning.freezes else ()
+        frozen = {name for name, parameter in parameters if not parameter.requires_grad}
+        return {name: tensor for name, tensor in network.state_dict().items() if name not in frozen}
+
     def state(self) -> dict[str, Tensor]:
         """Return the live tensors that a checkpoint holds. Their names are the same under every strategy."""
         parts = {
-            "network": self.replica.network.state_dict(),
+            "network": self._changing_tensors(),
             "objective": self.replica.model.aux_modules.state_dict(),
             "optimizer": self.optimizer.state(),
             "average": self.average.tensors if self.average else {},

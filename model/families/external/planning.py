@@ -89,7 +89,7 @@ def check_use(a: Architecture, use: Use) -> None:
         raise UserError(f"{depends}: its layer {others[0]} takes statistics of one worker's images. {remedy}.")
     if norms and use.micro_batches and not use.is_trained:
         raise UserError(
-            f"{depends}: from new weights, batch normalisation needs the whole batch in one pass. Leave out "
+            f"{depends}: batch normalisation that learns its statistics needs the whole batch in one pass. Leave out "
             "`micro_batch_size`, and save memory with `activation_checkpointing` or more workers."
         )
     varies = f"Runs of {a.name} will differ as runs with other seeds do, when the workers change or a run resumes"
