@@ -17,9 +17,8 @@ from vitrail.model.weights.formats import files, timm, transformers
 from vitrail.model.weights.formats.layout import WeightsHeader, describing
 
 CONFIG_FILE = "config.json"
-ADAPTER_FILE = "adapter_config.json"
 _NESTING_FILE = "processor_config.json"  # of a processor for images and text, with the image processor inside
-SETTINGS_FILES = (CONFIG_FILE, ADAPTER_FILE, transformers.PREPROCESSOR_FILE, _NESTING_FILE)
+SETTINGS_FILES = (CONFIG_FILE, transformers.PREPROCESSOR_FILE, _NESTING_FILE)
 
 
 @dataclass(frozen=True)
@@ -57,16 +56,6 @@ def read_verified(stored: files.TensorShapes, digest: str) -> WeightsHeader:
         contents = _compare_with_library(folder)
     verdicts.remember(key, in_library_model=contents.load is not None)
     return contents
-
-
-def refuse_adapter(location: str, names: list[str]) -> None:
-    """Raise if the folder with these files holds an adapter, without which its model would give other results."""
-    if ADAPTER_FILE in names:
-        raise UserError(
-            f"{location} holds a peft adapter, such as a LoRA ({ADAPTER_FILE}). Merge it into its base model with "
-            '`PeftModel.from_pretrained(base, folder).merge_and_unload().save_pretrained("merged")`, save the '
-            "image processor there too, and give that folder."
-        )
 
 
 def _compare_with_library(folder: _Folder) -> WeightsHeader:

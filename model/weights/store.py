@@ -6,6 +6,7 @@ Ours are `model.safetensors`, and a `model.json` that holds the card, the tensor
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import logging
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.model.families import FAMILIES
 from vitrail.model.families.architecture import Architecture
-from vitrail.model.weights import checksum, outside
+from vitrail.model.weights import adapters, checksum, outside
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.checksum import Damaged
 from vitrail.model.weights.formats import files, hub, npz
@@ -32,7 +33,7 @@ CARD_FILE = "model.json"
 TENSOR_FILE = "model.safetensors"
 OBJECTIVE_PREFIX = "objective."  # of the tensors that are an objective's own, and not the network's
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".pth.tar")
-_NO_PICKLES = "Pickles could run code, so they are never loaded: save the model as safetensors."
+_NO_PICKLES = "Pickles could run code, so they are never loaded. `vitrail import` converts a state dictionary."
 
 
 @dataclass(frozen=True)
@@ -148,8 +149,10 @@ def read_card(file: str) -> dict[str, Any]:
 def find_tensors(location: str, revision: str | None) -> tuple[str, str | None]:
     """Return the file of tensors at a location, and the hub's commit if it is on the hub."""
     if location.startswith("hf://"):
-        folder = hub.snapshot(location, revision, (TENSOR_FILE, files.INDEX_FILE, CARD_FILE, *outside.SETTINGS_FILES))
-        outside.refuse_adapter(location, storage.names(str(folder)))
+        wanted = TENSOR_FILE, files.INDEX_FILE, CARD_FILE, adapters.SETTINGS_FILE, adapters.TENSOR_FILE
+        folder = hub.snapshot(location, revision, (*wanted, *outside.SETTINGS_FILES))
+        if (folder / adapters.SETTINGS_FILE).exists():
+            return adapters.merged_tensors(str(folder), lambda base: find_tensors(base, None))[0], folder.name
         if (folder / TENSOR_FILE).exists():
             return str(folder / TENSOR_FILE), folder.name
         index = folder / files.INDEX_FILE
@@ -158,8 +161,10 @@ def find_tensors(location: str, revision: str | None) -> tuple[str, str | None]:
         hub.snapshot(location, folder.name, files.shard_names(str(index)))
         return str(index), folder.name
 
+    location = location.removesuffix(f"/{adapters.TENSOR_FILE}")
     shown, names = storage.redact(location), storage.names(location)
-    outside.refuse_adapter(shown, names)
+    if adapters.SETTINGS_FILE in names:
+        return adapters.merged_tensors(location, functools.partial(_base_tensors, location, revision))
     for name in (TENSOR_FILE, files.INDEX_FILE):
         if name in names:
             return storage.join(location, name), None
@@ -167,16 +172,21 @@ def find_tensors(location: str, revision: str | None) -> tuple[str, str | None]:
         hint = "" if storage.is_remote(location) else " A model on the hub is hf://org/name."
         raise UserError(f"{shown}: no such weights.{hint}")
     if not names and location.endswith((".safetensors", ".npz", files.INDEX_FILE)):
-        if location.endswith("/adapter_model.safetensors"):
-            outside.refuse_adapter(shown, storage.names(location.rpartition("/")[0]))
         return location, None
     if location.endswith(_PICKLES) or any(name.endswith(_PICKLES) for name in names):
         raise UserError(f"{shown}: only safetensors and .npz weights are read. {_NO_PICKLES}")
     if "summary.json" in names:
-        raise UserError(f"{shown} is a job's output. Its summary.json gives each stage's `weights` folder.")
+        raise UserError(f"{shown} is a job's output. `vitrail list` shows each trial's folder, with `weights` in it.")
     if inner := [name for name in names if name == "weights" or name.endswith((".safetensors", ".npz"))]:
         raise UserError(f"{shown} has no {TENSOR_FILE}. Did you mean {storage.join(shown, inner[0])}?")
     raise UserError(f"{shown} is not weights: give a folder with {TENSOR_FILE}, an .npz file or hf://org/name.")
+
+
+def _base_tensors(adapter: str, revision: str | None, base: str) -> tuple[str, str | None]:
+    """Return `find_tensors` of an adapter's base, which may lie in the adapter's own folder."""
+    if base == adapter:
+        return storage.join(base, TENSOR_FILE), None
+    return find_tensors(base, revision)
 
 
 def _is_outside(stored: files.TensorShapes) -> bool:
