@@ -136,3 +136,20 @@ def _may_be_another_numbering(used: set[int], highest: int, classes: int, names:
     if not names:
         return in_lower_half and missing > _FEW_CLASSES
     return in_lower_half or used >= set(range(1, highest + 1))
+
+
+def with_new_classes(indexes: Iterable[Index], classes: int, names: Names) -> tuple[int, Names]:
+    """Return a model's class count and names, followed by the classes that only these datasets have.
+
+    A dataset that shares no name with the model adds none: it may be naming the same classes in another way.
+    """
+    for index in indexes:
+        if names and index.class_names:
+            used = tuple(index.class_names[label] for label in _used_labels(index))
+            matches = _find_names(used, names)
+            if any(match is not None for match in matches):
+                names += tuple(name for name, match in zip(used, matches, strict=True) if match is None)
+                classes = len(names)
+        elif not (names or index.class_names):
+            classes = max(classes, index.classes)
+    return classes, names

@@ -13,6 +13,7 @@ from vitrail.jobs.stages.stage import Given
 from vitrail.model.objectives.base import Objective
 from vitrail.model.objectives.classification.loss import ClassificationLoss, Loss
 from vitrail.pipeline.dataset import Dataset, shared_numbering
+from vitrail.pipeline.numbering import with_new_classes
 from vitrail.pipeline.sampling.sampler import TrainSampler
 
 # Keys of a training stage that do nothing without labels in its loss, and those that do nothing without a head.
@@ -79,6 +80,8 @@ class ClassSettings:
                 )
         if not objective.needs_labels:
             return tuple(datasets), classes, names
+        if head is kept_head:
+            classes, names = with_new_classes((dataset.index for dataset in datasets), classes, names)
         try:
             return tuple(dataset.numbered_as(classes, names) for dataset in datasets), classes, names
         except UserError as error:

@@ -269,7 +269,8 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
         if (pooling := self._pooling(original)) and self.head == "keep":
             raise UserError("`head: keep` cannot be used: `pool` changes the features that the head was trained on.")
         changes |= pooling | {"resolution": self.resolution or original.resolution}
-        return dataclasses.replace(given.card, architecture=retarget(original, **changes))
+        architecture = dataclasses.replace(retarget(original, **changes), classes=classes)  # a kept head may gain some
+        return dataclasses.replace(given.card, architecture=architecture)
 
     def _crop(self, card: Card) -> Crop:
         augment = self._augment

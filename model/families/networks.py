@@ -40,9 +40,12 @@ def adapt_tensors(
     backbone = build(target)
     missing_shapes = {name: tensor.shape for name, tensor in backbone.network.state_dict().items()}
     head = backbone.head_names() if new_head else set()
+    growing = backbone.head_names() if not new_head and target.classes > source.classes > 0 else set()
     for name, tensor in backbone.adapt_state_dict(tensors, source):
         if name in head:
             continue
+        if name in growing:
+            tensor = _with_rows(tensor, target.classes)
         shape = missing_shapes.pop(name, None)
         if shape != tensor.shape:
             has = "no such tensor" if shape is None else f"it as {list(shape)}"
@@ -54,6 +57,11 @@ def adapt_tensors(
         if name not in head:
             raise UserError(f"{location} lacks the tensor {name}, which {target.name} needs.")
         yield name, torch.full(shape, float(target.head_bias) if name.endswith("bias") else 0.0, device="cpu")
+
+
+def _with_rows(tensor: Tensor, classes: int) -> Tensor:
+    """Return a head's tensor with rows for more classes. They start as the mean class, which is never the best."""
+    return torch.cat([tensor, tensor.mean(0, keepdim=True).expand(classes - len(tensor), *tensor.shape[1:])])
 
 
 def initial_tensors(architecture: Architecture, seed: int) -> Iterator[tuple[str, Tensor]]:

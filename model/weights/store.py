@@ -241,4 +241,6 @@ def adaptation_notes(weights: Weights, target: Architecture, new_head: bool) -> 
         notes.append((logging.INFO, "Pre-logits layer dropped."))
     if new_head and target.classes:
         notes.append((logging.INFO, f"Head reset to zero, for {target.classes:,} classes."))
+    elif target.classes > source.classes:
+        notes.append((logging.INFO, f"Head kept, and grown from {source.classes:,} classes to {target.classes:,}."))
     return notes
