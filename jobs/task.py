@@ -118,6 +118,7 @@ class Training:
     source_cards: Mapping[str, Card] = field(default_factory=dict)  # of the objective's sources, as they are run
     needs_whole_batch: bool = False  # in one pass, as batch normalisation does while it learns its statistics
     tuning: Tuning = Tuning()
+    calibrate: str | None = None  # the name of one of the evaluated datasets
 
 
 @dataclass(frozen=True)

@@ -166,6 +166,12 @@ class Dataset:
             identity["captions"] = self.captions.identity()
         return identity
 
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of which samples its slice and masks keep."""
+        plain = replace(self, label_map=None, left_out=None, leave_one_out=False, captions=None)
+        return hashlib.sha256(repr(plain.identity()).encode()).hexdigest()[:32]
+
     def narrowed(self, name: str, mask: SampleMask | None) -> "Dataset":
         """Return the dataset that a stage makes of this one: the samples of `mask`, or for now all of them."""
         made = replace(self, name=name, origin=self.origin or self.name, captions=None)

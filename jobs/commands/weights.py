@@ -6,12 +6,15 @@ import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from vitrail.errors import UserError, counted
 from vitrail.jobs.commands.data import BitDepth
+
+if TYPE_CHECKING:
+    from vitrail.model.weights.card import Card
 
 IMAGES_A_PASS = 16
 Source = Annotated[
@@ -115,11 +118,21 @@ def predict(
     while group := list(itertools.islice(waiting, IMAGES_A_PASS)):
         paths, pixels = zip(*group, strict=True)
         for image, probabilities in zip(paths, prediction.predict(network, card, np.stack(pixels)), strict=True):
-            for label in np.argsort(-probabilities, kind="stable")[:top]:
-                name = " ".join(card.class_names[label].split()) if card.class_names else str(label)
-                print_row(storage.redact(image), f"{probabilities[label]:.4f}", name)
+            for cells in _rows(card, probabilities, top):
+                print_row(storage.redact(image), *cells)
     if unread:
         raise UserError(f"{counted(len(unread), 'image')} could not be read. All others have their rows.")
+
+
+def _rows(card: "Card", outputs: Any, top: int) -> Iterator[list[str]]:
+    """Yield the cells that follow an image's name: a class's probability and name, or a target's value and name."""
+    is_regression = card.loss == "regression"
+    for number in range(len(outputs)) if is_regression else (-outputs).argsort(kind="stable")[:top]:
+        name = " ".join(card.class_names[number].split()) if card.class_names else str(number)
+        cells = [f"{outputs[number]:.7g}" if is_regression else f"{outputs[number]:.4f}", name]
+        if card.thresholds:
+            cells.append("yes" if outputs[number] > card.thresholds[number] else "no")
+        yield cells
 
 
 def _class_list(text: str) -> list[str]:

@@ -43,6 +43,8 @@ def identify(stage: Stage, task: Task) -> Identity:
         "precision": task.execution.precision,
         "loss": task.loss_fn.name,
     }
+    if task.source and not task.training and task.source.card.thresholds:  # they are no part of the tensors
+        settings["thresholds"] = task.source.card.thresholds
     off_default = {key: value for key, value in _off_default(stage) if not _WORKED_OUT.match(key)}
     identity: Identity = json.loads(json.dumps(off_default | flattened(settings | stage.identity(task))))
     return identity

@@ -38,6 +38,7 @@ class Breakdown:
     by_class: Mapping[str, Sequence[Any]]  # columns, with a value for each class; None where it is undefined
     confusions: Sequence[Sequence[int]]  # label, best guess and images; the commonest first
     mistakes: Sequence[Example]
+    reliability: Sequence[Sequence[float]] = ()  # by bin of confidence: images, mean confidence and accuracy
 
     def name(self, number: int) -> str:
         """Return a class's name, or its number as text if the classes have no names."""
@@ -69,7 +70,7 @@ def read(location: str) -> Breakdown:
     """Load the breakdown stored at `location`."""
     content = storage.read_json(location, FORMAT)
     content["mistakes"] = [Example(**mistake) for mistake in content["mistakes"]]
-    return Breakdown(*(content[field.name] for field in dataclasses.fields(Breakdown)))
+    return Breakdown(*(content[field.name] for field in dataclasses.fields(Breakdown) if field.name in content))
 
 
 def locations(folder: str, entry: Mapping[str, Any]) -> dict[str, str]:

@@ -18,7 +18,13 @@ _STEPS_PER_EPOCH = 250  # a batch grows only while an epoch keeps this many step
 _LARGE_NETWORK = 15_000_000  # parameters
 _LEARNING_RATES: dict[str, dict[Mode, float]] = {
     "adamw": {"new": 1e-3, "continue": 1e-4, "finetune": 4e-4, "lora": 1e-3, "head": 1e-3},
-    "muon": {"new": 1e-3, "continue": 1e-4, "finetune": 4e-4, "lora": 1e-3, "head": 1e-3},  # its steps are scaled to AdamW's
+    "muon": {
+        "new": 1e-3,
+        "continue": 1e-4,
+        "finetune": 4e-4,
+        "lora": 1e-3,
+        "head": 1e-3,
+    },  # its steps are scaled to AdamW's
     "lamb": {"new": 3e-3, "continue": 1e-3, "finetune": 4e-3, "lora": 3e-2, "head": 3e-2},
     "sgd": {"new": 0.1, "continue": 3e-3, "finetune": 0.01, "lora": 0.03, "head": 0.01},
 }

@@ -120,7 +120,9 @@ class Evaluation(Scoring):
 
     def _problem(self, task: Task, dataset: Dataset, workers: int = 1) -> Problem:
         share = math.ceil(dataset.samples / workers)
-        return Problem(self.loss_fn(task, dataset).for_scoring(), dataset.classes, dataset.multi_label, share)
+        loss_fn, fitted = self.loss_fn(task, dataset).for_scoring(), task.card.calibration
+        thresholds = task.card.thresholds if fitted and fitted.fitted_on != dataset.digest else ()
+        return Problem(loss_fn, dataset.classes, dataset.multi_label, share, thresholds)
 
     def _evaluate(self, dataset: Dataset, scorer: "Scorer") -> dict[str, float]:
         from vitrail.model.evaluation.mistakes import Mistakes

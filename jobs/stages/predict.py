@@ -31,6 +31,7 @@ class Predict(Stage):
     source: From = field()
     data: Annotated[Names, Filled, INCIDENTAL]
     embeddings: bool = False
+    probabilities: bool = False
     confidence: Annotated[Share, INCIDENTAL] = 0  # it decides only which images later stages get
     eval: Annotated[Names, DERIVED] = ()
 
@@ -45,8 +46,10 @@ class Predict(Stage):
             card, datasets = with_text(card, datasets, given, is_optional=self.embeddings)
         if not (has_head or self.embeddings or (card.text and all(dataset.captions for dataset in datasets))):
             raise UserError(f"{self.source} has no classifier, so there is nothing to write. Set `embeddings: true`.")
+        if self.probabilities and not has_head:
+            raise UserError(f"{self.source} has no classifier, so there are no `probabilities`.")
         queries = tuple(_numbered_for(card, dataset) for dataset in datasets) if has_head else datasets
-        prediction = Prediction(queries, guesses=has_head, embeddings=self.embeddings)
+        prediction = Prediction(queries, guesses=has_head, embeddings=self.embeddings, probabilities=self.probabilities)
         return self._task(given, card, loss_fn=ClassificationLoss(card.loss), scorings=(prediction,))
 
     def expected_dataset(self, name: str, task: Task) -> Dataset:
@@ -105,6 +108,7 @@ class Prediction(Scoring):
     """Writes a dataset's predictions as Parquet parts. Its only results are counts of rows."""
 
     guesses: bool = True
+    probabilities: bool = False
     embeddings: bool = False
 
     def cache_key(self, task: Task) -> list[Any]:
@@ -130,4 +134,5 @@ class Prediction(Scoring):
             folder, naming = self.predictions_of(scorer.task, query), scores.naming_of(scorer.task, self, query)
             if scorer.context.world.is_main:
                 remove_outdated_parts(folder, naming, scores.location_of(scorer.task, self, query))
-            yield write_parts(folder, query, scorer, naming, guesses=self.guesses, embeddings=self.embeddings)
+            columns = {name: getattr(self, name) for name in ("guesses", "embeddings", "probabilities")}
+            yield write_parts(folder, query, scorer, naming, **columns)

@@ -109,6 +109,7 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
     probes: Annotated[dict[Name, ProbeSettings], INCIDENTAL] = field(default_factory=dict)
     keep_best: Text | None = None
     patience: Count | None = None
+    calibrate: Annotated[Name | None, Off] = None
     predictions: Annotated[bool, INCIDENTAL] = False
     log_model: Annotated[bool, INCIDENTAL] = False
     register_as: Annotated[Text | None, Key("register"), INCIDENTAL] = None
@@ -125,6 +126,8 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
             raise ValueError("`whole_mixed_labels` needs `augment.mixup` or `augment.cutmix`")
         if self.patience and not self.keep_best:
             raise ValueError("`patience` needs `keep_best`, which names the metric to watch")
+        if self.calibrate and (self.calibrate not in self.eval or self.calibrate in self.train):
+            raise ValueError("`calibrate` must name a dataset of `eval` that is not trained on")
         if self.head == "keep" and self.head_bias is not None:
             raise ValueError("`head_bias` is for a new head, and this stage has `head: keep`")
 
@@ -160,7 +163,7 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
         randomness = {key: getattr(self, key) for key in _RANDOMNESS}
         card = self._network(given, classes, head_bias=self._head_bias(loss_fn, classes, datasets), **randomness)
         card = dataclasses.replace(card, class_names=class_names, loss=loss_fn.loss, objective=objective.saved_config())
-        card = dataclasses.replace(card, bit_depth=_shared_bit_depth(datasets))
+        card = dataclasses.replace(card, bit_depth=_shared_bit_depth(datasets), calibration=None)
         if self.augment.crop == "none" and not self.eval_resize:  # it learns from whole images, so it scores them whole
             card = dataclasses.replace(card, resize="squash", crop_share=None)
         if objective.needs_captions:
@@ -182,7 +185,10 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
             objective=objective,
             source_cards={name: objective.source_card(name, source) for name, source in given.sources.items()},
             tuning=part(Tuning, self),
+            calibrate=self.calibrate,
         )
+        if self.calibrate and (card.text or card.loss == "regression"):
+            raise UserError("`calibrate` is for a classifier. Leave it out.")
         scorings = self._scorings(given, card)
         task = self._task(given, card, training=training, loss_fn=loss_fn, scorings=scorings, steps=steps)
         return keep_best.watching(task, self.keep_best, self.patience) if self.keep_best else task
@@ -211,6 +217,12 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
             "optimizer": optimization.identity(),
             "augment": augment,
             "loss_code": source_digests(task.loss_fn.own),
+            "calibrate_on": {
+                "data": [each.identity() for each in task.datasets if each.name == self.calibrate][:1],
+                "resize": task.card.cropping,
+            }
+            if self.calibrate
+            else {},
             "keep_best_on": keep_best.identity(task, self.keep_best) if self.keep_best else {},
         }
 

@@ -49,9 +49,12 @@ class Classifier:
                 except BadImage as error:
                     raise UserError(f"Image {i}: {error}") from None
             rows.append(predict(self._network, self._card, pixels))
-        return pandas.DataFrame(
+        frame = pandas.DataFrame(
             np.concatenate(rows or [np.empty((0, classes), np.float32)]), columns=self._card.class_names
         )
+        if self._card.thresholds:
+            frame.attrs["thresholds"] = list(self._card.thresholds)
+        return frame
 
 
 def _file_bytes(image: object) -> bytes:

@@ -68,7 +68,8 @@ def _upload(copy: RunCopy, model: LoggedModel, weights: str, unity_catalog: bool
             storage.retry(weights, lambda: fs.get(f"{path}/", f"{source}/", recursive=True))
         # The model carries the code that reads it, so it loads where Vitrail is absent or of another version.
         shutil.copytree(Path(vitrail.__file__).parent, code, ignore=_all_but_python)
-        architecture = Card.from_dict(storage.read_json(str(source / CARD_FILE), FORMAT)).architecture
+        card = Card.from_dict(storage.read_json(str(source / CARD_FILE), FORMAT))
+        architecture = card.architecture
         library = None if architecture.factory else FAMILIES[architecture.family].library
         needs = (*_NEEDS, library, "torchvision") if library else _NEEDS
         mlflow.pyfunc.save_model(
@@ -78,6 +79,7 @@ def _upload(copy: RunCopy, model: LoggedModel, weights: str, unity_catalog: bool
             code_paths=[str(code)],
             pip_requirements=[f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in needs],
             signature=_signature(architecture.classes, unity_catalog),
+            metadata={"thresholds": list(card.thresholds)} if card.thresholds else None,
             input_example=_example(),
             mlflow_model=Model(run_id=copy.id, model_id=model.model_id),
         )

@@ -29,7 +29,8 @@ def assemble(
         for name, column in score.by_class.items()
     }
     examples = _examples(dataset, mistakes) if mistakes else []
-    return Breakdown(dataset.index.multi_label, dataset.class_names, by_class, confusions, examples)
+    reliability = [row for score in scores.values() for row in score.reliability]
+    return Breakdown(dataset.index.multi_label, dataset.class_names, by_class, confusions, examples, reliability)
 
 
 def never_predicted(dataset: Dataset, breakdown: Breakdown) -> str | None:

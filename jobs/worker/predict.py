@@ -28,7 +28,14 @@ def remove_outdated_parts(folder: str, naming: str | None, score: str) -> None:
 
 
 def write_parts(
-    folder: str, dataset: Dataset, scorer: Scorer, naming: str | None, *, guesses: bool, embeddings: bool
+    folder: str,
+    dataset: Dataset,
+    scorer: Scorer,
+    naming: str | None,
+    *,
+    guesses: bool,
+    embeddings: bool,
+    probabilities: bool,
 ) -> dict[str, float]:
     """Write the missing parts. Return how many rows the folder has, and how many are of undecodable images."""
     card, world, spec = scorer.task.card, scorer.context.world, parts.spec_for(scorer, dataset)
@@ -38,11 +45,15 @@ def write_parts(
         errors[(batch.ids >= 0) & (batch.weights == 0)] = batch.bad
         rows: Rows = {"ids": batch.ids, "labels": batch.labels, "errors": errors}
         if guesses:
-            probabilities = logits.sigmoid() if card.loss == "sigmoid" else logits.softmax(1)
-            top5 = probabilities.topk(min(5, logits.shape[1]))
+            chances = logits.sigmoid() if card.loss == "sigmoid" else logits.softmax(1)
+            top5 = chances.topk(min(5, logits.shape[1]))
             rows |= {"guesses": top5.indices.cpu().numpy(), "chances": top5.values.cpu().numpy()}
+            if probabilities:
+                rows["probabilities"] = chances.cpu().numpy()
+            if card.thresholds:
+                rows["predicted"] = (chances > chances.new_tensor(card.thresholds)).cpu().numpy()
         if embeddings:
-            rows["features"] = features.cpu().numpy()
+            rows["embedding"] = features.cpu().numpy()
         if spec.tokenizer:
             rows["similarity"] = parts.similarities(scorer, inputs, features)
         return rows
@@ -71,7 +82,10 @@ def _table(dataset: Dataset, class_names: tuple[str, ...] | None, rows: Rows, na
         columns["label_names"] = predictions.label_names(dataset, rows["labels"])
     if "similarity" in rows:
         columns["similarity"] = pa.array(rows["similarity"], mask=np.isnan(rows["similarity"]))
-    if "features" in rows:
-        values = np.where(failed[:, None], np.float32("nan"), rows["features"])  # Parquet has no null fixed-size list
-        columns["embedding"] = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+    if "predicted" in rows:
+        classes = [np.flatnonzero(row) for row in rows["predicted"]]
+        columns["predicted"] = pa.array(classes, pa.list_(pa.int64()), mask=failed)
+    for name in ("probabilities", "embedding"):
+        if name in rows:
+            columns[name] = predictions.vectors(rows[name], failed)
     return predictions.named(dataset, rows["ids"], columns | {"error": errors}, naming)

@@ -45,6 +45,11 @@ def columns(
     }
 
 
+def vectors(rows: NDArray[Any], failed: NDArray[np.bool_]) -> pa.Array:
+    """Return [n, width] as a column of lists. Parquet has no null list of a fixed size, so a failed row is all NaN."""
+    return pa.FixedSizeListArray.from_arrays(np.where(failed[:, None], np.float32("nan"), rows).ravel(), rows.shape[1])
+
+
 def label_names(dataset: Dataset, labels: NDArray[np.int32]) -> pa.Array:
     """Return each sample's labels, [n, most] padded with -1, as a list of the dataset's own class names."""
     starts = np.append(0, (labels >= 0).sum(1).cumsum()).astype(np.int32)

@@ -8,6 +8,7 @@ from vitrail.jobs.output import best_file
 from vitrail.jobs.output.journal import Journal
 from vitrail.jobs.task import Task, Training
 from vitrail.jobs.worker.best import Best
+from vitrail.jobs.worker.calibrate import calibrate
 from vitrail.jobs.worker.context import WorkerContext
 from vitrail.jobs.worker.devices import deterministic_kernels, fit_to_devices
 from vitrail.jobs.worker.fallbacks import Fallbacks
@@ -37,6 +38,8 @@ def run_task(task: Task, context: WorkerContext) -> None:
 
 
 def _score(task: Task, context: WorkerContext, fallbacks: Fallbacks) -> None:
+    if task.source:  # a calibration is known only once the weights are made
+        task = dataclasses.replace(task, card=dataclasses.replace(task.card, calibration=task.source.card.calibration))
     with fallbacks.placing():
         replica = _frozen(task, context)
     with Journal(task.folder) as journal, fallbacks.running(training=False):
@@ -51,12 +54,15 @@ def _train_and_score(task: Task, training: Training, context: WorkerContext, fal
         cache = FeatureCache(task, learner.replica, context)
         if cache.prepare(training):
             learner.objective = HeadOnFeatures()
-    replica, scorer = learner.replica, Scorer(task, cache, context, final=True)
+    replica = learner.replica
     with Journal(task.folder) as journal:
         with fallbacks.running(training=True):
             last_step = train(task, training, learner, best, cache, context, journal, fallbacks)
         with learner.final_weights():
             best.restore(last_step)
+            if training.calibrate:
+                with fallbacks.running(training=False):
+                    task = calibrate(task, Scorer(task, cache, context, final=False))
             tensors = learner.as_saved(learner.weights())
             with fallbacks.running(training=False):
                 check_finite(task, replica, tensors, last_step if best.step is None else best.step)
@@ -67,7 +73,7 @@ def _train_and_score(task: Task, training: Training, context: WorkerContext, fal
                 save_weights(storage.join(task.folder, "weights"), task.card, tensors)
             del tensors
             with fallbacks.running(training=False):
-                scorer.run(task.steps if best.step is None else best.step, journal)
+                Scorer(task, cache, context, final=True).run(task.steps if best.step is None else best.step, journal)
 
 
 def new_learner(task: Task, training: Training, context: WorkerContext) -> Learner:
@@ -88,7 +94,9 @@ def new_learner(task: Task, training: Training, context: WorkerContext) -> Learn
     fill(backbone, lora.initial_tensors(backbone.network, task.seed))
     for name, source_architecture in sources.items():
         fill(model[name], task.sources[name].adapted_to(source_architecture, new_head=False))
-    return Learner(replica, training.optimization, task.loss_fn, training.sampler.batch_size, objective, training.tuning)
+    return Learner(
+        replica, training.optimization, task.loss_fn, training.sampler.batch_size, objective, training.tuning
+    )
 
 
 def _frozen(task: Task, context: WorkerContext) -> Replica:

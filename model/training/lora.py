@@ -21,7 +21,9 @@ DOWN, UP = "lora_down_weight", "lora_up_weight"  # A [rank, inputs] and B [outpu
 def layers_in(modules: Iterable[nn.Module]) -> list[nn.Linear | nn.Conv2d]:
     """Return the layers that can take an adapter: linear ones, and convolutions that mix all their channels."""
     inside = dict.fromkeys(module for outer in modules for module in outer.modules())
-    return [each for each in inside if isinstance(each, nn.Linear) or (isinstance(each, nn.Conv2d) and each.groups == 1)]
+    return [
+        each for each in inside if isinstance(each, nn.Linear) or (isinstance(each, nn.Conv2d) and each.groups == 1)
+    ]
 
 
 def attach(layer: nn.Linear | nn.Conv2d, settings: Lora) -> None:
@@ -41,7 +43,10 @@ def initial_tensors(network: nn.Module, seed: int) -> Iterator[tuple[str, Tensor
         if name.endswith(UP):
             yield name, torch.zeros(parameter.shape, device="cpu")
         elif name.endswith(DOWN):
-            generator, bound = torch.Generator().manual_seed(int(rng.key(seed, name))), 1 / math.sqrt(parameter.shape[1])
+            generator, bound = (
+                torch.Generator().manual_seed(int(rng.key(seed, name))),
+                1 / math.sqrt(parameter.shape[1]),
+            )
             yield name, torch.empty(parameter.shape, device="cpu").uniform_(-bound, bound, generator=generator)
 
 
@@ -49,7 +54,9 @@ def merged(tensors: dict[str, Tensor], settings: Lora) -> dict[str, Tensor]:
     """Return a whole state dictionary without its factors, and with their products added to the weights."""
     result = {name: tensor for name, tensor in tensors.items() if not name.endswith((DOWN, UP))}
     for layer in (name.removesuffix(DOWN) for name in tensors if name.endswith(DOWN)):
-        result[f"{layer}weight"] = _merge(tensors[f"{layer}weight"], tensors[layer + DOWN], tensors[layer + UP], settings.scale)
+        result[f"{layer}weight"] = _merge(
+            tensors[f"{layer}weight"], tensors[layer + DOWN], tensors[layer + UP], settings.scale
+        )
     return result
 
 

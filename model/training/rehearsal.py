@@ -18,7 +18,9 @@ from vitrail.pipeline.fields.tokens import TOKEN_MASK, TOKENS
 
 def made_up_model(setup: Setup, device: torch.device) -> Model:
     """Return the stage's model in training mode, on the meta device, or with new weights on the CPU."""
-    tuned = tune(build_backbone(setup.architecture, is_trained=True), dataclasses.replace(setup.tuning, train_batch_norm=False))
+    tuned = tune(
+        build_backbone(setup.architecture, is_trained=True), dataclasses.replace(setup.tuning, train_batch_norm=False)
+    )
     model = build_model(tuned, setup.objective, setup.sources, seed=0)
     if device.type != "meta":
         setup.objective.initialise(model.aux_modules, 0, None)

@@ -25,8 +25,12 @@ def merged_tensors(folder: str, locate: Locate) -> tuple[str, str | None]:
         raise UserError(f"{shown} holds a peft adapter with no {TENSOR_FILE}. Save it again as safetensors.")
     base_file, revision = locate(_base_location(folder, files.read_config(storage.join(folder, SETTINGS_FILE))))
     base = base_file.rpartition("/")[0]
-    own = {name: storage.read(storage.join(folder, name)) for name in names if name.endswith(("config.json", TENSOR_FILE))}
-    inherited = {name: storage.read(storage.join(base, name)) for name in storage.names(base) if name.endswith("config.json")}
+    own = {
+        name: storage.read(storage.join(folder, name)) for name in names if name.endswith(("config.json", TENSOR_FILE))
+    }
+    inherited = {
+        name: storage.read(storage.join(base, name)) for name in storage.names(base) if name.endswith("config.json")
+    }
     if own.keys() & _PROCESSOR_FILES:
         inherited = {name: data for name, data in inherited.items() if name not in _PROCESSOR_FILES}
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in (inherited | own).items()}
@@ -88,7 +92,9 @@ def _merge(folder: Path, base: files.TensorShapes, shown: str) -> None:
         options = {"dtype": torch.float64, "ignore_mismatched_sizes": True, "output_loading_info": True}
         model, report = model_class.from_pretrained(None, config=config, state_dict=tensors, **options)
         if not heads and any("classifier" in key for key in report["missing_keys"]):
-            raise UserError(f"{shown}: neither the adapter nor its base has the classifier. Save it with `modules_to_save`.")
+            raise UserError(
+                f"{shown}: neither the adapter nor its base has the classifier. Save it with `modules_to_save`."
+            )
         try:
             adapted = peft.PeftModel(model, peft.PeftConfig.from_pretrained(str(folder)))
             unexpected = adapted.load_adapter(str(folder), "default", torch_device="cpu").unexpected_keys

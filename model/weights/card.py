@@ -15,6 +15,15 @@ _OPTIONAL_KEYS = ("crop_share", "interpolation", "bit_depth")  # stored only whe
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """What `calibrate` has fitted."""
+
+    temperature: float | None = None  # a record only: the head has been divided by it
+    thresholds: tuple[float, ...] = ()  # for each class of a sigmoid head, the probability above which it is predicted
+    fitted_on: str | None = None  # the digest of the thresholds' dataset, whose own F1 they would inflate
+
+
+@dataclass(frozen=True)
 class Card:
     """Everything but the tensors that it takes to run a trained network on an image and to read its outputs."""
 
@@ -30,6 +39,7 @@ class Card:
     # The settings of the objective whose own modules, such as a decoder, are stored with the network.
     objective: Mapping[str, Any] = field(default_factory=dict, hash=False)
     text: TextSide | None = None  # only in a task that runs the text tower: `text_side_of` reads it
+    calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
         if self.interpolation not in INTERPOLATIONS.values() or not 0 < (self.crop_share or 1) <= 1:
@@ -47,6 +57,12 @@ class Card:
         """The arguments of the `Crop` that evaluation uses."""
         return self.resize, self.crop_share, self.interpolation
 
+    @property
+    def thresholds(self) -> tuple[float, ...]:
+        """Each class's fitted threshold, or none."""
+        has_them = self.calibration and len(self.calibration.thresholds) == self.architecture.classes
+        return self.calibration.thresholds if self.calibration and has_them else ()
+
     def per_channel(self, values: tuple[float, float, float]) -> tuple[float, ...]:
         """Return `mean` or `std` as the network's library writes it, which for a grey network is one number."""
         return values[:1] if self.architecture.grey else values
@@ -61,12 +77,16 @@ class Card:
             "loss": self.loss,
             **({"objective": dict(self.objective)} if self.objective else {}),
             **({"text": self.text.to_dict()} if self.text else {}),
+            **({"calibration": dataclasses.asdict(self.calibration)} if self.calibration else {}),
         }
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Card":
         """Return the card that `to_dict` stored, with its architecture checked."""
         preprocessing, names = stored["preprocessing"], stored["class_names"]
+        calibration = None
+        if fitted := stored.get("calibration"):
+            calibration = Calibration(**fitted | {"thresholds": tuple(fitted["thresholds"])})
         return cls(
             checked(Architecture.from_dict(stored["architecture"])),
             channels(preprocessing["mean"]),
@@ -75,6 +95,7 @@ class Card:
             None if names is None else tuple(names),
             stored.get("loss", "softmax"),
             objective=stored.get("objective", {}),
+            calibration=calibration,
             **{key: preprocessing[key] for key in _OPTIONAL_KEYS if key in preprocessing},
         )
 

@@ -22,6 +22,7 @@ INTERPOLATION = "bilinear"
 BIT_DEPTH: int | None = None  # the bits that images of more than 8 really use, such as 12 in a 16-bit PNG
 LOSS = "softmax"  # softmax or sigmoid turns the logits into probabilities; with regression they are the result
 CLASS_NAMES: list[str] = []
+THRESHOLDS: list[float] = []  # if fitted: for each class, the sigmoid above which it is predicted
 
 _ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 274, 258, 262  # tags of EXIF and TIFF
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from vitrail.model.evaluation.metrics import average_precision, balanced, f1, mean
+from vitrail.model.evaluation.metrics import average_precision, balanced, calibration_error, f1, mean
 from vitrail.model.evaluation.metrics.metric import Metric, Outputs, Problem, Score
 
 if TYPE_CHECKING:
@@ -19,6 +19,9 @@ METRICS = {
     "top5": Metric("top-5", mean.Top5),
     "macro_f1": Metric("macro F1", f1.MacroF1),
     "map": Metric("mAP", average_precision.MeanAveragePrecision, applies=average_precision.applies),
+    "ece": Metric(
+        "ECE", calibration_error.CalibrationError, sign=-1, is_share=False, applies=calibration_error.applies
+    ),
     "loss": Metric("loss", mean.Loss, sign=-1, is_share=False),
 }
 

@@ -19,7 +19,7 @@ class MacroF1(Summed):
     def terms(self, outputs: Outputs) -> list[Tensor]:
         is_label = outputs.is_label
         if self.problem.thresholded:
-            predicted = outputs.logits > 0
+            predicted = outputs.logits > outputs.logits.new_tensor(self.problem.thresholds or 0.5).logit()
         else:
             predicted = is_label.new_zeros(is_label.shape).scatter_(1, outputs.guesses[:, :1], True)
         predicted &= outputs.counted(self.problem)[:, None]

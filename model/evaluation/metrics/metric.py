@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,7 @@ class Problem:
     classes: int
     multi_label: bool
     images_per_worker: int
+    thresholds: tuple[float, ...] = ()  # of each class's probability, in place of a half
 
     @property
     def thresholded(self) -> bool:
@@ -89,6 +90,8 @@ class Score:
 
     value: float
     by_class: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # columns [classes]; NaN where undefined
+    # For each bin of confidence that has images: their number, their mean confidence and their accuracy.
+    reliability: Sequence[Sequence[float]] = ()
 
 
 class Accumulator:

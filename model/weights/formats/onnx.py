@@ -88,6 +88,7 @@ def preprocess_source(card: Card) -> str:
         "BIT_DEPTH": card.bit_depth,
         "LOSS": card.loss,
         "CLASS_NAMES": names,
+        "THRESHOLDS": list(card.thresholds),
     }
     assignment = re.compile(rf"^({'|'.join(constants)})\b.*? = \S+", re.MULTILINE)
     source = Path(preprocess.__file__).read_text("utf-8")
