@@ -29,7 +29,7 @@ def fit_temperature(logits: Tensor, is_label: Tensor) -> float:
 
 
 def fit_thresholds(logits: Tensor, is_label: Tensor) -> list[float]:
-    """Return for each class the probability above which predicting it gives the best F1. A class with no image gets 0.5."""
+    """Return for each class the probability above which predicting it gives the best F1; 0.5 if it has no image."""
     thresholds = []
     for scores, truths in zip(logits.double().T, is_label.T, strict=True):
         scores, order = scores.sort(descending=True)

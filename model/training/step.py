@@ -122,7 +122,7 @@ class Learner:
         return tensors
 
     def as_saved(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return the whole tensors to store, on rank 0, given `weights` or a copy of them. Every worker must call this."""
+        """Return on rank 0 the whole tensors to store, given `weights` or a copy of them. All workers must call it."""
         tensors = self.replica.whole_tensors(self.replica.network.state_dict() | weights)
         if self._tuning.lora:
             tensors = lora.merged(tensors, self._tuning.lora)

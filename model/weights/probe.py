@@ -55,8 +55,9 @@ def pixel_difference(card: Card, reference: Reference) -> str | None:
     for picture in probe_pictures(max(a.size)):
         picture = picture.convert("L").convert("RGB") if a.grey else picture
         theirs = _as_rgb(card, reference.pixels(picture))
-        if theirs.shape[1:] != a.size:
-            return f"makes images of {in_pixels(as_resolution(theirs.shape[1:]))}, and the network takes {a.pixels}"
+        their_size = (theirs.shape[1], theirs.shape[2])
+        if their_size != a.size:
+            return f"makes images of {in_pixels(as_resolution(their_size))}, and the network takes {a.pixels}"
         theirs = theirs * torch.tensor(card.std)[:, None, None] + torch.tensor(card.mean)[:, None, None]
         box = preprocess.crop_box(*picture.size, a.size, card.resize, card.share)
         ours = torch.from_numpy(preprocess.to_array(preprocess.resize(picture, box, a.size, card.interpolation)))
