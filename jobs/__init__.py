@@ -22,7 +22,9 @@ def run(
     settings or the data, and `RunError` for another failure whose cause is known.
     """
     from vitrail.jobs.driver.runner import run_job
+    from vitrail.jobs.log import printed_by_default
     from vitrail.jobs.settings.jobfile import load_job
 
     overrides, restart = ([value] if isinstance(value, str) else value for value in (overrides, restart))
-    return run_job(load_job(job, overrides), address=address, restart=restart)
+    with printed_by_default():
+        return run_job(load_job(job, overrides), address=address, restart=restart)

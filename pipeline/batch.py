@@ -15,7 +15,7 @@ from vitrail.pipeline.fields.tokens import TOKEN_MASK, TOKENS, Tokenizer
 from vitrail.pipeline.transforms.settings import Augmentation
 
 IMAGE = "image"  # the view of a stage that has just one
-LABELS, SIZES = "labels", "sizes"
+LABELS, VALUES, SIZES = "labels", "values", "sizes"
 _RESERVED = (*FIELDS, TOKENS, TOKEN_MASK, SIZES, "targets", "weights", "ids")
 
 

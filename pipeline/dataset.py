@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from vitrail.errors import UserError
 from vitrail.pipeline.index.captions import Captions
 from vitrail.pipeline.index.reader import Index
+from vitrail.pipeline.index.targets import Targets
 from vitrail.pipeline.numbering import Names, label_map, union_of_names
 from vitrail.pipeline.sampling.left_out import SkippedPositions
 from vitrail.pipeline.sampling.masks import Masked, SampleMask
@@ -41,6 +42,7 @@ class Dataset:
     left_out: SkippedPositions | None = None  # the samples of the slice that are not scored, since they were trained on
     leave_one_out: bool = False  # whether a probe is fitted to some of these images, and must not use one on itself
     captions: Captions | None = None  # only for a stage that reads them
+    targets: Targets | None = None  # the numbers to regress
 
     def __post_init__(self) -> None:
         if not 0 <= self.slice[0] < self.slice[1] <= 1:
@@ -97,6 +99,11 @@ class Dataset:
 
     def expect_labels(self) -> None:
         """Raise UserError if the dataset has no labels."""
+        if not self.labelled and self.targets:
+            raise UserError(
+                f"Dataset {self.name} has a `target` and no labels, and this stage needs labels. Learn the target with "
+                "`objective: regress`."
+            )
         if not self.labelled and TEXT in self.index.manifest["fields"]:
             raise UserError(
                 f"Dataset {self.name} has captions and no labels, and this stage needs labels. Learn from the captions "
@@ -107,6 +114,23 @@ class Dataset:
                 f"Dataset {self.name} has no labels (`label: none`), and this stage needs them. Give it labels, or "
                 "use it where none are needed."
             )
+
+    def expect_targets(self) -> Targets:
+        """Return the numbers to regress, or raise UserError if there are none."""
+        if not self.targets:
+            raise UserError(f"Dataset {self.name} needs the key `target`: a column of `labels`, or json:<field>.")
+        return self.targets
+
+    def with_targets_as(self, count: int, names: Names) -> "Dataset":
+        """Return this dataset with its targets in a network's order. A lone target may have any name."""
+        own = self.expect_targets()
+        if len(own.names) != count or (count > 1 and names and set(names) != set(own.names)):
+            wanted = ", ".join(names) if names else f"{count} of them"
+            raise UserError(f"Dataset {self.name} has the targets {', '.join(own.names)}; the network has {wanted}.")
+        if count == 1 or not names:
+            return self
+        columns = tuple(own.columns[own.names.index(name)] for name in names)
+        return replace(self, targets=replace(own, names=names, columns=columns))
 
     @property
     def classes(self) -> int:
@@ -164,12 +188,14 @@ class Dataset:
             identity["leave_one_out"] = True
         if self.captions:
             identity["captions"] = self.captions.identity()
+        if self.targets:
+            identity["targets"] = [self.targets.digest, *self.targets.columns]
         return identity
 
     @functools.cached_property
     def digest(self) -> str:
         """A hash of which samples its slice and masks keep."""
-        plain = replace(self, label_map=None, left_out=None, leave_one_out=False, captions=None)
+        plain = replace(self, label_map=None, left_out=None, leave_one_out=False, captions=None, targets=None)
         return hashlib.sha256(repr(plain.identity()).encode()).hexdigest()[:32]
 
     def narrowed(self, name: str, mask: SampleMask | None) -> "Dataset":

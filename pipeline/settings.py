@@ -17,6 +17,7 @@ class DatasetSettings:
     image: str | None = None
     label: str | tuple[Text, ...] | None = None
     caption: Text | None = None
+    target: Annotated[tuple[Text, ...], Listed] = ()
     split: str | None = None
     labels: str | None = None
     key: Text | None = None
@@ -41,5 +42,7 @@ class DatasetSettings:
             raise ValueError("`layout` is for the folders of `images`, and this dataset has `shards`")
         if self.images and self.skip_bad_shards:
             raise ValueError("`skip_bad_shards` is for `shards`, and this dataset has `images`")
+        if len(set(self.target)) < len(self.target):
+            raise ValueError("`target` names a column twice")
         if self.slice[0] >= self.slice[1]:
             raise ValueError(f"slice {list(self.slice)} is empty: its start must be below its end")

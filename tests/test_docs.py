@@ -70,7 +70,7 @@ def test_every_job_key_has_a_row_in_a_table():
 
 def test_every_command_is_documented():
     documented = set(re.findall(r"`vitrail ([a-z]+)", (ROOT / "docs/commands.md").read_text()))
-    assert documented == {command.callback.__name__ for command in app.registered_commands}
+    assert documented == {command.name for command in app.registered_commands}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -32,6 +32,7 @@ class Before:
     """Expands a short form, before the value is checked."""
 
     convert: Callable[[Any], Any]
+    short_for: str | None = None  # the key that a bare value is for, if the short form is that
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def _filled(value: Any) -> Any:
 
 def short_for(*keys: str) -> Before:
     """A bare value stands for the mapping that gives it to each of `keys`."""
-    return Before(lambda value: value if isinstance(value, dict | None) else dict.fromkeys(keys, value))
+    return Before(lambda value: value if isinstance(value, dict | None) else dict.fromkeys(keys, value), keys[0])
 
 
 def one_of(table: Collection[str]) -> After:

@@ -42,6 +42,15 @@ def validate(section: type[T], given: Any, where: str) -> T:
     return checked
 
 
+def accepts(annotation: Any, value: Any) -> bool:
+    """Return whether a key with this annotation may have this value."""
+    try:
+        _adapter(annotation).validate_python(value)
+    except (ValueError, TypeError, UserError):
+        return False
+    return True
+
+
 def _shown(value: Any) -> str:
     """Secrets go first: a URL that is cut before its `@` no longer shows that it has one."""
     return storage.redact(repr(value))[:60]

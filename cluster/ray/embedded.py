@@ -7,6 +7,7 @@ a second or more, so the node is built from Ray's parts. That is why pyproject.t
 
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -89,7 +90,8 @@ def started(min_cpus: int, log: TextIO, stall_seconds: float, forks: ForkServer 
         open_files.raise_own_limit()
         node = _start_node(min_cpus, forks)
         logs = Path(node.get_logs_dir_path())
-        log.write(f"Embedded Ray at {node.gcs_address}. Its own logs are in {logs}\n")
+        log.write(f"Embedded Ray at {node.gcs_address}. While it runs, its own logs are in {logs}\n")
+        stack.callback(_remove_session, Path(node.get_session_dir_path()))
         stack.callback(_collect_output, logs, log)
         stack.callback(_stop_node, node)
         stack.enter_context(_watched(node))
@@ -169,8 +171,17 @@ def _stop_node(node: Any) -> None:
     node.destroy_external_storage()
 
 
+def _remove_session(folder: Path) -> None:
+    """Remove the node's folder from Ray's temporary directory, with the link that names it as the latest."""
+    latest = folder.with_name("session_latest")
+    with suppress(OSError):
+        if latest.readlink().name == folder.name:
+            latest.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def _collect_output(logs: Path, log: TextIO) -> None:
-    for path in sorted([*logs.glob("worker-*"), logs / "raylet.err"]):
+    for path in sorted([*logs.glob("worker-*"), logs / "raylet.err", logs / "gcs_server.err"]):
         with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as lines:
             source = path.name.rpartition("-")[2]
             # Lines such as ":task_name:read" are marks for the log monitor.

@@ -57,6 +57,27 @@ def names(folder: str) -> list[str]:
     return sorted(name for name in children if not name.startswith("."))
 
 
+def files_below(folder: str) -> dict[str, tuple[int, float]]:
+    """Return the size and the time of change of every file in or below a folder, by its path from there.
+
+    Links to folders are not followed.
+    """
+    if not is_remote(folder):
+        found = {}
+        for file in (os.path.join(parent, name) for parent, _, files in os.walk(folder) for name in files):
+            with suppress(FileNotFoundError):  # a running job may have just removed it
+                status = os.lstat(file)
+                found[os.path.relpath(file, folder)] = status.st_size, status.st_mtime
+        return found
+    fs, path = filesystem(folder)
+    listed = retry(folder, lambda: fs.find(path, detail=True))
+    changed = {file: info.get("LastModified") for file, info in listed.items()}
+    return {
+        file.removeprefix(path.rstrip("/") + "/"): (info["size"], changed[file].timestamp() if changed[file] else 0.0)
+        for file, info in listed.items()
+    }
+
+
 def read(location: str) -> bytes:
     """Return a file's whole content."""
     fs, path = filesystem(location)

@@ -78,9 +78,11 @@ def peek(
     """List a step's batch, one `shard<TAB>key<TAB>label` line a sample."""
     from vitrail.jobs.commands.tables import print_row
     from vitrail.jobs.driver.outlook import outlook
+    from vitrail.jobs.log import without_warnings
     from vitrail.jobs.planning.peek import choose, save_picture
 
-    loaded, assets, trials = _resolved(job, overrides, upto=stage)
+    with without_warnings():  # `plan` and `run` give them
+        loaded, assets, trials = _resolved(job, overrides, upto=stage)
     if any(each.awaits for stage_trials in trials.values() for each in stage_trials):
         outlook(loaded, assets, trials)  # which finds the datasets that earlier stages have made
     task = choose(trials, stage, trial, step)

@@ -8,19 +8,21 @@ import typer
 
 import vitrail
 from vitrail.errors import exit_status, explained
-from vitrail.jobs.commands import data, doctor, init, job, recipes, remote, report, tracking, weights
+from vitrail.jobs.commands import data, doctor, history, init, job, recipes, remote, report, tracking, weights
 from vitrail.jobs.commands.encoding import use_utf8
+from vitrail.jobs.log import Printer
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 for command in (
-    *(init.init, job.demo, recipes.recipes, job.plan, doctor.doctor, job.run, job.peek),
+    *(init.init, job.demo, recipes.recipes, recipes.schema, job.plan, doctor.doctor, job.run, job.peek),
     *(data.pack, data.index, data.inspect),
     *(remote.submit, remote.status, remote.logs, remote.stop),
-    *(weights.predict, weights.export),
-    *(report.report, tracking.ui, tracking.sync),
+    *(weights.predict, weights.export, weights.import_),
+    *(history.list_, history.clean, report.report, tracking.ui, tracking.sync),
 ):
-    app.command(short_help=(command.__doc__ or "").partition(". ")[0].rstrip(".") + ".")(command)
+    first_sentence = (command.__doc__ or "").partition(". ")[0].rstrip(".") + "."
+    app.command(command.__name__.rstrip("_"), short_help=first_sentence)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -36,26 +38,18 @@ def _options(
     """Train Vision Transformers on Ray, from WebDataset shards, tracked in MLflow."""
 
 
-class _Log(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from vitrail.cluster.storage import redact
-
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        # Looked up each time, because a progress bar stands in for it so that lines appear above the bar.
-        print(prefix + redact(record.getMessage()), file=sys.stderr, flush=True)
-
-
 def main() -> None:
     """Run the command line. An error is printed without secrets, and decides the exit status."""
     use_utf8()
     logger = logging.getLogger("vitrail")
-    logger.handlers, logger.propagate = [_Log()], False
+    logger.handlers, logger.propagate = [Printer()], False
     logger.setLevel(logging.INFO)
     try:
         app(prog_name="vitrail")
     except Exception as error:
         from vitrail.cluster.storage import redact
+        from vitrail.jobs.driver.stopping import Stopped
 
         failure = explained(error)
-        print(redact(f"error: {failure}"), file=sys.stderr)
+        print(redact(str(failure) if isinstance(error, Stopped) else f"error: {failure}"), file=sys.stderr)
         sys.exit(exit_status(failure))

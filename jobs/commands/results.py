@@ -56,9 +56,14 @@ def _next_commands(summary: dict[str, Any]) -> Iterator[str]:
         return "  " + shlex.join(["vitrail", *map(storage.redact, words)])
 
     folder = next(entry["folder"] for entry in entries(summary) if entry.get("folder"))
-    yield command("report", folder.rsplit("/", 3)[0])
-    if trained := [stage for stage in summary["stages"].values() if stage.get("weights")]:
-        last = trained[-1]
-        if last["kind"] == "finetune" or any(key.endswith("/top5") for key in last["metrics"]):  # so it has a head
-            yield command("predict", last["weights"], "IMAGE...")
-        yield command("export", last["weights"], "exported", "--format", "onnx")
+    output = folder.rsplit("/", 3)[0]
+    yield command("report", output)
+    training = [name for name, stage in summary["stages"].items() if stage["kind"] in ("pretrain", "finetune")]
+    if trained := [name for name in training if summary["stages"][name].get("weights")]:
+        last = summary["stages"][trained[-1]]
+        weights = output if trained[-1] == training[-1] else f"{output}:{trained[-1]}"
+        if last["kind"] == "finetune" or any(
+            key.endswith(("/top5", "/r2")) for key in last["metrics"]
+        ):  # it has a head
+            yield command("predict", weights, "IMAGE...")
+        yield command("export", weights, "exported", "--format", "onnx")

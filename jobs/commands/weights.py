@@ -1,4 +1,4 @@
-"""`vitrail export` and `vitrail predict`."""
+"""`vitrail import`, `vitrail export` and `vitrail predict`."""
 
 import csv
 import enum
@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 IMAGES_A_PASS = 16
 Source = Annotated[
     str,
-    typer.Argument(metavar="WEIGHTS", help="A folder of weights, an .npz file or hf://org/name.", show_default=False),
+    typer.Argument(
+        metavar="WEIGHTS",
+        help="A job's OUTPUT or OUTPUT:STAGE, a folder of weights, an .npz file or hf://org/name.",
+        show_default=False,
+    ),
 ]
 
 
@@ -29,6 +33,48 @@ class Format(enum.StrEnum):
     transformers = "transformers"
     timm = "timm"
     onnx = "onnx"
+
+
+def import_(
+    file: Annotated[str, typer.Argument(help="A .pth, .pt, .ckpt or .safetensors file.", show_default=False)],
+    dest: Annotated[str, typer.Argument(help="The folder to write.", show_default=False)],
+    model: Annotated[str, typer.Option(help="Its architecture, as timm/resnet50.", show_default=False)],
+    resolution: Annotated[str | None, typer.Option(help="That it was trained at: 384, or 128,256.")] = None,
+    mean: Annotated[str | None, typer.Option(help="Of pixels in [0, 1]: one number, or three with commas.")] = None,
+    std: Annotated[str | None, typer.Option(help="Likewise.")] = None,
+    classes: Annotated[str | None, typer.Option(help="The names of the head's classes in order, as cat,dog.")] = None,
+) -> None:
+    """Make weights of a PyTorch state dictionary. No code in the file is run."""
+    from vitrail.cluster import storage
+    from vitrail.model.weights.importing import import_weights
+
+    stated: dict[str, Any] = {}
+    if resolution:
+        sides = _numbers("resolution", resolution, int, 2, lowest=1)
+        stated["size"] = (sides[0], sides[-1])
+    if mean:
+        stated["mean"] = _numbers("mean", mean, float, 3, lowest=0, highest=1)
+    if std:
+        stated["std"] = _numbers("std", std, float, 3, lowest=1e-3, highest=1)
+    folder = storage.resolve(dest)
+    card = import_weights(storage.resolve(file), folder, model, stated, _class_list(classes) if classes else None)
+    logging.getLogger(__name__).info(
+        "It has %s, and takes images of %s with a mean of %s and a std of %s. If it was trained on others, give "
+        "--resolution, --mean or --std.",
+        counted(card.architecture.classes, "class") if card.architecture.classes else "no head",
+        card.architecture.pixels,
+        *(",".join(f"{value:g}" for value in values) for values in (card.mean, card.std)),
+    )
+    print(folder)
+
+
+def _numbers(option: str, text: str, kind: type, count: int, lowest: float, highest: float = 4096) -> list[Any]:
+    """Return the one number, or the `count` numbers with commas between them, that an option gives."""
+    with suppress(ValueError):
+        numbers = [kind(part) for part in text.strip("[]()").replace("x", ",").split(",")]
+        if len(numbers) in (1, count) and all(lowest <= number <= highest for number in numbers):
+            return numbers
+    raise UserError(f"--{option} takes one number from {lowest:g} to {highest:g}, or {count} with commas between them.")
 
 
 def export(
@@ -43,10 +89,11 @@ def export(
 ) -> None:
     """Write weights as a folder that transformers, timm or an ONNX runtime loads."""
     from vitrail.cluster import storage
+    from vitrail.jobs.output.history import weights_in
     from vitrail.model.weights import export as exporting
     from vitrail.model.weights.store import open_weights
 
-    source, folder = open_weights(weights), storage.resolve(dest)
+    source, folder = open_weights(weights_in(weights)), storage.resolve(dest)
     try:
         exporting.export(source, folder, form.value if form else None, backbone_only)
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
@@ -72,9 +119,10 @@ def predict(
     import numpy as np
 
     from vitrail.cluster import storage
+    from vitrail.jobs.output.history import weights_in
     from vitrail.model.weights.store import open_weights
 
-    source = open_weights(weights)
+    source = open_weights(weights_in(weights))
     if prompt and classes is None:
         raise UserError("--prompt is for --classes. Give those too.")
     if classes is None and not source.card.architecture.classes:
@@ -126,10 +174,9 @@ def predict(
 
 def _rows(card: "Card", outputs: Any, top: int) -> Iterator[list[str]]:
     """Yield the cells that follow an image's name: a class's probability and name, or a target's value and name."""
-    is_regression = card.loss == "regression"
-    for number in range(len(outputs)) if is_regression else (-outputs).argsort(kind="stable")[:top]:
+    for number in range(len(outputs)) if card.regresses else (-outputs).argsort(kind="stable")[:top]:
         name = " ".join(card.class_names[number].split()) if card.class_names else str(number)
-        cells = [f"{outputs[number]:.7g}" if is_regression else f"{outputs[number]:.4f}", name]
+        cells = [f"{outputs[number]:.7g}" if card.regresses else f"{outputs[number]:.4f}", name]
         if card.thresholds:
             cells.append("yes" if outputs[number] > card.thresholds[number] else "no")
         yield cells

@@ -1,6 +1,7 @@
 """Where a job's workers run. Ray Train is one executor; the tests have another, which stays in their process."""
 
 import functools
+import logging
 import os
 import tempfile
 import threading
@@ -23,6 +24,8 @@ from vitrail.jobs.task import Task, WorkerConfig
 if TYPE_CHECKING:
     from vitrail.cluster.ray.group import WorkerGroup
     from vitrail.jobs.worker.context import Reporter
+
+logger = logging.getLogger(__name__)
 
 WORKER = "vitrail.jobs.worker.main"
 _PRELOADED = WORKER, "vitrail.cluster.ray.trainer", "vitrail.pipeline.loading.ray_data.loader"
@@ -124,6 +127,8 @@ class RayExecutor(Executor):
         return self._job.stall_seconds + 10  # by then an embedded head that is frozen has been killed
 
     def _connect(self) -> None:
+        if not is_connected():
+            logger.info("Starting Ray." if self._address is None else "Joining the Ray cluster.")
         log = storage.join(self._job.output, "logs", f"ray-{time.strftime('%Y%m%d-%H%M%S')}.log")
         local = Path(log)
         if storage.is_remote(log):

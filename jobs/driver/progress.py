@@ -88,6 +88,7 @@ class ProgressDisplay:
     def __init__(self, summary: Summary, on_status: Callable[[dict[str, Any]], None] | None) -> None:
         self._summary, self._on_status = summary, on_status
         self._trials: dict[str, _Trial] = {}  # by folder
+        self._ended: dict[str, _Trial] = {}  # so that the status of a stopped job says how far it came
         self._status_at = self._usage_at = 0.0
         console = rich.console.Console(stderr=True, soft_wrap=True)  # or it would break a link in two
         self._bars = rich.progress.Progress(
@@ -134,7 +135,8 @@ class ProgressDisplay:
         try:
             yield show
         finally:
-            self._trials.pop(folder, None)
+            if ended := self._trials.pop(folder, None):
+                self._ended[folder] = ended
             self._bars.remove_task(bar)
 
     def tick(self, node_usage: Callable[[], dict[str, float]]) -> None:
@@ -159,6 +161,7 @@ class ProgressDisplay:
         if self._on_status:
             content = self._summary.snapshot()
             for entry in entries(content):
-                if trial := self._trials.get(entry.get("folder", "")):
+                known = self._trials if entry["status"] in ("running", "finished") else self._ended
+                if trial := known.get(entry.get("folder", "")):
                     entry["progress"] = trial.status()
             self._on_status(content)

@@ -57,7 +57,8 @@ class Stop:
 
         def handle(number: int, _: FrameType | None) -> None:
             if not self.is_set():
-                logger.info("Stopping after a checkpoint. Press Ctrl-C again to stop at once.")
+                hint = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
+                logger.info("Stopping after a checkpoint.%s", hint)
                 self.request()
             elif number == signal.SIGINT:
                 self.request(grace=0)

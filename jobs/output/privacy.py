@@ -11,6 +11,7 @@ from vitrail.pipeline.dataset import Dataset
 
 BATCH_PICTURE, PICTURES = "batch.png", "pictures"
 COMPONENTS = "components-"  # starts the names of the pictures of patches; the step follows
+PREDICTED = "predicted-"  # starts the names of the plots of a regression; the dataset follows
 
 
 def readers_of(datasets: Iterable[Dataset], copy: str) -> storage.Readers:

@@ -7,14 +7,18 @@ from typing import Any
 from vitrail.errors import counted
 from vitrail.jobs.output import mlflow_store
 from vitrail.model.evaluation.metrics import METRICS
+from vitrail.model.evaluation.regression import REGRESSION_METRICS
 
 _RECALL = re.compile(r"(image|text)_to_(text|image)_r(\d+)")
+_REGRESSION = re.compile(rf"({'|'.join(REGRESSION_METRICS)})(?:_of_(.+))?")
 
 
 def title(metric: str) -> str:
     """Return a metric's name as people write it, such as top-1, macro F1 or 5-shot."""
     if metric in METRICS:
         return METRICS[metric].title
+    if regression := _REGRESSION.fullmatch(metric):
+        return REGRESSION_METRICS[regression[1]].title + (f" of {regression[2]}" if regression[2] else "")
     if recall := _RECALL.fullmatch(metric):
         return f"{recall[1]} to {recall[2]} R@{recall[3]}"
     return metric.replace("shot", "-shot").replace("knn_top1", "kNN top-1")
@@ -24,12 +28,14 @@ def _is_headline(metric: str) -> bool:
     """Return whether the metric is a share that sums an evaluation up. There is not always room for the rest."""
     if metric in METRICS:
         return metric != "top5" and METRICS[metric].is_share
+    if _REGRESSION.fullmatch(metric):
+        return metric == "r2"
     return metric.endswith(("shot", "knn_top1", "_to_text_r1", "_to_image_r1"))
 
 
 def _is_measured(metric: str) -> bool:
     """Return whether the metric is a score, and not a count."""
-    return metric in METRICS or _is_headline(metric) or _RECALL.fullmatch(metric) is not None
+    return metric in METRICS or _is_headline(metric) or bool(_RECALL.fullmatch(metric) or _REGRESSION.fullmatch(metric))
 
 
 def headline(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -44,7 +50,7 @@ def is_score(key: str) -> bool:
 
 
 def _is_seen_count(metric: str) -> bool:
-    return metric.endswith(("seen", "seen_scored"))
+    return metric.endswith(("seen", "seen_scored")) and "_of_" not in metric  # which a target's name follows
 
 
 def seen_counts(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -71,6 +77,8 @@ def by_dataset(metrics: Mapping[str, float]) -> dict[str, str]:
         dataset, _, name = key.partition("/")
         if name == "count":
             text = f"{value:,.0f} images"
+        elif regression := _REGRESSION.fullmatch(name):
+            text = f"{title(name)} {value:.1%}" if regression[1] == "r2" else f"{title(name)} {value:,.5g}"
         elif name.endswith(("_std", "seen_scored")) or (name.endswith("seen") and not value):
             continue
         elif name.endswith("seen"):
@@ -92,6 +100,15 @@ def by_dataset(metrics: Mapping[str, float]) -> dict[str, str]:
 def sentence(metrics: Mapping[str, float]) -> str:
     """Return the scores of all datasets in one line."""
     return "; ".join(f"{dataset} {text}" for dataset, text in by_dataset(metrics).items())
+
+
+def brief(metrics: Mapping[str, float]) -> str:
+    """Return each dataset's first score in one line, such as `val top-1 93.5%, test top-1 92.0%`."""
+    first: dict[str, str] = {}
+    for key, value in headline(metrics).items():
+        dataset, _, name = key.partition("/")
+        first.setdefault(dataset, f"{dataset} {title(name)} {value:.1%}")
+    return ", ".join(first.values())
 
 
 def mlflow_link(summary: Mapping[str, Any]) -> str | None:

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 
 from vitrail.cluster import storage
 from vitrail.errors import UserError
-from vitrail.jobs.output import breakdown, privacy, report_files, wording
-from vitrail.jobs.report import charts, classes, curation, patches, tables, vtab
+from vitrail.jobs.output import breakdown, journal, privacy, report_files, wording
+from vitrail.jobs.output.history import trials_in
+from vitrail.jobs.report import charts, classes, patches, stored_pictures, tables, vtab
 from vitrail.jobs.report.curves import curves
+from vitrail.jobs.report.earlier import as_date, earlier_tables
 from vitrail.jobs.report.inside import inside_views
 from vitrail.jobs.report.naming import grouped
+from vitrail.jobs.report.outcome import outcomes
 from vitrail.jobs.report.results import ComparedModel, Result, models, results
 from vitrail.jobs.report.templates import render
 from vitrail.jobs.report.trials import Output, StoredTrial, read_outputs
@@ -39,7 +42,7 @@ def _readers(outputs: Sequence[Output], page: str) -> storage.Readers:
     for output in outputs:
         copies = [location for trial in output.trials for location in trial.breakdowns.values()]
         copies += [location for trial in output.trials for location in patches.component_files(trial)]
-        copies += [location for trial in output.trials for location in curation.picture_files(trial).values()]
+        copies += [location for trial in output.trials for location in stored_pictures.picture_files(trial).values()]
         if copies:
             sources += copies + privacy.sources_in(output.job)
     return storage.readers_of(sources, page)
@@ -58,10 +61,20 @@ def _render(outputs: Sequence[Output]) -> tuple[str, list[Result]]:
     accuracies = (result for result in means + others if result.is_accuracy)
     columns = grouped(accuracies, lambda result: (result.kind, result.dataset, result.metric))
     evaluations, several = _evaluations(outputs), len(outputs) > 1
+    histories = {output.title: trials_in(output.location) for output in outputs}
+    last_written = max((journal.last_written(trial.folder) for trial in trials), default=0)
     html = render(
         "page.html",
         outputs=outputs,
         trials=trials,
+        date=as_date(last_written) if last_written else None,
+        outcomes=[outcome for output in outputs for outcome in outcomes(output, with_output=several)],
+        earlier=[
+            table
+            for title, held in histories.items()
+            for table in earlier_tables(held, f"{title} / " if several else "")
+        ],
+        earlier_count=sum(not trial.current for held in histories.values() for trial in held),
         unfinished=[trial for trial in trials if trial.status != "finished"],
         results=tables.vtab_tables(suites) + tables.result_tables(others),
         has_seeds=any(result.deviation is not None for result in every_result),
@@ -75,7 +88,8 @@ def _render(outputs: Sequence[Output]) -> tuple[str, list[Result]]:
         views=[_view(*evaluation, with_output=several) for evaluation in evaluations[:MOST_BREAKDOWNS]],
         views_left_out=len(evaluations[MOST_BREAKDOWNS:]),
         patch_views=patches.patch_views(trials, with_output=several),
-        curated=curation.curated_views(trials, with_output=several),
+        curated=stored_pictures.views([t for t in trials if t.facts["kind"] == "curate"], with_output=several),
+        regressions=stored_pictures.views([t for t in trials if t.facts["kind"] != "curate"], with_output=several),
         insides=inside_views(outputs, model_of),
         trial_table=tables.trial_table(trials, with_output=several),
     )

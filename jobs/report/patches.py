@@ -1,12 +1,11 @@
 """The pictures of a network's patches that a trial drew before and after it trained."""
 
-import base64
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vitrail.cluster import storage
 from vitrail.jobs.output import privacy
 from vitrail.jobs.report.charts import Picture
+from vitrail.jobs.report.stored_pictures import data_url
 from vitrail.jobs.report.trials import StoredTrial
 
 MOST_TRIALS = 4
@@ -38,8 +37,7 @@ def patch_views(trials: Sequence[StoredTrial], *, with_output: bool) -> list[Bef
 
 def _picture(file: str) -> Picture:
     step = int(_name(file).removeprefix(privacy.COMPONENTS).removesuffix(".png"))
-    source = "data:image/png;base64," + base64.b64encode(storage.read(file)).decode()
-    return Picture(f"After step {step:,}" if step else "Before training", source)
+    return Picture(f"After step {step:,}" if step else "Before training", data_url(file))
 
 
 def _name(file: str) -> str:

@@ -20,7 +20,7 @@ from vitrail.jobs.stages import KINDS
 from vitrail.jobs.stages.stage import Stage
 
 # Settings that say how a trial is run or what it is scored on, and not what it learns.
-_INCIDENTAL = {"seed", "kind", "from"} | {
+INCIDENTAL_KEYS = {"seed", "kind", "from"} | {
     key for kind in KINDS.values() for key, _, marks in job_keys.keys(kind) if job_keys.INCIDENTAL in marks
 } - {"eval_resize", "eval_crop"}
 
@@ -78,7 +78,7 @@ class StoredTrial:
 
     def recipe(self) -> dict[str, Any]:
         """Return the settings and data that decide this trial's own work, its seed aside, by dotted key."""
-        settings = {key: value for key, value in self.facts["settings"].items() if key not in _INCIDENTAL}
+        settings = {key: value for key, value in self.facts["settings"].items() if key not in INCIDENTAL_KEYS}
         if train := settings.get("train"):
             weighted = isinstance(train, Mapping) and len(train) > 1 and None not in train.values()
             settings["train"] = " + ".join(

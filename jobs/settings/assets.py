@@ -17,12 +17,15 @@ from vitrail.pipeline.index.caption_indexing import open_captions
 from vitrail.pipeline.index.captions import Captions
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.index.reader import Index
+from vitrail.pipeline.index.targets import Targets
 from vitrail.pipeline.inspection import check_depth
 from vitrail.pipeline.pack.options import READING, PackOptions
 from vitrail.pipeline.sampling.masks import SampleMask
 from vitrail.pipeline.sampling.slices import KEY, POSITION
 from vitrail.pipeline.settings import DatasetSettings
+from vitrail.pipeline.sources.labels import NONE
 from vitrail.pipeline.sources.shards import Source
+from vitrail.pipeline.sources.splits import NotDivided
 
 if TYPE_CHECKING:
     from vitrail.pipeline.index.values import FieldValues
@@ -66,12 +69,15 @@ class Assets:
     def _dataset(self, name: str) -> Dataset:
         settings = self._job.datasets[name]
         try:
-            if settings.images:
-                index = self._pack(settings.images, settings).split(settings.split)
+            targets, masks = None, []
+            if settings.target:
+                index, targets, has_targets = self._with_targets(settings)
+                masks += [has_targets] if has_targets.notes["kept"] < index.samples else []
             else:
-                index = self._index(part(Source, settings))
+                index = self._index_of(settings)
             self._check_depth(index, settings.bit_depth)
-            masks = self._masks(index, settings) if settings.only or settings.without or settings.where else ()
+            if settings.only or settings.without or settings.where:
+                masks += self._masks(index, settings)
         except UserError as error:
             raise UserError(f"datasets.{name}: {error}") from None
         return Dataset(
@@ -81,10 +87,36 @@ class Assets:
             settings.read_run,
             slice_by=settings.slice_by or (KEY if settings.images else POSITION),
             limit=settings.limit,
-            masks=masks,
+            masks=tuple(masks),
+            targets=targets,
             keep_seen=settings.keep_seen,
             bit_depth=settings.bit_depth,
         )
+
+    def _index_of(self, settings: DatasetSettings) -> Index:
+        if settings.images:
+            return self._pack(settings.images, settings).split(settings.split)
+        return self._index(part(Source, settings))
+
+    def _with_targets(self, settings: DatasetSettings) -> tuple[Index, Targets, SampleMask]:
+        """Return a dataset's index, its targets, and the mask of the samples that have them."""
+        from vitrail.pipeline.index import target_indexing
+        from vitrail.pipeline.sources.target_files import table_in
+
+        names, allow = settings.target, settings.allow_left_out
+        table = settings.labels or (table_in(settings.images) if settings.images else None)
+        # Unless `label` asks for classes too, the label file is read only for the targets.
+        images = settings if settings.label else replace(settings, label=NONE, labels=None, key=None)
+        if not table or names[0].startswith("json:"):
+            index = self._index_of(images)
+            return index, *target_indexing.from_json(self._values(index, settings), names, allow)
+        try:
+            index, is_one_split = self._index_of(images), bool(settings.split)
+        except NotDivided:  # so the split is the table's
+            index, is_one_split = self._index_of(replace(images, split=None)), False
+        folder = self._values(index, settings).folder
+        key, split = settings.key, settings.split
+        return index, *target_indexing.from_table(index, folder, table, names, key, split, is_one_split, allow)
 
     def _masks(self, index: Index, settings: DatasetSettings) -> tuple[SampleMask, ...]:
         """Return the masks of a dataset's `only`, `except` and `where`."""

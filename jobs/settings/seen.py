@@ -91,10 +91,12 @@ class SeenImages:
 
 
 def _labels_learnt(task: Task) -> tuple[Dataset, ...]:
-    """Return the datasets whose labels or captions a task trains on."""
-    if task.training and (task.training.objective.needs_labels or task.training.objective.needs_captions):
-        return task.training.sampler.datasets
-    return ()
+    """Return the datasets whose labels, targets or captions a task trains on."""
+    if not task.training:
+        return ()
+    objective = task.training.objective
+    is_supervised = objective.needs_labels or objective.needs_targets or objective.needs_captions
+    return task.training.sampler.datasets if is_supervised else ()
 
 
 def _is_training_set(name: str, mixes: list[tuple[Dataset, ...]]) -> bool:

@@ -56,31 +56,33 @@ class ClassSettings:
             )
         for_a_head = _FOR_A_HEAD if objective.needs_captions else _FOR_A_HEAD + _FOR_A_HEAD_OR_TEXT
         unused = [key for key in for_a_head if key in stated]
-        if unused and not objective.classes_from:
+        if unused and not objective.head:
             key = unused[0]
             remedy = "Score its features with `probes`, or a knn stage" if key.startswith("eval") else "Leave it out"
             raise UserError(f"`{key}` needs a head, and this `{objective.name}` stage trains none. {remedy}.")
 
     def _numbered(
-        self, given: Given, objective: Objective, datasets: list[Dataset]
+        self, given: Given, objective: Objective, datasets: Sequence[Dataset]
     ) -> tuple[tuple[Dataset, ...], int, tuple[str, ...] | None]:
         """Return the training sets in the head's numbering, with the head's class count and class names."""
         if self.head == "keep" and not given.has_head:
             raise UserError("`head: keep` needs `from` to name weights that have a classifier.")
         kept_head = given.card if self.head == "keep" else None
-        head = objective.classes_from or kept_head
-        if not head:
+        if objective.head:
+            classes, names = objective.head.outputs, objective.head.names
+        elif kept_head:
+            classes, names = kept_head.architecture.classes, kept_head.class_names
+        else:
             return shared_numbering(datasets) if objective.needs_labels else (tuple(datasets), 0, None)
-        classes, names = head.architecture.classes, head.class_names
         if kept_head:
             names_differ = bool(names) and kept_head.class_names not in (None, names)
-            if kept_head.architecture.classes != classes or names_differ:
+            if kept_head.architecture.classes != classes or names_differ or objective.needs_targets:
                 raise UserError(
                     "`head: keep` cannot be used: the weights' classes are not those that the objective gives."
                 )
         if not objective.needs_labels:
             return tuple(datasets), classes, names
-        if head is kept_head:
+        if not objective.head:
             classes, names = with_new_classes((dataset.index for dataset in datasets), classes, names)
         try:
             return tuple(dataset.numbered_as(classes, names) for dataset in datasets), classes, names
@@ -89,7 +91,7 @@ class ClassSettings:
 
     def _loss(self, given: Given, objective: Objective, datasets: Sequence[Dataset]) -> ClassificationLoss:
         """Return the loss on labels, without its options."""
-        head = objective.classes_from
+        head = objective.head
         if head and self.loss not in (None, head.loss):
             raise UserError(f"`loss` cannot be {self.loss}: `{objective.name}` gives the network a {head.loss} head.")
         if head:

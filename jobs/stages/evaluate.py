@@ -10,6 +10,7 @@ from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.job_keys import DERIVED, INCIDENTAL, Filled, Names
 from vitrail.jobs.output import breakdown, privacy, scores
+from vitrail.jobs.stages.regression import RegressionEvaluation
 from vitrail.jobs.stages.stage import From, Given, Stage
 from vitrail.jobs.task import MOST_UNDECODABLE, Scoring, Task
 from vitrail.model.evaluation.metrics import METRICS, Outputs, Problem, Score, Tally
@@ -40,10 +41,12 @@ class Evaluate(Stage):
     predictions: Annotated[bool, INCIDENTAL] = False
 
     def task(self, given: Given) -> Task:
-        if not given.has_head:
+        if not (given.has_head or given.regresses):
             raise UserError(f"{self.source} has no classifier to evaluate. Use a finetune, fewshot or zeroshot stage.")
         card = self._card(given)
-        evaluation = Evaluation(numbered_for(card, self.eval, given), predictions=self.predictions)
+        if given.regresses and self.loss:
+            raise UserError(f"`loss` is for a classifier, and {self.source} predicts numbers. Leave it out.")
+        evaluation = evaluation_of(card, self.eval, given, None, self.predictions)
         loss_fn = ClassificationLoss.named(self.loss or card.loss, card.loss)
         loss_fn.check(card.architecture.classes)
         return self._task(given, card, loss_fn=loss_fn, scorings=(evaluation,))
@@ -52,9 +55,13 @@ class Evaluate(Stage):
         return own_code(self.loss)
 
 
-def numbered_for(card: Card, names: tuple[str, ...], given: Given) -> tuple[Dataset, ...]:
-    """Return the datasets of these names, with their labels numbered as the card's classes."""
-    return tuple(given.dataset(name).numbered_as(card.architecture.classes, card.class_names) for name in names)
+def evaluation_of(card: Card, names: tuple[str, ...], given: Given, every: int | None, predictions: bool) -> Scoring:
+    """Return the scoring of a card's head on the datasets of these names, with their labels or targets in its order."""
+    outputs, datasets = (card.architecture.classes, card.class_names), map(given.dataset, names)
+    if card.regresses:
+        queries = tuple(dataset.with_targets_as(*outputs) for dataset in datasets)
+        return RegressionEvaluation(queries, every, predictions=predictions)
+    return Evaluation(tuple(dataset.numbered_as(*outputs) for dataset in datasets), every, predictions=predictions)
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,13 @@ class Predict(Stage):
         card = self._card(given)
         has_head = given.has_head and card.architecture.classes > 0  # `pool` may have dropped it
         datasets = tuple(map(given.dataset, self.data))
-        if not (has_head or self.pool):
+        if card.regresses:
+            outputs = card.architecture.classes, card.class_names
+            datasets = tuple(dataset.with_targets_as(*outputs) if dataset.targets else dataset for dataset in datasets)
+        elif not (has_head or self.pool):
             card, datasets = with_text(card, datasets, given, is_optional=self.embeddings)
-        if not (has_head or self.embeddings or (card.text and all(dataset.captions for dataset in datasets))):
+        has_similarities = card.text and all(dataset.captions for dataset in datasets)
+        if not (has_head or card.regresses or has_similarities or self.embeddings):
             raise UserError(f"{self.source} has no classifier, so there is nothing to write. Set `embeddings: true`.")
         if self.probabilities and not has_head:
             raise UserError(f"{self.source} has no classifier, so there are no `probabilities`.")

@@ -53,7 +53,12 @@ class Given:
     @property
     def has_head(self) -> bool:
         """Whether the weights that `from` names have a classifier."""
-        return bool(self.card and self.card.architecture.classes) and (self.source is None or self.source.has_head)
+        return bool(self.card and self.card.architecture.classes) and not self.regresses
+
+    @property
+    def regresses(self) -> bool:
+        """Whether the weights that `from` names have a head that predicts numbers."""
+        return self.card is not None and self.card.regresses
 
 
 @dataclass(frozen=True, kw_only=True)

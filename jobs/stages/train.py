@@ -27,7 +27,7 @@ from vitrail.job_keys import (
 )  # fmt: skip
 from vitrail.jobs.stages import defaults, keep_best
 from vitrail.jobs.stages.classes import ClassSettings
-from vitrail.jobs.stages.evaluate import Evaluation, numbered_for
+from vitrail.jobs.stages.evaluate import evaluation_of
 from vitrail.jobs.stages.optimizer import OptimizerSettings
 from vitrail.jobs.stages.probes import ProbeSettings, datasets_of, scorings_of
 from vitrail.jobs.stages.stage import From, Given, Stage
@@ -156,9 +156,10 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
         for key, why in objective.refused_keys.items():
             if getattr(self, key, None):
                 raise UserError(f"`{key}` does not go with `objective: {objective.name}`: {why}. Leave it out.")
+        objective, datasets = objective.for_data([given.dataset(name) for name in self.train])
         self._refuse_unused(objective)
         self._refuse_without_eval()
-        datasets, classes, class_names = self._numbered(given, objective, [given.dataset(name) for name in self.train])
+        datasets, classes, class_names = self._numbered(given, objective, datasets)
         loss_fn = self._loss(given, objective, datasets)
         randomness = {key: getattr(self, key) for key in _RANDOMNESS}
         card = self._network(given, classes, head_bias=self._head_bias(loss_fn, classes, datasets), **randomness)
@@ -187,7 +188,7 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
             tuning=part(Tuning, self),
             calibrate=self.calibrate,
         )
-        if self.calibrate and (card.text or card.loss == "regression"):
+        if self.calibrate and (card.text or objective.needs_targets):
             raise UserError("`calibrate` is for a classifier. Leave it out.")
         scorings = self._scorings(given, card)
         task = self._task(given, card, training=training, loss_fn=loss_fn, scorings=scorings, steps=steps)
@@ -248,8 +249,7 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
         if self.eval and card.text:
             scorings += Prompted(eval=self.eval).scorings(given, self.eval_every, self.predictions)
         elif self.eval:
-            queries = numbered_for(card, self.eval, given)
-            scorings.append(Evaluation(queries, self.eval_every, predictions=self.predictions))
+            scorings.append(evaluation_of(card, self.eval, given, self.eval_every, self.predictions))
         for probe in self.probes.values():
             scorings += scorings_of(probe, given, has_text_tower=card.text is not None)
         return tuple(scorings)

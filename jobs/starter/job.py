@@ -40,13 +40,17 @@ def job_text(
     """Return the job file. `source` has the dataset keys that say how the images are read."""
     train_split = survey.splits[splits.train]
     counts = [count for count in train_split.class_counts if count]
-    if not counts:
+    targets = source.get("target")
+    if not (counts or targets):
         return _unlabelled_job_text(name, source, survey, splits, side, weights, network, machine)
     _check(train_split.samples, len(counts), train_split.multi_label)
     datasets, samples = _datasets(source, survey, splits)
-    chosen = recipe(network, survey.classes, samples, side, machine)
+    chosen = recipe(network, len(targets) if targets else survey.classes, samples, side, machine)
     optimizer = {key: getattr(chosen.optimization, key) for key in ("name", "lr", "weight_decay", "layer_decay")}
     augment = {"crop_area": defaults.TRAINED_CROP_AREA, "flip": True}
+    augment_note = "no flip if a mirrored image means something else"
+    if targets:
+        augment, augment_note = {"crop": "none", "flip": False}, "a crop or a mirror may change a count or an angle"
     held_out = "[val]" if splits.test is None else "[val, test]"
     clean = [
         ("kind: curate", "leaves out training images that are near-copies of held-out ones"),
@@ -69,15 +73,19 @@ def job_text(
         (f"epochs: {chosen.epochs}", ""),
         (f"batch_size: {chosen.batch_size}", "of all workers together"),
         (f"optimizer: {_yaml(optimizer)}", ""),
-        (f"augment: {_yaml(augment)}", "no flip if a mirrored image means something else"),
+        (f"augment: {_yaml(augment)}", augment_note),
     ]
-    if train_split.multi_label:
+    subject = f"of {counted(survey.classes, 'class')}"
+    if targets:
+        stage.insert(2, ("objective: regress", "predicts each dataset's `target`, in its own units"))
+        subject = f"to predict {_yaml(targets)}"
+    elif train_split.multi_label:
         stage.append(("loss: sigmoid", "an image may have several classes"))
     elif max(counts) >= _UNBALANCED * min(counts):
         stage.append(("class_weights: balanced", f"the classes have from {min(counts):,} to {max(counts):,} images"))
     else:
         stage.append(("label_smoothing: 0.1", ""))
-    purpose = f"Fine-tunes on {counted(survey.samples, 'image')} of {counted(survey.classes, 'class')}."
+    purpose = f"Fine-tunes on {counted(survey.samples, 'image')} {subject}."
     return _file_text(
         name, [purpose, _sized_for(machine, chosen.minutes)], datasets, {"clean": clean, "finetune": stage}
     )

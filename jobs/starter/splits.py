@@ -3,11 +3,11 @@
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vitrail.errors import UserError
 from vitrail.pipeline.pack.options import PackOptions
-from vitrail.pipeline.pack.survey import Reading, Survey, find, reading
+from vitrail.pipeline.pack.survey import Reading, Split, Survey, find, reading
 from vitrail.pipeline.sampling import groups
 from vitrail.pipeline.sampling.slices import KEY
 from vitrail.pipeline.sources.account import some
@@ -38,6 +38,13 @@ def survey_and_split(source: str, options: PackOptions, without: Collection[str]
         slice_by, groups_by_class = _grouping(Counter(_folders(read, train)), survey.class_names)
     lone = sorted(label for label, count in groups_by_class.items() if count == 1)
     return survey, Splits(train, None, test, slice_by, lone)
+
+
+def split_for_targets(survey: Survey, rows_by_split: dict[str, int]) -> tuple[Survey, Splits]:
+    """Return the survey of unlabelled images with a label file's splits, unless it has its own, and their roles."""
+    if len(survey.splits) == 1 and len(rows_by_split) > 1:
+        survey = replace(survey, splits={name: Split(rows, [], False) for name, rows in rows_by_split.items()})
+    return survey, Splits(*_roles(survey))
 
 
 def _roles(survey: Survey) -> tuple[str, str | None, str | None]:

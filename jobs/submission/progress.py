@@ -109,6 +109,8 @@ def describe(job: Submission, report: Report, now: float) -> str:
         lines.append(f"cause: {cause(job, report)}")
     elif job.status == "running" and report.get("note"):
         lines.append(report["note"])
+    elif job.status not in ENDED and not summary["stages"]:
+        lines.append("The driver is starting, and checking the job and its data.")
     if job.status == "running" and report.get("accepted") and now - report["time"] > STALE_SECONDS:
         lines.append(f"The driver last reported {_duration(now - report['time'])} ago.")
 
@@ -137,9 +139,13 @@ def _row(name: str, entry: Mapping[str, Any], job: Submission) -> tuple[str, ...
     progress = entry.get("progress") or {}
     if progress.get("activity", "training") != "training" and status == "running":
         return name, progress["activity"], f"batch {progress['step']}/{progress['steps']}", *[""] * 5, _result(progress)
+    if status == "running" and not progress and "trials" not in entry:
+        status = "starting workers"
     step = ""
     if entry["status"] == "finished":
         step = str(entry.get("steps") or "")
+    elif progress.get("activity", "training") != "training":  # it was stopped while it scored
+        step = progress["activity"]
     elif progress:
         step = f"{progress['step']}/{progress['steps']}"
     live = progress if status == "running" else {}
@@ -155,12 +161,12 @@ def _row(name: str, entry: Mapping[str, Any], job: Submission) -> tuple[str, ...
         "" if speed is None else f"{speed:,.0f}",
         "" if seconds_left is None else _duration(seconds_left),
         "" if data_wait is None else f"{'data' if data_wait > DATA_BOUND else 'model'} (waits {data_wait:.0%})",
-        _result(live or {"scores": entry["metrics"]}),
+        _result(progress or {"scores": entry["metrics"]}),
     )
 
 
 def _result(progress: Mapping[str, Any]) -> str:
-    parts = [f"{key} {value:.4f}" for key, value in wording.headline(progress.get("scores") or {}).items()]
+    parts = [f"{key} {value:.1%}" for key, value in wording.headline(progress.get("scores") or {}).items()]
     if progress.get("loss") is not None:
         when = f" at step {progress['loss_step']}" if "loss_step" in progress else ""
         parts.insert(0, f"loss {progress['loss']:.4f}{when}")

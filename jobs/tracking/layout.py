@@ -1,5 +1,6 @@
 """The MLflow runs that an output folder stands for: a pure function of its summary and its trials."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from vitrail.cluster import storage
 from vitrail.jobs.output import breakdown, journal, privacy, saved_job, trial_file, wording
 from vitrail.jobs.output.summary import has_started, trial_folder
+
+BEST_TAG = "vitrail.best"
+OF_THE_BEST_STEP = "best/"  # starts the names of the scores of the weights that `keep_best` kept
 
 TrialReader = Callable[[str], dict[str, Any]]  # a trial's folder -> its trial.json
 
@@ -74,12 +78,25 @@ def _runs(output: str, summary: Mapping[str, Any], trial_in: TrialReader) -> Ite
                 reliability=_reliability(stage),
             )
             for trial in started:
-                run = _trial_run(output, trial["label"], f"{job}/{name}", trial, trial_in)
+                is_selected = stage.get("selected") == trial["label"]
+                title = ("(best) " if is_selected else "") + _short_label(trial)
+                run = _trial_run(output, title, f"{job}/{name}", trial, trial_in)
+                run = replace(run, tags={**run.tags, "vitrail.label": trial["label"], BEST_TAG: is_selected or None})
                 # The registry's newest version must be the stage's result, never a trial that lost.
                 won = stage["status"] == "finished" and stage.get("selected") in (None, trial["label"])
                 yield run if won else replace(run, register=None)
         elif has_started(stage):
             yield _trial_run(output, name, job, stage, trial_in)
+
+
+def _short_label(trial: Mapping[str, Any]) -> str:
+    """Return a trial's label with only the last part of each key, as in `lr=0.01`. MLflow cuts long names short."""
+    label: str = trial["label"]
+    last_parts = {key: key.rpartition(".")[2] for key in trial.get("settings") or ()}
+    for key, last in last_parts.items():
+        if list(last_parts.values()).count(last) == 1:
+            label = re.sub(rf"(^|, ){re.escape(key.removesuffix(last))}(?={re.escape(last)}=)", r"\1", label)
+    return label
 
 
 def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], trial_in: TrialReader) -> RunRecord:
@@ -88,6 +105,7 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
     if entry["status"] != "running":
         trial = trial_file.as_run(trial, entry, folder)
     files = [storage.join(folder, name) for name in (trial_file.FILE, privacy.BATCH_PICTURE)] + privacy.pictures(folder)
+    scores, kept_best = _scores(entry), entry.get("best_step") is not None
     facts = {key: trial.get(key) for key in ("kind", "steps", "train_samples", "images_seen", "flops", "source")}
     return RunRecord(
         key=trial["id"],
@@ -104,7 +122,8 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
         | {"version": trial.get("versions"), "data": trial.get("data")},
         files={location.rpartition("/")[2]: location for location in files},
         breakdowns=breakdown.locations(folder, entry),
-        results=_scores(entry),
+        # As further points under their own names, they would end each curve in a jump that never happened.
+        results={OF_THE_BEST_STEP + key: value for key, value in scores.items()} if kept_best else scores,
         reliability=_reliability(entry),
         log_model=entry["status"] == "finished" and bool(trial.get("log_model") or trial.get("register")),
         register=trial.get("register"),

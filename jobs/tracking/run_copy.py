@@ -15,13 +15,13 @@ from vitrail.cluster import storage
 from vitrail.jobs.output import breakdown, journal, report_files, saved_job, trial_file, wording
 from vitrail.jobs.report import artifacts
 from vitrail.jobs.tracking.client import short_text, texts, uploading, valid_name
-from vitrail.jobs.tracking.layout import RunRecord
+from vitrail.jobs.tracking.layout import BEST_TAG, OF_THE_BEST_STEP, RunRecord
 
 PARENT_TAG, JOB_TAG, KEY_TAG = "mlflow.parentRunId", "vitrail.job", "vitrail.key"
 _JOURNAL_TAG = "vitrail.copied.journal"
 _NAME_TAG, _SELECTED_TAG, _REPORT_TAG = "mlflow.runName", "vitrail.selected", "vitrail.report"
 SUPERSEDED_TAG = "vitrail.superseded"
-_OPTIONAL_TAGS = ("vitrail.error", "vitrail.weights", "vitrail.best_step", _SELECTED_TAG, SUPERSEDED_TAG)
+_OPTIONAL_TAGS = ("vitrail.error", "vitrail.weights", "vitrail.best_step", _SELECTED_TAG, BEST_TAG, SUPERSEDED_TAG)
 _BATCH = 1000  # metrics a request: MLflow's limit
 
 
@@ -72,6 +72,7 @@ class RunCopy:
     def withdraw_old_scores(self, wanted: RunRecord) -> None:
         """End each score that the run no longer has with a NaN. MLflow cannot delete a metric."""
         now, current = round(1000 * time.time()), {"train/loss", *map(valid_name, wanted.results)}
+        current |= {key.removeprefix(OF_THE_BEST_STEP) for key in current}
         old = [key for key, value in self._latest.items() if wording.is_score(key) and not math.isnan(value)]
         self._log(
             Metric(key, math.nan, now, self._step_for(key, next_step=not wanted.folder))
@@ -81,10 +82,11 @@ class RunCopy:
 
     def mark_superseded(self) -> None:
         """Say in its name and tags that the run is no part of the job any more. `update` undoes this."""
-        if _SELECTED_TAG in self.tags:
-            self._delete_tag(_SELECTED_TAG)
+        for tag in self.tags.keys() & {_SELECTED_TAG, BEST_TAG}:
+            self._delete_tag(tag)
         if SUPERSEDED_TAG not in self.tags:
-            self.set_tags({SUPERSEDED_TAG: "true", _NAME_TAG: f"(superseded) {self.tags.get(_NAME_TAG, '')}"})
+            name = self.tags.get(_NAME_TAG, "").removeprefix("(best) ")
+            self.set_tags({SUPERSEDED_TAG: "true", _NAME_TAG: f"(superseded) {name}"})
         self._applied = None
 
     def attach(self, files: Mapping[str, str]) -> None:

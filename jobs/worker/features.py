@@ -62,7 +62,7 @@ class FeatureCache:
 
     def prepare(self, training: Training) -> bool:
         """Load or compute the features of all that training draws. Return whether `inputs` will give features."""
-        if not self._limit:
+        if not self._limit or training.objective.needs_targets:
             return False
         if training.sampler.spec.is_random:
             remedy = "`augment: {crop: none, flip: false}` would compute them once"

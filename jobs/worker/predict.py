@@ -44,6 +44,8 @@ def write_parts(
         batch, errors = inputs.batch, np.full(len(inputs.batch.ids), None)
         errors[(batch.ids >= 0) & (batch.weights == 0)] = batch.bad
         rows: Rows = {"ids": batch.ids, "labels": batch.labels, "errors": errors}
+        if card.regresses:
+            rows["prediction"] = logits.cpu().numpy()
         if guesses:
             chances = logits.sigmoid() if card.loss == "sigmoid" else logits.softmax(1)
             top5 = chances.topk(min(5, logits.shape[1]))
@@ -78,6 +80,10 @@ def _table(dataset: Dataset, class_names: tuple[str, ...] | None, rows: Rows, na
     if "guesses" in rows:
         labels = rows["labels"] if dataset.numbering else rows["labels"][:, :0]
         columns |= predictions.columns(class_names, labels, rows["guesses"], rows["chances"], failed)
+    if "prediction" in rows:
+        if dataset.targets:
+            columns["target"] = predictions.numbers(dataset.targets.of(rows["ids"]))
+        columns["prediction"] = predictions.numbers(rows["prediction"], failed)
     if dataset.labelled and not dataset.numbering:
         columns["label_names"] = predictions.label_names(dataset, rows["labels"])
     if "similarity" in rows:

@@ -50,6 +50,13 @@ def vectors(rows: NDArray[Any], failed: NDArray[np.bool_]) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(np.where(failed[:, None], np.float32("nan"), rows).ravel(), rows.shape[1])
 
 
+def numbers(rows: NDArray[Any], failed: NDArray[np.bool_] | None = None) -> pa.Array:
+    """Return a regression's values [n, targets] as a column: of numbers for one target, and else of lists."""
+    failed = np.zeros(len(rows), bool) if failed is None else failed
+    rows = rows.astype(np.float64)
+    return pa.array(rows[:, 0], mask=failed) if rows.shape[1] == 1 else vectors(rows, failed)
+
+
 def label_names(dataset: Dataset, labels: NDArray[np.int32]) -> pa.Array:
     """Return each sample's labels, [n, most] padded with -1, as a list of the dataset's own class names."""
     starts = np.append(0, (labels >= 0).sum(1).cumsum()).astype(np.int32)

@@ -40,6 +40,8 @@ def run_task(task: Task, context: WorkerContext) -> None:
 def _score(task: Task, context: WorkerContext, fallbacks: Fallbacks) -> None:
     if task.source:  # a calibration is known only once the weights are made
         task = dataclasses.replace(task, card=dataclasses.replace(task.card, calibration=task.source.card.calibration))
+    if task.card.regresses:  # the saved head adds each target's mean, beside which 16 bits lose the rest
+        task = task.with_execution(precision="fp32", bf16_residual=False, bf16_gather=False)
     with fallbacks.placing():
         replica = _frozen(task, context)
     with Journal(task.folder) as journal, fallbacks.running(training=False):

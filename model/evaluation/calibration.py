@@ -20,7 +20,7 @@ def fit_temperature(logits: Tensor, is_label: Tensor) -> float:
         targets = (1 - doubt) * targets + doubt * (~is_label).double() / (~is_label).sum(1, keepdim=True).clamp(min=1)
     if not (logits != logits[:, :1]).any():
         return 1.0
-    low, high = _COLDEST, _HOTTEST
+    low, high = float(_COLDEST), float(_HOTTEST)
     for _ in range(40):  # the loss is convex in 1 / T, so its slope says on which side the least lies
         middle = math.sqrt(low * high)
         is_too_sure = (((logits / middle).softmax(1) - targets) * logits).sum() > 0

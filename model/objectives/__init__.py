@@ -11,9 +11,11 @@ from vitrail.model.objectives.custom.objective import Custom
 from vitrail.model.objectives.dino.objective import Dino
 from vitrail.model.objectives.distillation.objective import Distillation
 from vitrail.model.objectives.mae.objective import Mae
+from vitrail.model.objectives.regression.objective import Regression
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "classify": Classification,
+    "regress": Regression,
     "mae": Mae,
     "distill": Distillation,
     "dino": Dino,

@@ -4,7 +4,7 @@ Planning imports no torch, so a built-in objective imports it within the methods
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -15,6 +15,7 @@ from vitrail.model.weights.store import Weights
 from vitrail.model.weights.text import TextModel
 from vitrail.model.weights.text_side import TextSide
 from vitrail.pipeline.batch import IMAGE, BatchSpec, View
+from vitrail.pipeline.dataset import Dataset
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -34,6 +35,14 @@ class ParameterRate(NamedTuple):
 
     scale: float = 1.0
     held_steps: int = 0  # it is 0 for so many steps, and then warms up
+
+
+class Head(NamedTuple):
+    """The outputs that an objective gives the backbone."""
+
+    outputs: int
+    names: tuple[str, ...] | None
+    loss: str  # as in a card
 
 
 class Objective:
@@ -58,6 +67,7 @@ class Objective:
     # The patches are also drawn.
     watches_features: ClassVar[bool] = False
     needs_captions: ClassVar[bool] = False  # so planning calls `with_text`, and `eval` is scored zero-shot
+    needs_targets: ClassVar[bool] = False  # so `eval` is scored on the datasets' numbers
     augment_defaults: ClassVar[Mapping[str, Any]] = MappingProxyType({})  # for `flip` and `crop_area`
 
     name: str = "custom"
@@ -128,6 +138,10 @@ class Objective:
         """Return it with the defaults that follow from the stage's first weights, and from its sources."""
         return self
 
+    def for_data(self, datasets: Sequence[Dataset]) -> tuple[Self, tuple[Dataset, ...]]:
+        """Return it with whatever follows from the training sets, and those as it needs to read them."""
+        return self, tuple(datasets)
+
     def source_card(self, name: str, card: Card) -> Card:
         """Return a source's card as that network is run, which may be at another resolution."""
         return card
@@ -138,8 +152,8 @@ class Objective:
         return False
 
     @property
-    def classes_from(self) -> Card | None:
-        """The weights whose classes the backbone takes. Without them it has the labels' classes, or no head."""
+    def head(self) -> Head | None:
+        """The head that it asks for. Without one the backbone has the labels' classes, or no head."""
         return None
 
     @property

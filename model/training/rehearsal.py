@@ -13,6 +13,7 @@ from vitrail.model.training import lora
 from vitrail.model.training.building import build_backbone, build_model, tune
 from vitrail.model.training.parallel import fill
 from vitrail.model.training.setup import Setup
+from vitrail.pipeline.batch import VALUES
 from vitrail.pipeline.fields.tokens import TOKEN_MASK, TOKENS
 
 
@@ -52,6 +53,8 @@ def made_up_batch(setup: Setup, images: int, device: torch.device) -> Tensors:
     if tokenizer := setup.spec.tokenizer:
         tokens = torch.randint(2, (images, tokenizer.length), generator=generator, dtype=torch.int32).to(device)
         batch |= {TOKENS: tokens, TOKEN_MASK: tokens >= 0}
+    if VALUES in setup.spec.fields:
+        batch[VALUES] = torch.zeros(images, setup.architecture.classes, dtype=torch.float64, device=device)
     targets = torch.arange(images)[:, None] % max(1, setup.label_classes) == torch.arange(setup.label_classes)
     return batch | {"targets": targets.float().to(device), "weights": torch.ones(images, device=device)}
 

@@ -58,6 +58,11 @@ class Card:
         return self.resize, self.crop_share, self.interpolation
 
     @property
+    def regresses(self) -> bool:
+        """Whether its outputs are numbers in their own units. `class_names` then names the targets."""
+        return self.architecture.classes > 0 and self.loss == "regression"
+
+    @property
     def thresholds(self) -> tuple[float, ...]:
         """Each class's fitted threshold, or none."""
         has_them = self.calibration and len(self.calibration.thresholds) == self.architecture.classes

@@ -26,6 +26,6 @@ def predict(network: nn.Module, card: Card, images: NDArray[np.uint8]) -> NDArra
 
 def probabilities(card: Card, logits: Tensor) -> Tensor:
     """Return the probabilities of logits [n, classes]. Features and a regression's outputs stay as they are."""
-    if not card.architecture.classes or card.loss == "regression":
+    if not card.architecture.classes or card.regresses:
         return logits
     return logits.sigmoid() if card.loss == "sigmoid" else logits.softmax(1)

@@ -56,10 +56,11 @@ def crop_box(
 ) -> tuple[float, float, float, float]:
     """Return the (left, top, right, bottom) that is left by resizing the image and keeping its middle."""
     resized_height, resized_width = (int(side / share) for side in size)
+    whole = int if size[0] == size[1] else round  # as timm does
     if mode == "center" and width * resized_height >= height * resized_width:
-        resized_width = int(resized_height * width / height)
+        resized_width = whole(resized_height * width / height)
     elif mode == "center":
-        resized_height = int(resized_width * height / width)
+        resized_height = whole(resized_width * height / width)
     left, top = round((resized_width - size[1]) / 2), round((resized_height - size[0]) / 2)
     return (
         left * width / resized_width,

@@ -45,11 +45,6 @@ class Weights:
     card: Card
     digest: str  # SHA-256 of the file of tensors
 
-    @property
-    def has_head(self) -> bool:
-        """Whether they classify. A head that regresses does not."""
-        return self.card.architecture.classes > 0 and self.card.loss != "regression"
-
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each tensor under our name and in our shape: one at a time, unless a library has to load them."""
         stored = self.verified_header()
@@ -176,7 +171,7 @@ def find_tensors(location: str, revision: str | None) -> tuple[str, str | None]:
     if location.endswith(_PICKLES) or any(name.endswith(_PICKLES) for name in names):
         raise UserError(f"{shown}: only safetensors and .npz weights are read. {_NO_PICKLES}")
     if "summary.json" in names:
-        raise UserError(f"{shown} is a job's output. `vitrail list` shows each trial's folder, with `weights` in it.")
+        raise UserError(f"{shown} is a job's output. Give the `weights` in one of the folders of `vitrail list`.")
     if inner := [name for name in names if name == "weights" or name.endswith((".safetensors", ".npz"))]:
         raise UserError(f"{shown} has no {TENSOR_FILE}. Did you mean {storage.join(shown, inner[0])}?")
     raise UserError(f"{shown} is not weights: give a folder with {TENSOR_FILE}, an .npz file or hf://org/name.")

@@ -55,10 +55,11 @@ class Crop:
         if self.mode == "center":
             # The image keeps its shape, and is resized until it just covers high x wide.
             high, wide = (int(side / (self.share or _CENTER_SHARE)) for side in size)
+            whole = int if size[0] == size[1] else round  # as timm does
             if width * high >= height * wide:
-                wide = int(high * width / height)
+                wide = whole(high * width / height)
             else:
-                high = int(wide * height / width)
+                high = whole(wide * height / width)
             return _middle(width, height, wide, high, size)
         if self.mode == "inception" and draws is not None:
             return _inception(width, height, *self.area, size[1] / size[0], draws)

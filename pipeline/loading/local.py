@@ -64,7 +64,8 @@ def read_chunk(sampler: Sampler, chunk: Chunk) -> Decoded:
                     faults.setdefault(i, fault)
         names = dataset.index.names(ids[first_rows[list(faults)]]).to_pylist() if faults else []
         for (i, fault), name in zip(faults.items(), names, strict=True):
-            bad |= dict.fromkeys(range(starts[i], stops[i], 2), f"{name['shard']}: sample {name['key']}: {fault}")
+            image_name = name["file"] or f"{name['shard']}: sample {name['key']}"
+            bad |= dict.fromkeys(range(starts[i], stops[i], 2), f"{image_name}: {fault}")
     weights[list(bad)] = 0
     arrays: dict[str, NDArray[Any]] = {name: view.pixels for name, view in views.items()}
     for pixels in arrays.values():

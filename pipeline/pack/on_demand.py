@@ -8,13 +8,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from vitrail.cluster import storage
-from vitrail.errors import UserError, counted
+from vitrail.errors import counted
 from vitrail.pipeline.index.reader import Index
 from vitrail.pipeline.pack import packing
 from vitrail.pipeline.pack.options import PackOptions
 from vitrail.pipeline.pack.survey import Survey, find
 from vitrail.pipeline.sources.account import some
-from vitrail.pipeline.sources.splits import choose_split, find_split
+from vitrail.pipeline.sources.splits import NotDivided, choose_split, find_split
 from vitrail.pipeline.tasks import StartRay
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class PackedSource:
         if name is None and len(self.splits) == 1:
             return next(iter(self.splits.values()))
         if list(self.splits) == [""]:
-            raise UserError(f"{storage.redact(self.source)} is not divided into splits, so it has no split {name!r}.")
+            raise NotDivided(f"{storage.redact(self.source)} is not divided into splits, so it has no split {name!r}.")
         chosen = find_split(self.splits, name) if name else None
         if not chosen:
             raise choose_split(self.source, sorted(self.splits), name)

@@ -199,7 +199,8 @@ def _refuse_quantities(numbers: list[int], source: LabelSource) -> None:
         column = f" in the column {source.column!r}" if source.column else ""
         raise UserError(
             f"{source.where}: the labels{column} are {len(numbers):,} numbers from {numbers[0]:,} to {numbers[-1]:,}, "
-            "which look like amounts and not like classes. `label:` (--label) picks another column. If each number "
+            "which look like amounts and not like classes. To predict the amounts, name the column with `target:` "
+            "(init's --target) and use `objective: regress`. `label:` (--label) picks another column. If each number "
             f"is a class, {_LIST_THEM}."
         )
 

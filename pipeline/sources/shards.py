@@ -14,7 +14,15 @@ from vitrail.pipeline.sources.captions import caption_fields
 from vitrail.pipeline.sources.files import File
 from vitrail.pipeline.sources.kinds import ARCHIVES
 from vitrail.pipeline.sources.labels import NONE, LabelSetting, is_none
-from vitrail.pipeline.sources.splits import choose_split, files_by_split, find_split, one_split, split_of, timm_splits
+from vitrail.pipeline.sources.splits import (
+    NotDivided,
+    choose_split,
+    files_by_split,
+    find_split,
+    one_split,
+    split_of,
+    timm_splits,
+)
 
 FOLDER = "_vitrail"  # beside the shards: their indexes
 ORIGINS = "_sources"  # beside packed shards: for each, the paths that its images came from
@@ -232,7 +240,7 @@ def _split_of_files(listing: Listing, source: Source) -> str | None:
     if described or source.split == folder or (len(splits) == 1 and find_split(splits, source.split)):
         return described or source.split
     if not source.labels:
-        raise UserError(f"{source} is not divided into splits, so it has no split {source.split!r}.")
+        raise NotDivided(f"{source} is not divided into splits, so it has no split {source.split!r}.")
     return None
 
 

@@ -19,6 +19,10 @@ _SPLIT_NAME = re.compile(
 _ROLES = {"train": r"train", "test": r"test|hold.?out|held.?out", "val": r"val|dev"}
 
 
+class NotDivided(UserError):
+    """A split was asked of data that has none."""
+
+
 def is_split_name(name: str) -> bool:
     """Return whether a name says which split and nothing else, as `Train`, `test_set` and `val2017` do."""
     return _SPLIT_NAME.fullmatch(name.lower()) is not None

@@ -144,7 +144,7 @@ def test_a_classifier_is_left_out_only_when_that_is_asked_for(tmp_path, form):
         export(weights, str(tmp_path / "out"), form)
     assert not (tmp_path / "out").exists()
     export(weights, str(tmp_path / "out"), form, backbone_only=True)
-    assert not open_weights(str(tmp_path / "out")).has_head
+    assert not open_weights(str(tmp_path / "out")).card.architecture.classes
 
 
 @pytest.mark.parametrize("make", [libraries.resnet, libraries.timm_resnet])

@@ -71,7 +71,7 @@ class TestHeads:
     def test_a_regression_keeps_its_outputs_and_is_no_classifier(self, tmp_path, assert_predicts, kind):
         outputs = save(tmp_path / "in", classifier(kind, problem_type="regression"), squashing())
         weights = open_weights(str(tmp_path / "in"))
-        assert not weights.has_head
+        assert weights.card.regresses
         export(weights, str(tmp_path / "out"))
         assert_predicts(tmp_path / "out", outputs)
 
@@ -107,7 +107,7 @@ def test_an_adapter_is_never_ignored(tmp_path, place):
     (folder := tmp_path / place.partition("/")[0]).mkdir(exist_ok=True)
     for name in ("adapter_config.json", "adapter_model.safetensors", "training_args.bin"):
         (folder / name).write_text("{}")
-    with pytest.raises(UserError, match=r"peft adapter.*merge_and_unload"):
+    with pytest.raises(UserError, match="peft adapter that names no base model"):
         open_weights(str(tmp_path / place))
 
 
@@ -157,8 +157,7 @@ def test_a_checkpoint_takes_the_processor_above_it_and_no_other_folder_guesses(t
     ("processor", "message"),
     [
         (lambda: transformers.MobileNetV2ImageProcessor(size={"height": 24, "width": 24}, crop_size=32), "pads"),
-        (lambda: transformers.ViTImageProcessor(size={"height": 32, "width": 64}), "32 x 64 px.*only squares"),
-        (lambda: transformers.BitImageProcessor(size={"shortest_edge": 32}, do_center_crop=False), "only squares"),
+        (lambda: transformers.BitImageProcessor(size={"shortest_edge": 32}, do_center_crop=False), "each image"),
         (lambda: transformers.BitImageProcessor(size={"height": 40, "width": 64}, crop_size=32), "levels from ours"),
     ],
 )
@@ -172,7 +171,6 @@ def test_preprocessing_that_a_card_cannot_describe_is_refused(tmp_path, processo
 @pytest.mark.parametrize(
     ("stated", "message"),
     [
-        ({"input_size": [3, 32, 96]}, "32 x 96 px.*only squares"),
         ({"crop_pct": 1.15}, "pads.*`crop_pct` of at most 1"),
         ({"crop_mode": "border"}, "pads"),
     ],
@@ -183,16 +181,6 @@ def test_timms_inputs_that_we_cannot_make_are_refused(tmp_path, stated, message)
     edit(file, pretrained_cfg=json.loads(file.read_text())["pretrained_cfg"] | stated)
     with pytest.raises(UserError, match=message):
         open_weights(str(tmp_path))
-
-
-def test_a_grey_model_is_refused(tmp_path):
-    classifier(num_channels=1).save_pretrained(tmp_path / "transformers")
-    squashing(image_mean=[0.5], image_std=[0.5]).save_pretrained(tmp_path / "transformers")
-    model = timm.create_model("resnet10t", in_chans=1, **libraries.RESNET)
-    timm.models.save_for_hf(model, str(tmp_path / "timm"), safe_serialization=True)
-    for library in ("transformers", "timm"):
-        with pytest.raises(UserError, match="1 channel, and Vitrail reads only RGB"):
-            open_weights(str(tmp_path / library))
 
 
 def test_a_setting_that_we_misread_sends_the_weights_to_the_librarys_model(tmp_path, assert_predicts, monkeypatch):

@@ -79,12 +79,6 @@ def test_variants_that_our_networks_lack_go_into_timms_own(tmp_path, name, setti
     assert_same_logits(ours(images(64)), theirs(images(64)))
 
 
-def test_an_oblong_input_is_refused(tmp_path):
-    timm_folder(tmp_path, "vit_base_patch16_224", **SMALL | {"img_size": (32, 128)})
-    with pytest.raises(UserError, match="only squares"):
-        open_weights(str(tmp_path))
-
-
 @pytest.mark.parametrize(
     "architecture",
     [

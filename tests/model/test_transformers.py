@@ -55,7 +55,7 @@ def test_a_model_with_no_head_gives_features(tmp_path, pooler):
     theirs.save_pretrained(tmp_path)
     transformers.ViTImageProcessor(size=32).save_pretrained(tmp_path)
     output = theirs(images())
-    assert not open_weights(str(tmp_path)).has_head
+    assert not open_weights(str(tmp_path)).card.architecture.classes
     expected = output.pooler_output if pooler else output.last_hidden_state[:, 0]
     assert_same_logits(vitrail.model.load(tmp_path)(images()), expected)
 
@@ -66,7 +66,6 @@ def test_a_model_with_no_head_gives_features(tmp_path, pooler):
         ({}, "classifier.", "lacks tensors classifier.bias, classifier.weight"),
         ({}, "vit.encoder.layer.1.", "lacks tensors vit.layers.1.* and 12 more"),
         ({"num_hidden_layers": 1}, "none", "unexpected tensors vit.layers.1"),
-        ({"image_size": [32, 64]}, "none", "only squares"),
     ],
 )
 def test_other_networks_are_refused(tmp_path, settings, dropped, message):

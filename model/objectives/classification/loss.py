@@ -45,7 +45,7 @@ class ClassificationLoss:
     @classmethod
     def named(cls, loss: str, otherwise: str) -> Self:
         """Return the loss that a job's `loss` names. Under a user's own, probabilities are those of `otherwise`."""
-        return cls(loss) if loss in BUILT_IN else cls(otherwise, own=loss)
+        return cls(otherwise, own=loss) if ":" in loss else cls(loss)
 
     @property
     def name(self) -> str:

@@ -11,7 +11,7 @@ from vitrail.job_keys import DERIVED, Positive, Rate, Text
 from vitrail.model.families import retarget
 from vitrail.model.families.external import source_digests
 from vitrail.model.families.settings import ResolutionSetting
-from vitrail.model.objectives.base import WEIGHTS, Objective, Tensors
+from vitrail.model.objectives.base import WEIGHTS, Head, Objective, Tensors
 from vitrail.model.weights.card import Card
 from vitrail.model.weights.store import Weights
 from vitrail.pipeline.batch import IMAGE, BatchSpec, View
@@ -44,7 +44,7 @@ class Distillation(Objective):
     def update_from_config(self, start: Card | None, sources: Mapping[str, Card]) -> Self:
         teacher = sources["teacher"]
         t = teacher.architecture
-        classifies = t.classes > 0 and teacher.loss != "regression"
+        classifies = t.classes > 0 and not teacher.regresses
         match = self.match or ("logits" if classifies else "features")
         if match == "logits" and not classifies:
             raise UserError(f"objective.match: the teacher {t.name} has no classifier, so no logits. Use `features`.")
@@ -62,8 +62,10 @@ class Distillation(Objective):
         return self.label_weight > 0
 
     @property
-    def classes_from(self) -> Card | None:
-        return self.teacher_card if self.match == "logits" else None
+    def head(self) -> Head | None:
+        if self.match != "logits":
+            return None
+        return Head(self._teacher.architecture.classes, self._teacher.class_names, self._teacher.loss)
 
     def for_network(self, card: Card) -> Self:
         return dataclasses.replace(self, student_card=card)

@@ -1,0 +1,1 @@
+"""Regression: a squared error on each image's numbers."""
