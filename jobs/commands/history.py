@@ -19,7 +19,7 @@ def list_(output: Output, as_json: Annotated[bool, typer.Option("--json", help="
     from vitrail.jobs.commands.tables import print_table, printable
     from vitrail.jobs.output import wording
     from vitrail.jobs.output.history import trials_in
-    from vitrail.jobs.report.earlier import differences, started
+    from vitrail.jobs.report.earlier import described, differences, started
 
     location = storage.resolve(output)
     trials = trials_in(location)
@@ -36,7 +36,7 @@ def list_(output: Output, as_json: Annotated[bool, typer.Option("--json", help="
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for trial in trials:
         status = [trial.status, *(["current"] if trial.current else []), *(["selected"] if trial.selected else [])]
-        settings = trial.facts["label"] if trial.current else ", ".join(differences(trial, trials))
+        settings = described(trial, trials)
         size, scores = _size(sum(trial.files.values())), wording.brief(trial.metrics)
         table.add_row(*map(printable, (trial.name, ", ".join(status), started(trial), size, scores, settings)))
     print_table(table, "", printable(f"They are in {storage.redact(location)}/stages."))

@@ -7,7 +7,7 @@ from vitrail.job_keys import After, Count, Off, Within
 
 PICTURES = "curated-"  # starts the names of its pictures
 PICTURE_TITLES = {
-    "copies": "The largest groups of copies. The first of each row is kept.",
+    "copies": "The largest groups of copies. The best of each is kept.",
     "leaks": "Leaks, each beside its twin",
     "labels": "The most doubtful labels, each with the suggested one",
     "captions": "The captions that match their images least",

@@ -29,12 +29,19 @@ def differences(trial: TrialRecord, trials: Sequence[TrialRecord]) -> list[str]:
     if trial.current:
         return []
     if not current:
-        return [trial.facts["label"]] if trial.facts["label"] else []
+        return []
     counterpart = max(current, key=lambda other: (other.facts["label"] == trial.facts["label"], other.selected))
     then, now = _settings(trial), _settings(counterpart)
     keys = [key for key in then if key in now and then[key] != now[key]]
     keys += [key for key in {**then, **now} if (key in then) != (key in now) and (then.get(key) or now.get(key))]
     return [storage.redact(f"{key}={text(then.get(key))} (now {text(now.get(key))})") for key in keys]
+
+
+def described(trial: TrialRecord, trials: Sequence[TrialRecord]) -> str:
+    """Return a trial's place in its sweep and its `differences`, as one line."""
+    changes, label = differences(trial, trials), trial.facts["label"]
+    is_label_repeated = any(change.startswith(f"{label} (") for change in changes)
+    return ", ".join(changes if is_label_repeated or not label else [label, *changes])
 
 
 def _settings(trial: TrialRecord) -> dict[str, Any]:
@@ -59,7 +66,7 @@ def earlier_tables(trials: Sequence[TrialRecord], output_title: str) -> list[Tab
                 Cell(trial.name, "current" if trial.current else "", "name best" if trial.current else "name"),
                 Cell(started(trial)),
                 Cell(wording.brief(trial.metrics) or trial.status, style="prose"),
-                Cell(trial.facts["label"] if trial.current else ", ".join(differences(trial, trials)), style="prose"),
+                Cell(described(trial, trials), style="prose"),
             ]
             for trial in [*current, *earlier]
         ]

@@ -100,7 +100,9 @@ def test_exports_regress_too(bars, tmp_path, local_run, form):
     export(weights, str(tmp_path / "out"), Format(form))
     images = torch.randn(2, 3, 16, 16)
     if form == "onnx":
-        [theirs] = onnxruntime.InferenceSession(tmp_path / "out/model.onnx").run(["logits"], {"images": images.numpy()})
+        [theirs] = onnxruntime.InferenceSession(tmp_path / "out/model.onnx").run(
+            ["logits"], {"images": images.numpy() / 2 + 0.5}
+        )
     else:
         loaded = vitrail.model.load(str(tmp_path / "out"))
         assert loaded.card.regresses and loaded.card.class_names == ("year", "level")

@@ -76,7 +76,7 @@ def test_each_gives_one_result_through_a_kill_and_exports_it(digits, bars, start
             export(open_weights(f"{many.folder}/weights"), folder := f"{many.folder}-{form}", form)
             if form == "onnx":
                 [outputs] = onnxruntime.InferenceSession(f"{folder}/model.onnx").run(
-                    ["logits"], {"images": images.numpy()}
+                    ["logits"], {"images": images.numpy() / 2 + 0.5}
                 )
             else:
                 outputs = vitrail.model.load(folder)(images).detach()
