@@ -16,7 +16,7 @@ _OF_A_TRIAL = re.compile(
     r"(trial|best|uptime)\.json|batch\.png"
     r"|journal/\d+-[0-9a-f]+\.json"
     r"|checkpoints/[^/]+/(committed\.json|damaged\.txt|\.metadata|[\d-]+\.bin|[\d_]+\.distcp)"
-    r"|weights/(model\.json|model\.safetensors|tokenizer/[^/]+)"
+    r"|(last-good-)?weights/(model\.json|model\.safetensors|tokenizer/[^/]+)"
     r"|(scores|breakdowns)/[\w-]+-[0-9a-f]{16}\.json"
     r"|predictions/([\w-]+\.(parquet|kept)|[\w-]+-[0-9a-f]{16}(-labelled)?/.+)"
     r"|pictures/([\w-]+-\d{7}|(curated|predicted)-[\w-]+)\.png"

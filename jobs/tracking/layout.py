@@ -10,7 +10,6 @@ from vitrail.jobs.output import breakdown, journal, privacy, saved_job, trial_fi
 from vitrail.jobs.output.summary import has_started, trial_folder
 
 BEST_TAG = "vitrail.best"
-OF_THE_BEST_STEP = "best/"  # starts the names of the scores of the weights that `keep_best` kept
 
 TrialReader = Callable[[str], dict[str, Any]]  # a trial's folder -> its trial.json
 
@@ -35,6 +34,8 @@ class RunRecord:
     results: Mapping[str, float] = field(default_factory=dict)
     # These may change while it runs, and each new value is a further point.
     reliability: Mapping[str, float] = field(default_factory=dict, compare=False)
+    keeps_best: bool = False  # so its results may be those of an earlier step than its last
+    best_step: int = 0
     log_model: bool = False
     register: str | None = None
     noted_version: str | None = None  # the registered model, as summary.json has it
@@ -105,7 +106,6 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
     if entry["status"] != "running":
         trial = trial_file.as_run(trial, entry, folder)
     files = [storage.join(folder, name) for name in (trial_file.FILE, privacy.BATCH_PICTURE)] + privacy.pictures(folder)
-    scores, kept_best = _scores(entry), entry.get("best_step") is not None
     facts = {key: trial.get(key) for key in ("kind", "steps", "train_samples", "images_seen", "flops", "source")}
     return RunRecord(
         key=trial["id"],
@@ -122,8 +122,9 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
         | {"version": trial.get("versions"), "data": trial.get("data")},
         files={location.rpartition("/")[2]: location for location in files},
         breakdowns=breakdown.locations(folder, entry),
-        # As further points under their own names, they would end each curve in a jump that never happened.
-        results={OF_THE_BEST_STEP + key: value for key, value in scores.items()} if kept_best else scores,
+        results=_scores(entry),
+        keeps_best=bool(trial["settings"].get("keep_best")),
+        best_step=entry.get("best_step") or 0,
         reliability=_reliability(entry),
         log_model=entry["status"] == "finished" and bool(trial.get("log_model") or trial.get("register")),
         register=trial.get("register"),

@@ -15,13 +15,16 @@ from vitrail.cluster import storage
 from vitrail.jobs.output import breakdown, journal, report_files, saved_job, trial_file, wording
 from vitrail.jobs.report import artifacts
 from vitrail.jobs.tracking.client import short_text, texts, uploading, valid_name
-from vitrail.jobs.tracking.layout import BEST_TAG, OF_THE_BEST_STEP, RunRecord
+from vitrail.jobs.tracking.layout import BEST_TAG, RunRecord
 
 PARENT_TAG, JOB_TAG, KEY_TAG = "mlflow.parentRunId", "vitrail.job", "vitrail.key"
 _JOURNAL_TAG = "vitrail.copied.journal"
 _NAME_TAG, _SELECTED_TAG, _REPORT_TAG = "mlflow.runName", "vitrail.selected", "vitrail.report"
 SUPERSEDED_TAG = "vitrail.superseded"
 _OPTIONAL_TAGS = ("vitrail.error", "vitrail.weights", "vitrail.best_step", _SELECTED_TAG, BEST_TAG, SUPERSEDED_TAG)
+# Starts the names of the evaluations of a trial with `keep_best`. MLflow shows a metric's last point as its value, so
+# under one name either the kept score would be hidden, or it would end the curve in a jump that never happened.
+_CURVE = "curve/"
 _BATCH = 1000  # metrics a request: MLflow's limit
 
 
@@ -64,15 +67,15 @@ class RunCopy:
         elif wanted.status != "RUNNING":
             return
         if wanted.folder:
-            self._copy_journal(wanted.folder)
-        self._copy_results(wanted.results, next_step=not wanted.folder)
+            self._copy_journal(wanted.folder, _CURVE if wanted.keeps_best else "")
+        self._copy_results(wanted.results, next_step=not wanted.folder, first_step=wanted.best_step)
         self.set_status(wanted.status)
         self._applied = wanted
 
     def withdraw_old_scores(self, wanted: RunRecord) -> None:
         """End each score that the run no longer has with a NaN. MLflow cannot delete a metric."""
         now, current = round(1000 * time.time()), {"train/loss", *map(valid_name, wanted.results)}
-        current |= {key.removeprefix(OF_THE_BEST_STEP) for key in current}
+        current |= {_CURVE + key for key in current}
         old = [key for key, value in self._latest.items() if wording.is_score(key) and not math.isnan(value)]
         self._log(
             Metric(key, math.nan, now, self._step_for(key, next_step=not wanted.folder))
@@ -177,7 +180,7 @@ class RunCopy:
         self.client.delete_tag(self.id, key)
         del self.tags[key]
 
-    def _copy_journal(self, folder: str) -> None:
+    def _copy_journal(self, folder: str, score_prefix: str) -> None:
         """Log the journal's metrics that MLflow lacks, and bookmark the segments that have been copied."""
         segments = journal.segments(folder)
         bookmark = self.tags.get(_JOURNAL_TAG, "0")
@@ -191,7 +194,8 @@ class RunCopy:
             for record in journal.read_segment(segment):
                 self.active_until = max(self.active_until, round(1000 * record.time))
                 for name, value in record.metrics.items():
-                    key = valid_name(name)
+                    is_score = wording.is_score(name) and name != "train/loss"
+                    key = valid_name(score_prefix + name if is_score else name)
                     if record.step not in self._steps_of(key):
                         metric = Metric(key, float(value), round(1000 * record.time), record.step)
                         fresh.setdefault((key, record.step), metric)
@@ -200,7 +204,7 @@ class RunCopy:
                 fresh.clear()
                 self.set_tags({_JOURNAL_TAG: _bookmark(segments[:count])})
 
-    def _copy_results(self, results: Mapping[str, float], *, next_step: bool) -> None:
+    def _copy_results(self, results: Mapping[str, float], *, next_step: bool, first_step: int = 0) -> None:
         """Make MLflow's latest values the summary's, where the journal has not.
 
         A sweep's own run has its winner's results, one step on for each new winner. A trial may have been scored
@@ -210,7 +214,7 @@ class RunCopy:
         for name, value in results.items():
             key = valid_name(name)
             if math.isfinite(value) and not math.isclose(self._latest.get(key, math.nan), value, rel_tol=1e-4):
-                changed.append(Metric(key, float(value), now, self._step_for(key, next_step)))
+                changed.append(Metric(key, float(value), now, max(first_step, self._step_for(key, next_step))))
         self._log(changed)
 
     def _step_for(self, key: str, next_step: bool) -> int:
