@@ -49,7 +49,9 @@ def test_compiled_speed_ups_are_required_only_where_they_have_wheels():
 def test_the_installed_command_has_its_recipes_and_leaves_a_users_model_py_alone(installed, tmp_path):
     (tmp_path / "model.py").write_text("raise SystemExit('shadowed')")
     subprocess.run([installed, "recipes", "transfer-pets"], cwd=tmp_path, check=True)
-    assert (tmp_path / "transfer-pets.yaml").read_text() == (ROOT / "jobs/recipes/transfer-pets.yaml").read_text()
+    schema_line, recipe = (tmp_path / "transfer-pets.yaml").read_text().split("\n", 1)
+    assert (tmp_path / schema_line.partition("$schema=")[2]).exists()
+    assert recipe == (ROOT / "jobs/recipes/transfer-pets.yaml").read_text()
     script = "import vitrail.model; print(vitrail.model.__file__)"
     found = subprocess.check_output([installed.with_name("python"), "-c", script], cwd=tmp_path, text=True)
     assert found.startswith(str(installed.parents[1]))

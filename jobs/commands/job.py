@@ -85,12 +85,14 @@ def peek(
         loaded, assets, trials = _resolved(job, overrides, upto=stage)
     if any(each.awaits for stage_trials in trials.values() for each in stage_trials):
         outlook(loaded, assets, trials)  # which finds the datasets that earlier stages have made
-    task = choose(trials, stage, trial, step)
-    assert task.training
-    rows = task.training.sampler.describe(step)
+    chosen = choose(trials, stage, trial, step, draws=png is not None)
+    assert chosen.task.training
     if png:  # first, since a reader such as `head` may end this process at any line
-        save_picture(task, step, str(png))
-    for shard, key, labels in rows:
+        save_picture(chosen.task, step, str(png))
+    if awaited := " and ".join(chosen.awaits):
+        typer.echo(f"{png} shows an example batch. Which images step {step} has is known once {awaited} has run.")
+        return
+    for shard, key, labels in chosen.task.training.sampler.describe(step):
         print_row(shard, key, ",".join(map(str, labels)))
 
 

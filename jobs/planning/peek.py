@@ -11,8 +11,11 @@ from vitrail.jobs.task import Task
 MOST_DRAWN = 1024
 
 
-def choose(trials: dict[str, list[Trial]], stage: str | None, label: str | None, step: int) -> Task:
-    """Return the task of the named stage and trial, by default the first that trains, if it has this step."""
+def choose(trials: dict[str, list[Trial]], stage: str | None, label: str | None, step: int, draws: bool) -> Trial:
+    """Return the named stage's trial, by default the first that trains, if it has this step.
+
+    A trial that awaits a `curate` stage has no batches yet. Its images can be drawn all the same, as an example.
+    """
     training = [name for name, stage_trials in trials.items() if stage_trials[0].task.training]
     stage = stage or next(iter(training), "")
     if stage not in training:
@@ -22,11 +25,14 @@ def choose(trials: dict[str, list[Trial]], stage: str | None, label: str | None,
         raise UserError(
             f"--trial: {stage} has no trial `{label}`. {nearest(label or '', (t.label for t in trials[stage]))}"
         )
-    if awaited := " and ".join(matching[0].awaits):
-        raise UserError(f"The batches of {stage} are not known until {awaited} has run. Run the job first.")
-    if step > matching[0].task.steps:
-        raise UserError(f"--step {step}: {stage} has steps 1 to {matching[0].task.steps}.")
-    return matching[0].task
+    trial = matching[0]
+    can_draw = all(trials[name][0].settings.only_leaves_out for name in trial.awaits)
+    if trial.awaits and not (draws and can_draw):
+        remedy = "Run the job first, or add --png to see an example" if can_draw else "Run the job first"
+        raise UserError(f"The batches of {stage} are not known until {' and '.join(trial.awaits)} has run. {remedy}.")
+    if step > trial.task.steps:
+        raise UserError(f"--step {step}: {stage} has steps 1 to {trial.task.steps}.")
+    return trial
 
 
 def save_picture(task: Task, step: int, path: str) -> None:

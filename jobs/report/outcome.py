@@ -19,7 +19,7 @@ def outcomes(output: Output, *, with_output: bool) -> Iterator[Outcome]:
     prefix = f"{output.title} / " if with_output else ""
     lone = [trial for trial in output.trials if not trial.swept and wording.headline(trial.metrics)]
     for trial in output.trials:
-        metric = output.job["stages"].get(trial.stage, {}).get("select")
+        metric = output.job.get("stages", {}).get(trial.stage, {}).get("select")
         if trial.selected and metric in trial.metrics:
             rivals = sum(other.stage == trial.stage for other in output.trials)
             score = wording.sentence({metric: trial.metrics[metric]})

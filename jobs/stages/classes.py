@@ -56,7 +56,7 @@ class ClassSettings:
             )
         for_a_head = _FOR_A_HEAD if objective.needs_captions else _FOR_A_HEAD + _FOR_A_HEAD_OR_TEXT
         unused = [key for key in for_a_head if key in stated]
-        if unused and not objective.head:
+        if unused and not objective.backbone_head:
             key = unused[0]
             remedy = "Score its features with `probes`, or a knn stage" if key.startswith("eval") else "Leave it out"
             raise UserError(f"`{key}` needs a head, and this `{objective.name}` stage trains none. {remedy}.")
@@ -68,8 +68,8 @@ class ClassSettings:
         if self.head == "keep" and not given.has_head:
             raise UserError("`head: keep` needs `from` to name weights that have a classifier.")
         kept_head = given.card if self.head == "keep" else None
-        if objective.head:
-            classes, names = objective.head.outputs, objective.head.names
+        if objective.backbone_head:
+            classes, names = objective.backbone_head.outputs, objective.backbone_head.names
         elif kept_head:
             classes, names = kept_head.architecture.classes, kept_head.class_names
         else:
@@ -82,7 +82,7 @@ class ClassSettings:
                 )
         if not objective.needs_labels:
             return tuple(datasets), classes, names
-        if not objective.head:
+        if not objective.backbone_head:
             classes, names = with_new_classes((dataset.index for dataset in datasets), classes, names)
         try:
             return tuple(dataset.numbered_as(classes, names) for dataset in datasets), classes, names
@@ -91,7 +91,7 @@ class ClassSettings:
 
     def _loss(self, given: Given, objective: Objective, datasets: Sequence[Dataset]) -> ClassificationLoss:
         """Return the loss on labels, without its options."""
-        head = objective.head
+        head = objective.backbone_head
         if head and self.loss not in (None, head.loss):
             raise UserError(f"`loss` cannot be {self.loss}: `{objective.name}` gives the network a {head.loss} head.")
         if head:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Curate(curated.Rules, Stage):
     """The `curate` stage, which leaves out copies, leaks, wrong labels, poor captions and a surplus of any subject."""
 
-    title, makes_dataset = "Curated", True
+    title, makes_dataset, only_leaves_out = "Curated", True, True
 
     source: From = field()
     data: Annotated[Name, Only, INCIDENTAL]  # the identity has these two by their content

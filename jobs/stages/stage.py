@@ -69,6 +69,7 @@ class Stage(Execution):
     trains: ClassVar[bool] = False  # so it leaves weights
     pretrains: ClassVar[bool] = False
     makes_dataset: ClassVar[bool] = False  # so later stages may use its name as a dataset's
+    only_leaves_out: ClassVar[bool] = False  # that dataset is a part of one that it reads, with the same labels
 
     kind: str
     source: Annotated[str, DERIVED] = ""  # a kind that starts from weights declares it as `From`

@@ -52,7 +52,7 @@ def evaluate(dataset: Dataset, scorer: Scorer, predictions_file: str | None) -> 
 def _in_own_units(task: Task, outputs: NDArray[np.float64]) -> NDArray[np.float64]:
     """Return a network's outputs as targets. They are standardised while it trains, and not in saved weights."""
     if task.training and isinstance(objective := task.training.objective, Regression):
-        return outputs * np.array(objective.std) + np.array(objective.mean)
+        return np.asarray(outputs * objective.std + objective.mean)
     return outputs
 
 

@@ -25,7 +25,7 @@ REGRESSION_METRICS = {
 def error_sums(predicted: NDArray[np.float64], true: NDArray[np.float64]) -> NDArray[np.float64]:
     """Return [5, targets] for values [n, targets]. Subtract a typical target from both, so that no digits are lost."""
     errors = predicted - true
-    return np.stack([np.ones_like(true), true, np.square(true), np.square(errors), np.abs(errors)]).sum(1)
+    return np.array([each.sum(0) for each in (np.ones_like(true), true, true**2, errors**2, np.abs(errors))])
 
 
 def regression_metrics(sums: NDArray[np.float64], names: Sequence[str]) -> dict[str, float]:

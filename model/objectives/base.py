@@ -152,7 +152,7 @@ class Objective:
         return False
 
     @property
-    def head(self) -> Head | None:
+    def backbone_head(self) -> Head | None:
         """The head that it asks for. Without one the backbone has the labels' classes, or no head."""
         return None
 

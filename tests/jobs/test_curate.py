@@ -173,6 +173,9 @@ def test_plan_and_peek_say_what_is_not_known_until_the_stage_has_run(local_run, 
     assert "tune: its images are not known until clean has run" in capsys.readouterr().out
     with pytest.raises(UserError, match="not known until clean has run"):
         commands.peek(file)
+    commands.peek(file, png=tmp_path / "example.png")
+    [said] = capsys.readouterr().out.splitlines()  # and no sample is listed
+    assert "shows an example batch" in said and (tmp_path / "example.png").exists()
     steps = local_run(file)["stages"]["tune"]["steps"]
     commands.plan(file, as_json=True)
     planned = json.loads(capsys.readouterr().out)["stages"]["tune"]

@@ -30,6 +30,7 @@ CASES = {  # a stage's keys, and what its blocks put out
     "distill": ({"model": VIT, "objective": {"name": "distill", "teacher": "vit"}, "resolution": 16}, FP32),
     "distill-features": ({"model": RESNET, "objective": {"name": "distill", "teacher": "dinov2"}}, BF16),
     "dino": ({"model": VIT, "objective": {"name": "dino", "prototypes": 16}, "micro_batch_size": 2}, FP32),
+    "regress": ({"model": VIT, "objective": {"name": "regress"}, "train": "numbers"}, FP32),
     "siglip": ({"from": "siglip", "objective": {"name": "siglip"}, "train": "web", "micro_batch_size": 2}, FP32),
     "clip": ({"from": "clip", "objective": {"name": "clip"}, "train": "web"}, FP32),
 }
@@ -44,6 +45,8 @@ def task_of(tmp_path_factory):
     pairs.save(pairs.siglip, folder / "siglip")
     pairs.save(pairs.clip, folder / "clip")
     pairs.write_captioned(folder / "web", 8)
+    (folder / "numbers.csv").write_text("key,size\n" + "".join(f"{n:03d},{n / 7}\n" for n in range(200)))
+    numbers = {"shards": data, "labels": str(folder / "numbers.csv"), "target": "size"}
 
     def task(stage):
         stage = {"kind": "pretrain", "train": "train", "steps": 2, "batch_size": 4, "resolution": 32} | stage
@@ -51,7 +54,8 @@ def task_of(tmp_path_factory):
             stage["from"] = str(folder / stage["from"])
         if teacher := stage.get("objective", {}).get("teacher"):
             stage["objective"] = stage["objective"] | {"teacher": str(folder / teacher)}
-        job = {"name": "job", "output": str(folder / "out"), "datasets": {"train": data, "web": str(folder / "web")}}
+        datasets = {"train": data, "web": str(folder / "web"), "numbers": numbers}
+        job = {"name": "job", "output": str(folder / "out"), "datasets": datasets}
         return trial_of(job | {"stages": {"pre": stage | {"compile": False}}}).task
 
     return task

@@ -99,7 +99,7 @@ def test_every_kind_of_stage(digits, local_run, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"micro_batch_size": 8}, "batch normalisation needs the whole batch in one pass"),
+        ({"micro_batch_size": 8}, "learns its statistics needs the whole batch in one pass"),
         ({"model": "timm/resnet18.a1_in1k"}, "use `from: hf://timm/resnet18.a1_in1k`"),
         ({"model": {"name": "timm/resnet18", "args": {"drop_path_rate": 0.1}}}, "give the stage .*`stochastic_depth`"),
         ({"model": {"name": "timm/resnet18", "depth": 2}}, "no setting `depth`"),

@@ -102,7 +102,7 @@ def expected(loss, multi_label, tied):
 
 def test_the_metrics_equal_scikit_learns(measured):
     for case, (scores, _, _) in measured.items():
-        values = {name: score.value for name, score in scores.items() if name not in ("top5", "loss")}
+        values = {name: score.value for name, score in scores.items() if name not in ("top5", "loss", "ece")}
         assert values == pytest.approx(expected(*case[:3]), abs=1e-12), case
 
 

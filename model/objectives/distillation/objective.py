@@ -62,7 +62,7 @@ class Distillation(Objective):
         return self.label_weight > 0
 
     @property
-    def head(self) -> Head | None:
+    def backbone_head(self) -> Head | None:
         if self.match != "logits":
             return None
         return Head(self._teacher.architecture.classes, self._teacher.class_names, self._teacher.loss)

@@ -57,7 +57,7 @@ class Regression(Objective):
         return replace(self, targets=names, mean=tuple(mean.tolist()), std=tuple(std.tolist())), datasets
 
     @property
-    def head(self) -> Head:
+    def backbone_head(self) -> Head:
         return Head(len(self.targets), self.targets, REGRESSION)
 
     def batch_spec(self, image: View) -> BatchSpec:
