@@ -8,7 +8,7 @@ import textwrap
 
 from benchmarks.compare import RESULTS, Row, table
 
-SUITE = ("loaders", "cache", "whole_run", "step", "augment")
+SUITE = ("loaders", "whole_run", "step", "augment")
 
 
 def plot(rows, file):

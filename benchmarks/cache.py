@@ -1,100 +1,112 @@
-"""The stream from MinIO with 30 ms added, beside a local disk: python -m benchmarks.cache [--quick]
+"""Two nodes stream from MinIO, with 30 ms added to each request: python -m benchmarks.cache [--quick]
 
-Each turn streams one epoch of full-size photographs through Ray Data. The first from S3 starts with an empty cache.
-MinIO and the delaying proxy run on the cores that decode, so a row says how much of them MinIO takes.
+Each node of a real Ray cluster has its own network namespace and its own cache, and reads its half of each batch of
+full-size photographs. It needs root. Both nodes, MinIO and the delaying proxies share this machine's cores.
 """
 
 import argparse
 import contextlib
+import json
 import os
+import pickle
 import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
 
-import psutil
-
 from benchmarks import shards
-from benchmarks.compare import Row, alternate, publish
-from benchmarks.loaders import BATCH_SIZE, OPTIONS
-from tests import servers
+from benchmarks.compare import Row, publish
+from tests import nodes, servers
 from tests.proxy import proxy
 from vitrail.cluster.ray.connect import connect
+from vitrail.pipeline.loading.chunks import chunking
 from vitrail.pipeline.loading.stream import stream
-from vitrail.pipeline.sampling import order
+from vitrail.pipeline.sampling.sampler import StreamOptions
 
-LOCAL, FIRST, LATER = "local", "S3, first epoch", "S3, later epoch"
-
-
-class Epochs:
-    """Times epochs of `groups` groups of steps. A group shares its runs, and its batches arrive together."""
-
-    def __init__(self, group, groups, network):
-        self.group, self.steps, self.network = group, group * groups, network
-        (self.minio,) = (child for child in psutil.Process().children() if child.name() == "minio")
-        self.requests, self.minio_cores = defaultdict(list), defaultdict(list)
-
-    def rate(self, name, index, number):
-        """Images a second in the steady state, as in a long epoch.
-
-        The clock starts when the second group arrives, since the first is read in small pieces. It stops at the last
-        but one, so that the readers are as far ahead at its stop as at its start. All of the requests are counted.
-        """
-        os.sync()  # or the kernel writes the files of one turn out during another
-        self.network.counts.clear()
-        steps = range((number - 1) * self.steps + 1, number * self.steps + 1)
-        start, stop = steps[self.group], steps[-2 * self.group]
-        clock, minio = {}, {}
-        for batch in stream(shards.training_sampler(index, BATCH_SIZE, 224), steps, range(BATCH_SIZE), OPTIONS):
-            if batch.step in (start, stop):
-                clock[batch.step], minio[batch.step] = time.perf_counter(), sum(self.minio.cpu_times()[:2])
-        seconds = clock[stop] - clock[start]
-        self.requests[name].append(self.network.counts["requests"])
-        self.minio_cores[name].append((minio[stop] - minio[start]) / seconds)
-        return (stop - start) * BATCH_SIZE / seconds
+BATCH_SIZE = 64
+OPTIONS = StreamOptions(buffer_mb=192, readers=2, in_process_seconds=0, node_share=0.5)
 
 
-def rows(rates, epochs):
-    first, later = statistics.median(epochs.requests[FIRST]), max(epochs.requests[LATER])
-    minio, cores = statistics.median(epochs.minio_cores[FIRST]), psutil.cpu_count()
-    work, peer = "The stream from MinIO, 30 ms added to each request", "the stream from a local disk"
+def as_node(folder, address, rank, epochs):
+    """Stream so many epochs of a job of two, and return this node's figures.
+
+    An epoch is timed from its second group of steps, since the readers start during the first. Any request that could
+    be for the second epoch counts as the second's: the readers are at most `ahead` steps in front of the consumer.
+    """
+    sampler = shards.training_sampler(pickle.loads((folder / "index").read_bytes()), BATCH_SIZE, 224)
+    slots, epoch = range(BATCH_SIZE)[rank * BATCH_SIZE // 2 :][: BATCH_SIZE // 2], sampler.samples // BATCH_SIZE
+    cut, clock = chunking(sampler, slots, OPTIONS), {}
+    with proxy(os.environ["AWS_ENDPOINT_URL"], delay=0.03) as network:
+        os.environ["AWS_ENDPOINT_URL"] = network.url
+        batches = stream(sampler, range(1, 2 * epoch + 1), slots, OPTIONS)
+        with connect(address, log_file=folder / f"ray-{rank}.log"), contextlib.closing(batches):
+            for batch in batches:
+                clock[batch.step] = time.perf_counter()
+                if batch.step == epoch - cut.ahead:
+                    first = network.counts["requests"]
+                if batch.step == epochs * epoch:
+                    break
+    timed = range(cut.group + 1, epoch - cut.group + 1)
+    seconds = [clock[n * epoch + timed.stop] - clock[n * epoch + timed.start] for n in range(epochs)]
+    return {
+        "rates": [len(timed) * len(slots) / each for each in seconds],
+        "requests": [first, network.counts["requests"] - first],
+        "bytes": network.counts["bytes"],
+    }
+
+
+def turn(cluster, both, folder, has_cache):
+    """Return both nodes' figures, from empty caches."""
+    running = []
+    for node in both:
+        shutil.rmtree(node.folder / "cache/shards", ignore_errors=True)
+    os.sync()
+    for rank, node in enumerate(both):
+        command = [sys.executable, "-m", "benchmarks.cache", "--as-node", folder, cluster.address, rank, 1 + has_cache]
+        environment = {"VITRAIL_CACHE_GB": "" if has_cache else "0"}
+        running.append(node.popen(command, env=environment, stdout=subprocess.PIPE))
+    figures = [json.loads(each.communicate()[0].splitlines()[-1]) for each in running]
+    print(f"cache {has_cache}: {figures}", file=sys.stderr, flush=True)
+    return figures
+
+
+def rows(uncached, cached, size):
+    def rate(turns, epoch):
+        return statistics.median(sum(node["rates"][epoch] for node in both) for both in turns)
+
+    first, second = (max(sum(node["requests"][epoch] for node in both) for both in cached) for epoch in (0, 1))
+    fetched = max(node["bytes"] for both in cached for node in both)
     return [
-        Row(f"{work}: first epoch", peer, rates[FIRST], rates[LOCAL], "images/s", 0.85),
-        Row(f"{work}: later epochs", peer, rates[LATER], rates[LOCAL], "images/s", 0.95),
-        Row("Requests in a later epoch", "the first epoch", later, first, "requests", 0.01, higher_is_better=False),
-        Row("MinIO's own work in the first epoch", "the machine", minio, cores, "cores", None, higher_is_better=False),
+        Row("The first epoch", "no cache", rate(cached, 0), rate(uncached, 0), "images/s", 0.9),
+        Row("The second epoch", "no cache", rate(cached, 1), rate(uncached, 0), "images/s", None),
+        Row("Requests in the second epoch", "the first", second, first, "requests", 0.01, higher_is_better=False),
+        Row("The most that a node fetched", "the shards", fetched / 1e6, size / 1e6, "MB", 1.3, higher_is_better=False),
     ]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one short round")
-    groups, rounds = (5, 1) if parser.parse_args().quick else (8, 15)
+def main(samples, rounds):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        os.environ.update(stack.enter_context(servers.minio(folder / "minio")), VITRAIL_CACHE=str(folder / "cache"))
-        os.environ.pop("VITRAIL_CACHE_GB", None)
-        images = shards.images_in(shards.PHOTOS)
-        mean = sum(map(len, images)) / len(images)
-        group = order.default_read_run(shards.IMAGENET_SAMPLES, mean, BATCH_SIZE, class_sorted=False)
-        samples = groups * group * BATCH_SIZE
-        local, remote = (shards.repeated(images, samples, at) for at in (folder / "local", servers.new_bucket()))
-        network = stack.enter_context(proxy(os.environ["AWS_ENDPOINT_URL"], delay=0.03))
-        os.environ["AWS_ENDPOINT_URL"] = network.url
-        stack.enter_context(connect(None, log_file=folder / "ray.log"))
-        Epochs(group, 4, network).rate("warm-up", remote, 1)  # the readers start, and open their connections
-        epochs = Epochs(group, groups, network)
-
-        def first():
-            shutil.rmtree(folder / "cache/shards")
-            return epochs.rate(FIRST, remote, 1)
-
-        turns = {LOCAL: lambda: epochs.rate(LOCAL, local, 1), FIRST: first}
-        rates = alternate(turns | {LATER: lambda: epochs.rate(LATER, remote, 2)}, rounds)
-    publish("cache", rows(rates, epochs))
+        cluster = stack.enter_context(nodes.cluster(isolated=True, start=False))
+        os.environ.update(stack.enter_context(servers.minio(folder / "minio", cluster.host)))
+        os.environ["VITRAIL_CACHE"] = str(folder / "cache")
+        index = shards.repeated(shards.images_in(shards.PHOTOS), samples, servers.new_bucket())
+        (folder / "index").write_bytes(pickle.dumps(index))
+        both = [cluster.add_node(cpus=2), cluster.add_node(cpus=2)]
+        turns = [[turn(cluster, both, folder, has_cache) for has_cache in (False, True)] for _ in range(rounds)]
+        publish("cache", rows(*zip(*turns, strict=True), sum(index.shard_table()["size"])))
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="one round")
+    parser.add_argument("--as-node", nargs=4, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.as_node:
+        where, head, *numbers = arguments.as_node
+        print(json.dumps(as_node(Path(where), head, *map(int, numbers))))
+    else:
+        main(10_240, 1 if arguments.quick else 3)

@@ -26,7 +26,7 @@ _ERRORS = {
 def proxy(upstream, *, delay=0.0, failures=0.0, seed=0, host="127.0.0.1"):
     """Relay to the server at the URL `upstream`, adding `delay` seconds to each request and failing a share of them.
 
-    Yields a `Proxy`: clients use its `url`, `counts` has "requests" and each of FAULTS, and `delay` and `failures` may
+    Yields a `Proxy`: clients use its `url`, `counts` has "requests", "bytes" sent back and each of FAULTS, and `delay` and `failures` may
     be changed while it runs. A request that is cut has reached the server, so a write may succeed and seem to fail.
 
     For an outage, set `error` to 500 or 503 (S3's InternalError and SlowDown), which then answers every request, or
@@ -54,6 +54,10 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.counts = collections.Counter()
         self._random, self._lock = random.Random(seed), threading.Lock()
 
+    def count_bytes(self, size):
+        with self._lock:
+            self.counts["bytes"] += size
+
     def next_fault(self):
         with self._lock:
             fault = self._random.choice(FAULTS) if self._random.random() < self.failures else None
@@ -80,8 +84,9 @@ class _Connection(socketserver.BaseRequestHandler):
                 while self.server.frozen and not self.server.closed:
                     time.sleep(0.05)
                 if source is server and answered and self.pipe:  # the rest of an answer, which needs no look
-                    if not _splice(server, self.pipe, client):
+                    if not (size := _splice(server, self.pipe, client)):
                         return
+                    self.server.count_bytes(size)
                     continue
                 data = buffer[: source.recv_into(buffer, len(buffer) if source is client else HEAD_BYTES)]
                 if not data:
@@ -102,6 +107,7 @@ class _Connection(socketserver.BaseRequestHandler):
                     return
                 else:
                     answered = True
+                    self.server.count_bytes(len(data))
                     client.sendall(data)
 
 

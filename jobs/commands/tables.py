@@ -40,6 +40,9 @@ def print_plan(plan: dict[str, Any]) -> None:
             )
             if trains:
                 speeds.add_row(title, *_speed(trial))
+            if trains and (later := trial["estimate"]["later_epochs"]):
+                from_step = f"  cached, from step {later['from_step']:,}"
+                speeds.add_row(from_step, later["bound"], f"{later['images_per_second']:,.0f}", "", _next_bound(later))
     actions = {action for action, _ in outlooks}
     verdict = "`run` would stop at an unfinished stage" if "refuse" in actions else "The job is sound"
     print_table(
@@ -67,7 +70,6 @@ def _table(first: str, second: str, *numbers: str) -> Table:
 
 def _speed(figures: dict[str, Any]) -> list[str]:
     estimate = figures["estimate"]
-    rate, part = min((rate, part) for part, rate in estimate["ceilings"].items() if part != estimate["bound"])
     size, unit = 1, "s"
     for larger_size, larger_unit in ((60, "min"), (3600, "h"), (86400, "d")):
         if estimate["seconds"] >= 2 * larger_size:
@@ -76,11 +78,16 @@ def _speed(figures: dict[str, Any]) -> list[str]:
         estimate["bound"],
         f"{estimate['images_per_second']:,.0f}",
         f"{estimate['seconds'] / size:,.1f} {unit}",
-        f"{part} at {rate:,.0f}",
+        _next_bound(estimate),
         f"{math.ceil(estimate['decode_cores']):,}",
         f"{figures['requests_per_second']:,.0f}",
         f"{figures['read_bytes_per_second'] / 1e6:,.0f}",
     ]
+
+
+def _next_bound(estimate: dict[str, Any]) -> str:
+    rate, part = min((rate, part) for part, rate in estimate["ceilings"].items() if part != estimate["bound"])
+    return f"{part} at {rate:,.0f}"
 
 
 def print_row(*cells: str) -> None:

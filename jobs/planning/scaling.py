@@ -18,6 +18,7 @@ from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.settings import shard_count
 from vitrail.pipeline.loading.chunks import requests_per_step
 from vitrail.pipeline.loading.ranges import is_remote
+from vitrail.pipeline.loading.whole_shards import shards_of, worth_fetching
 from vitrail.pipeline.sampling.order import worker_slots
 from vitrail.pipeline.sampling.sampler import StreamOptions, TrainSampler
 
@@ -48,6 +49,8 @@ class Hardware:
     hop_us: float = 5  # from one GPU to the next in a collective
     storage_gb_s: float = 5  # to one node
     requests_s: float = 5500  # that an object store serves for one prefix
+    cache_gb: float = 3800  # of a node's disk, for whole shards
+    fetch_gb_s: float = 0.3  # at which each worker fetches those in the background
 
     def assuming(self, assignments: Sequence[str]) -> Self:
         """Return a copy with the figures that are given as `name=number`."""
@@ -69,14 +72,25 @@ class Hardware:
 
 
 @dataclass(frozen=True)
+class Cached:
+    """A stage's speed once each node's disk holds its remote shards."""
+
+    images_per_second: float
+    bound: str
+    ceilings: dict[str, float]
+    from_step: int  # the first that makes no requests
+
+
+@dataclass(frozen=True)
 class Estimate:
-    """A training stage's estimated speed, and the part of the system that bounds it."""
+    """A training stage's estimated speed in its first epoch, and the part of the system that bounds it."""
 
     images_per_second: float
     bound: str  # the lowest of `ceilings`
     ceilings: dict[str, float]  # images a second, if nothing else were slower. A part that sets no limit is left out
     seconds: float  # for all the steps
     decode_cores: float  # in all, to decode as fast as the workers would train
+    later_epochs: Cached | None  # unless they are like the first
 
     def without(self, *parts: str) -> float:
         """Return the images a second that training would reach if these parts kept up."""
@@ -111,13 +125,44 @@ def estimate(task: Task, workers: int, resources: Resources, hardware: Hardware)
     else:
         seconds["decoding"] = worker_images * core_seconds / min(cores, resources.readers or cores)
         seconds["storage"] = node_size * worker_images * read_bytes(sampler) / (hardware.storage_gb_s * 1e9)
+    from_disk = _ceilings(sampler, seconds)
     if any(is_remote(dataset.index) for dataset in sampler.datasets):
         request_seconds = requests(sampler, workers, resources, hardware) / hardware.requests_s
         seconds["storage"] = max(seconds.get("storage", 0), request_seconds)
-    ceilings = {part: sampler.batch_size / part_seconds for part, part_seconds in seconds.items() if part_seconds}
-    bound = max(seconds, key=lambda part: seconds[part])
+    ceilings = _ceilings(sampler, seconds)
+    bound = _lowest(ceilings)
+    total_seconds, later = task.steps * seconds[bound], None
+    cold_steps = task.steps if resources.decode_nodes else _cold_steps(task, workers, seconds[bound], hardware)
+    if cold_steps < task.steps:
+        later = Cached(min(from_disk.values()), _lowest(from_disk), from_disk, cold_steps + 1)
+        warm_images = (task.steps - cold_steps) * sampler.batch_size
+        total_seconds = cold_steps * seconds[bound] + warm_images / later.images_per_second
     training_rate = min(rate for part, rate in ceilings.items() if part not in ("decoding", "storage"))
-    return Estimate(ceilings[bound], bound, ceilings, task.steps * seconds[bound], training_rate * core_seconds)
+    return Estimate(ceilings[bound], bound, ceilings, total_seconds, training_rate * core_seconds, later)
+
+
+def _ceilings(sampler: TrainSampler, step_seconds: dict[str, float]) -> dict[str, float]:
+    return {part: sampler.batch_size / seconds for part, seconds in step_seconds.items() if seconds}
+
+
+def _lowest(ceilings: dict[str, float]) -> str:
+    return min(ceilings, key=lambda part: ceilings[part])
+
+
+def _cold_steps(task: Task, workers: int, step_seconds: float, hardware: Hardware) -> int:
+    """Return how many steps pass before each node has fetched the remote shards whole: all, if it never does."""
+    assert task.training
+    sampler, node_size = task.training.sampler, min(workers, hardware.gpus_per_node)
+    fetched = worth_fetching(sampler, task.steps, node_size / workers)
+    size = sum(size for _, size in shards_of(fetched))
+    remote = [dataset for dataset in sampler.datasets if is_remote(dataset.index)]
+    if not fetched or len(fetched) < len(remote) or size > hardware.cache_gb * 1e9:
+        return task.steps
+    epoch_steps = math.ceil(sampler.samples / sampler.repeats.images)
+    if node_size == workers:  # a lone node reads every sample in the first epoch
+        return epoch_steps
+    seconds = size / (min(node_size * hardware.fetch_gb_s, hardware.storage_gb_s) * 1e9)
+    return max(epoch_steps, math.ceil(seconds / step_seconds))
 
 
 def read_bytes(sampler: TrainSampler) -> float:

@@ -61,14 +61,15 @@ def take_share(
             f"Ray's object store on {seat.host} holds {seat.store_bytes / 2**20:,.0f} MiB, so each worker there "
             f"buffers {buffer_mb} MiB and not resources.buffer_mb ({config.buffer_mb}). More would spill to disk."
         )
+    node_share = seat.workers_here / seat.workers
     if config.readers:  # asked for by name, so they read even a stream too small to be worth them
         readers = _within_file_limit(config.readers, seat, config, say)
-        return StreamOptions(buffer_mb, readers, config.decode_nodes, in_process_seconds=0)
+        return StreamOptions(buffer_mb, readers, config.decode_nodes, in_process_seconds=0, node_share=node_share)
     if config.decode_nodes:
         decoding = sum(node.resources.get("CPU", 0) for node in nodes() if node.matches(config.decode_nodes))
         cores = max(1, int(decoding) // (seat.workers * config.groups))
-    readers = min(cores + 1, MOST_READERS)  # a reader idles between tasks
-    return StreamOptions(buffer_mb, _within_file_limit(readers, seat, config, say), config.decode_nodes)
+    readers = _within_file_limit(min(cores + 1, MOST_READERS), seat, config, say)  # a reader idles between tasks
+    return StreamOptions(buffer_mb, readers, config.decode_nodes, node_share=node_share)
 
 
 def _within_file_limit(readers: int, seat: Seat, config: WorkerConfig, say: Callable[[str], None]) -> int:

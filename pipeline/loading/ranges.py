@@ -1,13 +1,12 @@
 """Samples' bytes from their shards: neighbours in one read, read ahead of their use, and checked."""
 
 import errno
-import itertools
+import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +15,7 @@ from vitrail.cluster import storage
 from vitrail.errors import Outage, RunError, UserError
 from vitrail.pipeline.index.captions import USABLE, Captions
 from vitrail.pipeline.index.reader import Addresses, Index
+from vitrail.pipeline.loading.download import Download, begin_unless_claimed, whole_blocks
 from vitrail.pipeline.loading.shard_cache import ShardCache, open_cache
 
 # Reading through a gap this wide costs about as much as another read.
@@ -24,16 +24,19 @@ REMOTE_GAP = 256 * 2**10
 READ_BYTES = 4 * 2**20
 AHEAD_BYTES = 32 * 2**20
 AHEAD_READS = 64
+CLAIM_SECONDS = 2  # to wait for bytes that another reader is fetching. It may be frozen
+POLL_SECONDS = 0.01
 
 _Image = tuple[int, memoryview | None]
+_Cut = Callable[["_Read", bytes | bytearray], Iterator[_Image]]
 
 
 @dataclass(frozen=True)
 class _Read:
     shard: str
-    start: int
-    end: int
+    span: range
     samples: list[int]  # places in the ids asked for
+    is_stale: bool = False  # the cache's bytes for it have failed their checksum
 
 
 def is_remote(index: Index) -> bool:
@@ -82,25 +85,25 @@ def read_captions(captions: Captions, ids: NDArray[np.int64]) -> list[tuple[str,
 def _read(index: Index, addresses: Addresses, cached: bool) -> Iterator[_Image]:
     offsets, lengths, checksums = addresses.offset.tolist(), addresses.length.tolist(), addresses.checksum.tolist()
 
-    def cut(read: _Read, data: bytes) -> Iterator[_Image]:
+    def cut(read: _Read, data: bytes | bytearray) -> Iterator[_Image]:
         view = memoryview(data)
         for i in read.samples:
-            start = offsets[i] - read.start
+            start = offsets[i] - read.span.start
             image = view[start : start + lengths[i]]
             yield i, image if zlib.crc32(image) == checksums[i] else None
 
-    reads = _coalesce(index, addresses)
     if is_remote(index):
-        yield from _read_ahead(reads, cut, open_cache() if cached else None)
+        cache = open_cache() if cached else None
+        yield from _read_remote(_coalesce(index, addresses, in_blocks=cache is not None), cut, cache)
     else:
-        for read in reads:
+        for read in _coalesce(index, addresses):
             with _explained(read.shard):
-                (data,) = storage.read_ranges([(read.shard, read.start, read.end)])
+                (data,) = storage.read_ranges([(read.shard, read.span.start, read.span.stop)])
             yield from cut(read, data)
 
 
-def _coalesce(index: Index, addresses: Addresses) -> list[_Read]:
-    """Return the reads that cover these addresses, with neighbours joined."""
+def _coalesce(index: Index, addresses: Addresses, in_blocks: bool = False) -> list[_Read]:
+    """Return the reads that cover these addresses, with neighbours joined. `in_blocks` widens them for the cache."""
     if not len(addresses.offset):
         return []
     order = np.lexsort((addresses.offset, addresses.shard))
@@ -115,44 +118,59 @@ def _coalesce(index: Index, addresses: Addresses) -> list[_Read]:
     bounds, samples = [*firsts.tolist(), len(order)], order.tolist()
     shards, starts, ends = shard[firsts].tolist(), start[firsts].tolist(), np.maximum.reduceat(end, firsts).tolist()
     urls = {number: index.shard_url(number) for number in set(shards)}
-    return [_Read(urls[shards[i]], starts[i], ends[i], samples[bounds[i] : bounds[i + 1]]) for i in range(len(firsts))]
+    spans = list(
+        map(whole_blocks, starts, ends, map(index.shard_size, shards)) if in_blocks else map(range, starts, ends)
+    )
+    return [_Read(urls[shards[i]], spans[i], samples[bounds[i] : bounds[i + 1]]) for i in range(len(firsts))]
+
+
+def _read_remote(reads: list[_Read], cut: _Cut, cache: ShardCache | None) -> Iterator[_Image]:
+    """Yield the samples of remote reads. Those that another reader is fetching come last, from the cache."""
+    waited = 0.0
+    while reads := (yield from _read_ahead(reads, cut, cache, heeds_claims=waited < CLAIM_SECONDS)):
+        time.sleep(POLL_SECONDS)
+        waited += POLL_SECONDS
 
 
 def _read_ahead(
-    reads: list[_Read], cut: Callable[[_Read, bytes], Iterator[_Image]], cache: ShardCache | None
-) -> Iterator[_Image]:
-    """Yield the samples of remote reads, with many in flight. Those that the cache has are yielded at once."""
-    flying: deque[tuple[_Read, Future[bytes]]] = deque()
-    size = 0
+    reads: list[_Read], cut: _Cut, cache: ShardCache | None, heeds_claims: bool
+) -> Generator[_Image, None, list[_Read]]:
+    """Yield the samples of remote reads, with many in flight, and return the reads that must be tried again."""
+    flying: deque[tuple[_Read, Download]] = deque()
+    again: list[_Read] = []
 
-    def receive() -> Iterator[_Image]:
-        nonlocal size
-        read, future = flying[0]
+    def receive() -> list[_Image]:
+        read, download = flying[0]
         with _explained(read.shard):
-            data = future.result()
+            images = list(cut(read, download.result()))
         flying.popleft()
-        size -= read.end - read.start
-        if cache:
-            cache.keep(read.shard, read.start, data)
-        return cut(read, data)
+        if download.uses_cache and any(image is None for _, image in images):
+            again.append(replace(read, is_stale=True))
+            return []
+        return images
 
     try:
         for read in reads:
-            if cache and (kept := cache.read(read.shard, read.start, read.end)):
-                sound = list(itertools.takewhile(lambda image: image[1] is not None, cut(read, kept)))
-                if len(sound) == len(read.samples):
-                    yield from sound
-                    continue
             with _explained(read.shard):
-                flying.append((read, storage.begin_read(read.shard, read.start, read.end)))
-            size += read.end - read.start
-            while size >= AHEAD_BYTES or len(flying) >= AHEAD_READS:
+                if cache and heeds_claims and not read.is_stale:
+                    download = begin_unless_claimed(cache, read.shard, read.span)
+                else:
+                    download = Download(read.shard, read.span, [read.span], cache)
+            if download is None:
+                again.append(read)
+            elif download.missing_bytes:
+                flying.append((read, download))
+            else:  # the cache has it all, so it waits for no other
+                flying.appendleft((read, download))
+                yield from receive()
+            while len(flying) >= AHEAD_READS or sum(len(each.span) for _, each in flying) >= AHEAD_BYTES:
                 yield from receive()
         while flying:
             yield from receive()
     finally:
-        for _, future in flying:
-            future.cancel()
+        for _, download in flying:
+            download.cancel()
+    return again
 
 
 @contextmanager

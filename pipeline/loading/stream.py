@@ -4,12 +4,14 @@ import queue
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from itertools import chain
+from itertools import chain, islice
 
 from vitrail.pipeline.batch import Batch
+from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.loading.chunks import Chunk, Chunking, Pace, chunking
 from vitrail.pipeline.loading.local import Decoded, batches, read, read_chunk
-from vitrail.pipeline.sampling.sampler import Sampler, StreamOptions
+from vitrail.pipeline.loading.whole_shards import fetching, worth_fetching
+from vitrail.pipeline.sampling.sampler import Sampler, StreamOptions, TrainSampler
 
 WARM_SHARE = 0.2  # what a stream costs to start after the first, which pays for imports and processes
 
@@ -25,7 +27,17 @@ def stream(sampler: Sampler, steps: range, slots: range, options: StreamOptions)
     cut = chunking(sampler, slots, options)
     here = steps[:1] if decode_seconds(sampler, len(slots)) < budget else steps[:0]  # read while Ray Data starts
     with closing(_Pump(sampler, steps[len(here) :], cut, options)) as pump:
-        yield from batches(chain((read_chunk(sampler, chunk) for chunk in cut.chunks(here)), pump), slots)
+        ready = batches(chain((read_chunk(sampler, chunk) for chunk in cut.chunks(here)), pump), slots)
+        yield from islice(ready, 1)  # before anything else competes with it
+        with fetching(_whole_datasets(sampler, steps, options)):
+            yield from ready
+
+
+def _whole_datasets(sampler: Sampler, steps: range, options: StreamOptions) -> list[Dataset]:
+    """Return the datasets to fetch whole. Scoring reads the same samples on a node each time, so it needs none."""
+    if options.decode_nodes or not isinstance(sampler, TrainSampler):
+        return []
+    return worth_fetching(sampler, len(steps), options.node_share)
 
 
 def decode_seconds(sampler: Sampler, samples: int) -> float:

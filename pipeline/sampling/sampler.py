@@ -27,6 +27,7 @@ class StreamOptions:
     readers: int = 2  # decoding tasks in flight
     decode_nodes: Mapping[str, str] | None = None  # a Ray label selector; None is the worker's own node
     in_process_seconds: float = 5  # a stream with less decoding than this is not worth starting Ray Data for
+    node_share: float = 1  # of each batch, which the workers of this node read together
 
 
 @dataclass(frozen=True)

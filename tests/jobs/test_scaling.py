@@ -35,6 +35,11 @@ class Described:
     def shard_url(self, _):
         return f"{self.home}/0.tar"
 
+    shard_count = 1
+
+    def shard_size(self, _):
+        return self.samples * self.mean_bytes
+
 
 @pytest.fixture
 def task(digits, tmp_path):
@@ -117,6 +122,19 @@ def test_bytes_sent_for_each_byte_of_weights(task):
     assert sent(1) == sent(1, passes=4) == pytest.approx([0, 2 * 255 / 256])
     assert sent(256, passes=2) == pytest.approx([2 * 3 * 255 / 256, 0])
     assert sent(8, parallel="hsdp", bf16_gather=True) == pytest.approx([2 * 7 / 8, 2 / 8 * 31 / 32])
+
+
+def test_later_epochs_come_from_the_nodes_disks_if_the_shards_fit(task):
+    epoch = -(-Described.samples // 8192)
+    remote, local = (task(8192, home=home, steps=90 * epoch) for home in ("s3://data", "/data"))
+    found, on_disk = estimate(remote, 64), estimate(local, 64)
+    later = found.later_epochs
+    assert (found.bound, later.bound, later.images_per_second) == ("storage", "gpu", on_disk.images_per_second)
+    fetching = Described.samples * ORIGINAL / (8 * 0.3e9)
+    assert (later.from_step - 1) * 8192 / found.images_per_second == pytest.approx(fetching, rel=0.01)
+    assert found.seconds == pytest.approx(fetching + on_disk.seconds * (1 - later.from_step / (90 * epoch)), rel=0.01)
+    assert on_disk.later_epochs is None and estimate(remote, 64, cache_gb=1000).later_epochs is None
+    assert estimate(task(8192, home="s3://data", steps=4 * epoch), 64).later_epochs is None  # a node reads only half
 
 
 @pytest.mark.parametrize("given", ["tflop=1", "tflops", "tflops=0", "tflops=nan", "tflops=1e400", "gpus_per_node=1.5"])

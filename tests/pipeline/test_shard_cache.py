@@ -20,7 +20,7 @@ from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.loading import shard_cache
 from vitrail.pipeline.loading.local import read
 from vitrail.pipeline.loading.ranges import fetch_or_none
-from vitrail.pipeline.loading.shard_cache import ShardCache, open_cache
+from vitrail.pipeline.loading.shard_cache import BLOCK, ShardCache, open_cache
 from vitrail.pipeline.sources.shards import Source
 
 MB = 10**6
@@ -80,10 +80,13 @@ def test_only_what_is_missing_is_fetched(served):
     assert sorted(served.requests) == ["/train/0.tar", "/train/2.tar", "/train/3.tar"]
 
 
-def test_a_hole_is_not_read(folder):
+def test_the_holes_are_what_was_never_kept(folder):
     cache = ShardCache(folder, 5 * MB)
-    cache.keep("a", MB, b"\0\0\0 ftypavif")
-    assert cache.read("a", 0, MB) == b"" and cache.read("a", MB, 2 * MB) == b"\0\0\0 ftypavif"
+    cache.keep("a", 100 * BLOCK, b"end")
+    cache.keep("a", 4 * BLOCK, bytes(BLOCK))  # zeros are data too
+    holes = [range(BLOCK, 4 * BLOCK), range(5 * BLOCK, 100 * BLOCK), range(100 * BLOCK + 3, MB)]
+    assert cache.holes("a", range(BLOCK, MB)) == holes and cache.holes("b", range(9)) == [range(9)]
+    assert cache.holes("a", range(4 * BLOCK, 5 * BLOCK)) == [] and cache.holes("a", range(9)) == [range(9)]
 
 
 def test_checks_of_the_data_go_to_the_store(served):
@@ -165,7 +168,7 @@ def test_a_full_cache_keeps_the_shards_in_use_and_drops_idle_ones(folder):
     assert kept == "abcd" and fill("gh")[0] == "abcd"
     for file in folder.glob("*.v1"):
         os.utime(file, (0, 0))
-    assert cache.read("a", 5, 8) == b"aaa"
+    assert cache.read("a", range(5, 8)) == b"aaa"
     (folder / "ledger").unlink()
     kept, _ = fill("gh")
     assert len(kept) == 4 and set("agh") < set(kept)
@@ -181,6 +184,9 @@ def test_it_is_off_at_zero_and_by_default_on_a_network_disk(folder, monkeypatch,
         monkeypatch.setenv("VITRAIL_CACHE", str(tmp_path / place))
         monkeypatch.setenv("VITRAIL_CACHE_GB", setting)
         assert (open_cache() is not None) == is_on
+    monkeypatch.setenv("VITRAIL_CACHE", str(tmp_path / "not/made/yet"))
+    monkeypatch.setenv("VITRAIL_CACHE_GB", "")
+    assert open_cache()._limit == shutil.disk_usage(tmp_path).total // 2
     for setting in ("lots", "-1", "inf"):
         monkeypatch.setenv("VITRAIL_CACHE_GB", setting)
         with pytest.raises(UserError, match="VITRAIL_CACHE_GB is"):
