@@ -26,8 +26,9 @@ _ERRORS = {
 def proxy(upstream, *, delay=0.0, failures=0.0, seed=0, host="127.0.0.1"):
     """Relay to the server at the URL `upstream`, adding `delay` seconds to each request and failing a share of them.
 
-    Yields a `Proxy`: clients use its `url`, `counts` has "requests", "bytes" sent back and each of FAULTS, and `delay` and `failures` may
-    be changed while it runs. A request that is cut has reached the server, so a write may succeed and seem to fail.
+    Yields a `Proxy`: clients use its `url`, and `counts` has "requests", "bytes" and each of FAULTS. `delay` and
+    `failures` may be changed while it runs. A request that is cut has reached the server, so a write may succeed and
+    seem to fail.
 
     For an outage, set `error` to 500 or 503 (S3's InternalError and SlowDown), which then answers every request, or
     `frozen` to True, which stops every byte in both directions as SIGSTOP would. None and False end them.

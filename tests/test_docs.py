@@ -16,10 +16,18 @@ from vitrail.jobs.stages import KINDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples_in(page):
+    """An indented block goes on where the one before it ended."""
+    example = ""
+    for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL):
+        example = example + block if block.startswith("  ") else block
+        yield example
+
+
 EXAMPLES = [
-    pytest.param(block, id=f"{page.name}-{number}")
-    for page in PAGES
-    for number, block in enumerate(re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL))
+    pytest.param(block, id=f"{page.name}-{number}") for page in PAGES for number, block in enumerate(examples_in(page))
 ]
 
 

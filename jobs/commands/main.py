@@ -35,7 +35,7 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    """Train Vision Transformers on Ray, from WebDataset shards, tracked in MLflow."""
+    """Train vision backbones from labels, captions or neither, on one machine or on a Ray cluster."""
 
 
 def main() -> None:

@@ -30,6 +30,15 @@ def chaos_job(drawn, output, steps):
     return job | {"workers": 2, "stall_seconds": STALL_SECONDS, "resources": {"readers": 1, "buffer_mb": 1}}
 
 
+def with_dino(job):
+    """Add a second stage, `dino`, with iBOT and KoLeo."""
+    sizes = {"local_crops": 2, "prototypes": 48, "heads_first_steps": 0, "momentum": 0.99}
+    objective = {"factory": "tests.jobs.networks:PacedDino", **sizes}
+    shared = ("kind", "model", "train", "resolution", "steps", "batch_size", "checkpoint_every", "log_every")
+    dino = {key: job["stages"]["pre"][key] for key in shared} | {"objective": objective, "parallel": "fsdp"}
+    return job | {"stages": job["stages"] | {"dino": dino}}
+
+
 class Chaos(contextlib.ExitStack):
     def __init__(self, job, drawn, folder, minio, bucket, seed=0):
         super().__init__()
@@ -44,8 +53,23 @@ class Chaos(contextlib.ExitStack):
         datasets = {split: f"{bucket}/{split}" for split in ("train", "test")}
         job = job | {"output": self.output, "datasets": datasets, "tracking": {"uri": uri}}
         self.file, self.pace = save(job, folder / "job.yaml"), folder / "pace"
-        self.pace.write_text(str(STEP_SECONDS))
+        self.paces, self.stage = {"pre": self.pace, "dino": folder / "pace-dino"}, "pre"
+        for pace in self.paces.values():
+            pace.write_text(str(STEP_SECONDS))
         self.run_the_command()
+        self.time_steps()
+
+    def go_on_to(self, stage):
+        """Let the stage that runs end at full speed, and aim at another from here on."""
+        self.paces[self.stage].write_text("0")
+        self.stage = stage
+        servers.wait_for(lambda: self.saved_step() or self.driver.process.poll() is not None, stage, 900, 1)
+        self.time_steps()
+
+    def saved_step(self):
+        return saved_step(self.output, self.stage)
+
+    def time_steps(self):
         (before, first), (self.at, self.step) = self.checkpoints(3), self.checkpoints(8)
         self.step_seconds = (self.at - before) / (self.step - first)
 
@@ -60,9 +84,9 @@ class Chaos(contextlib.ExitStack):
     def checkpoints(self, count):
         """The time and the step at which so many more have been saved."""
         for _ in range(count):
-            before = saved_step(self.output)
-            self.driver.wait_until(lambda before=before: saved_step(self.output) > before, "a checkpoint", pause=0.25)
-        return time.monotonic(), saved_step(self.output)
+            before = self.saved_step()
+            self.driver.wait_until(lambda before=before: self.saved_step() > before, "a checkpoint", pause=0.25)
+        return time.monotonic(), self.saved_step()
 
     def inflict(self, kind, *arguments):
         """What a fault costs is the time from the checkpoint before it to the second after it, less their steps'."""
@@ -117,10 +141,10 @@ class Chaos(contextlib.ExitStack):
     def sigterm(self):
         self.driver.terminate_everything()
         self.driver.finish(status=1)
-        assert f"Saved a checkpoint at step {saved_step(self.output)}." in self.driver.log
+        assert f"Saved a checkpoint at step {self.saved_step()}." in self.driver.log
         summary = Summary.open(self.output).snapshot()
         assert all(
-            (each["status"], each["stopped"]) == ("pending", True) for each in (summary, summary["stages"]["pre"])
+            (each["status"], each["stopped"]) == ("pending", True) for each in (summary, summary["stages"][self.stage])
         )
         self.run_the_command()
 
@@ -143,7 +167,7 @@ class Chaos(contextlib.ExitStack):
         """And kill a worker, so that the checkpoint is needed."""
         frozen, before = self.driver.freeze(), len(self.driver.log)
         time.sleep(0.5)  # for a request that is under way
-        newest = checkpoint_store.latest(f"{self.output}/stages/pre/1/checkpoints")
+        newest = checkpoint_store.latest(f"{self.output}/stages/{self.stage}/1/checkpoints")
         file = self.dice.choice([*data_files(newest), f"{newest.location}/{checkpoint_store.MARKER}"])
         data = bytearray(storage.read(file))
         place = self.dice.randrange(len(data))
@@ -161,7 +185,8 @@ class Chaos(contextlib.ExitStack):
         self.mlflow.enter_context(mlflow_server(self.folder / "mlflow", self.port))
 
     def finish(self):
-        self.pace.write_text("0")
+        self.paces[self.stage].write_text("0")
+        self.driver.process.wait(1800)
         self.driver.finish()
         assert not [driver for driver in self.drivers if "Traceback" in driver.log]
         servers.wait_for(lambda: not self.processes(), "every process to end", 10)

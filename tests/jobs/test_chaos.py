@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs.chaos import Chaos, chaos_job
+from tests.jobs.chaos import Chaos, chaos_job, with_dino
 from tests.jobs.samples import assert_same_curve, curve
 from tests.jobs.test_faults import assert_same_weights, assert_tracked_once, unbroken
 from vitrail.cluster import storage
@@ -14,20 +14,22 @@ pytestmark = [pytest.mark.ray, pytest.mark.chaos]
 
 def assert_unbroken(chaos, job, expected, tmp_path):
     summary = chaos.finish()
-    stage = summary["stages"]["pre"]
-    print(chaos.report(), f"restarts {stage['restarts']}, goodput {stage['goodput']}", sep="\n")
-    Path(tmp_path, "weights").mkdir()
-    Path(tmp_path, "weights/model.safetensors").write_bytes(storage.read(f"{stage['weights']}/model.safetensors"))
-    assert_same_weights(tmp_path, expected)
-    assert_same_curve(stage["folder"], curve(expected))
+    print(chaos.report())
+    for name, stage in summary["stages"].items():
+        print(f"{name}: restarts {stage['restarts']}, goodput {stage['goodput']}")
+        Path(tmp_path, name, "weights").mkdir(parents=True)
+        weights = storage.read(f"{stage['weights']}/model.safetensors")
+        Path(tmp_path, name, "weights/model.safetensors").write_bytes(weights)
+        assert_same_weights(tmp_path / name, expected[name])
+        assert_same_curve(stage["folder"], curve(expected[name]))
+        assert stage["restarts"] and 0 < stage["goodput"] < 1
     assert_tracked_once(summary, job["stages"]["pre"]["steps"])
-    assert stage["restarts"] and 0 < stage["goodput"] < 1
 
 
 @pytest.mark.timeout(1800)
 def test_forks_and_the_loss_of_their_server_change_nothing(drawn, tmp_path, minio, bucket, capsys):
     job = chaos_job(drawn, tmp_path, steps=600)
-    expected = unbroken(job, tmp_path)
+    expected = {"pre": unbroken(job, tmp_path)}
     faults = [("kill", "worker"), ("freeze", "fork server"), ("freeze", "worker"), ("kill", "fork server")]
     faults += [("kill", "reader"), ("kill", "raylet"), ("kill", "head"), ("kill", "driver"), ("sigterm",)]
     with Chaos(job, drawn, tmp_path, minio, bucket) as chaos, capsys.disabled():
@@ -38,9 +40,12 @@ def test_forks_and_the_loss_of_their_server_change_nothing(drawn, tmp_path, mini
 
 @pytest.mark.timeout(3 * 3600)
 def test_a_hundred_faults_change_nothing(drawn, tmp_path, minio, bucket, capsys):
-    job = chaos_job(drawn, tmp_path, steps=5000)
-    expected = unbroken(job, tmp_path)
+    """Half of them strike a classifier under DDP, and half DINO under FSDP."""
+    job = with_dino(chaos_job(drawn, tmp_path, steps=2200))
+    expected = {stage: unbroken(job, tmp_path, stage=stage) for stage in job["stages"]}
     with Chaos(job, drawn, tmp_path, minio, bucket) as chaos, capsys.disabled():
-        for fault in chaos.random_faults(100):
+        for number, fault in enumerate(chaos.random_faults(100)):
+            if number == 50:
+                chaos.go_on_to("dino")
             chaos.inflict(*fault)
         assert_unbroken(chaos, job, expected, tmp_path)

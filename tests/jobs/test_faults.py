@@ -33,8 +33,8 @@ def fault_job(drawn, tmp_path, **settings):
     return augmented_job(drawn, tmp_path / "out", **settings) | {"workers": 2}
 
 
-def unbroken(job, tmp_path, workers=2):
-    task = task_of(job, tmp_path / "unbroken")
+def unbroken(job, tmp_path, workers=2, stage="pre"):
+    task = task_of(job, tmp_path / f"unbroken-{stage}", stage)
     local.together(workers, perform, task)
     return task.folder
 
@@ -53,11 +53,15 @@ def assert_same_weights(folder, expected):
 def assert_tracked_once(summary, steps):
     from mlflow import MlflowClient
 
-    client, run = MlflowClient(summary["tracking"]["uri"]), summary["stages"]["pre"]["mlflow_run_id"]
-    assert sorted(point.step for point in client.get_metric_history(run, "train/loss")) == list(range(1, steps + 1))
+    client, runs = (
+        MlflowClient(summary["tracking"]["uri"]),
+        [each["mlflow_run_id"] for each in summary["stages"].values()],
+    )
+    for run in runs:
+        assert sorted(point.step for point in client.get_metric_history(run, "train/loss")) == list(range(1, steps + 1))
     family = f"tags.mlflow.parentRunId = '{summary['mlflow_run_id']}'"
-    children = client.search_runs([client.get_run(run).info.experiment_id], family)
-    assert [(child.info.run_id, child.info.status) for child in children] == [(run, "FINISHED")]
+    children = client.search_runs([client.get_run(runs[0]).info.experiment_id], family)
+    assert {child.info.run_id: child.info.status for child in children} == dict.fromkeys(runs, "FINISHED")
 
 
 def reader_at_work(driver):
