@@ -118,9 +118,7 @@ def pretrain(folder, samples):
     """A reader checks each image against its id's checksum, so the steps that were taken say what was trained on."""
 
     def is_half_done():
-        saved = (
-            int(each.name.removeprefix("step-")) for each in folder.glob("run/stages/pretrain/1/checkpoints/step-*")
-        )
+        saved = (int(each.name.split("-")[1]) for each in folder.glob("run/stages/pretrain/1/checkpoints/step-*"))
         return max(saved, default=0) * BATCH_SIZE >= samples / 2
 
     shutil.rmtree(folder / "run", ignore_errors=True)

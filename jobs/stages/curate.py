@@ -63,6 +63,12 @@ class Curate(curated.Rules, Stage):
     def made_dataset(self, name: str, task: Task) -> Dataset:
         mask = SampleMask.open(curated.mask_beside(task.predictions[self.data]))
         assert mask, "a score without its mask counts as not stored"
+        if 2 * mask.notes["leaks"] > mask.notes["count"]:
+            raise UserError(
+                f"{name} takes {mask.notes['leaks']:,} of the {mask.notes['count']:,} images of {self.data} for copies "
+                f"of those in `against`. Its report shows some. If they are only alike, use {self.data} in place of "
+                f"{name}. If they are copies, use a dataset with `only: {storage.redact(task.predictions[self.data])}`."
+            )
         if not mask.notes["kept"]:
             raise UserError(f"{name} has kept no image of {self.data}. Its table and its report say why.")
         return task.scorings[0].queries[0].narrowed(name, mask)

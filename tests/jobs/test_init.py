@@ -26,7 +26,8 @@ def here(tmp_path, monkeypatch):
 def images(*paths):
     for number, path in enumerate(map(Path, paths)):
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (9, 9), (number % 256, number // 256, 0)).save(file := io.BytesIO(), "PNG")
+        pixels = np.random.default_rng(number).integers(256, size=(9, 9, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
         path.write_bytes(file.getvalue())
 
 
@@ -46,6 +47,16 @@ def test_a_flat_folder_of_unbalanced_classes(folder, local_run):
     assert sources == {(str(Path(folder).absolute()), "content")}
     if folder == "photos":
         assert local_run("job.yaml", "stages.finetune.steps=4")["stages"]["finetune"]["metrics"]["val/count"] >= 2
+
+
+def test_images_that_all_look_alike_are_not_quietly_dropped_as_copies(local_run):
+    for number in range(60):
+        Path(f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (9, 9), (100 + number, 0, 0)).save(f"photos/{number % 2}/{number}.png")
+    init("photos", weights=WEIGHTS)
+    with pytest.raises(UserError, match=r"for copies of those in `against`.*use train in place of clean"):
+        local_run("job.yaml", "stages.finetune.steps=2")
+    assert local_run("job.yaml", "stages.finetune.steps=2", "stages.finetune.train=train")["status"] == "finished"
 
 
 def test_several_labels_get_the_sigmoid_loss(local_run):

@@ -50,7 +50,7 @@ def test_the_status_of_a_submitted_job_has_its_latest_scores(local_run, digits, 
     run_job(job, on_status=statuses.append, executor=local_run, tracked=False)
     summary = next(each for each in statuses if each["stages"]["pre"].get("progress", {}).get("step") == 5)
     row = describe(submitted("running"), json.loads(json.dumps({"summary": summary})), 1060).splitlines()[-1]
-    assert re.search(r"5/6 +0.1/0.1 +0.00\d+ .* loss [\d.]+ at step 3, test/top1 0.\d+, test/balanced_top1 0.", row)
+    assert re.search(r"5/6 +0.1/0.1 +0.00\d+ .* loss [\d.]+ at step 3, test/top1 [\d.]+%, test/balanced_top1 \d", row)
 
 
 def test_the_end_says_where_things_are_and_what_to_do_next(capsys):
@@ -79,7 +79,7 @@ def test_the_end_says_where_things_are_and_what_to_do_next(capsys):
         "Predictions of vectors for web: s3://bucket/web",
     ]
     assert [shlex.split(line)[1:3] for line in commands[1:]] == [
-        *(["report", "/my runs"], ["predict", "/w2"], ["export", "/w2"])
+        *(["report", "/my runs"], ["predict", "/my runs"], ["export", "/my runs"])
     ]
 
 

@@ -193,7 +193,7 @@ def test_status_has_step_speed_time_left_and_bottleneck():
     lines = [" ".join(line.split()) for line in progress.describe(submitted("running"), REPORT, 1060).split("\n")]
     assert lines[:2] == ["j-1: running for 0:01:00", "output: s3://runs/j"]
     assert lines[-4:] == [
-        "pre reused 7 val/top1 0.5000",
+        "pre reused 7 val/top1 50.0%",
         "tune running",
         "a running 40/900 12,346 1:02:05 data (waits 40%) loss 2.5000",
         "b running 40/900 12,346 1:02:05 model (waits 1%) loss 2.5000",

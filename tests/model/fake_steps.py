@@ -34,6 +34,8 @@ def inputs(slots, spec, classes):
         for _ in range(2)
     ]
     tensors = augmented(batch, pixels[0], spec, classes) | {"weights": torch.ones(count, device="cuda")}
+    if "values" in spec.fields:
+        tensors["values"] = torch.empty(count, 1, dtype=torch.float64, device="cuda")
     if spec.tokenizer:
         tokens = torch.empty(count, spec.tokenizer.length, dtype=torch.int32, device="cuda")
         tensors |= {"tokens": tokens, "token_mask": tokens > 0}

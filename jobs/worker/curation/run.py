@@ -45,7 +45,8 @@ def curate(
         storage.write(storage.join(task.folder, privacy.PICTURES, f"{curated.PICTURES}{name}.png"), png, readers)
     kept = (ids[verdicts.reasons[at * CHUNK :][:CHUNK] == KEPT] for at, ids in enumerate(data.chunks()))
     metrics = _metrics(verdicts, rules)
-    SampleMask.write(curated.mask_beside(table), packed(data.index.samples, kept), kept=metrics["kept"])
+    counts = {name: metrics[name] for name in ("kept", "leaks", "count")}
+    SampleMask.write(curated.mask_beside(table), packed(data.index.samples, kept), **counts)
     write_table(table, pool, verdicts, by_image, advance)
     return metrics
 

@@ -73,8 +73,11 @@ class Regression(Objective):
         return {"outputs": model.backbone(batch[IMAGE])}
 
     def loss(self, model: "Model", batch: Tensors, context: "StepContext") -> tuple["Tensor", Tensors]:
-        values = batch[VALUES]
-        standardised = (values - values.new_tensor(self.mean)) / values.new_tensor(self.std)
+        import torch
+
+        # By column with plain numbers, since a tensor of the means would be a blocking copy to the GPU at each step.
+        columns = zip(batch[VALUES].unbind(1), self.mean, self.std, strict=True)
+        standardised = torch.stack([(column - mean) / std for column, mean, std in columns], 1)
         standardised = standardised.float() * batch["weights"][:, None]  # a filler's zeros may be far from the mean
         return (batch["outputs"].float() - standardised).square().mean(1), {}
 

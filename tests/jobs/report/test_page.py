@@ -1,6 +1,7 @@
 """The whole page, from real weights and images, and as a real browser shows it."""
 
 import csv
+import re
 import shutil
 from pathlib import Path
 
@@ -86,7 +87,7 @@ def test_an_output_on_s3_and_one_without_its_data(bucket, digits, tmp_path):
 
 def test_vtab_is_in_the_page_and_the_csv(tmp_path):
     page, sheet = write_report([vtab_output(tmp_path, CLIP_BENCHMARK).location])
-    assert 'Mean of all 19 tasks</td><td class="number">10.00' in Path(page).read_text()
+    assert re.search('Mean of all 19 tasks</td><td class="number"[^>]*>10.00', Path(page).read_text())
     means = {row["dataset"]: float(row["mean"]) for row in csv.DictReader(Path(sheet).read_text().splitlines())}
     assert (means["VTAB-1k"], means["VTAB natural"], means["dtd-test"]) == pytest.approx((0.1, 0.04, 0.03))
 

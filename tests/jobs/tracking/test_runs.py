@@ -89,8 +89,8 @@ def test_a_job_is_a_tree_of_runs(begin, client):
         "job": (None, "RUNNING"),
         "pretrain": ("job", "FINISHED"),
         "tune": ("job", "FINISHED"),
-        "optimizer.lr=0.01": ("tune", "FINISHED"),
-        "optimizer.lr=9": ("tune", "FAILED"),
+        "(best) lr=0.01": ("tune", "FINISHED"),
+        "lr=9": ("tune", "FAILED"),
     }
     assert output.entry("later")["mlflow_run_id"] is None
     run = run_of(client, output, pretrain)

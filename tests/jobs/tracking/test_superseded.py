@@ -55,7 +55,7 @@ def test_there_is_one_winner_and_undoing_the_edit_brings_the_old_runs_back(begin
 
     output = sweep(begin, "tune", [1, 2])
     current = {run.info.run_name for run in all_runs(client, output) if "vitrail.superseded" not in run.data.tags}
-    assert current == {"job", "tune", "lr=1", "lr=2"}
+    assert current == {"job", "tune", "lr=1", "(best) lr=2"}
     assert run_of(client, output, "tune").data.tags["vitrail.selected"] == "lr=2"
     assert numbers(run_of(client, output)) == {"tune/val/top1": 0.2, "val/top1": 0.2}
 
