@@ -47,9 +47,10 @@ def job_up_to(last, folder, samples):
             "from": "pretrain",
             "data": "train",
             "duplicates": 0.9995,
-            "balance": samples // 4,
+            "balance": samples // 100,
         },
     }
+    stages = {name: stage | {"micro_batch_size": BATCH_SIZE} for name, stage in stages.items()}
     names = list(stages)[: list(stages).index(last) + 1]
     datasets = {split: {"shards": str(folder / split), **FIELDS} for split in ("train", "test")}
     job = {"name": folder.name, "output": str(folder / "run"), "workers": 2, "datasets": datasets}

@@ -116,9 +116,10 @@ def _histograms(scores: dict[str, NDArray[np.float32]], verdicts: Verdicts) -> b
 
     figure, file = Figure(figsize=(max(5, 3.4 * len(scores)), 3), layout="constrained"), io.BytesIO()
     for axes, (title, values) in zip(figure.subplots(1, len(scores), squeeze=False)[0], scores.items(), strict=True):
-        edges = np.linspace(np.nanmin(values) - 1e-4, np.nanmax(values) + 1e-4, 41)
+        bounds = float(np.nanmin(values)) - 1e-4, float(np.nanmax(values)) + 1e-4
         for code, reason in enumerate(["kept", *REASONS], KEPT):
-            if (counts := np.histogram(values[(verdicts.reasons == code) & ~np.isnan(values)], edges)[0]).any():
+            counts, edges = np.histogram(values[verdicts.reasons == code], 40, bounds)  # NaN is in no bin
+            if counts.any():
                 axes.stairs(counts, edges, label=reason, color=f"C{code - KEPT}", linewidth=1.5)
         axes.set(xlabel=title, ylabel="Images", yscale="log")
         axes.spines[["top", "right"]].set_visible(False)

@@ -8,6 +8,7 @@ from vitrail.cluster import storage
 from vitrail.jobs.output import curated, privacy
 from vitrail.jobs.task import Progress
 from vitrail.jobs.worker.curation import columns, pictures, twins
+from vitrail.jobs.worker.curation.on_disk import array_on_disk
 from vitrail.jobs.worker.curation.pool import Pool, embed
 from vitrail.jobs.worker.curation.shared_work import SharedWork, read_batch
 from vitrail.jobs.worker.curation.table import write_table
@@ -73,7 +74,7 @@ def _gathered(pool: Pool, stored: _Stored) -> Rows:
         for block in range(pool.data_blocks):
             for name, column in read_batch(folder, block).items():
                 if not block:
-                    whole[new_names.get(name, name)] = np.empty(pool.data.samples, column.dtype)
+                    whole[new_names.get(name, name)] = array_on_disk(pool.data.samples, column.dtype)
                 whole[new_names.get(name, name)][block * pool.block_size :][: len(column)] = column
     return whole
 

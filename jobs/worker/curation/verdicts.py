@@ -6,9 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitrail.jobs.output.curated import Rules
+from vitrail.jobs.worker.curation.on_disk import array_on_disk
 from vitrail.jobs.worker.curation.twins import NONE
 from vitrail.jobs.worker.parts import Rows
 from vitrail.model.curation.balance import choose_evenly
+from vitrail.pipeline.sampling.slices import CHUNK
 
 # Each reason with its metric, in the order in which they apply. Each rule judges what those before it have kept.
 REASONS = {
@@ -39,21 +41,22 @@ class Verdicts:
         which = which & (self.reasons == KEPT)
         self.reasons[which] = list(REASONS).index(reason)
         if twins is not None:
-            self.twins[which] = twins[which]
+            np.copyto(self.twins, twins, where=which)
 
 
 def decide(rules: Rules, columns: Rows, seed: int) -> Verdicts:
     """Apply the rules in turn. `columns` has `copy_of` and `nearest` where they were sought."""
     count = len(columns["decodes"])
-    verdicts = Verdicts(np.full(count, KEPT, np.int8), np.full(count, NONE))
+    verdicts = Verdicts(np.full(count, KEPT, np.int8), array_on_disk(count, np.int64))
+    verdicts.twins[:] = NONE
     verdicts.drop("undecodable", ~columns["decodes"])
     if "copy_of" in columns:
-        best = _last_links(columns["copy_of"])
+        best = _last_links(columns["copy_of"], True)
         verdicts.drop("leak", best >= count, best)
         if rules.duplicates is True:
             verdicts.drop("duplicate", best != NONE, best)
     if "nearest" in columns:
-        best = _last_links(np.where(columns["cosine"] > rules.duplicates, columns["nearest"], NONE))
+        best = _last_links(columns["nearest"], columns["cosine"] > rules.duplicates)
         verdicts.drop("duplicate", best != NONE, best)
     if rules.wrong_labels == "drop":
         verdicts.drop("label", columns["label_score"] < WRONG_BELOW)
@@ -68,14 +71,23 @@ def decide(rules: Rules, columns: Rows, seed: int) -> Verdicts:
     return verdicts
 
 
-def _last_links(twins: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Follow each image's chain of ever better twins to its end, which is the best image of its group."""
-    ends = twins.copy()
-    moving = np.flatnonzero(ends != NONE)
-    while len(moving):
-        moving = moving[ends[moving] < len(ends)]  # the rows beyond are other datasets', which end a chain
-        moving = moving[ends[ends[moving]] != NONE]
-        ends[moving] = ends[ends[moving]]
+def _last_links(twins: NDArray[np.int64], counts: NDArray[np.bool_] | bool) -> NDArray[np.int64]:
+    """Follow each image's chain of ever better twins to its end, which is the best image of its group.
+
+    `counts` says whose link to its twin is part of a chain.
+    """
+    ends: NDArray[np.int64] = array_on_disk(len(twins), np.int64)
+    ends[:] = NONE
+    np.copyto(ends, twins, where=counts)
+    has_moved = True
+    while has_moved:
+        has_moved = False
+        for start in range(0, len(ends), CHUNK):
+            some = ends[start : start + CHUNK]
+            moving = np.flatnonzero((some != NONE) & (some < len(ends)))  # another dataset's row ends a chain
+            moving = moving[ends[some[moving]] != NONE]
+            some[moving] = ends[some[moving]]
+            has_moved |= bool(len(moving))
     return ends
 
 
