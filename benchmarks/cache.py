@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import pickle
+import re
 import shutil
 import statistics
 import subprocess
@@ -17,11 +18,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import ray
+
 from benchmarks import shards
 from benchmarks.compare import Row, publish
 from tests import nodes, servers
 from tests.proxy import proxy
-from vitrail.cluster.ray.connect import connect
 from vitrail.pipeline.loading.chunks import chunking
 from vitrail.pipeline.loading.stream import stream
 from vitrail.pipeline.sampling.sampler import StreamOptions
@@ -30,45 +32,49 @@ BATCH_SIZE = 64
 OPTIONS = StreamOptions(buffer_mb=192, readers=2, in_process_seconds=0, node_share=0.5)
 
 
-def as_node(folder, address, rank, epochs):
+def as_node(folder, address, node_ip, rank, epochs, step_ms):
     """Stream so many epochs of a job of two, and return this node's figures.
 
-    An epoch is timed from its second group of steps, since the readers start during the first. Any request that could
+    The clock starts at the first batch, which is also when whole shards begin to be fetched. Any request that could
     be for the second epoch counts as the second's: the readers are at most `ahead` steps in front of the consumer.
     """
     sampler = shards.training_sampler(pickle.loads((folder / "index").read_bytes()), BATCH_SIZE, 224)
     slots, epoch = range(BATCH_SIZE)[rank * BATCH_SIZE // 2 :][: BATCH_SIZE // 2], sampler.samples // BATCH_SIZE
     cut, clock = chunking(sampler, slots, OPTIONS), {}
     with proxy(os.environ["AWS_ENDPOINT_URL"], delay=0.03) as network:
-        os.environ["AWS_ENDPOINT_URL"] = network.url
+        variables = {"AWS_ENDPOINT_URL": network.url, "VITRAIL_CACHE_GB": os.environ["VITRAIL_CACHE_GB"]}
+        os.environ.update(variables)
+        # Both nodes' processes are visible from here, so Ray must be told which node this is.
+        ray.init(address, _node_ip_address=node_ip, runtime_env={"env_vars": variables}, logging_level="error")
         batches = stream(sampler, range(1, 2 * epoch + 1), slots, OPTIONS)
-        with connect(address, log_file=folder / f"ray-{rank}.log"), contextlib.closing(batches):
+        with contextlib.closing(batches):
             for batch in batches:
                 clock[batch.step] = time.perf_counter()
+                time.sleep(step_ms / 1000)
                 if batch.step == epoch - cut.ahead:
                     first = network.counts["requests"]
                 if batch.step == epochs * epoch:
                     break
-    timed = range(cut.group + 1, epoch - cut.group + 1)
-    seconds = [clock[n * epoch + timed.stop] - clock[n * epoch + timed.start] for n in range(epochs)]
+    spans = [(1, epoch), (epoch, 2 * epoch)][:epochs]
     return {
-        "rates": [len(timed) * len(slots) / each for each in seconds],
+        "rates": [(last - start) * len(slots) / (clock[last] - clock[start]) for start, last in spans],
         "requests": [first, network.counts["requests"] - first],
         "bytes": network.counts["bytes"],
     }
 
 
-def turn(cluster, both, folder, has_cache):
+def turn(cluster, both, folder, has_cache, step_ms):
     """Return both nodes' figures, from empty caches."""
     running = []
     for node in both:
         shutil.rmtree(node.folder / "cache/shards", ignore_errors=True)
     os.sync()
     for rank, node in enumerate(both):
-        command = [sys.executable, "-m", "benchmarks.cache", "--as-node", folder, cluster.address, rank, 1 + has_cache]
+        command = [sys.executable, "-m", "benchmarks.cache", "--as-node", folder, cluster.address, node.ip]
+        command += [rank, 2 if has_cache else 1, step_ms]
         environment = {"VITRAIL_CACHE_GB": "" if has_cache else "0"}
         running.append(node.popen(command, env=environment, stdout=subprocess.PIPE))
-    figures = [json.loads(each.communicate()[0].splitlines()[-1]) for each in running]
+    figures = [json.loads(re.search(rb'{"rates".*}', each.communicate()[0])[0]) for each in running]
     print(f"cache {has_cache}: {figures}", file=sys.stderr, flush=True)
     return figures
 
@@ -87,7 +93,7 @@ def rows(uncached, cached, size):
     ]
 
 
-def main(samples, rounds):
+def main(samples, rounds, step_ms):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         cluster = stack.enter_context(nodes.cluster(isolated=True, start=False))
@@ -96,17 +102,20 @@ def main(samples, rounds):
         index = shards.repeated(shards.images_in(shards.PHOTOS), samples, servers.new_bucket())
         (folder / "index").write_bytes(pickle.dumps(index))
         both = [cluster.add_node(cpus=2), cluster.add_node(cpus=2)]
-        turns = [[turn(cluster, both, folder, has_cache) for has_cache in (False, True)] for _ in range(rounds)]
+        turns = [
+            [turn(cluster, both, folder, has_cache, step_ms) for has_cache in (False, True)] for _ in range(rounds)
+        ]
         publish("cache", rows(*zip(*turns, strict=True), sum(index.shard_table()["size"])))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one round")
-    parser.add_argument("--as-node", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--step-ms", type=int, default=0, help="that a step waits, as if for a GPU")
+    parser.add_argument("--as-node", nargs=6, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.as_node:
-        where, head, *numbers = arguments.as_node
-        print(json.dumps(as_node(Path(where), head, *map(int, numbers))))
+        where, head, own_ip, *numbers = arguments.as_node
+        print(json.dumps(as_node(Path(where), head, own_ip, *map(int, numbers))))
     else:
-        main(10_240, 1 if arguments.quick else 3)
+        main(10_240, 1 if arguments.quick else 3, arguments.step_ms)

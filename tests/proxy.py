@@ -80,8 +80,11 @@ class _Connection(socketserver.BaseRequestHandler):
     def relay(self, client, server):
         buffer = memoryview(bytearray(2**20))
         answered, fault = True, None
+        ends, waiting = {end.fileno(): end for end in (client, server)}, select.poll()  # `select` stops at 1,024 files
+        for end in ends:
+            waiting.register(end, select.POLLIN)
         while not self.server.closed:
-            for source in select.select([client, server], [], [], 0.5)[0]:
+            for source in (ends[end] for end, _ in waiting.poll(500)):
                 while self.server.frozen and not self.server.closed:
                     time.sleep(0.05)
                 if source is server and answered and self.pipe:  # the rest of an answer, which needs no look

@@ -2,15 +2,18 @@
 
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from rich import box
 from rich.table import Table
 
 from vitrail.cluster import storage
+from vitrail.errors import UserError
 from vitrail.jobs.commands.tables import print_table, printable
 from vitrail.jobs.output import wording
 from vitrail.jobs.output.summary import Entry, entries
+from vitrail.model.weights.store import CARD_FILE, read_card
 
 
 def print_results(summary: dict[str, Any]) -> None:
@@ -60,10 +63,11 @@ def _next_commands(summary: dict[str, Any]) -> Iterator[str]:
     yield command("report", output)
     training = [name for name, stage in summary["stages"].items() if stage["kind"] in ("pretrain", "finetune")]
     if trained := [name for name in training if summary["stages"][name].get("weights")]:
-        last = summary["stages"][trained[-1]]
         weights = output if trained[-1] == training[-1] else f"{output}:{trained[-1]}"
-        if last["kind"] == "finetune" or any(
-            key.endswith(("/top5", "/r2")) for key in last["metrics"]
-        ):  # it has a head
-            yield command("predict", weights, "IMAGE...")
+        with suppress(OSError, UserError):  # the job has ended well, even if the store now fails
+            card = read_card(storage.join(summary["stages"][trained[-1]]["weights"], CARD_FILE))
+            if card.get("text"):
+                yield command("predict", weights, "IMAGE...", "--classes", "cat,dog")
+            elif card["architecture"]["classes"]:
+                yield command("predict", weights, "IMAGE...")
         yield command("export", weights, "exported", "--format", "onnx")

@@ -61,8 +61,8 @@ def fetching(datasets: Sequence["Dataset"]) -> Iterator[None]:
         return
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-P", "-m", __name__]
-    # In a session of its own it gets no Ctrl-C. The URLs go through a pipe, since they may hold secrets.
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
+    # In a group of its own it gets no Ctrl-C. The URLs go through a pipe, since they may hold secrets.
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, process_group=0)
     sender = threading.Thread(target=_send, args=(process, shards), daemon=True)  # a long list fills the pipe
     sender.start()
     try:

@@ -53,7 +53,10 @@ def test_the_status_of_a_submitted_job_has_its_latest_scores(local_run, digits, 
     assert re.search(r"5/6 +0.1/0.1 +0.00\d+ .* loss [\d.]+ at step 3, test/top1 [\d.]+%, test/balanced_top1 \d", row)
 
 
-def test_the_end_says_where_things_are_and_what_to_do_next(capsys):
+def test_the_end_says_where_things_are_and_what_to_do_next(capsys, monkeypatch):
+    cards = {"/w2/model.json": {"architecture": {"classes": 3}}}
+    monkeypatch.setattr("vitrail.jobs.commands.results.read_card", cards.get)
+
     def finished(stage, number, **fields):
         folder = f"/my runs/stages/{stage}/{number}"
         return pending(status="finished", folder=folder) | fields
@@ -81,6 +84,9 @@ def test_the_end_says_where_things_are_and_what_to_do_next(capsys):
     assert [shlex.split(line)[1:3] for line in commands[1:]] == [
         *(["report", "/my runs"], ["predict", "/my runs"], ["export", "/my runs"])
     ]
+    cards["/w2/model.json"] = {"architecture": {"classes": 0}, "text": {"config": {}}}
+    print_results({"stages": stages})
+    assert "IMAGE... --classes cat,dog" in capsys.readouterr().out
 
 
 def test_the_link_to_mlflow():
