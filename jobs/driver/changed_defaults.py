@@ -10,7 +10,8 @@ from vitrail.jobs.driver.folders import StageFolders
 from vitrail.jobs.driver.identity import identify, stored_identity
 from vitrail.jobs.settings.jobfile import Job
 from vitrail.jobs.settings.trials import Trial
-from vitrail.jobs.stages.train import Pretrain, TrainStage
+from vitrail.jobs.stages.pretrain import Pretrain
+from vitrail.jobs.stages.train import TrainStage
 from vitrail.pipeline.decoding.crop import Crop
 
 logger = logging.getLogger(__name__)

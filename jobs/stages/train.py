@@ -1,4 +1,4 @@
-"""The stages that train. Pretraining and fine-tuning differ in their defaults, and only one takes a new network."""
+"""What the `pretrain` and `finetune` stages share: their keys, and the making of a training task."""
 
 import dataclasses
 import math
@@ -23,19 +23,17 @@ from vitrail.job_keys import (
     Within,
     part,
     plain,
-    short_for,
-)  # fmt: skip
+)
 from vitrail.jobs.stages import defaults, keep_best
 from vitrail.jobs.stages.classes import ClassSettings
 from vitrail.jobs.stages.evaluate import evaluation_of
 from vitrail.jobs.stages.optimizer import OptimizerSettings
 from vitrail.jobs.stages.probes import ProbeSettings, datasets_of, scorings_of
-from vitrail.jobs.stages.stage import From, Given, Stage
+from vitrail.jobs.stages.stage import Given, Stage
 from vitrail.jobs.stages.zeroshot import Prompted
 from vitrail.jobs.task import Cadence, Scoring, Task, Training
-from vitrail.model.families import describe, retarget, sizes
+from vitrail.model.families import retarget, sizes
 from vitrail.model.families.external import source_digests
-from vitrail.model.families.settings import ModelSettings
 from vitrail.model.objectives import ObjectiveSettings
 from vitrail.model.objectives.base import Objective
 from vitrail.model.objectives.classification.loss import ClassificationLoss, own_code
@@ -43,7 +41,7 @@ from vitrail.model.objectives.classification.objective import Classification
 from vitrail.model.training.optimizers import OPTIMIZERS
 from vitrail.model.training.settings import Optimization
 from vitrail.model.training.tuning import Tuning
-from vitrail.model.weights.card import Card, new_card
+from vitrail.model.weights.card import Card
 from vitrail.pipeline.batch import LABELS, BatchSpec, View
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.decoding.crop import Crop
@@ -329,60 +327,3 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
         optimization = settings.resolved(self.mode, sizes(card.architecture).parameters)
         optimization = optimization.over(steps, self.longest_warmup)
         return dataclasses.replace(optimization, ema=self.ema, precision=self.precision, seed=sampler.seed)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pretrain(TrainStage):
-    """The `pretrain` stage, which trains a new network (`model`) or goes on from weights (`from`)."""
-
-    title, pretrains = "Pretrained", True
-    longest_warmup, largest_batch = 10_000, 4096
-
-    source: Annotated[str, Key("from")] = ""
-    model: Annotated[ModelSettings | None, short_for("name")] = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if bool(self.source) == bool(self.model):
-            raise ValueError("give either `from` or `model`: weights to go on from, or a new network")
-        if self.model and self.pool:
-            raise ValueError("`pool` is for weights that `from` names. A new network takes `model.pool`")
-        if self.model and self.model.positions == "learned" and "positions" in self.objective.frozen_parameters:
-            raise ValueError(
-                f"`objective: {self.objective.name}` keeps the positions fixed. Leave out `model.positions`"
-            )
-
-    def factories(self) -> list[str]:
-        return super().factories() + ([self.model.factory] if self.model and self.model.factory else [])
-
-    @property
-    def mode(self) -> defaults.Mode:
-        if self.model:
-            return "new"
-        return "lora" if self.lora else "continue"
-
-    def _network(self, given: Given, classes: int, head_bias: float, **changes: Any) -> Card:
-        if not self.model:
-            return super()._network(given, classes, head_bias, **changes)
-        changes |= dataclasses.asdict(self.model) | {"head_bias": head_bias}
-        changes |= {"resolution": self.resolution or defaults.RESOLUTION, "classes": classes}
-        mean, std = changes.pop("mean"), changes.pop("std")
-        architecture = describe(pretraining=isinstance(self.objective, Classification), **changes)
-        return new_card(architecture, mean, std)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Finetune(TrainStage):
-    """The `finetune` stage, which adapts trained weights to a dataset, or trains only a head on them."""
-
-    title = "Fine-tuned"
-    longest_warmup, largest_batch = 500, 512
-
-    source: From = field()
-    freeze_backbone: bool = False
-
-    @property
-    def mode(self) -> defaults.Mode:
-        if self.freeze_backbone:
-            return "head"
-        return "lora" if self.lora else "finetune"

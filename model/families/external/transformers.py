@@ -206,3 +206,17 @@ def _patch_embedding(body: nn.Module) -> nn.Module | None:
 
 def _commonest_start(names: Iterable[str]) -> str:
     return Counter(name.partition(".")[0] for name in names).most_common(1)[0][0] + "."
+
+
+def from_tensors(kind: Any, settings: Any, tensors: dict[str, Tensor]) -> tuple[Any, Any]:
+    """Return a model of the library's with these tensors, and its report on those that did not fit."""
+    with quiet():
+        model, report = kind.from_pretrained(
+            None,
+            config=settings,
+            state_dict=tensors,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    return model, report

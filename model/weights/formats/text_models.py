@@ -10,7 +10,7 @@ from torch import Tensor
 from vitrail.cluster import storage
 from vitrail.errors import UserError
 from vitrail.model.families.external.text_tower import UNMASKED_TOWERS, tower_class
-from vitrail.model.families.external.transformers import cleaned, configuration, quiet
+from vitrail.model.families.external.transformers import cleaned, configuration, from_tensors, quiet
 from vitrail.model.weights.formats.files import TensorShapes, read_config, tensor_reader
 from vitrail.model.weights.formats.layout import some
 from vitrail.model.weights.text_side import TOKENIZER_FILES, TextSide
@@ -101,14 +101,7 @@ def tower_tensors(stored: TensorShapes, config: Mapping[str, Any]) -> dict[str, 
         tensors = {key.removeprefix(_TOWER) if is_in_pair else key: read(key) for key in keys}
     with quiet():
         settings = configuration(config)
-        tower, report = tower_class(settings).from_pretrained(
-            None,
-            config=settings,
-            state_dict=tensors,
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
+    tower, report = from_tensors(tower_class(settings), settings, tensors)
     missing = set(report["missing_keys"]) | {key for key, *_ in report["mismatched_keys"]}
     if needed := {key for key in missing if not key.startswith("pooler.")}:
         raise UserError(f"{stored.file} is not a whole `{config['model_type']}` model: it lacks the {some(needed)}.")

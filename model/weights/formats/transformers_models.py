@@ -28,6 +28,7 @@ from vitrail.model.families.external.transformers import (
     cleaned,
     configuration,
     declared,
+    from_tensors,
     pooled,
     quiet,
     resolution_options,
@@ -156,16 +157,7 @@ def _from_pretrained(arguments: Mapping[str, Any], labels: int, tensors: dict[st
     """Return the model that the weights were saved from, and transformers' report on tensors that did not fit."""
     settings = configuration(arguments)
     settings.num_labels = labels
-    with quiet():
-        model, report = declared(settings).from_pretrained(
-            None,
-            config=settings,
-            state_dict=tensors,
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-    return model, report
+    return from_tensors(declared(settings), settings, tensors)
 
 
 def _processor(stored: TensorShapes, a: Architecture, preprocessor: Mapping[str, Any]) -> Any:
