@@ -16,6 +16,7 @@ LEAST_SKETCH_COSINE = 0.6  # below this, a pair is not worth reading
 _ITERATIONS = 5
 _MOST_MOVEMENT = 0.3  # of an edge, in half sides: a crop of 15%
 _MOST_UNLIKE, _MOST_LOCAL_ERROR, _MOST_COLOUR_ERROR = 0.05, 0.45, 0.08
+_FEWEST_PIXELS = 16  # a side. Smaller images of different things agree once they are blurred and aligned
 _NOISE = 0.015  # of a thumbnail's values, from 0 to 1: what saving again may add
 
 
@@ -43,7 +44,9 @@ def are_copies(first: Tensor, second: Tensor, short_sides: Tensor) -> Tensor:
     """
     unlike, local_error, colour_error, movement = differences(first, second, short_sides)
     is_close = (local_error < _MOST_LOCAL_ERROR) & (colour_error < _MOST_COLOUR_ERROR)
-    return (unlike < _MOST_UNLIKE * _deviations(short_sides)) & is_close & (movement < _MOST_MOVEMENT)
+    agrees = (unlike < _MOST_UNLIKE * _deviations(short_sides)) & is_close & (movement < _MOST_MOVEMENT)
+    is_equal = (first.float() - second.float()).square().mean((1, 2, 3)).sqrt() < 255 * _NOISE
+    return torch.where(short_sides < _FEWEST_PIXELS, is_equal, agrees)
 
 
 def differences(first: Tensor, second: Tensor, short_sides: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -61,6 +61,17 @@ def test_copies_of_photographs_are_told_from_other_photographs_and_from_another_
     assert is_colourful.sum() > 10 and not copies.are_copies(originals, originals.flip(3), sides)[is_colourful].any()
 
 
+def test_tiny_images_of_one_thing_are_not_copies():
+    from sklearn.datasets import load_digits
+
+    pixels = torch.tensor(load_digits().images[:500] * 15)
+    nearest = torch.cdist(pixels.flatten(1), pixels.flatten(1)).fill_diagonal_(torch.inf).argmin(1)
+    large = torch.nn.functional.interpolate(pixels[:, None], copies.SIDE, mode="bilinear")
+    digits, sides = large.byte().permute(0, 2, 3, 1).expand(-1, -1, -1, 3), torch.full((500,), 8)
+    assert not copies.are_copies(digits, digits[nearest], sides).any()
+    assert copies.are_copies(digits, digits + 1, sides).all()
+
+
 def test_blank_images_are_copies_only_of_their_own_shade():
     blanks = torch.tensor([[0, 0], [255, 255], [0, 255]], dtype=torch.uint8)[..., None, None, None].expand(
         3, 2, 32, 32, 3
