@@ -52,7 +52,7 @@ def test_a_flat_folder_of_unbalanced_classes(folder, local_run):
 def test_images_that_all_look_alike_are_not_quietly_dropped_as_copies(local_run):
     for number in range(60):
         Path(f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (9, 9), (100 + number, 0, 0)).save(f"photos/{number % 2}/{number}.png")
+        Image.new("RGB", (32, 32), (100 + number, 0, 0)).save(f"photos/{number % 2}/{number}.png")
     init("photos", weights=WEIGHTS)
     with pytest.raises(UserError, match=r"for copies of those in `against`.*use train in place of clean"):
         local_run("job.yaml", "stages.finetune.steps=2")
