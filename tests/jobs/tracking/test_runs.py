@@ -334,3 +334,16 @@ def test_a_breakdown_is_attached_and_follows_a_new_score(begin, client, tmp_path
         files = Path(client.download_artifacts(output.entry(folder)["mlflow_run_id"], "val", str(tmp_path)))
         assert len((files / "confusions.csv").read_text().splitlines()) == 1 + wrong
         assert "Confusion matrix" in (files / "overview.html").read_text()
+
+
+def test_with_keep_best_the_curve_has_every_evaluation_and_the_score_is_the_kept_one(begin, client):
+    output = begin(tune="finetune")
+    folder = output.start("tune", settings={"keep_best": "val/top1"})
+    scores = {1: 0.5, 2: 0.9, 3: 0.7}
+    journal.write_segment(folder, [journal.Record(n, EPOCH + n, {"val/top1": top1}) for n, top1 in scores.items()])
+    output.end(folder, metrics={"val/top1": 0.9}, best_step=2)
+    copy(output)
+    run = output.entry(folder)["mlflow_run_id"]
+    curve, kept = (client.get_metric_history(run, key) for key in ("curve/val/top1", "val/top1"))
+    assert {point.step: point.value for point in curve} == scores
+    assert [(point.step, point.value) for point in kept] == [(2, 0.9)]
