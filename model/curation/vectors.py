@@ -23,11 +23,14 @@ def quantise(vectors: Tensor) -> Tensor:
 def nearest_centroids(vectors: Tensor, centroids: Tensor, count: int = 1) -> Tensor:
     """Return [n, count]: each vector's nearest centroids, the nearest first. With fewer centroids, all of them."""
     columns, count = centroids.float().T, min(count, len(centroids))
-    nearest = []
-    for block in vectors.split(max(1, _SCORES_AT_ONCE // len(centroids))):
-        scores = block.float() @ columns
-        nearest.append(scores.argmax(1, keepdim=True) if count == 1 else scores.topk(count).indices)
-    return torch.cat(nearest)
+    at_once = max(1, _SCORES_AT_ONCE // len(centroids))
+    # Both are made once. Small results between freed blocks of scores would keep the allocator from reusing those.
+    nearest = torch.empty(len(vectors), count, dtype=torch.long, device=vectors.device)
+    buffer = torch.empty(min(at_once, len(vectors)), len(centroids), device=vectors.device)
+    for block, found in zip(vectors.split(at_once), nearest.split(at_once), strict=True):
+        scores = torch.mm(block.float(), columns, out=buffer[: len(block)])
+        found.copy_(scores.argmax(1, keepdim=True) if count == 1 else scores.topk(count).indices)
+    return nearest
 
 
 def kmeans(vectors: Tensor, clusters: int, thoroughness: int = 1) -> Tensor:

@@ -48,6 +48,10 @@ class Store:
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("VITRAIL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("VITRAIL_CACHE_GB", "1")
+    monkeypatch.setattr(shard_cache, "FREE_SHARE", 0)  # this disk may be nearly full
+    for_fetchers = "from vitrail.pipeline.loading import shard_cache; shard_cache.FREE_SHARE = 0"
+    (tmp_path / "sitecustomize.py").write_text(for_fetchers)
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(ranges, "REMOTE_GAP", 2048)
     monkeypatch.setattr(whole_shards, "PIECE_BYTES", 8 * shard_cache.BLOCK)
     store = Store()
