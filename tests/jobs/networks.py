@@ -10,8 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from vitrail.model.objectives.dino.objective import Dino
-
 
 class Mixer(nn.Module):
     def __init__(self, classes):
@@ -61,21 +59,9 @@ def hungry(classes, resolution):
 
 def paced_loss(logits, targets):
     """Cross-entropy, which takes as many seconds as the file VITRAIL_TEST_PACE says."""
-    _keep_pace()
-    return -(targets * logits.log_softmax(1)).sum(1)
-
-
-class PacedDino(Dino):
-    """DINO, whose step takes as many seconds as the file VITRAIL_TEST_PACE says, with `-dino` after its name."""
-
-    def after_step(self, model, context):
-        _keep_pace("-dino")
-        super().after_step(model, context)
-
-
-def _keep_pace(suffix=""):
     if pace := os.environ.get("VITRAIL_TEST_PACE"):
-        time.sleep(float(Path(pace + suffix).read_text() or 0))
+        time.sleep(float(Path(pace).read_text() or 0))
+    return -(targets * logits.log_softmax(1)).sum(1)
 
 
 def build(classes, resolution):

@@ -1,0 +1,16 @@
+"""DINO at a pace that leaves time for faults between its checkpoints."""
+
+import os
+import time
+from pathlib import Path
+
+from vitrail.model.objectives.dino.objective import Dino
+
+
+class PacedDino(Dino):
+    """Its step takes as many seconds as the file VITRAIL_TEST_PACE says, with `-dino` after that name."""
+
+    def after_step(self, model, context):
+        if pace := os.environ.get("VITRAIL_TEST_PACE"):
+            time.sleep(float(Path(f"{pace}-dino").read_text() or 0))
+        super().after_step(model, context)
