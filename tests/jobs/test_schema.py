@@ -1,13 +1,13 @@
 """The JSON Schema takes every job that the project shows, and finds the usual slips."""
 
 import json
-import re
 from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
 
+from tests.test_docs import examples_in
 from vitrail.jobs.commands.recipes import FOLDER, recipes, schema
 from vitrail.jobs.settings.jobfile import load_job
 from vitrail.jobs.settings.schema import job_schema
@@ -33,7 +33,7 @@ def job_with(**keys):
 def test_every_recipe_and_every_example_of_the_manual_is_valid(validator):
     texts = [file.read_text() for file in FOLDER.glob("*.yaml")]
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        texts += re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)
+        texts += examples_in(page)
     assert len(texts) > 40
     for given in map(yaml.safe_load, texts):
         is_part_of_a_stage = not any(key in validator.schema["properties"] for key in given)

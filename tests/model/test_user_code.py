@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import py_compile
 import subprocess
 import sys
 
@@ -19,6 +20,7 @@ from tests.model.test_checkpoint import save, save_as_format_1
 from tests.pins import write_data
 from vitrail.model.families import describe
 from vitrail.model.families.external import user_code
+from vitrail.model.families.external.user_code import source_digests
 from vitrail.model.families.networks import initial_tensors
 from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.training import checkpoint_load
@@ -170,3 +172,18 @@ def test_a_checkpoint_with_no_average_of_the_statistics_resumes(tmp_path, write_
         write_checkpoint(tmp_path, world, [1], lambda _: stored)
         assert checkpoint_load.resume(str(tmp_path), state, world, print).step == 1
     torch.testing.assert_close(state, stored | {"average.norm.running_mean": stored["network.norm.running_mean"]})
+
+
+def test_workers_that_collide_in_writing_bytecode_still_run_the_current_source(tmp_path, monkeypatch):
+    def collide(*_, **__):
+        raise FileExistsError
+
+    file = tmp_path / "collided.py"
+    file.write_text("def build(): return 1")
+    py_compile.compile(file)
+    written = file.stat()
+    file.write_text("def build(): return 2")
+    os.utime(file, ns=(written.st_atime_ns, written.st_mtime_ns))  # so Python would trust the old bytecode
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(py_compile, "compile", collide)
+    assert source_digests("collided:build") and sys.modules.pop("collided").build() == 2

@@ -5,6 +5,7 @@ Either would let a job run other code than its digests describe.
 """
 
 import ast
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -70,12 +71,21 @@ def _import_current(root: str) -> None:
         if name == "__main__" or (name in sys.modules and _is_current(name, sources)):
             continue
         _forget(name)
-        file = next(iter(sources))
-        if os.path.exists(importlib.util.cache_from_source(file)):
-            # Every process, workers included, checks bytecode of this kind against the source's content.
-            py_compile.compile(file, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH, quiet=2)
+        _renew_bytecode(next(iter(sources)))
     importlib.import_module(root)
     _imported_from.update(_sources_by_module(root))
+
+
+def _renew_bytecode(file: str) -> None:
+    """Replace a file's bytecode, if it has any, with a kind that every process checks against the source's content."""
+    bytecode = importlib.util.cache_from_source(file)
+    if not os.path.exists(bytecode):
+        return
+    try:
+        py_compile.compile(file, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH, quiet=2)
+    except OSError:  # forked workers give their drafts one name, and so may collide; or the folder is read-only
+        with contextlib.suppress(OSError):
+            os.remove(bytecode)
 
 
 def _is_current(name: str, sources: dict[str, bytes]) -> bool:
