@@ -26,9 +26,7 @@ def as_date(seconds: float) -> str:
 def differences(trial: TrialRecord, trials: Sequence[TrialRecord]) -> list[str]:
     """Return how an earlier trial differs from its stage's current one, as in `epochs=5 (now 10)`."""
     current = [other for other in trials if other.current and other.stage == trial.stage]
-    if trial.current:
-        return []
-    if not current:
+    if trial.current or not current:
         return []
     counterpart = max(current, key=lambda other: (other.facts["label"] == trial.facts["label"], other.selected))
     then, now = _settings(trial), _settings(counterpart)

@@ -55,8 +55,9 @@ def shards_of(datasets: Sequence["Dataset"]) -> list[Shard]:
 @contextmanager
 def fetching(datasets: Sequence["Dataset"]) -> Iterator[None]:
     """Fetch the datasets' shards in the background until the block ends, if they fit in the cache."""
-    shards, cache = shards_of(datasets), open_cache()
-    if not (shards and cache and cache.can_hold(sum(size for _, size in shards))):
+    shards = shards_of(datasets)
+    cache = open_cache() if shards else None
+    if not (cache and cache.can_hold(sum(size for _, size in shards))):
         yield
         return
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -47,8 +47,7 @@ class Verdicts:
 def decide(rules: Rules, columns: Rows, seed: int) -> Verdicts:
     """Apply the rules in turn. `columns` has `copy_of` and `nearest` where they were sought."""
     count = len(columns["decodes"])
-    verdicts = Verdicts(np.full(count, KEPT, np.int8), array_on_disk(count, np.int64))
-    verdicts.twins[:] = NONE
+    verdicts = Verdicts(np.full(count, KEPT, np.int8), _no_twins(count))
     verdicts.drop("undecodable", ~columns["decodes"])
     if "copy_of" in columns:
         best = _last_links(columns["copy_of"], True)
@@ -71,13 +70,18 @@ def decide(rules: Rules, columns: Rows, seed: int) -> Verdicts:
     return verdicts
 
 
+def _no_twins(count: int) -> NDArray[np.int64]:
+    twins: NDArray[np.int64] = array_on_disk(count, np.int64)
+    twins[:] = NONE
+    return twins
+
+
 def _last_links(twins: NDArray[np.int64], counts: NDArray[np.bool_] | bool) -> NDArray[np.int64]:
     """Follow each image's chain of ever better twins to its end, which is the best image of its group.
 
     `counts` says whose link to its twin is part of a chain.
     """
-    ends: NDArray[np.int64] = array_on_disk(len(twins), np.int64)
-    ends[:] = NONE
+    ends = _no_twins(len(twins))
     np.copyto(ends, twins, where=counts)
     has_moved = True
     while has_moved:
