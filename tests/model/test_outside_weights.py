@@ -157,7 +157,7 @@ def test_a_checkpoint_takes_the_processor_above_it_and_no_other_folder_guesses(t
     ("processor", "message"),
     [
         (lambda: transformers.MobileNetV2ImageProcessor(size={"height": 24, "width": 24}, crop_size=32), "pads"),
-        (lambda: transformers.BitImageProcessor(size={"shortest_edge": 32}, do_center_crop=False), "each image"),
+        (lambda: transformers.BitImageProcessor(size={"shortest_edge": 32}, do_center_crop=False), "one size"),
         (lambda: transformers.BitImageProcessor(size={"height": 40, "width": 64}, crop_size=32), "levels from ours"),
     ],
 )
