@@ -30,12 +30,14 @@ def even_shares(sizes: NDArray[np.int64], budget: int) -> NDArray[np.int64]:
 
 def choose_evenly(fine: NDArray[np.int16], coarse_of: NDArray[np.int64], budget: int, seed: int) -> NDArray[np.bool_]:
     """Return a mask of `budget` images, given each image's fine cluster and each fine cluster's coarse one."""
-    sizes = np.bincount(fine, minlength=len(coarse_of))
-    quotas = np.zeros_like(sizes)
-    for coarse, share in enumerate(even_shares(np.bincount(coarse_of, sizes).astype(np.int64), budget)):
-        quotas[coarse_of == coarse] = even_shares(sizes[coarse_of == coarse], share)
+    coarse = coarse_of.astype(np.int16)[fine]
+    sizes = np.array([np.count_nonzero(coarse == cluster) for cluster in range(coarse_of.max() + 1)])
     chosen = np.zeros(len(fine), bool)
-    for members, quota in zip(np.split(np.argsort(fine, kind="stable"), sizes.cumsum()), quotas, strict=False):
-        draws = scramble(members.astype(np.uint64) + key(seed, "balance"))
-        chosen[members[np.argsort(draws)[:quota]]] = True
+    for cluster, share in enumerate(even_shares(sizes, budget)):  # one at a time, so that little is held
+        images = np.flatnonzero(coarse == cluster)
+        draws = scramble(images.astype(np.uint64) + key(seed, "balance"))
+        images = images[np.lexsort((draws, fine[images]))]
+        _, starts, counts = np.unique(fine[images], return_index=True, return_counts=True)
+        for start, quota in zip(starts, even_shares(counts, share), strict=True):
+            chosen[images[start : start + quota]] = True
     return chosen

@@ -10,7 +10,7 @@ from vitrail.pipeline.batch import Batch
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.loading.chunks import Chunk, Chunking, Pace, chunking
 from vitrail.pipeline.loading.local import Decoded, batches, read, read_chunk
-from vitrail.pipeline.loading.whole_shards import fetching, worth_fetching
+from vitrail.pipeline.loading.whole_shards import due_step, fetching, worth_fetching
 from vitrail.pipeline.sampling.sampler import Sampler, StreamOptions, TrainSampler
 
 WARM_SHARE = 0.2  # what a stream costs to start after the first, which pays for imports and processes
@@ -29,15 +29,25 @@ def stream(sampler: Sampler, steps: range, slots: range, options: StreamOptions)
     with closing(_Pump(sampler, steps[len(here) :], cut, options)) as pump:
         ready = batches(chain((read_chunk(sampler, chunk) for chunk in cut.chunks(here)), pump), slots)
         yield from islice(ready, 1)  # before anything else competes with it
-        with fetching(_whole_datasets(sampler, steps, options)):
+        # Scoring reads the same samples on a node each time, so it gains nothing from whole shards.
+        if isinstance(sampler, TrainSampler) and not options.decode_nodes:
+            yield from _while_fetching(ready, sampler, worth_fetching(sampler, len(steps), options.node_share), cut)
+        else:
             yield from ready
 
 
-def _whole_datasets(sampler: Sampler, steps: range, options: StreamOptions) -> list[Dataset]:
-    """Return the datasets to fetch whole. Scoring reads the same samples on a node each time, so it needs none."""
-    if options.decode_nodes or not isinstance(sampler, TrainSampler):
-        return []
-    return worth_fetching(sampler, len(steps), options.node_share)
+def _while_fetching(
+    ready: Iterator[Batch], sampler: TrainSampler, whole: list[Dataset], cut: Chunking
+) -> Iterator[Batch]:
+    """Yield the batches, while the datasets in `whole` are fetched at their pace."""
+    if not whole:
+        yield from ready
+        return
+    due = due_step(sampler, whole, cut.ahead)
+    with fetching(whole) as allow:
+        for batch in ready:
+            allow(batch.step / due)
+            yield batch
 
 
 def decode_seconds(sampler: Sampler, samples: int) -> float:

@@ -14,7 +14,7 @@ from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.index.indexing import open_index
 from vitrail.pipeline.loading import ranges, shard_cache, whole_shards
 from vitrail.pipeline.loading.local import read
-from vitrail.pipeline.loading.whole_shards import fetch_all, fetching, shards_of, worth_fetching
+from vitrail.pipeline.loading.whole_shards import due_step, fetch_all, fetching, paced_pieces, shards_of, worth_fetching
 from vitrail.pipeline.sources.shards import Source
 
 EPOCH, SLOTS = range(1, 33), range(8)
@@ -67,7 +67,7 @@ def store(tmp_path, monkeypatch):
 def test_readers_and_fetchers_that_race_fetch_each_byte_once(store):
     with ThreadPoolExecutor(6) as pool:
         work = [pool.submit(store.read, seed=seed) for seed in range(4)]
-        work += [pool.submit(fetch_all, store.cache, store.shards) for _ in range(2)]
+        work += [pool.submit(fetch_all, store.cache, paced_pieces(store.shards, lambda: 1)) for _ in range(2)]
         for each in work:
             each.result()
     assert store.copies == 1 and not store.sent_a_byte_twice
@@ -85,13 +85,28 @@ def test_a_frozen_readers_claim_only_delays_the_others(store, monkeypatch):
 def test_a_node_that_read_a_part_gets_the_rest_in_the_background(store):
     store.read(range(1, 5), range(4))
     children = set(psutil.Process().children())
-    with fetching([store.remote]):
+    with fetching([store.remote]) as allow:
         (fetcher,) = set(psutil.Process().children()) - children
+        allow(1)
         servers.wait_for(lambda: fetcher.status() == psutil.STATUS_ZOMBIE, "the shards")
     assert store.copies == 1 and not fetcher.is_running()
     store.sent.clear()
     store.read(range(33, 65))
     assert not store.sent
+
+
+def test_the_fetcher_keeps_to_the_share_that_is_allowed(store):
+    with fetching([store.remote]) as allow:
+        for share in (0.2, 0.45):  # a piece is at most a shard, which is a quarter
+            allow(share)
+            servers.wait_for(lambda share=share: store.copies >= share, "the share")
+            time.sleep(0.3)
+            assert store.copies < share + 0.25
+
+
+def test_the_shards_are_due_before_a_reader_begins_the_second_epoch(store):
+    sampler = train_sampler(store.remote, batch_size=8)
+    assert [due_step(sampler, [store.remote], ahead) for ahead in (2, 12, 40)] == [27, 18, 1]
 
 
 def test_shards_that_do_not_fit_are_not_fetched_whole(store, monkeypatch):
@@ -104,7 +119,8 @@ def test_shards_that_do_not_fit_are_not_fetched_whole(store, monkeypatch):
 def test_the_fetcher_ends_with_a_worker_that_is_killed(store):
     url, size = store.shards[0]
     children = set(psutil.Process().children())
-    with store.cache.claim(url, range(size)), fetching([store.remote]):  # so it can never finish
+    with store.cache.claim(url, range(size)), fetching([store.remote]) as allow:  # so it can never finish
+        allow(1)
         (fetcher,) = set(psutil.Process().children()) - children
         servers.wait_for(lambda: store.copies > 0.7, "the other shards")
         pipe = os.readlink(f"/proc/{fetcher.pid}/fd/0")

@@ -3,6 +3,8 @@
 A piece's file is Arrow's. Where it has a batch of rows for each piece of the next step, those two steps make a shuffle.
 """
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -80,10 +82,18 @@ class SharedWork:
             self.context.on_batch()
             if first + world.rank < len(pieces):
                 work(pieces[first + world.rank])
+                _return_freed_memory()
             if world.is_main:
                 reporter.report(Progress(activity, min(first + world.size, len(pieces)), len(pieces)))
             if world.all_reduce([reporter.pause_wanted()])[0]:
                 raise Paused
+
+
+def _return_freed_memory() -> None:
+    """Give back what the allocators keep. Arrow's and C's cannot use each other's, so their peaks would add up."""
+    pa.default_memory_pool().release_unused()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _as_arrow(column: NDArray[np.generic]) -> pa.Array:
