@@ -64,7 +64,7 @@ class Dataset:
             )
 
     @functools.cached_property
-    def kept(self) -> Blocks | Chosen:
+    def subset(self) -> Blocks | Chosen:
         """The subset of the index: its slice, less what a mask leaves out."""
         version = self.index.manifest["check"]
         limit = None if self.masks else self.limit  # with masks, the limit counts the samples that they keep
@@ -85,7 +85,7 @@ class Dataset:
     @functools.cached_property
     def samples(self) -> int:
         """The number of samples in the slice, less those that are left out."""
-        return self.kept.samples - (self.left_out.count if self.left_out else 0)
+        return self.subset.samples - (self.left_out.count if self.left_out else 0)
 
     @property
     def labelled(self) -> bool:
@@ -144,7 +144,7 @@ class Dataset:
 
     def ids(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         """Return the id in the index of the sample at each position."""
-        return self.kept.ids(self.left_out.original_positions(positions) if self.left_out else positions)
+        return self.subset.ids(self.left_out.original_positions(positions) if self.left_out else positions)
 
     def chunks(self) -> Iterator[NDArray[np.int64]]:
         """Yield every id in stored order, `CHUNK` at a time."""
@@ -178,8 +178,8 @@ class Dataset:
             "slice": list(map(float, self._bounds)),
             "label_map": mapped,
         }
-        if isinstance(self.kept, Chosen):  # names are no part of the digest, and decide this slice
-            identity |= {"slice_by": self.slice_by, "kept": self.kept.digest}
+        if isinstance(self.subset, Chosen):  # names are no part of the digest, and decide this slice
+            identity |= {"slice_by": self.slice_by, "kept": self.subset.digest}
         if self.bit_depth:
             identity["bit_depth"] = self.bit_depth
         if self.left_out:

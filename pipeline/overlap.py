@@ -44,7 +44,7 @@ def _search(scored: Dataset, trained: Dataset) -> NDArray[np.uint8]:
         ids = scored.ids(np.arange(start, min(start + SCORED_AT_ONCE, scored.samples)))
         shared = np.zeros(len(ids), bool)
         if scored.index.digest == trained.index.digest:
-            shared = np.concatenate([trained.kept.holds(part) for part in np.array_split(ids, 64)])
+            shared = np.concatenate([trained.subset.holds(part) for part in np.array_split(ids, 64)])
         if not shared.all():
             shared[~shared] = _have_copies(scored.index, ids[~shared], trained)
         blocks.append(np.packbits(shared))

@@ -23,7 +23,7 @@ class Record:
     metrics: dict[str, float]
 
 
-def beside_training(scores: Mapping[str, float]) -> dict[str, float]:
+def renamed_for_charts(scores: Mapping[str, float]) -> dict[str, float]:
     """Rename the score `train/loss`, so that a dataset called `train` stays off the training curve."""
     return {"train/eval_loss" if name == "train/loss" else name: value for name, value in scores.items()}
 

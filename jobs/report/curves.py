@@ -88,6 +88,6 @@ def _validation(caption: str, histories: Histories) -> Iterator[Plot]:
             yield title, {metric: curves for metric, lines in scores.items() for curves in lines.values()}, "Score (%)"
         else:
             yield from ((f"{title}, {metric}", lines, "Score (%)") for metric, lines in scores.items())
-        [loss] = journal.beside_training({f"{dataset}/loss": 0})
+        [loss] = journal.renamed_for_charts({f"{dataset}/loss": 0})
         if lines := _lines(histories, loss):
             yield f"{title}, loss", lines, "Loss"

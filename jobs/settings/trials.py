@@ -14,7 +14,7 @@ from vitrail.errors import UserError, nearest
 from vitrail.jobs.settings import sweep
 from vitrail.jobs.settings.assets import Assets
 from vitrail.jobs.settings.jobfile import Job, SweptStage, Variant, is_stage_name
-from vitrail.jobs.stages.stage import Given, Stage
+from vitrail.jobs.stages.stage import JobParts, Stage
 from vitrail.jobs.task import Task
 from vitrail.model.cost import published_flops
 from vitrail.model.families import FAMILIES, sizes
@@ -178,7 +178,7 @@ def _trial(
         command = storage.redact(shlex.join(peek))
         start = outside.get("from")
         text = assets.with_captions, partial(_text_side, assets, start, follows.get("from")), assets.text_model
-        task = settings.task(Given(dataset, seed, card, start, command, of_objective(cards), *text))
+        task = settings.task(JobParts(dataset, seed, card, start, command, of_objective(cards), *text))
         task = replace(task, sources=of_objective(outside))
         if not awaits:  # a stand-in may hold images that the real dataset will not
             task = assets.seen.leave_out(task, [earlier for trial in needs for earlier in trial.lineage])

@@ -9,7 +9,7 @@ import numpy as np
 
 from vitrail.errors import UserError, counted
 from vitrail.job_keys import After, Off, Rate, keys
-from vitrail.jobs.stages.stage import Given
+from vitrail.jobs.stages.stage import JobParts
 from vitrail.model.objectives.base import Objective
 from vitrail.model.objectives.classification.loss import ClassificationLoss, Loss
 from vitrail.pipeline.dataset import Dataset, shared_numbering
@@ -62,12 +62,12 @@ class ClassSettings:
             raise UserError(f"`{key}` needs a head, and this `{objective.name}` stage trains none. {remedy}.")
 
     def _numbered(
-        self, given: Given, objective: Objective, datasets: Sequence[Dataset]
+        self, job: JobParts, objective: Objective, datasets: Sequence[Dataset]
     ) -> tuple[tuple[Dataset, ...], int, tuple[str, ...] | None]:
         """Return the training sets in the head's numbering, with the head's class count and class names."""
-        if self.head == "keep" and not given.has_head:
+        if self.head == "keep" and not job.has_head:
             raise UserError("`head: keep` needs `from` to name weights that have a classifier.")
-        kept_head = given.card if self.head == "keep" else None
+        kept_head = job.card if self.head == "keep" else None
         if objective.backbone_head:
             classes, names = objective.backbone_head.outputs, objective.backbone_head.names
         elif kept_head:
@@ -89,7 +89,7 @@ class ClassSettings:
         except UserError as error:
             raise UserError(f"{'`head: keep`' if kept_head else 'The labels'} cannot be used. {error}") from None
 
-    def _loss(self, given: Given, objective: Objective, datasets: Sequence[Dataset]) -> ClassificationLoss:
+    def _loss(self, job: JobParts, objective: Objective, datasets: Sequence[Dataset]) -> ClassificationLoss:
         """Return the loss on labels, without its options."""
         head = objective.backbone_head
         if head and self.loss not in (None, head.loss):
@@ -98,8 +98,8 @@ class ClassSettings:
             default = head.loss
         elif objective.needs_labels and any(dataset.multi_label for dataset in datasets):
             default = "sigmoid"
-        elif given.card and self.head == "keep":
-            default = given.card.loss
+        elif job.card and self.head == "keep":
+            default = job.card.loss
         else:
             default = "softmax"
         return ClassificationLoss.named(self.loss or default, default)

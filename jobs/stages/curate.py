@@ -9,7 +9,7 @@ from vitrail.errors import UserError
 from vitrail.job_keys import DERIVED, INCIDENTAL, Name, Names, Only, part, plain
 from vitrail.jobs.output import curated
 from vitrail.jobs.stages.predict import with_text
-from vitrail.jobs.stages.stage import From, Given, Stage
+from vitrail.jobs.stages.stage import From, JobParts, Stage
 from vitrail.jobs.task import Scoring, Task
 from vitrail.pipeline.dataset import Dataset
 from vitrail.pipeline.image_names import names_digest
@@ -37,10 +37,10 @@ class Curate(curated.Rules, Stage):
     def uses(self) -> dict[str, list[str]]:
         return {"data": [self.data], "against": list(self.against)}
 
-    def task(self, given: Given) -> Task:
-        card, data = self._card(given), given.dataset(self.data)
+    def task(self, job: JobParts) -> Task:
+        card, data = self._card(job), job.dataset(self.data)
         if not self.pool:
-            card, (data,) = with_text(card, (data,), given, is_optional=not self.caption_match)
+            card, (data,) = with_text(card, (data,), job, is_optional=not self.caption_match)
         if self.caption_match and not card.text:
             raise UserError(
                 f"`caption_match` needs captions in {self.data}, and image-text weights with no `pool`, such as "
@@ -50,8 +50,8 @@ class Curate(curated.Rules, Stage):
             raise UserError(
                 f"`wrong_labels: drop` needs one label on each image of {self.data}, of two classes or more."
             )
-        against = tuple(map(given.dataset, self.against))
-        return self._task(given, card, scorings=(Curation((data,), against=against, rules=part(curated.Rules, self)),))
+        against = tuple(map(job.dataset, self.against))
+        return self._task(job, card, scorings=(Curation((data,), against=against, rules=part(curated.Rules, self)),))
 
     def identity(self, task: Task) -> dict[str, Any]:
         data, *against = (dataset.identity() for dataset in task.datasets)

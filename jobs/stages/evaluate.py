@@ -11,7 +11,7 @@ from vitrail.errors import UserError
 from vitrail.job_keys import DERIVED, INCIDENTAL, Filled, Names
 from vitrail.jobs.output import breakdown, privacy, scores
 from vitrail.jobs.stages.regression import RegressionEvaluation
-from vitrail.jobs.stages.stage import From, Given, Stage
+from vitrail.jobs.stages.stage import From, JobParts, Stage
 from vitrail.jobs.task import MOST_UNDECODABLE, Scoring, Task
 from vitrail.model.evaluation.metrics import METRICS, Outputs, Problem, Score, Tally
 from vitrail.model.families.external import source_digests
@@ -40,24 +40,24 @@ class Evaluate(Stage):
     loss: Loss | None = None
     predictions: Annotated[bool, INCIDENTAL] = False
 
-    def task(self, given: Given) -> Task:
-        if not (given.has_head or given.regresses):
+    def task(self, job: JobParts) -> Task:
+        if not (job.has_head or job.regresses):
             raise UserError(f"{self.source} has no classifier to evaluate. Use a finetune, fewshot or zeroshot stage.")
-        card = self._card(given)
-        if given.regresses and self.loss:
+        card = self._card(job)
+        if job.regresses and self.loss:
             raise UserError(f"`loss` is for a classifier, and {self.source} predicts numbers. Leave it out.")
-        evaluation = evaluation_of(card, self.eval, given, None, self.predictions)
+        evaluation = evaluation_of(card, self.eval, job, None, self.predictions)
         loss_fn = ClassificationLoss.named(self.loss or card.loss, card.loss)
         loss_fn.check(card.architecture.classes)
-        return self._task(given, card, loss_fn=loss_fn, scorings=(evaluation,))
+        return self._task(job, card, loss_fn=loss_fn, scorings=(evaluation,))
 
     def factories(self) -> list[str]:
         return own_code(self.loss)
 
 
-def evaluation_of(card: Card, names: tuple[str, ...], given: Given, every: int | None, predictions: bool) -> Scoring:
+def evaluation_of(card: Card, names: tuple[str, ...], job: JobParts, every: int | None, predictions: bool) -> Scoring:
     """Return the scoring of a card's head on the datasets of these names, with their labels or targets in its order."""
-    outputs, datasets = (card.architecture.classes, card.class_names), map(given.dataset, names)
+    outputs, datasets = (card.architecture.classes, card.class_names), map(job.dataset, names)
     if card.regresses:
         queries = tuple(dataset.with_targets_as(*outputs) for dataset in datasets)
         return RegressionEvaluation(queries, every, predictions=predictions)
@@ -144,7 +144,7 @@ class Evaluation(Scoring):
                 mistakes.update(outputs, inputs.batch.ids, inputs.batch.labels)
             if self.predictions and scorer.final:
                 probabilities = logits.sigmoid() if problem.loss_fn.loss == "sigmoid" else logits.softmax(1)
-                rows.append(scorer.kept(inputs, outputs.guesses, probabilities.gather(1, outputs.guesses)))
+                rows.append(scorer.real_rows(inputs, outputs.guesses, probabilities.gather(1, outputs.guesses)))
         # This is lazy: the dataset is read again only if a metric asks for it.
         second_pass = (_outputs(inputs, logits) for inputs, logits in self.logits_of(dataset, scorer))
         results = tally.result(world, second_pass)

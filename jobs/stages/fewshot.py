@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from vitrail.errors import UserError, counted
 from vitrail.job_keys import INCIDENTAL, Count, Filled, Listed, Name, Names, Within
 from vitrail.jobs.stages.knn import not_finite
-from vitrail.jobs.stages.stage import From, Given, Stage
+from vitrail.jobs.stages.stage import From, JobParts, Stage
 from vitrail.jobs.task import Scoring, Task
 from vitrail.model.evaluation.sizes import ridge_bytes
 from vitrail.model.objectives.classification.loss import ClassificationLoss
@@ -36,11 +36,11 @@ class Shots:
     shots: Annotated[tuple[Count, ...], Filled, Listed, INCIDENTAL] = (1, 5, 10, 25)
     repeats: Annotated[int, Within(ge=1, le=1000)] = 3
 
-    def scoring(self, given: Given, every: int | None = None) -> "Probe":
+    def scoring(self, job: JobParts, every: int | None = None) -> "Probe":
         """Return the scoring that these keys describe. `every` is the steps between scores while training."""
-        support = given.dataset(self.train)
+        support = job.dataset(self.train)
         support.expect_labels()
-        queries = tuple(given.dataset(name).numbered_as(support.classes, support.class_names) for name in self.eval)
+        queries = tuple(job.dataset(name).numbered_as(support.classes, support.class_names) for name in self.eval)
         return Probe(queries, every, support, self._existing_shots(support, queries), self.repeats)
 
     def _existing_shots(self, support: Dataset, queries: tuple[Dataset, ...]) -> tuple[int, ...]:
@@ -76,9 +76,9 @@ class Fewshot(Shots, Stage):
     def uses(self) -> dict[str, list[str]]:
         return super().uses() | {"train": [self.train]}
 
-    def task(self, given: Given) -> Task:
-        card = self._card(given)
-        return self._task(given, card, loss_fn=ClassificationLoss(card.loss), scorings=(self.scoring(given),))
+    def task(self, job: JobParts) -> Task:
+        card = self._card(job)
+        return self._task(job, card, loss_fn=ClassificationLoss(card.loss), scorings=(self.scoring(job),))
 
     def identity(self, task: Task) -> dict[str, Any]:
         [support] = [scoring.support.identity() for scoring in task.scorings if scoring.support]

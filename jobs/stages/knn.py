@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from vitrail.errors import UserError
 from vitrail.job_keys import INCIDENTAL, Filled, Name, Names, Positive, Within
-from vitrail.jobs.stages.stage import From, Given, Stage
+from vitrail.jobs.stages.stage import From, JobParts, Stage
 from vitrail.jobs.task import Scoring, Task
 from vitrail.model.evaluation.sizes import bank_bytes
 from vitrail.model.objectives.classification.loss import ClassificationLoss
@@ -32,15 +32,15 @@ class Neighbours:
     k: Annotated[int, Within(ge=1, le=1000)] = 20
     temperature: Positive = 0.07
 
-    def scoring(self, given: Given, every: int | None = None, metric: str = "knn_top1") -> "Vote":
+    def scoring(self, job: JobParts, every: int | None = None, metric: str = "knn_top1") -> "Vote":
         """Return the scoring that these keys describe. `every` is the steps between scores while training."""
-        bank = given.dataset(self.train)
+        bank = job.dataset(self.train)
         bank.expect_labels()
         if self.k > bank.samples:
             raise UserError(f"k is {self.k}, and {bank.name} has only {bank.samples} images. Lower k.")
         if self.k == bank.samples and bank.name in self.eval:
             raise UserError(f"k is {self.k}, and an image of {bank.name} has only {self.k - 1} others. Lower k.")
-        queries = tuple(given.dataset(name).numbered_as(bank.classes, bank.class_names) for name in self.eval)
+        queries = tuple(job.dataset(name).numbered_as(bank.classes, bank.class_names) for name in self.eval)
         return Vote(queries, every, bank, k=self.k, temperature=self.temperature, metric=metric)
 
 
@@ -55,10 +55,10 @@ class Knn(Neighbours, Stage):
     def uses(self) -> dict[str, list[str]]:
         return super().uses() | {"train": [self.train]}
 
-    def task(self, given: Given) -> Task:
-        card = self._card(given)
+    def task(self, job: JobParts) -> Task:
+        card = self._card(job)
         return self._task(
-            given, card, loss_fn=ClassificationLoss(card.loss), scorings=(self.scoring(given, metric="top1"),)
+            job, card, loss_fn=ClassificationLoss(card.loss), scorings=(self.scoring(job, metric="top1"),)
         )
 
     def identity(self, task: Task) -> dict[str, Any]:

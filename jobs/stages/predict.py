@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from vitrail.errors import UserError
 from vitrail.job_keys import DERIVED, INCIDENTAL, Filled, Names, Share
 from vitrail.jobs.output import scores
-from vitrail.jobs.stages.stage import From, Given, Stage
+from vitrail.jobs.stages.stage import From, JobParts, Stage
 from vitrail.jobs.task import Scoring, Task
 from vitrail.model.objectives.classification.loss import ClassificationLoss
 from vitrail.model.weights.card import Card
@@ -38,15 +38,15 @@ class Predict(Stage):
     def uses(self) -> dict[str, list[str]]:
         return {"data": list(self.data)}
 
-    def task(self, given: Given) -> Task:
-        card = self._card(given)
-        has_head = given.has_head and card.architecture.classes > 0  # `pool` may have dropped it
-        datasets = tuple(map(given.dataset, self.data))
+    def task(self, job: JobParts) -> Task:
+        card = self._card(job)
+        has_head = job.has_head and card.architecture.classes > 0  # `pool` may have dropped it
+        datasets = tuple(map(job.dataset, self.data))
         if card.regresses:
             outputs = card.architecture.classes, card.class_names
             datasets = tuple(dataset.with_targets_as(*outputs) if dataset.targets else dataset for dataset in datasets)
         elif not (has_head or self.pool):
-            card, datasets = with_text(card, datasets, given, is_optional=self.embeddings)
+            card, datasets = with_text(card, datasets, job, is_optional=self.embeddings)
         has_similarities = card.text and all(dataset.captions for dataset in datasets)
         if not (has_head or card.regresses or has_similarities or self.embeddings):
             raise UserError(f"{self.source} has no classifier, so there is nothing to write. Set `embeddings: true`.")
@@ -54,7 +54,7 @@ class Predict(Stage):
             raise UserError(f"{self.source} has no classifier, so there are no `probabilities`.")
         queries = tuple(_numbered_for(card, dataset) for dataset in datasets) if has_head else datasets
         prediction = Prediction(queries, guesses=has_head, embeddings=self.embeddings, probabilities=self.probabilities)
-        return self._task(given, card, loss_fn=ClassificationLoss(card.loss), scorings=(prediction,))
+        return self._task(job, card, loss_fn=ClassificationLoss(card.loss), scorings=(prediction,))
 
     def expected_dataset(self, name: str, task: Task) -> Dataset:
         [prediction], card = task.scorings, task.card
@@ -81,16 +81,16 @@ class Predict(Stage):
 
 
 def with_text(
-    card: Card, datasets: tuple[Dataset, ...], given: Given, is_optional: bool
+    card: Card, datasets: tuple[Dataset, ...], job: JobParts, is_optional: bool
 ) -> tuple[Card, tuple[Dataset, ...]]:
     """Return the card with its text side and the datasets with their captions, if there are both."""
     try:
-        side = given.text_side()
+        side = job.text_side()
     except UserError:
         if not is_optional:
             raise
         side = None  # an image tower gives its embeddings without a tokenizer
-    captioned = tuple(map(given.with_captions, datasets)) if side else datasets
+    captioned = tuple(map(job.with_captions, datasets)) if side else datasets
     if not any(dataset.captions for dataset in captioned):
         return card, datasets
     return replace(card, text=side), captioned

@@ -9,7 +9,7 @@ from vitrail.job_keys import (
     short_for,
 )
 from vitrail.jobs.stages import defaults
-from vitrail.jobs.stages.stage import Given
+from vitrail.jobs.stages.stage import JobParts
 from vitrail.jobs.stages.train import TrainStage
 from vitrail.model.families import describe
 from vitrail.model.families.settings import ModelSettings
@@ -47,9 +47,9 @@ class Pretrain(TrainStage):
             return "new"
         return "lora" if self.lora else "continue"
 
-    def _network(self, given: Given, classes: int, head_bias: float, **changes: Any) -> Card:
+    def _network(self, job: JobParts, classes: int, head_bias: float, **changes: Any) -> Card:
         if not self.model:
-            return super()._network(given, classes, head_bias, **changes)
+            return super()._network(job, classes, head_bias, **changes)
         changes |= dataclasses.asdict(self.model) | {"head_bias": head_bias}
         changes |= {"resolution": self.resolution or defaults.RESOLUTION, "classes": classes}
         mean, std = changes.pop("mean"), changes.pop("std")

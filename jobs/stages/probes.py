@@ -7,7 +7,7 @@ from vitrail.errors import UserError
 from vitrail.job_keys import Before, ByKind, Count
 from vitrail.jobs.stages.fewshot import Shots
 from vitrail.jobs.stages.knn import Neighbours
-from vitrail.jobs.stages.stage import Given
+from vitrail.jobs.stages.stage import JobParts
 from vitrail.jobs.stages.zeroshot import Prompted
 from vitrail.jobs.task import Scoring
 
@@ -44,13 +44,13 @@ def datasets_of(probe: Probe) -> list[str]:
     return list(probe.eval) if isinstance(probe, ZeroshotProbe) else [probe.train, *probe.eval]
 
 
-def scorings_of(probe: Probe, given: Given, has_text_tower: bool) -> list[Scoring]:
+def scorings_of(probe: Probe, job: JobParts, has_text_tower: bool) -> list[Scoring]:
     """Return what a probe measures."""
     if not isinstance(probe, ZeroshotProbe):
-        return [probe.scoring(given, probe.every)]
+        return [probe.scoring(job, probe.every)]
     if not has_text_tower:
         raise UserError("A zeroshot probe needs the text tower of `objective: siglip` or `clip`. Use a knn probe.")
-    return probe.scorings(given, probe.every)
+    return probe.scorings(job, probe.every)
 
 
 def _with_kind(value: Any) -> Any:

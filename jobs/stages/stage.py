@@ -36,7 +36,7 @@ WorkerCount = Annotated[Workers | None, short_for("min", "max"), INCIDENTAL]
 
 
 @dataclass(frozen=True)
-class Given:
+class JobParts:
     """The parts of a job that a stage needs to make its task: the datasets, the seed and the starting weights."""
 
     dataset: Callable[[str], Dataset]
@@ -96,7 +96,7 @@ class Stage(Execution):
         """Return the import paths of the user's own code that the stage calls."""
         return []
 
-    def task(self, given: Given) -> Task:
+    def task(self, job: JobParts) -> Task:
         """Check the stage against its data and weights, and return the task that workers run."""
         raise NotImplementedError
 
@@ -119,14 +119,14 @@ class Stage(Execution):
         """Return the values that were worked out for keys which the job may leave out, for the run's record."""
         return {"seed": task.seed, "resolution": task.card.architecture.resolution, "eval_resize": task.card.resize}
 
-    def _card(self, given: Given) -> Card:
+    def _card(self, job: JobParts) -> Card:
         """Return the card of the weights that `from` names, with this stage's resolution and pooling."""
-        assert given.card
-        original, pooling = given.card.architecture, self._pooling(given.card.architecture)
+        assert job.card
+        original, pooling = job.card.architecture, self._pooling(job.card.architecture)
         resolution = self.resolution or original.resolution
         architecture = retarget(original, resolution=resolution, classes=0 if pooling else None, **pooling)
-        names = None if pooling else given.card.class_names
-        return dataclasses.replace(given.card, architecture=architecture, class_names=names)
+        names = None if pooling else job.card.class_names
+        return dataclasses.replace(job.card, architecture=architecture, class_names=names)
 
     def _pooling(self, architecture: Architecture) -> dict[str, Any]:
         """Return the change that `pool` makes to the weights' architecture, if any. No head survives one."""
@@ -139,14 +139,14 @@ class Stage(Execution):
         pool = "patches" if self.pool == "mean" and architecture.has_class_token else self.pool
         return {} if pool == architecture.pool else {"pool": pool}
 
-    def _task(self, given: Given, card: Card, **rest: Any) -> Task:
+    def _task(self, job: JobParts, card: Card, **rest: Any) -> Task:
         """Return a task with the settings that all kinds of stage share, and `rest` for its other fields."""
         if self.bf16_residual:
             is_ours = not FAMILIES[card.architecture.family].library
             card.architecture.require(is_ours, "`bf16_residual` is for plain ViTs, hybrids and ResNets. Leave it out")
         resize = self.eval_resize or card.resize
         is_reshaped = (
-            given.card and isinstance(self.resolution, tuple) and isinstance(given.card.architecture.resolution, int)
+            job.card and isinstance(self.resolution, tuple) and isinstance(job.card.architecture.resolution, int)
         )
         if is_reshaped and not self.eval_resize:  # the weights' crop was for squares
             resize = "squash"
@@ -154,4 +154,4 @@ class Stage(Execution):
             card = dataclasses.replace(card, resize=resize, crop_share=None)
         card = dataclasses.replace(card, crop_share=self.eval_crop or card.crop_share)
         execution, limit = part(Execution, self), self.max_bad_samples
-        return Task("", card, given.seed, given.source, execution=execution, max_bad_samples=limit, **rest)
+        return Task("", card, job.seed, job.source, execution=execution, max_bad_samples=limit, **rest)

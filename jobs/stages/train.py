@@ -29,7 +29,7 @@ from vitrail.jobs.stages.classes import ClassSettings
 from vitrail.jobs.stages.evaluate import evaluation_of
 from vitrail.jobs.stages.optimizer import OptimizerSettings
 from vitrail.jobs.stages.probes import ProbeSettings, datasets_of, scorings_of
-from vitrail.jobs.stages.stage import Given, Stage
+from vitrail.jobs.stages.stage import JobParts, Stage
 from vitrail.jobs.stages.zeroshot import Prompted
 from vitrail.jobs.task import Cadence, Scoring, Task, Training
 from vitrail.model.families import retarget, sizes
@@ -65,9 +65,9 @@ def _shared_bit_depth(datasets: tuple[Dataset, ...]) -> int | None:
     return stated.pop() if len(stated) == 1 else None
 
 
-def _captioned(dataset: Dataset, given: Given, objective: Objective) -> Dataset:
+def _captioned(dataset: Dataset, job: JobParts, objective: Objective) -> Dataset:
     """Return a training set with its captions, or raise UserError if most of its samples have none."""
-    dataset = given.with_captions(dataset)
+    dataset = job.with_captions(dataset)
     if not dataset.captions:
         raise UserError(
             f"`objective: {objective.name}` needs captions, and {dataset.name} has none. Its fields are "
@@ -149,28 +149,28 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
         """Which kind of training this is, which decides the defaults."""
         raise NotImplementedError
 
-    def task(self, given: Given) -> Task:
-        objective = self.objective.update_from_config(given.card, given.sources)
+    def task(self, job: JobParts) -> Task:
+        objective = self.objective.update_from_config(job.card, job.sources)
         for key, why in objective.refused_keys.items():
             if getattr(self, key, None):
                 raise UserError(f"`{key}` does not go with `objective: {objective.name}`: {why}. Leave it out.")
-        objective, datasets = objective.for_data([given.dataset(name) for name in self.train])
+        objective, datasets = objective.for_data([job.dataset(name) for name in self.train])
         self._refuse_unused(objective)
         self._refuse_without_eval()
-        datasets, classes, class_names = self._numbered(given, objective, datasets)
-        loss_fn = self._loss(given, objective, datasets)
+        datasets, classes, class_names = self._numbered(job, objective, datasets)
+        loss_fn = self._loss(job, objective, datasets)
         randomness = {key: getattr(self, key) for key in _RANDOMNESS}
-        card = self._network(given, classes, head_bias=self._head_bias(loss_fn, classes, datasets), **randomness)
+        card = self._network(job, classes, head_bias=self._head_bias(loss_fn, classes, datasets), **randomness)
         card = dataclasses.replace(card, class_names=class_names, loss=loss_fn.loss, objective=objective.saved_config())
         card = dataclasses.replace(card, bit_depth=_shared_bit_depth(datasets), calibration=None)
         if self.augment.crop == "none" and not self.eval_resize:  # it learns from whole images, so it scores them whole
             card = dataclasses.replace(card, resize="squash", crop_share=None)
         if objective.needs_captions:
-            objective = objective.with_text(card, given.text_side, given.text_model)
+            objective = objective.with_text(card, job.text_side, job.text_model)
             card = dataclasses.replace(card, text=objective.text_side)
-            datasets = tuple(_captioned(dataset, given, objective) for dataset in datasets)
+            datasets = tuple(_captioned(dataset, job, objective) for dataset in datasets)
         objective = objective.for_network(card)
-        sampler = self._sampler(given, card, objective, datasets)
+        sampler = self._sampler(job, card, objective, datasets)
         if objective.needs_labels:
             loss_fn = self._with_options(loss_fn, sampler)
         steps = self._steps(sampler)
@@ -179,17 +179,17 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
             sampler,
             self._optimization(card, objective, sampler, steps),
             part(Cadence, self),
-            given.peek,
+            job.peek,
             keep_head=self.head == "keep",
             objective=objective,
-            source_cards={name: objective.source_card(name, source) for name, source in given.sources.items()},
+            source_cards={name: objective.source_card(name, source) for name, source in job.sources.items()},
             tuning=part(Tuning, self),
             calibrate=self.calibrate,
         )
         if self.calibrate and (card.text or objective.needs_targets):
             raise UserError("`calibrate` is for a classifier. Leave it out.")
-        scorings = self._scorings(given, card)
-        task = self._task(given, card, training=training, loss_fn=loss_fn, scorings=scorings, steps=steps)
+        scorings = self._scorings(job, card)
+        task = self._task(job, card, training=training, loss_fn=loss_fn, scorings=scorings, steps=steps)
         return keep_best.watching(task, self.keep_best, self.patience) if self.keep_best else task
 
     def identity(self, task: Task) -> dict[str, Any]:
@@ -241,15 +241,15 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
             "objective": task.training.objective.settings(),
         }
 
-    def _scorings(self, given: Given, card: Card) -> tuple[Scoring, ...]:
+    def _scorings(self, job: JobParts, card: Card) -> tuple[Scoring, ...]:
         """Return the scorings of `eval`, by the head or else zero-shot, and then those of the probes."""
         scorings: list[Scoring] = []
         if self.eval and card.text:
-            scorings += Prompted(eval=self.eval).scorings(given, self.eval_every, self.predictions)
+            scorings += Prompted(eval=self.eval).scorings(job, self.eval_every, self.predictions)
         elif self.eval:
-            scorings.append(evaluation_of(card, self.eval, given, self.eval_every, self.predictions))
+            scorings.append(evaluation_of(card, self.eval, job, self.eval_every, self.predictions))
         for probe in self.probes.values():
-            scorings += scorings_of(probe, given, has_text_tower=card.text is not None)
+            scorings += scorings_of(probe, job, has_text_tower=card.text is not None)
         return tuple(scorings)
 
     @property
@@ -271,23 +271,23 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
             return self.head_bias
         return defaults.sigmoid_bias(classes, datasets) if loss_fn.name == "sigmoid" else 0.0
 
-    def _network(self, given: Given, classes: int, head_bias: float, **changes: Any) -> Card:
+    def _network(self, job: JobParts, classes: int, head_bias: float, **changes: Any) -> Card:
         """Return the card of the network to train: that of `from`, with this stage's head and resolution."""
-        assert given.card
-        original = given.card.architecture
+        assert job.card
+        original = job.card.architecture
         changes |= {"classes": None} if self.head == "keep" else {"classes": classes, "head_bias": head_bias}
         if (pooling := self._pooling(original)) and self.head == "keep":
             raise UserError("`head: keep` cannot be used: `pool` changes the features that the head was trained on.")
         changes |= pooling | {"resolution": self.resolution or original.resolution}
         architecture = dataclasses.replace(retarget(original, **changes), classes=classes)  # a kept head may gain some
-        return dataclasses.replace(given.card, architecture=architecture)
+        return dataclasses.replace(job.card, architecture=architecture)
 
     def _crop(self, card: Card) -> Crop:
         augment = self._augment
         area = Crop.area if self.mode == "new" or augment.crop == "none" else defaults.TRAINED_CROP_AREA
         return Crop(augment.crop, None, augment.interpolation or card.interpolation, augment.crop_area or area)
 
-    def _batch_spec(self, given: Given, card: Card, objective: Objective) -> BatchSpec:
+    def _batch_spec(self, job: JobParts, card: Card, objective: Objective) -> BatchSpec:
         """Return the objective's views, each with the stage's seed and the network's normalisation."""
         try:
             spec = objective.batch_spec(View(card.architecture.size, self._crop(card), self._augment))
@@ -300,19 +300,19 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
         views = {}
         for name, view in spec.views.items():
             transforms: Any = view.transforms
-            transforms = dataclasses.replace(transforms, seed=given.seed, mean=card.mean, std=card.std)
+            transforms = dataclasses.replace(transforms, seed=job.seed, mean=card.mean, std=card.std)
             views[name] = dataclasses.replace(view, transforms=transforms)
         return BatchSpec(views, tuple(dict.fromkeys((LABELS, *spec.fields))), spec.tokenizer)
 
-    def _sampler(self, given: Given, card: Card, objective: Objective, datasets: tuple[Dataset, ...]) -> TrainSampler:
+    def _sampler(self, job: JobParts, card: Card, objective: Objective, datasets: tuple[Dataset, ...]) -> TrainSampler:
         augment = self.augment
         weights = tuple(
             weight or dataset.samples for weight, dataset in zip(self.train.values(), datasets, strict=True)
         )
         default_size = defaults.batch_size(sum(dataset.samples for dataset in datasets), self.largest_batch)
         batch_size = self.batch_size or max(default_size, 2 * augment.repeats)  # a batch holds every crop of two images
-        spec = self._batch_spec(given, card, objective)
-        return TrainSampler(datasets, weights, batch_size, given.seed, spec, augment.repeats)
+        spec = self._batch_spec(job, card, objective)
+        return TrainSampler(datasets, weights, batch_size, job.seed, spec, augment.repeats)
 
     def _steps(self, sampler: TrainSampler) -> int:
         if self.steps:

@@ -13,7 +13,7 @@ from vitrail.errors import UserError
 from vitrail.job_keys import DERIVED, INCIDENTAL, After, Filled, Listed, Names, Text
 from vitrail.jobs.stages.evaluate import Evaluation
 from vitrail.jobs.stages.knn import not_finite
-from vitrail.jobs.stages.stage import From, Given, Stage
+from vitrail.jobs.stages.stage import From, JobParts, Stage
 from vitrail.jobs.task import Scoring, Task
 from vitrail.model.evaluation.prompts import DEFAULT_PROMPTS, check_prompt
 from vitrail.model.evaluation.sizes import retrieval_bytes
@@ -44,11 +44,11 @@ class Prompted:
     eval: Annotated[Names, Filled, INCIDENTAL]
     prompts: Annotated[tuple[Annotated[Text, After(check_prompt)], ...], Listed, INCIDENTAL] = ()
 
-    def scorings(self, given: Given, every: int | None = None, predictions: bool = False) -> list[Scoring]:
+    def scorings(self, job: JobParts, every: int | None = None, predictions: bool = False) -> list[Scoring]:
         """Return a classification for each dataset that names its classes, and a retrieval for each with captions."""
         scorings: list[Scoring] = []
-        for dataset in map(given.dataset, self.eval):
-            names, captioned = imagenet.in_words(dataset.class_names or ()), given.with_captions(dataset)
+        for dataset in map(job.dataset, self.eval):
+            names, captioned = imagenet.in_words(dataset.class_names or ()), job.with_captions(dataset)
             templates = _own_prompts(dataset) if names else ()
             if not templates and all(name.isdecimal() for name in names):  # MNIST's templates show that its are meant
                 names = ()
@@ -83,11 +83,11 @@ class Zeroshot(Prompted, Stage):
     pool: Annotated[None, DERIVED] = None
     predictions: Annotated[bool, INCIDENTAL] = False
 
-    def task(self, given: Given) -> Task:
-        if not (side := given.text_side()):
+    def task(self, job: JobParts) -> Task:
+        if not (side := job.text_side()):
             raise UserError(f"{storage.redact(self.source)} {NO_TEXT_TOWER}.")
-        card = dataclasses.replace(self._card(given), text=side)
-        return self._task(given, card, scorings=tuple(self.scorings(given, predictions=self.predictions)))
+        card = dataclasses.replace(self._card(job), text=side)
+        return self._task(job, card, scorings=tuple(self.scorings(job, predictions=self.predictions)))
 
     def identity(self, task: Task) -> dict[str, Any]:
         assert task.card.text

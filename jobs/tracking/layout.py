@@ -135,7 +135,7 @@ def _trial_run(output: str, name: str, parent: str, entry: Mapping[str, Any], tr
 
 def _scores(entry: Mapping[str, Any]) -> dict[str, float]:
     scores = dict(entry.get("metrics") or {}) if entry["status"] == "finished" else {}
-    return journal.beside_training(scores) if entry.get("steps") else scores
+    return journal.renamed_for_charts(scores) if entry.get("steps") else scores
 
 
 def _reliability(entry: Mapping[str, Any]) -> dict[str, float]:

@@ -29,7 +29,7 @@ def calibrate(task: Task, scorer: Scorer) -> Task:
     dataset, world = calibration_set(task), scorer.context.world
     count = min(dataset.samples, max(1000, _MOST_LOGITS // dataset.classes))
     ids = dataset.ids(np.arange(count) * dataset.samples // count)
-    columns = scorer.collect([scorer.kept(inputs, logits) for inputs, _, logits in scorer.outputs(dataset, ids)])
+    columns = scorer.collect([scorer.real_rows(inputs, logits) for inputs, _, logits in scorer.outputs(dataset, ids)])
     fitted = None
     if columns and np.isfinite(columns[2]).all() and (columns[1] >= 0).any():
         labels, logits = torch.from_numpy(columns[1]), torch.from_numpy(columns[2])

@@ -27,7 +27,7 @@ def evaluate(dataset: Dataset, scorer: Scorer, predictions_file: str | None) -> 
     plotted = dataset.ids(np.arange(count) * dataset.samples // count)
     origin, sums, rows = targets.of(plotted[:1]), np.zeros((5, len(targets.names))), []
     for inputs, _, outputs in scorer.outputs(dataset):
-        ids, _, predicted = scorer.kept(inputs, outputs)
+        ids, _, predicted = scorer.real_rows(inputs, outputs)
         predicted = _in_own_units(task, predicted.astype(np.float64))
         sums += error_sums(predicted - origin, targets.of(ids) - origin)
         if scorer.final:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vitrail.errors import UserError
 from vitrail.jobs.output import scores, wording
-from vitrail.jobs.output.journal import Journal, beside_training
+from vitrail.jobs.output.journal import Journal, renamed_for_charts
 from vitrail.jobs.task import Paused, Progress, Task
 from vitrail.jobs.worker.bad_samples import BadSamples, Losses, describe_excess
 from vitrail.jobs.worker.context import WorkerContext, scoring_spec
@@ -56,7 +56,7 @@ class Scorer:
                 metrics = measured | dict(scoring.seen.get(query.name, {}))
                 all_metrics |= metrics
                 if self.context.world.is_main:
-                    journal.log(step, beside_training(metrics) if step else metrics)
+                    journal.log(step, renamed_for_charts(metrics) if step else metrics)
                     self._announce(step, query, metrics)
                     if self.final:
                         journal.flush()
@@ -79,7 +79,7 @@ class Scorer:
 
     def features(self, dataset: Dataset, ids: NDArray[np.int64] | None = None) -> list[NDArray[Any]]:
         """Return the ids [n], labels [n, most] and features [n, width] of the images that decode, on rank 0 only."""
-        return self.collect([self.kept(inputs, features) for inputs, features, _ in self.outputs(dataset, ids)])
+        return self.collect([self.real_rows(inputs, features) for inputs, features, _ in self.outputs(dataset, ids)])
 
     def collect(self, rows: list[list[NDArray[Any]]]) -> list[NDArray[Any]]:
         """Gather every worker's rows, and return them as columns sorted by sample. Other ranks than 0 get none."""
@@ -138,7 +138,7 @@ class Scorer:
         exchange.settle()
 
     @staticmethod
-    def kept(inputs: Inputs, *outputs: Tensor) -> list[NDArray[Any]]:
+    def real_rows(inputs: Inputs, *outputs: Tensor) -> list[NDArray[Any]]:
         """Return the ids, labels and outputs of the samples that are neither padding nor bad."""
         columns: list[NDArray[Any]] = [
             inputs.batch.ids,

@@ -46,13 +46,13 @@ class Segment:
     kept: Bytes  # for the backward pass
     working: Bytes  # the most that it needs beside those, forward or backward
     passing: Bytes  # the most that it holds where nothing is kept, with its input
-    given: Bytes | None = None  # its input, if it is a block or a unit: all that stays when it is to be recomputed
+    inputs: Bytes | None = None  # if it is a block or a unit: all that stays when it is to be recomputed
     kernels: Bytes = Bytes()  # what is made from its weights and kept
     parameters: int = 0
 
     def held(self, precision: Precision, checkpointing: bool) -> int:
         """Return what it holds while later segments run."""
-        return (self.given if checkpointing and self.given else self.kept)[precision]
+        return (self.inputs if checkpointing and self.inputs else self.kept)[precision]
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Cost:
     @property
     def blocks(self) -> int:
         """The calls of blocks, and of a stem's units."""
-        return sum(segment.given is not None for segment in self.segments)
+        return sum(segment.inputs is not None for segment in self.segments)
 
     def kept_bytes(self, precision: Precision, checkpointing: bool = False) -> int:
         """Return what is held for the backward pass, at the end of the forward one."""

@@ -81,8 +81,8 @@ class Ledger(TorchFunctionMode):
         found = []
         for number, each in enumerate(self._segments):
             forward = self._forward_peaks[number] + -1 * each.kept
-            working = (each.working | forward) + (each.given or Bytes())  # its output's gradient waits meanwhile
-            sizes = for_one(each.kept), for_one(working), for_one(each.passing), each.given and for_one(each.given)
+            working = (each.working | forward) + (each.inputs or Bytes())  # its output's gradient waits meanwhile
+            sizes = for_one(each.kept), for_one(working), for_one(each.passing), each.inputs and for_one(each.inputs)
             found.append(Segment(*sizes, each.kernels, each.parameters))
         rest = parameters - sum(each.parameters for each in found)
         return *found[:-1], replace(found[-1], parameters=max(0, rest))
@@ -99,13 +99,13 @@ class Ledger(TorchFunctionMode):
         for drawn in self.draws.values():
             self._storage(drawn).per_image = True
         # One that no call here made, as when TorchScript or `vmap` did, is judged by its first axis.
-        given = [self._storage(x, FLOAT, x.ndim > 0 and len(x) % self._images == 0) for x in inputs]
-        each, per_image = self._result_size(name, inputs, given), any(known.per_image for known in given)
+        storages = [self._storage(x, FLOAT, x.ndim > 0 and len(x) % self._images == 0) for x in inputs]
+        each, per_image = self._result_size(name, inputs, storages), any(known.per_image for known in storages)
         made = [self._storage(tensor, each, per_image) for tensor in outputs]
         saved, self._saved = _tensors(self._saved), []
         if name == _ATTENTION and saved:  # the fused kernels keep no scores
             saved = inputs + outputs
-            for mask, known in zip(inputs[3:], given[3:], strict=True):
+            for mask, known in zip(inputs[3:], storages[3:], strict=True):
                 known.per_image |= mask.ndim == inputs[0].ndim and len(mask) == len(inputs[0])
         casts = self.autocast and (name in _IN_BF16 or name in _NORMS or name in _IN_FP32)
         for tensor in saved:
@@ -113,17 +113,17 @@ class Ledger(TorchFunctionMode):
             self._keep(tensor, known, each if casts and tensor.is_floating_point() else known.each)
         if per_image:
             segment, activations = self._segments[-1], list(self._activations.values())
-            copies = (_copy_size(known, each) for known in given if casts and known.per_image)
+            copies = (_copy_size(known, each) for known in storages if casts and known.per_image)
             live = sum((known.size for known in activations), sum(copies, Bytes()))
             loose = sum((known.unkept for known in activations), Bytes())
-            backward = made[0].size + (segment.given or made[0].size)  # the gradients of this result and of the trunk
+            backward = made[0].size + (segment.inputs or made[0].size)  # the gradients of this result and of the trunk
             self._forward_peaks[len(self._segments) - 1] |= segment.kept + loose
             if name in _POWERS:
                 backward += 2 * made[0].size
             working, passing = segment.working | backward, segment.passing | live
             self._segments[-1] = replace(segment, working=working, passing=passing)
 
-    def _result_size(self, name: str, inputs: list[Tensor], given: list[_Storage]) -> Bytes:
+    def _result_size(self, name: str, inputs: list[Tensor], storages: list[_Storage]) -> Bytes:
         """Return the bytes of one value of a call's result."""
         if not self.autocast or name in _IN_FP32:
             return FLOAT
@@ -131,7 +131,7 @@ class Ledger(TorchFunctionMode):
             return PRODUCT
         if name in _NORMS:
             return STREAM
-        floats = [(x, known) for x, known in zip(inputs, given, strict=True) if x.is_floating_point() and x.ndim]
+        floats = [(x, known) for x, known in zip(inputs, storages, strict=True) if x.is_floating_point() and x.ndim]
         if name in _LIKE_THEIR_INPUT:
             floats = floats[:1]
         if not any(known.per_image for _, known in floats):
@@ -159,11 +159,11 @@ class Ledger(TorchFunctionMode):
             self._segments[-1] = replace(segment, kernels=segment.kernels + Bytes(*sizes))
 
     def _enter(self, block: nn.Module, *arguments: Any) -> None:
-        given = [known for tensor in _tensors(arguments) if (known := self._storage(tensor)).per_image]
+        storages = [known for tensor in _tensors(arguments) if (known := self._storage(tensor)).per_image]
         parameters = 0 if block in self._entered else sum(map(Tensor.numel, block.parameters()))
         self._entered.add(block)
         self._segments.append(
-            replace(_NOTHING, given=sum((known.size for known in given), Bytes()), parameters=parameters)
+            replace(_NOTHING, inputs=sum((known.size for known in storages), Bytes()), parameters=parameters)
         )
 
     def _storage(self, tensor: Tensor, each: Bytes = FLOAT, per_image: bool = False) -> _Storage:

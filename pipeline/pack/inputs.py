@@ -66,7 +66,7 @@ class Found:
     label_files: dict[str, File]  # by path: those named as label files are
     readers: storage.Readers  # who may read all of its images
     class_names_file: str | None
-    beside: str  # a fingerprint of all else that decides the labels
+    labels_fingerprint: str  # of all else that decides the labels
     strays: str = ""  # a fingerprint of the names of all else
     without: Collection[str] = ()
     siblings: dict[str, set[str]] = field(default_factory=dict)  # the class folders of the splits beside it

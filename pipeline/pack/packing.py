@@ -112,7 +112,7 @@ def state_of(found: Found, options: PackOptions) -> dict[str, Any]:
     state = {
         "rules": RULES,
         "source": found.fingerprint,
-        "beside": found.beside,
+        "beside": found.labels_fingerprint,
         "bit_depth": None,
         **options.identity(),
     }

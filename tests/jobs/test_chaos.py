@@ -1,5 +1,7 @@
 """One job through many faults of real processes and servers."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from vitrail.cluster import storage
 pytestmark = [pytest.mark.ray, pytest.mark.chaos]
 
 
-def assert_unbroken(chaos, job, expected, tmp_path):
+def assert_unbroken(chaos, expected, tmp_path):
     summary = chaos.finish()
     print(chaos.report())
     for name, stage in summary["stages"].items():
@@ -23,7 +25,7 @@ def assert_unbroken(chaos, job, expected, tmp_path):
         assert_same_weights(tmp_path / name, expected[name])
         assert_same_curve(stage["folder"], curve(expected[name]))
         assert stage["restarts"] and 0 < stage["goodput"] < 1
-    assert_tracked_once(summary, job["stages"]["pre"]["steps"])
+    assert_tracked_once(summary)
 
 
 @pytest.mark.timeout(1800)
@@ -35,17 +37,22 @@ def test_forks_and_the_loss_of_their_server_change_nothing(drawn, tmp_path, mini
     with Chaos(job, drawn, tmp_path, minio, bucket) as chaos, capsys.disabled():
         for fault in faults:
             chaos.inflict(*fault)
-        assert_unbroken(chaos, job, expected, tmp_path)
+        assert_unbroken(chaos, expected, tmp_path)
 
 
 @pytest.mark.timeout(3 * 3600)
 def test_a_hundred_faults_change_nothing(drawn, tmp_path, minio, bucket, capsys):
     """Half of them strike a classifier under DDP, and half DINO under FSDP."""
-    job = with_dino(chaos_job(drawn, tmp_path, steps=2200))
-    expected = {stage: unbroken(job, tmp_path, stage=stage) for stage in job["stages"]}
-    with Chaos(job, drawn, tmp_path, minio, bucket) as chaos, capsys.disabled():
+    job = with_dino(chaos_job(drawn, tmp_path, steps=3200), steps=2000)
+
+    def unbroken_runs():
+        os.nice(19)  # on Linux, of this thread and the processes that it starts
+        return {stage: unbroken(job, tmp_path, stage=stage) for stage in job["stages"]}
+
+    with Chaos(job, drawn, tmp_path, minio, bucket) as chaos, ThreadPoolExecutor(1) as spare, capsys.disabled():
+        expected = spare.submit(unbroken_runs)  # in the time that the faults leave idle
         for number, fault in enumerate(chaos.random_faults(100)):
             if number == 50:
                 chaos.go_on_to("dino")
             chaos.inflict(*fault)
-        assert_unbroken(chaos, job, expected, tmp_path)
+        assert_unbroken(chaos, expected.result(), tmp_path)

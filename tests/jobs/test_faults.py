@@ -50,15 +50,14 @@ def assert_same_weights(folder, expected):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
-def assert_tracked_once(summary, steps):
+def assert_tracked_once(summary):
     from mlflow import MlflowClient
 
-    client, runs = (
-        MlflowClient(summary["tracking"]["uri"]),
-        [each["mlflow_run_id"] for each in summary["stages"].values()],
-    )
-    for run in runs:
-        assert sorted(point.step for point in client.get_metric_history(run, "train/loss")) == list(range(1, steps + 1))
+    client = MlflowClient(summary["tracking"]["uri"])
+    runs = [each["mlflow_run_id"] for each in summary["stages"].values()]
+    for run, stage in zip(runs, summary["stages"].values(), strict=True):
+        steps = sorted(point.step for point in client.get_metric_history(run, "train/loss"))
+        assert steps == list(range(1, stage["steps"] + 1))
     family = f"tags.mlflow.parentRunId = '{summary['mlflow_run_id']}'"
     children = client.search_runs([client.get_run(runs[0]).info.experiment_id], family)
     assert {child.info.run_id: child.info.status for child in children} == dict.fromkeys(runs, "FINISHED")
@@ -121,7 +120,7 @@ def test_a_run_survives_ctrl_c_and_the_loss_of_a_worker_then_the_driver_then_eve
     expected, summary = unbroken(job, tmp_path), summary_of(output)
     assert_same_curve(summary["stages"]["pre"]["folder"], curve(expected))
     assert_same_weights(summary["stages"]["pre"]["folder"], expected)
-    assert_tracked_once(summary, 160)
+    assert_tracked_once(summary)
 
 
 @pytest.mark.ray
@@ -254,7 +253,7 @@ def test_twenty_kills_at_random_moments_lose_nothing(drawn, tmp_path):
     expected, summary = unbroken(job, tmp_path), summary_of(output)
     assert_same_curve(summary["stages"]["pre"]["folder"], curve(expected))
     assert_same_weights(summary["stages"]["pre"]["folder"], expected)
-    assert_tracked_once(summary, steps)
+    assert_tracked_once(summary)
 
 
 @pytest.mark.ray
