@@ -192,6 +192,6 @@ def _scoring_bytes(task: Task, workers: int, precision: Precision) -> int:
 
 def _gathered_bytes(network: Cost, trains: bool) -> int:
     """Return the bytes that FSDP holds unsharded: copies of the largest block and of all that is in no block."""
-    largest = max((part.parameters for part in network.segments if part.given), default=0)
-    rest = sum(part.parameters for part in network.segments if not part.given)
+    largest = max((part.parameters for part in network.segments if part.inputs), default=0)
+    rest = sum(part.parameters for part in network.segments if not part.inputs)
     return 4 * (_SHARDED_COPIES * largest + 2 * rest if trains else 3 * largest + 2 * rest)
