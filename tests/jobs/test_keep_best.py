@@ -1,6 +1,8 @@
 """The best evaluation's weights are the stage's, through a resume and on any number of workers."""
 
 import dataclasses
+import shutil
+import tarfile
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +11,7 @@ from safetensors.torch import load_file
 
 from tests.jobs import local
 from tests.jobs.samples import curve, digits_job, task_of
+from tests.pipeline.archives import write_tar
 from vitrail.errors import UserError
 from vitrail.jobs.driver.stopping import Stopped
 from vitrail.jobs.output import best_file, journal, scores
@@ -16,8 +19,21 @@ from vitrail.jobs.task import KeepBest
 from vitrail.jobs.worker.best import Best
 from vitrail.model.training.settings import Execution
 
-# So high a constant rate that the score jumps about.
-JUMPY = {"optimizer": {"lr": 0.1, "schedule": "constant", "clip": "off"}, "steps": 30, "eval_every": 2}
+
+@pytest.fixture
+def peaking_job(digits, tmp_path):
+    """Half its test images have a wrong label, so its scores peak early. The rate is too low to amplify rounding."""
+    with tarfile.open(digits / "test/shard-000000.tar") as shard:
+        members = [(member.name, shard.extractfile(member).read()) for member in shard]
+    for place in range(0, len(members), 4):  # each image has two members, and its label comes first
+        name, label = members[place]
+        members[place] = name, str((int(label) + 5) % 10)
+    write_tar(tmp_path / "wrong/0.tar", members)
+    shutil.copy(digits / "test/classnames.txt", tmp_path / "wrong")
+    optimizer = {"lr": 0.003, "schedule": "constant", "warmup_steps": 3}
+    job = digits_job(digits, tmp_path / "whole", optimizer=optimizer, steps=22, eval_every=2)
+    job["datasets"]["test"] = str(tmp_path / "wrong")
+    return job
 
 
 def history(stage, metric):
@@ -29,16 +45,19 @@ def same_weights(first, second):
     return all(torch.equal(tensor, other[name]) for name, tensor in one.items())
 
 
-@pytest.mark.parametrize(("metric", "pick", "ema"), [("test/top1", max, None), ("test/loss", min, 0.1)])
+@pytest.mark.parametrize(
+    ("metric", "pick", "ema", "steps"), [("test/top1", max, None, 12), ("test/loss", min, 0.1, 22)]
+)
 def test_the_saved_weights_score_what_the_best_evaluation_did(
-    local_run, digits, tmp_path, monkeypatch, metric, pick, ema
+    local_run, peaking_job, tmp_path, monkeypatch, metric, pick, ema, steps
 ):
     monkeypatch.setattr("vitrail.jobs.worker.best._STANDARD_ERRORS", 0)  # so the last wins no near tie
-    job = digits_job(digits, tmp_path / "whole", **JUMPY, keep_best=metric, ema=ema)
+    job = peaking_job
+    job["stages"]["pre"] |= {"keep_best": metric, "ema": ema, "steps": steps}
     job["stages"]["again"] = {"kind": "evaluate", "from": "pre", "eval": "test"}
     stage, again = local_run(job)["stages"].values()
     seen = history(stage, metric)
-    assert list(seen) == list(range(2, 31, 2)) and stage["best_step"] == pick(seen, key=seen.get) < 30
+    assert list(seen) == list(range(2, steps + 1, 2)) and 2 < stage["best_step"] == pick(seen, key=seen.get) < steps
     assert again["metrics"] == stage["metrics"] and stage["metrics"][metric] == pick(seen.values())
 
     job["output"], local_run.pause_after = str(tmp_path / "broken"), stage["best_step"] + 1
@@ -53,10 +72,11 @@ def test_the_saved_weights_score_what_the_best_evaluation_did(
     assert reused["reused"] and list(history(reused, "train/top1")) == [stage["best_step"]]
 
 
-def test_patience_stops_at_the_same_step_through_a_resume_and_on_three_workers(local_run, digits, tmp_path):
-    job = digits_job(digits, tmp_path / "whole", **JUMPY, keep_best="test/top1", patience=2, checkpoint_every=1)
+def test_patience_stops_at_the_same_step_through_a_resume_and_on_three_workers(local_run, peaking_job, tmp_path):
+    job = peaking_job
+    job["stages"]["pre"] |= {"keep_best": "test/top1", "patience": 2, "checkpoint_every": 1}
     stage = local_run(job)["stages"]["pre"]
-    assert stage["last_step"] == stage["best_step"] + 4 == max(curve(stage["folder"])) < 30
+    assert stage["last_step"] == stage["best_step"] + 4 == max(curve(stage["folder"])) < 22
 
     for pause in (stage["last_step"] - 1, stage["last_step"]):
         job["output"], local_run.pause_after = str(tmp_path / str(pause)), pause
