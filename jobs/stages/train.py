@@ -174,7 +174,7 @@ class TrainStage(Stage, Cadence, ClassSettings, Tuning):
         if objective.needs_labels:
             loss_fn = self._with_options(loss_fn, sampler)
         steps = self._steps(sampler)
-        objective = objective.for_length(steps)
+        objective = self.objective.finish_planning(objective.for_length(steps))
         training = Training(
             sampler,
             self._optimization(card, objective, sampler, steps),

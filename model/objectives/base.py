@@ -189,6 +189,10 @@ class Objective:
         """Return it with the defaults that follow from the stage's length."""
         return self
 
+    def finish_planning(self, planned: "Objective") -> "Objective":
+        """Return what the calls above made of this objective, as the workers are to get it."""
+        return planned
+
     def optimizer_defaults(self, batch_size: int) -> dict[str, Any]:
         """Return its own defaults for keys of `optimizer`. They are for AdamW and Muon, which share their rates."""
         return {}

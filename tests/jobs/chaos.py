@@ -33,7 +33,6 @@ def chaos_job(drawn, output, steps):
 def with_dino(job, steps):
     """Add a second stage, `dino`, with iBOT and KoLeo."""
     sizes = {"local_crops": 2, "prototypes": 48, "heads_first_steps": 0, "momentum": 0.99}
-    sizes["head"] = {"width": 64, "bottleneck": 16}
     objective = {"factory": "tests.jobs.paced_dino:PacedDino", **sizes}
     shared = ("kind", "model", "train", "resolution", "batch_size", "checkpoint_every", "log_every")
     dino = {key: job["stages"]["pre"][key] for key in shared}

@@ -43,7 +43,7 @@ def test_forks_and_the_loss_of_their_server_change_nothing(drawn, tmp_path, mini
 @pytest.mark.timeout(3 * 3600)
 def test_a_hundred_faults_change_nothing(drawn, tmp_path, minio, bucket, capsys):
     """Half of them strike a classifier under DDP, and half DINO under FSDP."""
-    job = with_dino(chaos_job(drawn, tmp_path, steps=3200), steps=2000)
+    job = with_dino(chaos_job(drawn, tmp_path, steps=2200), steps=2400)
 
     def unbroken_runs():
         os.nice(19)  # on Linux, of this thread and the processes that it starts

@@ -203,6 +203,15 @@ def test_keys_that_do_not_go_with_it_are_refused(job_file, settings, message):
         trial_of(job_file(**settings))
 
 
+def test_an_objective_that_plans_by_copying_itself_is_still_checked_and_named(job_file):
+    copying = SIMCLR + "\n    def for_length(self, steps):\n        return type(self)(self.temperature, self.width)\n"
+    objective = trial_of(job_file(copying)).task.training.objective
+    assert objective.name == "simclr:SimCLR"
+    assert objective.settings() == {"factory": "simclr:SimCLR", "temperature": 0.2, "width": 16}
+    with pytest.raises(UserError, match="Take no mean"):
+        trial_of(job_file(copying.replace("losses.mean(1)", "losses.mean()")))
+
+
 def test_batch_normalisation_in_its_head_takes_the_whole_batch(job_file):
     code = SIMCLR.replace("nn.ReLU()", "nn.BatchNorm1d(hidden)")
     assert trial_of(job_file(code)).task.training.needs_whole_batch

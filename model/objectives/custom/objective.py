@@ -43,7 +43,13 @@ class Custom(Objective):
         return [self.factory]
 
     def update_from_config(self, start: Card | None, sources: Mapping[str, Card]) -> Objective:
-        objective = self._make().update_from_config(start, sources)
+        return self._labelled(self._make().update_from_config(start, sources))
+
+    def finish_planning(self, planned: Objective) -> Objective:
+        return self._labelled(planned)  # again, since any of the user's methods may have returned a copy
+
+    def _labelled(self, objective: Objective) -> Objective:
+        """Mark an objective as the user's own, with the name and the settings that the job gives it."""
         settings = {"factory": self.factory, **self.arguments} | ({"sources": self.weights} if self.weights else {})
         # The user's class may be a frozen dataclass, or have set none of this.
         vars(objective).update(name=self.factory, job_settings=settings)
