@@ -92,12 +92,14 @@ def test_no_other_layer_retries(network, bucket, monkeypatch, status):
     assert network.counts["requests"] <= 2  # the first, and a last one at the deadline
 
 
-def test_a_read_that_is_cancelled_gives_up_its_place(network, bucket):
-    network.frozen = True
-    read = storage.begin_read(f"{bucket}/file", 0, 5)
-    servers.wait_for(lambda: retries._stores[bucket]._active, "the request", 5, 0.01)
-    assert read.cancel()
-    servers.wait_for(lambda: not retries._stores[bucket]._active, "its end", 5, 0.01)
+def test_a_read_that_is_cancelled_gives_up_its_place(bucket, minio, monkeypatch):
+    with proxy(minio) as network:  # the shared one would count the frozen request among the next test's
+        monkeypatch.setenv("AWS_ENDPOINT_URL", network.url)
+        network.frozen = True
+        read = storage.begin_read(f"{bucket}/file", 0, 5)
+        servers.wait_for(lambda: retries._stores[bucket]._active, "the request", 5, 0.01)
+        assert read.cancel()
+        servers.wait_for(lambda: not retries._stores[bucket]._active, "its end", 5, 0.01)
 
 
 def test_a_large_file_is_retried_part_by_part(network, bucket, monkeypatch, tmp_path):
