@@ -17,7 +17,8 @@ PROBES = 8  # the clusters in which a member looks for neighbours; a visitor loo
 
 _EXACT_UP_TO = 2**13  # images
 _TILE = 2**11
-_NOBODY = -(2.0**30)  # below any dot product
+_NOBODY = -(2.0**23)  # below any dot product, and near enough for float32 to hold the difference
+_MOST_ROWS = 2**32
 
 
 class Pairs(NamedTuple):
@@ -28,19 +29,48 @@ class Pairs(NamedTuple):
     score: Tensor  # their dot product
 
 
+class _NearestSoFar:
+    """Each row's `count` nearest better rows among those that it has met, in memory that does not grow.
+
+    A neighbour is held as one integer, which is larger for a higher score, and then for an earlier row. 0 is nobody.
+    """
+
+    def __init__(self, rows: int, count: int, device: torch.device) -> None:
+        self.count = count
+        self._ranks = torch.zeros(rows, count, dtype=torch.long, device=device)
+
+    def add(self, rows: Tensor, better: Tensor, scores: Tensor) -> None:
+        """Offer each of `rows`, which are distinct, the neighbours in its line of `better` and `scores`."""
+        offered = (scores - _NOBODY).long() * _MOST_ROWS - better
+        ranks = torch.cat([self._ranks[rows], offered.clamp_(min=0)], 1)
+        if self.count == 1:
+            self._ranks[rows] = ranks.amax(1, keepdim=True)
+            return
+        ranks = ranks.sort(descending=True).values
+        ranks[:, 1:].masked_fill_(ranks[:, 1:] == ranks[:, :-1], 0)  # two rows can meet in the cluster of each
+        self._ranks[rows] = ranks.topk(self.count).values
+
+    def pairs(self) -> Pairs:
+        """Return the pairs by their worse row, the nearest first."""
+        worse, turns = self._ranks.nonzero(as_tuple=True)
+        ranks = self._ranks[worse, turns]
+        better = -ranks % _MOST_ROWS
+        return Pairs(worse, better, ((ranks + better) // _MOST_ROWS).float() + _NOBODY)
+
+
 def better_neighbours(vectors: Tensor, is_member: Tensor, count: int, probes: int = PROBES) -> Pairs:
     """Return up to `count` of the nearest earlier rows for each row of `vectors`, which are quantised.
 
     The members are clustered. The other rows are visitors, which are compared with members but not with each other.
     """
-    rows, pairs = _without_repeats(vectors)
-    members, found = rows[is_member[rows]], [pairs]
-    for queries, cluster in _meetings(vectors, rows, members, is_member, probes):
+    nearest = _NearestSoFar(len(vectors), count, vectors.device)
+    rows, repeats = _without_repeats(vectors)
+    nearest.add(repeats.worse, repeats.better[:, None], repeats.score[:, None])
+    for queries, cluster in _meetings(vectors, rows, rows[is_member[rows]], is_member, probes):
         for query_tile in queries.split(_TILE):
-            found += [_compare(vectors, query_tile, member_tile, count) for member_tile in cluster.split(_TILE)]
-    pairs = Pairs(*map(torch.cat, zip(*found, strict=True)))
-    nearest = nearest_pairs(pairs, count)
-    return Pairs(*(column[nearest] for column in pairs))
+            for member_tile in cluster.split(_TILE):
+                _compare(vectors, query_tile, member_tile, nearest)
+    return nearest.pairs()
 
 
 def nearest_pairs(pairs: Pairs, count: int) -> Tensor:
@@ -80,29 +110,31 @@ def _meetings(
             yield rows, members
         return
     centroids = kmeans(vectors[members], len(members) // CLUSTER_SIZE)
-    probed = torch.cat([nearest_centroids(vectors[block], centroids, probes) for block in rows.split(8 * _TILE)])
-    homes = probed[is_member[rows], 0]
+    blocks = rows.split(8 * _TILE)
+    probed = torch.cat([nearest_centroids(vectors[block], centroids, probes).int() for block in blocks])
+    homes = probed[is_member[rows], :1]
     probed[~is_member[rows], (probes + 1) // 2 :] = len(centroids)  # no cluster
-    lookers = _grouped(rows.repeat_interleave(probed.shape[1]), probed.flatten(), len(centroids))
+    lookers = _grouped(rows, probed, len(centroids))
     for queries, cluster in zip(lookers, _grouped(members, homes, len(centroids)), strict=True):
         if len(cluster):
             yield queries, cluster
 
 
 def _grouped(rows: Tensor, clusters: Tensor, count: int) -> tuple[Tensor, ...]:
-    groups: tuple[Tensor, ...] = rows[clusters.argsort(stable=True)].split(clusters.bincount(minlength=count).tolist())
+    """Return the rows of each of the first `count` clusters. `clusters` has a line of them for each row."""
+    places = clusters.flatten().argsort(stable=True).floor_divide_(clusters.shape[1])
+    groups: tuple[Tensor, ...] = rows[places].split(clusters.flatten().bincount(minlength=count).tolist())
     return groups[:count]
 
 
-def _compare(vectors: Tensor, queries: Tensor, members: Tensor, count: int) -> Pairs:
-    """Return each query's nearest better members, and each member's nearest better queries."""
+def _compare(vectors: Tensor, queries: Tensor, members: Tensor, nearest: _NearestSoFar) -> None:
+    """Add each query's nearest better members, and each member's nearest better queries."""
     scores = vectors[queries].float() @ vectors[members].float().T
-    of_queries = _nearest(scores.masked_fill(members >= queries[:, None], _NOBODY), queries, members, count)
-    of_members = _nearest(scores.masked_fill_(members <= queries[:, None], _NOBODY).T, members, queries, count)
-    return Pairs(*map(torch.cat, zip(of_queries, of_members, strict=True)))
+    _add_highest(scores.masked_fill(members >= queries[:, None], _NOBODY), queries, members, nearest)
+    _add_highest(scores.masked_fill_(members <= queries[:, None], _NOBODY).T, members, queries, nearest)
 
 
-def _nearest(scores: Tensor, rows: Tensor, columns: Tensor, count: int) -> Pairs:
-    best, places = scores.max(1, keepdim=True) if count == 1 else scores.topk(min(count, len(columns)))
-    exists = best > _NOBODY
-    return Pairs(rows[:, None].expand_as(places)[exists], columns[places[exists]], best[exists])
+def _add_highest(scores: Tensor, rows: Tensor, columns: Tensor, nearest: _NearestSoFar) -> None:
+    count = min(nearest.count, len(columns))
+    highest, places = scores.max(1, keepdim=True) if count == 1 else scores.topk(count)
+    nearest.add(rows, columns[places], highest)

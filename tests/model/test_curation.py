@@ -31,6 +31,16 @@ def test_the_nearest_better_neighbour_is_that_of_an_exact_search(count, least):
     assert (found.score == exact[found.worse]).sum() >= least * (count - 1)
 
 
+@pytest.mark.parametrize("rows", [3, 500, 2500])  # fewer than the neighbours, one tile, and several
+def test_several_neighbours_are_distinct_and_come_nearest_first(rows):
+    vectors, _ = clustered(rows, classes=rows)
+    found = neighbours.better_neighbours(vectors, torch.ones(rows, dtype=torch.bool), 4)
+    scores = vectors.float() @ vectors.float().T
+    exact = torch.cat([scores[row, :row].topk(min(row, 4)).values for row in range(rows)])
+    assert torch.equal(found.score, exact) and torch.equal(scores[found.worse, found.better], exact)
+    assert len(set(zip(found.worse.tolist(), found.better.tolist(), strict=True))) == len(exact)
+
+
 def test_a_placeholder_that_repeats_is_paired_with_its_first_and_a_visitor_meets_only_members():
     vectors, _ = clustered(3)
     found = neighbours.better_neighbours(vectors[[0, 1, *[2] * 50_000]], torch.arange(50_002) >= 2, 1)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -71,6 +72,14 @@ def digest(*settings: object) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def block_size(samples: int) -> int:
+    """Return the rows in a block: a power of two, and so a whole number of parts, that grows as the root of `samples`.
+
+    A worker holds several copies of a block at once. But a shuffle reads every block's file once for each bucket.
+    """
+    return max(2**13, 1 << (8 * math.isqrt(samples)).bit_length())
+
+
 class Pool:
     """The curated dataset's rows, followed by those of the datasets that it is held against.
 
@@ -81,7 +90,7 @@ class Pool:
         self.embedded, self.data, self.folder = embedded, embedded[0].dataset, embedded[0].folder
         self._starts = np.cumsum([0, *(each.dataset.samples for each in embedded)])
         self.size = int(self._starts[-1])
-        self.block_size = 1 << min(max((self.data.samples // 64).bit_length(), 13), 18)
+        self.block_size = block_size(self.data.samples)
         self.data_blocks = -(-self.data.samples // self.block_size)
         self.blocks = [
             (number, range(start, min(start + self.block_size, each.dataset.samples)))
