@@ -23,7 +23,7 @@ from vitrail.pipeline.sampling.order import worker_slots
 from vitrail.pipeline.sampling.sampler import StreamOptions, TrainSampler
 
 # A core's seconds in the stream: for each crop, each stored byte and each pixel put out. They are fitted to its three
-# rates in docs/performance.md.
+# rates in docs/sizing.md.
 CROP_SECONDS, BYTE_SECONDS, PIXEL_SECONDS = 145e-6, 30e-9, 20.3e-9
 # The host's other times, as multiples of a block's: FSDP's for each block, RandAugment's, and the rest of a step.
 HOST_SHARDING, HOST_RANDAUGMENT, HOST_REST = 11 / 3, 3, 4 / 3
